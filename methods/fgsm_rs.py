@@ -1,0 +1,22 @@
+"""FGSM-RS: Wong, Rice and Kolter, "Fast is better than free: Revisiting adversarial training", ICLR 2020.
+
+Table 1's version attacks in eval mode. The official code attacks in train mode, which `attack_mode` restores.
+"""
+
+from pydantic import NonNegativeFloat
+from torch import Tensor
+
+from methods import Method, Mode, Step, register, to_pixel_range
+
+
+@register("fgsm-rs", title="FGSM-RS", source="Wong et al., ICLR 2020")
+class FGSMRS(Method):
+    """One long sign step from a random start, projected back onto the ball."""
+
+    step_size: NonNegativeFloat = 1.25
+    attack_mode: Mode = "eval"
+
+    def perturb(self, step: Step) -> Tensor:
+        start = to_pixel_range(step.images + step.noise.uniform(step.eps))
+        ascent = step.input_gradient(start, self.attack_mode).sign()
+        return step.project(start + self.step_size * step.eps * ascent)

@@ -1,0 +1,14 @@
+"""Training on clean images, as the point of reference."""
+
+from torch import Tensor
+
+from methods import Method, Step, register
+
+
+@register("no-at", title="No AT", qub=False)
+class NoAT(Method):
+    selects_on = "clean"
+    steps = 0
+
+    def loss(self, step: Step) -> Tensor:
+        return step.cross_entropy(step.logits(step.images))

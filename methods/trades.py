@@ -1,0 +1,45 @@
+"""TRADES: Zhang et al., "Theoretically Principled Trade-off between Robustness and Accuracy", ICML 2019.
+
+Table 1's version takes the cross-entropy from a forward pass before the attack, and steps by eps/4 where the official
+code steps by 0.007 at eps 0.031. The attack's clean logits are constant, so they are computed once here.
+"""
+
+from functools import partial
+
+import torch
+from pydantic import NonNegativeFloat, PositiveInt
+from torch import Tensor
+from torch.nn import functional
+
+from methods import Method, Step, register
+
+# In pixel units. It only has to leave the clean image, where the divergence has no gradient.
+START_STD = 0.001
+
+
+def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
+    """KL(clean || adversarial) from logits, with gradient through both."""
+    return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
+
+
+@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False)
+class TRADES(Method):
+    """Clean cross-entropy plus beta times the worst divergence within the ball."""
+
+    beta: NonNegativeFloat = 6.0
+    steps: PositiveInt = 10
+    step_size: NonNegativeFloat = 0.25
+
+    def perturb(self, step: Step) -> Tensor:
+        with torch.no_grad():
+            from_clean = partial(divergence, step.logits(step.images, "eval"))
+        images = step.images + step.noise.normal(START_STD)
+        for _ in range(self.steps):
+            ascent = step.input_gradient(images, "eval", from_clean).sign()
+            images = step.project(images + self.step_size * step.eps * ascent)
+        return images
+
+    def loss(self, step: Step) -> Tensor:
+        natural = step.cross_entropy(step.logits(step.images))
+        adversarial = step.logits(self.perturb(step))
+        return natural + self.beta * divergence(step.logits(step.images), adversarial)
