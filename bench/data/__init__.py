@@ -1,0 +1,1 @@
+"""Data sets, read into memory and checked."""

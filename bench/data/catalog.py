@@ -1,0 +1,21 @@
+"""The data sets that are known by name, so that a launch can be planned before they are downloaded."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Known:
+    folder: str  # under a torchvision-style root
+    shape: tuple[int, int, int]
+    classes: int
+    train_images: int
+    test_images: int
+
+
+CATALOG = {
+    "digits": Known("", (1, 8, 8), 10, 1437, 360),
+    "mnist": Known("MNIST", (1, 28, 28), 10, 60_000, 10_000),
+    "cifar10": Known("cifar-10-batches-py", (3, 32, 32), 10, 50_000, 10_000),
+    "cifar100": Known("cifar-100-python", (3, 32, 32), 100, 50_000, 10_000),
+    "tiny-imagenet": Known("tiny-imagenet-200", (3, 64, 64), 200, 100_000, 10_000),
+}

@@ -1,0 +1,99 @@
+"""A data set in memory."""
+
+import hashlib
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.errors import BadInput
+from bench.plan.settings import Recipe, Split
+from bench.store.records import DataFacts
+
+# Every worker holds the whole data set, and the training images on its device too.
+MAX_BYTES = 8 * 2**30
+
+
+@dataclass(frozen=True)
+class Images:
+    pixels: Tensor  # (n, channels, height, width): uint8, or float32 in [0, 1]
+    labels: Tensor
+
+    @classmethod
+    def from_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "Images":
+        """From pixels shaped (n, height, width, channels), which stays their layout in memory."""
+        stored = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
+        return cls(stored.permute(0, 3, 1, 2), torch.from_numpy(labels.astype(np.int64)))
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: slice | Tensor) -> "Images":
+        return Images(self.pixels[index], self.labels[index])
+
+    def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """Contiguous images in [0, 1], and their labels."""
+        return to_unit_range(self.pixels).contiguous().to(device), self.labels.to(device)
+
+    def shuffled(self) -> "Images":
+        # RandomState, because its stream is frozen: the order is part of the data's fingerprint.
+        return self[torch.from_numpy(np.random.RandomState(0).permutation(len(self)))]
+
+
+@dataclass(frozen=True)
+class Dataset:
+    train: Images
+    test: Images
+    classes: int
+    subsets: Literal["first", "seeded"] = "first"
+
+    def shuffled(self) -> "Dataset":
+        """For data that may be sorted by class, so that its first N images are a fair sample."""
+        return replace(self, train=self.train.shuffled(), test=self.test.shuffled(), subsets="seeded")
+
+    @cached_property
+    def facts(self) -> DataFacts:
+        content = hashlib.sha256()
+        for images in (self.train, self.test):
+            content.update(str(tuple(images.pixels.shape)).encode())
+            content.update(images.pixels.permute(0, 2, 3, 1).contiguous().numpy().data)
+            content.update(images.labels.numpy().astype("<i8").data)
+        channels, height, width = self.train.pixels.shape[1:]
+        return DataFacts(
+            fingerprint=content.hexdigest()[:16],
+            shape=(channels, height, width),
+            classes=self.classes,
+            train_images=len(self.train),
+            test_images=len(self.test),
+            subsets=self.subsets,
+        )
+
+    def training_images(self, recipe: Recipe) -> Images:
+        return self.train[: training_size(self.facts, recipe)]
+
+    def split(self, name: Split, recipe: Recipe) -> Images:
+        """The held-out images are the last of the training set."""
+        return self.test if name == "test" else self.train[len(self.train) - recipe.select.held_out :]
+
+
+def training_size(facts: DataFacts, recipe: Recipe) -> int:
+    available = facts.train_images - recipe.select.held_out
+    if available < 1:
+        raise BadInput(f"select.size holds out all {facts.train_images:,} training images: make it smaller")
+    return min(available, recipe.data.train_size or available)
+
+
+def to_unit_range(pixels: Tensor) -> Tensor:
+    return pixels if pixels.is_floating_point() else pixels / 255
+
+
+def check_size(size: int, source: Path) -> None:
+    if size > MAX_BYTES:
+        raise BadInput(
+            f"{source} would take {size / 2**30:.1f} GiB of memory, over the limit of {MAX_BYTES // 2**30} GiB: "
+            "use fewer or smaller images"
+        )

@@ -1,0 +1,21 @@
+"""Errors that are the user's to fix, and so are shown without a traceback."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class BadInput(ValueError):
+    """Its message names the cause and the fix. A command exits with status 2."""
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    names = list(known)
+    if nearest := get_close_matches(name.lower(), names, n=1, cutoff=0.5):
+        return BadInput(f"unknown {kind} {name!r}: did you mean {nearest[0]!r}?")
+    return BadInput(f"unknown {kind} {name!r}: choose from {', '.join(names) or 'none'}")
+
+
+def summary(error: BaseException) -> str:
+    """An exception in one line."""
+    first_line = str(error).strip().partition("\n")[0]
+    return first_line if isinstance(error, BadInput) else f"{type(error).__name__}: {first_line}".rstrip(": ")

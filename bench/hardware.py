@@ -1,0 +1,70 @@
+"""The device that work runs on, and the software that it runs with."""
+
+import platform
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from bench.errors import BadInput, summary
+from bench.hashing import code_digest
+
+Precision = Literal["fp32", "bf16"]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def open_device(kind: str) -> torch.device:
+    """A GPU that does not work is an error: falling back to the CPU would waste the allocation."""
+    device = torch.device(kind)
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise BadInput(
+            f"this job was to run on a GPU and cannot use one ({summary(error)}). Check the GPU request and the "
+            'set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
+        ) from None
+    return device
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    capabilities = torch.cpu.get_capabilities()
+    return " ".join(f"CPU {capabilities.get('cpu_name') or platform.machine()}".split())
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.device) -> Precision:
+    if requested == "auto":
+        return "bf16" if has_fast_bf16(device) else "fp32"
+    return requested
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """`harness` is a hash of the code that trains and scores, since a checkout can differ from its version."""
+    return {"python": platform.python_version(), "harness": HARNESS} | {name: version(name) for name in packages}
+
+
+_ROOT = Path(__file__).parent.parent
+HARNESS = code_digest(
+    *(
+        file
+        for package in ("methods/core", "bench/models", "bench/training", "bench/scoring")
+        for file in sorted((_ROOT / package).glob("[!.]*.py"))
+    )
+)

@@ -1,0 +1,30 @@
+"""Hashes that stay the same across machines and releases."""
+
+import ast
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+
+def digest(value: Any, length: int = 10) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def code_digest(*files: Path) -> str:
+    """A hash of Python files that ignores comments, docstrings and layout."""
+    return digest([_structure(ast.parse(file.read_bytes())) for file in files])
+
+
+def _structure(node: Any) -> Any:
+    # Not ast.dump, whose text changes with the empty fields that each Python version adds.
+    if isinstance(node, list):
+        return [_structure(item) for item in node if not _is_docstring(item)]
+    if isinstance(node, ast.AST):
+        fields = {name: _structure(value) for name, value in ast.iter_fields(node) if value not in (None, [])}
+        return [type(node).__name__, fields]
+    return ascii(node)
+
+
+def _is_docstring(node: Any) -> bool:
+    return isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant)

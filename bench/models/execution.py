@@ -1,0 +1,94 @@
+"""Running any network fast without changing what it computes: memory layout, precision and BatchNorm folding."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.optimization import fuse
+from torch.nn import functional
+
+
+def at_least_fp32(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
+
+
+@contextmanager
+def tf32(allowed: bool) -> Iterator[None]:
+    """Left alone, cuDNN rounds the inputs of fp32 convolutions to TF32."""
+    backends = torch.backends.cudnn, torch.backends.cuda.matmul
+    before = [backend.allow_tf32 for backend in backends]
+    try:
+        for backend in backends:
+            backend.allow_tf32 = allowed
+        yield
+    finally:
+        for backend, value in zip(backends, before, strict=True):
+            backend.allow_tf32 = value
+
+
+@contextmanager
+def evaluating(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(was_training)
+
+
+def use_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
+    """Switch to the faster layout if the model can take it: `.view` on a feature map cannot. Returns the layout."""
+    pair = example[:1].expand(2, -1, -1, -1).contiguous(memory_format=torch.channels_last)
+    try:
+        with torch.no_grad(), evaluating(model):
+            model.to(memory_format=torch.channels_last)(pair)  # type: ignore[call-overload]
+    except RuntimeError:
+        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        return torch.contiguous_format
+    return torch.channels_last
+
+
+def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
+    """The linear layer that runs last."""
+    called: list[nn.Module] = []
+    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
+    hooks = [linear.register_forward_pre_hook(lambda module, _: called.append(module)) for linear in linears]
+    with torch.no_grad(), evaluating(model):
+        model(example[:1])
+    for hook in hooks:
+        hook.remove()
+    return next((linear for linear in linears if called and linear is called[-1]), None)
+
+
+def keep_logits_exact(layer: nn.Linear | None) -> None:
+    """Exempt the output layer from autocast. QUB and ELLE subtract logits that bf16 would round to 3 digits."""
+    if type(layer) is nn.Linear:
+        layer.forward = MethodType(_exact_linear, layer)  # type: ignore[method-assign]
+
+
+def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
+    with torch.autocast(features.device.type, enabled=False):
+        return functional.linear(features.to(layer.weight.dtype), layer.weight, layer.bias)
+
+
+def frozen_copy(model: nn.Module) -> nn.Module:
+    return copy.deepcopy(model).eval().requires_grad_(False)
+
+
+def folded(model: nn.Module, example: Tensor) -> nn.Module:
+    """A frozen copy with BatchNorm folded into the convolutions, if the model can be traced and stays the same."""
+    plain = frozen_copy(model)
+    try:
+        fused = frozen_copy(fuse(plain))
+        same = torch.allclose(fused(example), plain(example), rtol=1e-3, atol=1e-3)
+    except Exception:  # tracing runs the model's own code on stand-ins for tensors
+        return plain
+    return fused if same else plain

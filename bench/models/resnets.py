@@ -1,0 +1,114 @@
+"""Residual networks for small images, with the field's usual parameter names so that public weights load."""
+
+from collections.abc import Callable
+from functools import partial
+
+from torch import Tensor, nn
+from torch.nn.functional import relu
+
+RESNET_WIDTHS = (64, 128, 256, 512)
+
+Block = Callable[[int, int, int], nn.Module]
+
+
+def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
+
+
+def stage(block: Block, inputs: int, outputs: int, stride: int, depth: int = 2) -> nn.Sequential:
+    return nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1)))
+
+
+class BasicBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(inputs, outputs, stride=stride), nn.BatchNorm2d(outputs)
+        self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.shortcut = nn.Sequential()
+        if stride != 1 or inputs != outputs:
+            self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
+
+    def forward(self, x: Tensor) -> Tensor:
+        out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        return out.add_(self.shortcut(x)).relu_()
+
+
+class PreActBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
+        self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride)) if stride != 1 or inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = self.bn1(x).relu_()
+        out = self.conv2(self.bn2(self.conv1(active)).relu_())
+        return out.add_(x if self.shortcut is None else self.shortcut(active))
+
+
+class WideBlock(nn.Module):
+    def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
+        super().__init__()
+        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
+        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
+        self.dropout = nn.Dropout(dropout)
+        self.convShortcut = conv(inputs, outputs, 1, stride) if inputs != outputs else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        active = self.bn1(x).relu_()
+        out = self.conv2(self.dropout(self.bn2(self.conv1(active)).relu_()))
+        return out.add_(x if self.convShortcut is None else self.convShortcut(active))
+
+
+class ResNet18(nn.Module):
+    """He et al., CVPR 2016, with a 3x3 stem and no max-pool."""
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__()
+        self.conv1, self.bn1 = conv(channels, 64), nn.BatchNorm2d(64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(BasicBlock)
+        self.linear = nn.Linear(512, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.bn1(self.conv1(x)).relu_()
+        return self.linear(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+
+
+class PreActResNet18(nn.Module):
+    """He et al., ECCV 2016, with the final BatchNorm that Rice, Wong and Kolter use."""
+
+    def __init__(self, channels: int, classes: int) -> None:
+        super().__init__()
+        self.conv1 = conv(channels, 64)
+        self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(PreActBlock)
+        self.bn, self.linear = nn.BatchNorm2d(512), nn.Linear(512, classes)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(x)))))
+        return self.linear(relu(self.bn(x)).mean((2, 3)))
+
+
+def resnet_stages(block: Block) -> list[nn.Sequential]:
+    inputs = (RESNET_WIDTHS[0], *RESNET_WIDTHS[:-1])
+    return [stage(block, i, o, 1 if i == o else 2) for i, o in zip(inputs, RESNET_WIDTHS, strict=True)]
+
+
+class WideResNet(nn.Module):
+    """Zagoruyko and Komodakis, BMVC 2016, named and initialised as in the TRADES code."""
+
+    def __init__(self, channels: int, classes: int, depth: int, width: int, dropout: float) -> None:
+        super().__init__()
+        group = partial(stage, partial(WideBlock, dropout=dropout), depth=(depth - 4) // 6)
+        self.conv1 = conv(channels, 16)
+        self.block1 = nn.ModuleDict({"layer": group(16, 16 * width, 1)})
+        self.block2 = nn.ModuleDict({"layer": group(16 * width, 32 * width, 2)})
+        self.block3 = nn.ModuleDict({"layer": group(32 * width, 64 * width, 2)})
+        self.bn1, self.fc = nn.BatchNorm2d(64 * width), nn.Linear(64 * width, classes)
+        nn.init.zeros_(self.fc.bias)
+        for module in self.modules():
+            if isinstance(module, nn.Conv2d):
+                nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.block3["layer"](self.block2["layer"](self.block1["layer"](self.conv1(x))))
+        return self.fc(relu(self.bn1(x)).mean((2, 3)))

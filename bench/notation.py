@@ -1,0 +1,42 @@
+"""How quantities are typed and shown."""
+
+import math
+from typing import Any
+
+
+def parse_eps(value: Any) -> float:
+    """A radius in pixel units, from a number or a fraction such as "8/255"."""
+    numerator, slash, denominator = str(value).partition("/")
+    try:
+        eps = float(numerator) / (float(denominator) if slash else 1)
+    except (ValueError, ZeroDivisionError):
+        raise ValueError(f'{value!r} is not a number or a fraction such as "8/255"') from None
+    if 1 <= eps < 255:
+        raise ValueError(f'{value} spans the whole pixel range [0, 1]: did you mean "{eps:g}/255"?')
+    if not 0 < eps < 1:
+        raise ValueError(f'{value} is not between 0 and 1: give a size in pixel units, such as "8/255"')
+    return eps
+
+
+def show_eps(eps: float) -> str:
+    levels = round(eps * 255)
+    return f"{levels}/255" if len(f"{eps:g}") > 6 and math.isclose(eps * 255, levels) else f"{eps:g}"
+
+
+def show_value(value: Any) -> str:
+    """A setting as it would be typed."""
+    if isinstance(value, list | tuple):
+        return "+".join(map(show_value, value))
+    if isinstance(value, float):
+        return repr(value).removesuffix(".0")
+    return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def show_duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,1 @@
+"""From a protocol and a grid to run specs."""

@@ -1,0 +1,104 @@
+"""Turning `--grid` and `--sweep` into the rows that were asked for."""
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from itertools import product
+from typing import Any
+
+from bench.errors import BadInput, unknown
+from bench.plan.protocol import ROW_PREFIX, split_assignment
+from bench.published import table1
+from methods.core.method import setting_types
+from methods.core.objectives import OBJECTIVES, PLAIN
+from methods.core.registry import Entry
+
+MAX_RUNS = 10_000
+TRAIN_PREFIX = "train."
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A row as it was typed, before its settings are checked."""
+
+    entry: Entry
+    objective: str
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def name(self) -> str:
+        return self.entry.name if self.objective == PLAIN else f"{self.entry.name}+{self.objective}"
+
+
+def registered_rows(registry: Mapping[str, Entry]) -> dict[str, Choice]:
+    """Table 1's rows in its order, then any others by name."""
+    names = dict.fromkeys([*(name for name in table1() if name in registry), *sorted(registry)])
+    choices = [
+        Choice(registry[name], objective)
+        for name in names
+        for objective in (OBJECTIVES if registry[name].qub else (PLAIN,))
+    ]
+    return {choice.name: choice for choice in choices}
+
+
+def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
+    if name in rows:
+        return rows[name]
+    method, _, objective = name.partition("+")
+    if method in rows and objective == PLAIN:
+        return rows[method]
+    if method in rows and objective in OBJECTIVES:
+        raise BadInput(f"{name} does not exist: {method} has a loss of its own, and so no QUB rows. Use {method!r}.")
+    raise unknown("row", name, [*rows, "all", "table1"])
+
+
+def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int) -> list[Choice]:
+    chosen = [choice for item in grid.split(",") if item.strip() for choice in _expand(item.strip(), rows)]
+    if not chosen:
+        raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
+    swept = _parse_sweeps(sweeps)
+    axes = [
+        {setting: values for key, values in swept.items() if (setting := _setting(key, choice))} for choice in chosen
+    ]
+    for key in swept:
+        if not any(_setting(key, choice) for choice in chosen):
+            known = {f"{ROW_PREFIX}{c.entry.name}.{name}" for c in chosen for name in setting_types(c.entry.method)}
+            raise BadInput(
+                f"--sweep takes train.* keys and settings of the grid's methods; {unknown('key', key, sorted(known))}"
+            )
+    runs = seeds * sum(math.prod(map(len, axis.values())) for axis in axes)
+    if runs > MAX_RUNS:
+        raise BadInput(f"this grid has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer rows, seeds or values")
+    return [
+        replace(choice, settings={**choice.settings, **dict(zip(axis, values, strict=True))})
+        for choice, axis in zip(chosen, axes, strict=True)
+        for values in product(*axis.values())
+    ]
+
+
+def _expand(item: str, rows: Mapping[str, Choice]) -> list[Choice]:
+    pattern, *assignments = item.split("@")
+    if pattern == "table1":
+        matches = [find_row(name, rows) for name in table1()]
+    else:
+        matches = [choice for name, choice in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
+    settings = dict(map(split_assignment, assignments))
+    return [replace(choice, settings=settings) for choice in matches or [find_row(pattern, rows)]]
+
+
+def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    swept: dict[str, list[str]] = {}
+    for key, values in map(split_assignment, sweeps):
+        swept.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
+        if not swept[key]:
+            raise BadInput(f"--sweep {key} has no values: write {key}=A,B,C")
+    return swept
+
+
+def _setting(key: str, choice: Choice) -> str | None:
+    """The setting that a swept key changes in a row, if any."""
+    if key.startswith(TRAIN_PREFIX) or key in setting_types(choice.entry.method):
+        return key
+    row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
+    return setting if key.startswith(ROW_PREFIX) and row in (choice.entry.name, choice.name) else None

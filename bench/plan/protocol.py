@@ -1,0 +1,99 @@
+"""Finding a protocol, following its `extends`, and applying `--set`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bench.data.catalog import CATALOG
+from bench.errors import BadInput, unknown
+from bench.plan.settings import Protocol
+from bench.usercode import names_file
+from bench.validation import flattened, nested, read_toml, validate
+
+PACKAGED = Path(__file__).parent.parent / "protocols"
+ROW_PREFIX = "methods."
+
+# Settings by method or row: {"trades": {"beta": 3}, "free-at": {"train.lr": 0.04}}.
+RowSettings = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class LoadedProtocol:
+    name: str
+    settings: Protocol
+    changed: bool  # whether --set altered the recipe
+    row_settings: RowSettings  # from the file: a row keeps its name under these
+    row_overrides: RowSettings  # from --set: these become part of a row's name
+
+
+def packaged_protocols() -> dict[str, Path]:
+    return {path.stem: path for path in sorted(PACKAGED.glob("*.toml"))}
+
+
+def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
+    path = _locate(str(name_or_file), Path())
+    written, row_settings = _split_rows(_read(path, ()))
+    typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
+    try:
+        original = validate(Protocol, nested(written))
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    settings = validate(Protocol, nested(written | typed))
+    return LoadedProtocol(path.stem, settings, settings.recipe != original.recipe, row_settings, row_overrides)
+
+
+def split_assignment(assignment: str) -> tuple[str, str]:
+    key, equals, value = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise BadInput(f"{assignment!r} is not a setting: write KEY=VALUE, as in train.epochs=30")
+    quoted = len(value) > 1 and value[0] == value[-1] == '"' and value.count('"') == 2
+    return key, value[1:-1] if quoted else value
+
+
+def _locate(name: str, folder: Path) -> Path:
+    packaged = packaged_protocols()
+    if name in packaged:
+        return packaged[name]
+    path = folder / Path(name).expanduser()
+    if path.is_file() or path.suffix or len(Path(name).parts) > 1:
+        return path
+    raise unknown("protocol", name, packaged)
+
+
+def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+    if path.resolve() in extended_by:
+        raise BadInput(f"{path} ends up extending itself: remove one `extends`")
+    values = _anchored(flattened(read_toml(path)), path.parent)
+    if "extends" not in values:
+        return values
+    parent = _locate(str(values.pop("extends")), path.parent)
+    return _read(parent, (*extended_by, path.resolve())) | {"description": ""} | values
+
+
+def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Paths in a file start from that file, wherever the command is run."""
+
+    def anchor(name: Any, is_path: bool) -> Any:
+        return str(folder / Path(name).expanduser()) if is_path else name
+
+    data, model, attacks = values.get("data.name"), values.get("model.name"), values.get("eval.attacks")
+    if isinstance(data, str) and data not in CATALOG:
+        values["data.name"] = anchor(data, (folder / data).exists())
+    if isinstance(model, str):
+        values["model.name"] = anchor(model, names_file(model))
+    if isinstance(attacks, list):
+        values["eval.attacks"] = [anchor(attack, names_file(str(attack))) for attack in attacks]
+    return values
+
+
+def _split_rows(values: dict[str, Any]) -> tuple[dict[str, Any], RowSettings]:
+    shared = {key: value for key, value in values.items() if not key.startswith(ROW_PREFIX)}
+    rows: RowSettings = {}
+    for key in values:
+        if key not in shared:
+            row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
+            if not setting:
+                raise BadInput(f"{key} names no setting: write methods.ROW.SETTING, as in methods.trades.beta")
+            rows.setdefault(row, {})[setting] = values[key]
+    return shared, rows

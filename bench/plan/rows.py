@@ -1,0 +1,84 @@
+"""Checking a row's settings, and giving it its one canonical name."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+from pydantic import PydanticUserError, create_model
+
+from bench.errors import BadInput
+from bench.notation import show_value
+from bench.plan.grid import TRAIN_PREFIX, Choice, find_row
+from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
+from bench.plan.settings import Train
+from bench.published import table1
+from bench.store.records import Row
+from bench.validation import Settings, validate
+from methods import Method
+from methods.core.method import setting_types
+from methods.core.objectives import OBJECTIVES, PLAIN
+
+
+def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
+    """Also for rows outside the grid: a misspelt name must never pass for a setting that took effect."""
+    for name in (*protocol.row_settings, *protocol.row_overrides):
+        resolve_row(find_row(name, rows), protocol)
+
+
+def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
+    entry, objective, shared = choice.entry, choice.objective, protocol.settings.train
+    written = _applying_to(choice, protocol.row_settings)
+    typed = {**_applying_to(choice, protocol.row_overrides), **choice.settings}
+    defaults, usual, values = (_checked(choice, shared, given) for given in ({}, written, written | typed))
+    own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
+    settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
+    method = build_method(entry.method, settings)
+
+    shown = [f"{key}={show_value(value)}" for key, value in own.items()]
+    title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
+    return Row(
+        name="@".join([choice.name, *shown]),
+        title=f"{title} ({', '.join(shown)})" if shown else title,
+        method=entry.name,
+        objective=objective,
+        base=None if objective == PLAIN else resolve_row(replace(choice, objective=PLAIN), protocol).name,
+        order=(list(table1()).index(entry.name) if entry.name in table1() else 1000, OBJECTIVES.index(objective)),
+        source=entry.source,
+        steps=method.steps,
+        caveat=method.caveat(protocol.settings.threat.eps),
+        settings=settings,
+        changes={key: value for key, value in values.items() if value != defaults[key]},
+        own=own,
+    )
+
+
+def build_method(method: type[Method], settings: Mapping[str, Any]) -> Method:
+    """From settings as a record holds them."""
+    return method(**dict(validate(_settings_model(method), settings)))
+
+
+def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:
+    exact = f"{choice.entry.name}+{choice.objective}"
+    return settings.get(choice.entry.name, {}) | settings.get(exact, {})
+
+
+def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Every setting of the method, and every training key, as JSON values."""
+    train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
+    own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
+    settings = validate(_settings_model(choice.entry.method), own, f"{ROW_PREFIX}{choice.entry.name}.")
+    recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
+    return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}
+
+
+@cache
+def _settings_model(method: type[Method]) -> type[Settings]:
+    fields: dict[str, Any] = {name: (hint, getattr(method, name)) for name, hint in setting_types(method).items()}
+    try:
+        return create_model(method.__name__, __base__=Settings, **fields)
+    except (PydanticUserError, NameError):
+        raise BadInput(
+            f"the annotated attributes of {method.__name__} are its settings, so each must be a number, text or "
+            "true/false, under a name without a leading underscore. Make state in prepare(), unannotated."
+        ) from None

@@ -1,0 +1,1 @@
+"""Attacks, and the verdict on what they return."""

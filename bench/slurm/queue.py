@@ -1,0 +1,80 @@
+"""Asking SLURM about jobs. A job is named by its id, or by ARRAY_INDEX if it is a task of an array."""
+
+import os
+import re
+import shutil
+import subprocess
+import time
+from functools import lru_cache
+from pathlib import Path
+
+TIMEOUT_SECONDS = 30
+CACHE_SECONDS = 2
+CONFIGURATIONS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+
+
+def ask(*command: str) -> str | None:
+    """A command's output, or None if SLURM gives no answer."""
+    # SQUEUE_PARTITION and its like would hide jobs, which would then pass for ended.
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
+    try:
+        answer = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment)
+    except (OSError, subprocess.TimeoutExpired):
+        return None
+    return answer.stdout if answer.returncode == 0 else None
+
+
+def is_configured() -> bool:
+    """A client without a configuration would search the network for a controller, so none is started."""
+    if not (sbatch := shutil.which("sbatch")):
+        return False
+    if configuration := os.environ.get("SLURM_CONF"):
+        return Path(configuration).is_file()
+    folders = [*map(Path, CONFIGURATIONS), Path(sbatch).resolve().parent.parent / "etc"]
+    return "SLURM_CONF_SERVER" in os.environ or any((folder / "slurm.conf").is_file() for folder in folders)
+
+
+def controller_answers() -> bool:
+    return is_configured() and "is UP" in (ask("scontrol", "ping") or "")
+
+
+def own_job() -> str | None:
+    # In an array's last task SLURM_JOB_ID is the id of the whole array.
+    if "SLURM_ARRAY_TASK_ID" in os.environ and "SLURM_ARRAY_JOB_ID" in os.environ:
+        return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
+    return os.environ.get("SLURM_JOB_ID")
+
+
+def own_restarts() -> int:
+    return int(os.environ.get("SLURM_RESTART_COUNT", 0))
+
+
+def jobs(*, fresh: bool = False) -> dict[str, tuple[str, int]] | None:
+    """The state and restart count of each of this user's jobs that has not ended; None if SLURM gives no answer."""
+    if fresh:
+        _jobs.cache_clear()
+    return _jobs(int(time.monotonic() / CACHE_SECONDS)) if is_configured() else None
+
+
+@lru_cache(maxsize=1)
+def _jobs(_period: int) -> dict[str, tuple[str, int]] | None:
+    fields = "JobArrayID:40,State:30,RestartCnt:10"
+    answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}")
+    if answer is None:
+        return None
+    return {job: (state, int(restarts)) for job, state, restarts in map(str.split, answer.splitlines())}
+
+
+def has_ended(job: str, restarts: int) -> bool:
+    """Whether that start of a job is provably over."""
+
+    def is_over(known: dict[str, tuple[str, int]] | None) -> bool:
+        return known is not None and (job not in known or known[job][0] == "PENDING" or known[job][1] > restarts)
+
+    # A remembered answer may date from before the job started.
+    return is_over(jobs()) and is_over(jobs(fresh=True))
+
+
+def max_array_size() -> int | None:
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", ask("scontrol", "show", "config") or "", re.MULTILINE)
+    return int(found[1]) if found else None

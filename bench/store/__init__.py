@@ -1,0 +1,1 @@
+"""Run folders and their records. Nothing here imports torch."""

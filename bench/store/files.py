@@ -1,0 +1,37 @@
+"""Writing files so that a kill or a full disk never leaves half of one."""
+
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+TEMPORARY_SUFFIX = ".tmp"
+
+
+@contextmanager
+def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+    """A temporary file that takes the place of `path` once it is whole. A durable one survives a power cut."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
+    try:
+        with temporary.open("wb") as file:
+            yield file
+            if durable:
+                file.flush()
+                os.fsync(file.fileno())
+        temporary.replace(path)
+    finally:
+        temporary.unlink(missing_ok=True)
+
+
+def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    with replacing(path, durable=durable) as file:
+        file.write(text.encode())
+
+
+def remove_leftovers(path: Path) -> None:
+    """Delete what killed writers of `path` left behind."""
+    for temporary in path.parent.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
+        temporary.unlink(missing_ok=True)

@@ -1,0 +1,124 @@
+"""Where each file of a run lives: RESULTS/TABLE/runs/RUN/."""
+
+import re
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bench.errors import BadInput
+from bench.notation import show_eps
+from bench.plan.settings import Checkpoint
+from bench.store.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Training, slug
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, spec: Spec, table: Path) -> "RunFolder":
+        return cls(table / "runs" / f"{slug(spec.row.name)}-seed{spec.seed}-{spec.id}")
+
+    @property
+    def table(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def training_file(self) -> Path:
+        return self.path / "train.json"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.path / "failure.json"
+
+    @property
+    def resume_file(self) -> Path:
+        return self.path / "resume.pt"
+
+    @property
+    def model_file(self) -> Path:
+        """A copy of the user's model file, so that the run's weights can always be loaded."""
+        return self.path / "model.py"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def claims(self) -> Path:
+        return self.path / "claims"
+
+    def weights_file(self, checkpoint: Checkpoint) -> Path:
+        return self.path / f"{checkpoint}.safetensors"
+
+    def score_file(self, measurement: Measurement) -> Path:
+        return self.path / "scores" / f"{measurement.key}.json"
+
+    def shard_file(self, measurement: Measurement, index: int) -> Path:
+        return self.path / "shards" / measurement.key / f"{index}.json"
+
+    def score_files(self) -> list[Path]:
+        return sorted(self.path.glob("scores/[!.]*.json"))
+
+    def request_files(self) -> list[Path]:
+        return sorted(self.path.glob("requests/[!.]*.json"))
+
+    @cached_property
+    def spec(self) -> Spec:
+        if spec := Spec.read(self.spec_file):
+            return spec
+        raise BadInput(f"{self.path} is not a run: it has no spec.json. Runs are in RESULTS/PROTOCOL/runs/.")
+
+    def training(self) -> Training | None:
+        return Training.read(self.training_file)
+
+    def progress(self) -> Progress | None:
+        return Progress.read(self.progress_file)
+
+    def score(self, measurement: Measurement) -> Score | None:
+        return Score.read(self.score_file(measurement))
+
+    def is_trained(self) -> bool:
+        return self.training_file.exists() or self.spec.external is not None
+
+    def unscored(self, measurements: list[Measurement]) -> list[Measurement]:
+        return [measurement for measurement in measurements if not self.score_file(measurement).exists()]
+
+    def request(self, measurements: list[Measurement]) -> None:
+        name = table_name(measurements[0], self.spec)
+        Request(time=time.time(), measurements=measurements).write(self.path / "requests" / f"{name}.json")
+
+    def fail(self, stage: Stage, cause: str) -> None:
+        without_folders = re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\'\"\n:]+)+[/\\]", "", cause)
+        Failure(stage=stage, cause=without_folders[:500]).write(self.failure_file)
+
+    def supersede(self) -> None:
+        """Move the run out of its leaderboard, and keep it."""
+        archive = self.table / "superseded"
+        archive.mkdir(exist_ok=True)
+        earlier = sum(path.name.startswith(self.path.name) for path in archive.iterdir())
+        self.path.rename(archive / f"{self.path.name}-{earlier + 1}")
+
+
+def table_name(measurement: Measurement, spec: Spec) -> str:
+    """Scores at another eps, of the last checkpoint or on held-out images go into a table of their own."""
+    parts = ["leaderboard"]
+    if measurement.eps != spec.shared.threat.eps:
+        parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
+    parts += [part for part in (measurement.checkpoint, measurement.split) if part not in ("best", "test")]
+    return "-".join(parts)
+
+
+def find_runs(folder: Path) -> list[RunFolder]:
+    """The runs in a results folder, or in one table's folder."""
+    specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
+    return [RunFolder(spec.parent) for spec in sorted(specs)]

@@ -1,0 +1,1 @@
+"""The one training loop, and the resumable session around it."""
