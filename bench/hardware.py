@@ -1,6 +1,8 @@
 """The device that work runs on, and the software that it runs with."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
@@ -53,6 +55,16 @@ def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
+
+
+@contextmanager
+def fixed_kernels() -> Iterator[None]:
+    """Attacks change their batch size all the time, and cuDNN would time its kernels anew for each."""
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
 
 
 def versions(*packages: str) -> dict[str, str]:

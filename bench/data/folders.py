@@ -91,7 +91,7 @@ def _decoded(files: list[Path], root: Path, cache: bool) -> np.ndarray:
     pixels = _decode(files, root)
     if cache:
         with suppress(OSError), replacing(root / CACHE_NAME) as file:
-            np.savez(file, allow_pickle=False, **{key: pixels})
+            np.savez(file, **{key: pixels})  # type: ignore[arg-type]
     return pixels
 
 

@@ -92,3 +92,22 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
     except Exception:  # tracing runs the model's own code on stand-ins for tensors
         return plain
     return fused if same else plain
+
+
+def in_bf16(network: nn.Module, exact: nn.Linear | None) -> nn.Module:
+    """A frozen network under autocast, with its weights cast once rather than on every call."""
+    keep_logits_exact(exact)
+    for module in network.modules():
+        if type(module) in (nn.Conv2d, nn.Linear) and module is not exact:
+            module.bfloat16()
+    return _Autocast(network).eval()
+
+
+class _Autocast(nn.Module):
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        with autocast(images.device, True):
+            return self.network(images)

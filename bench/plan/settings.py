@@ -64,7 +64,7 @@ class Select(Settings):
     split: Split = "test"
     size: PositiveInt | None = None
     every: PositiveInt = 5
-    paper_rule: bool = False
+    rule: Literal["best", "paper", "last"] = "best"
 
     @model_validator(mode="after")
     def _held_out_size(self) -> Self:
@@ -106,7 +106,7 @@ class Recipe(Settings):
     @property
     def final_epoch_competes(self) -> bool:
         """The paper never selects its final epoch. Any other schedule would lose too much by that."""
-        return not (self.select.paper_rule and self.train.epochs == PAPER_EPOCHS)
+        return not (self.select.rule == "paper" and self.train.epochs == PAPER_EPOCHS)
 
 
 class Protocol(Recipe):

@@ -71,8 +71,24 @@ def has_ended(job: str, restarts: int) -> bool:
     def is_over(known: dict[str, tuple[str, int]] | None) -> bool:
         return known is not None and (job not in known or known[job][0] == "PENDING" or known[job][1] > restarts)
 
+    if job == own_job() and own_restarts() > restarts:
+        return True
     # A remembered answer may date from before the job started.
     return is_over(jobs()) and is_over(jobs(fresh=True))
+
+
+def named(name: str) -> list[str]:
+    """This user's jobs of that name."""
+    return (ask("squeue", "--me", "--all", "--array", "--noheader", f"--name={name}", "--format=%i") or "").split()
+
+
+def final_state(job: str) -> str | None:
+    """How a job ended, where there is accounting."""
+    answer = ask("sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job}", "--format=State,ExitCode")
+    state, _, code = (answer or "").strip().partition("\n")[0].partition("|")
+    if state.partition(" ")[0] in ("", "PENDING", "RUNNING", "REQUEUED"):  # accounting lags
+        return None
+    return f"{state.partition(' ')[0]}, exit code {code}"
 
 
 def max_array_size() -> int | None:

@@ -8,6 +8,7 @@ import os
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ HEARTBEAT_SECONDS = 20
 STALE_SECONDS = 15 * 60
 # An empty claim is still being written, unless it is older than this.
 WRITING_SECONDS = 10
+RETRY_SECONDS = 0.5
 RELEASED = "released"
 
 
@@ -49,6 +51,13 @@ class Claim:
                 json.dump(_this_worker(), file)
         except FileExistsError:
             return None
+        return claim
+
+    @classmethod
+    def wait_for(cls, folder: Path, name: str, between_tries: Callable[[], None] = lambda: None) -> "Claim":
+        while not (claim := cls.take(folder, name)):
+            between_tries()
+            time.sleep(RETRY_SECONDS)
         return claim
 
     def check(self) -> None:

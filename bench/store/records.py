@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 
 from bench.errors import BadInput
 from bench.hashing import digest
+from bench.notation import count
 from bench.plan.settings import Checkpoint, Recipe, Split
 from bench.store.files import write_text
 
@@ -116,6 +117,11 @@ class Slice(Part):
     sharing: int  # workers on the same device
     train_seconds: float
 
+    @property
+    def conditions(self) -> str:
+        threads = f", {count(self.threads, 'thread')}" if self.threads else ""
+        return self.device + threads + (f", {self.sharing} runs at once" if self.sharing > 1 else "")
+
 
 class Epoch(Part):
     epoch: int
@@ -180,6 +186,11 @@ class Outcome(Record):
     def accuracy(self) -> float:
         return 100 * self.robust.count("1") / len(self.robust)
 
+    @property
+    def mean_value(self) -> float | None:
+        known = [value for value in self.values if value is not None]
+        return sum(known) / len(known) if known else None
+
 
 class Score(Outcome):
     measurement: Measurement
@@ -212,6 +223,23 @@ class Progress(Record):
 class Failure(Record):
     stage: Stage
     cause: str
+
+
+class Submitted(Record):
+    """The SLURM jobs that a run was last handed to, each with its log, relative to the table's folder."""
+
+    train: dict[str, str] = {}
+    score: dict[str, str] = {}
+    measurements: list[Measurement] = []
+
+
+class Timing(Record):
+    """Training times of a table's rows, all extrapolated from a few steps on one device."""
+
+    device: str
+    precision: str
+    threads: int | None
+    train_seconds: dict[str, float]
 
 
 def slug(name: str) -> str:

@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.errors import BadInput
 from bench.notation import show_eps
 from bench.plan.settings import Checkpoint
-from bench.store.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Training, slug
+from bench.store.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Submitted, Training, slug
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,10 @@ class RunFolder:
     @property
     def failure_file(self) -> Path:
         return self.path / "failure.json"
+
+    @property
+    def submitted_file(self) -> Path:
+        return self.path / "jobs.json"
 
     @property
     def resume_file(self) -> Path:
@@ -84,6 +88,15 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return Progress.read(self.progress_file)
 
+    def failure(self) -> Failure | None:
+        return Failure.read(self.failure_file)
+
+    def submitted(self) -> Submitted:
+        return Submitted.read(self.submitted_file) or Submitted()
+
+    def requested(self) -> list[Measurement]:
+        return [m for file in self.request_files() if (request := Request.read(file)) for m in request.measurements]
+
     def score(self, measurement: Measurement) -> Score | None:
         return Score.read(self.score_file(measurement))
 
@@ -116,6 +129,10 @@ def table_name(measurement: Measurement, spec: Spec) -> str:
         parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
     parts += [part for part in (measurement.checkpoint, measurement.split) if part not in ("best", "test")]
     return "-".join(parts)
+
+
+def timing_file(table: Path) -> Path:
+    return table / "timing.json"
 
 
 def find_runs(folder: Path) -> list[RunFolder]:

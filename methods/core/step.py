@@ -22,7 +22,7 @@ class Learner(Protocol):
 
     def features(self, images: Tensor, mode: Mode) -> Tensor: ...
 
-    def gradient(self, loss: Tensor, images: Tensor, *, differentiable: bool) -> Tensor: ...
+    def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor: ...
 
     def descend(self, loss: Tensor, images: Tensor | None) -> None: ...
 
@@ -71,12 +71,12 @@ class Step:
         """The gradient at `images` of `loss(logits)`, by default `attack_loss`. The weights get none."""
         with torch.enable_grad():
             images = images.detach().requires_grad_()
-            logits = self._learner.logits(images, mode, frozen=True)
-            return self.gradient((loss or self.attack_loss)(logits), images)
+            value = (loss or self.attack_loss)(self._learner.logits(images, mode, frozen=True))
+            return self._learner.gradient(value, images, keep_graph=False, differentiable=False)
 
     def gradient(self, loss: Tensor, images: Tensor, *, differentiable: bool = False) -> Tensor:
         """The gradient of `loss` in `images`. The graph is kept, so that the training loss can use it again."""
-        return self._learner.gradient(loss, images, differentiable=differentiable)
+        return self._learner.gradient(loss, images, keep_graph=True, differentiable=differentiable)
 
     def objective(self, adversarial_logits: Tensor) -> Tensor:
         """The row's loss on adversarial images: cross-entropy, QUB or their mix."""

@@ -1,0 +1,1 @@
+"""The analyses of the QUB and TRADES papers."""

@@ -1,0 +1,47 @@
+"""Adversarial sparsity (Olivier and Raj, ICML 2023) for L-infinity. Higher means errors are harder to reach."""
+
+import torch
+from torch import Tensor
+
+from bench.scoring.pgd import ascend, pgd
+from bench.scoring.target import Target
+from methods.core.threat import to_pixel_range
+
+TRIALS, ROUNDS, STEPS, STEP = 64, 12, 20, 0.25
+
+
+def adversarial_sparsity(
+    target: Target, images: Tensor, labels: Tensor, eps: float, seed: int, trials: int = TRIALS
+) -> tuple[Tensor, Tensor]:
+    """Which images resist unrestricted PGD, and the sparsity of the others: NaN if resistant or wrong when clean."""
+    correct = target.judge(images) == labels
+    attacked = pgd(target, images, labels, eps, seed, steps=STEPS, restarts=1, step=STEP)
+    robust = correct & (target.judge(attacked) == labels)
+    values = images.new_full((len(images),), torch.nan)
+    for index in (correct & ~robust).nonzero().flatten().tolist():
+        # The same corners and orders for an image, whatever the model.
+        generator = torch.Generator().manual_seed(seed * 2**16 + index)
+        signs, order = torch.rand(2, trials, images[index].numel(), generator=generator).to(images)
+        corners = (signs >= 0.5).to(images).mul(2).sub(1).view(trials, *images.shape[1:])
+        ranks = order.argsort(1).view_as(corners)
+        values[index] = fewest_free_pixels(target, images[index], labels[index], eps, corners, ranks).to(images).mean()
+    return robust, values
+
+
+def fewest_free_pixels(
+    target: Target, image: Tensor, label: Tensor, eps: float, corners: Tensor, ranks: Tensor
+) -> Tensor:
+    """For each corner of the ball, how many coordinates, in the order of `ranks`, PGD must be free to move."""
+    images, labels, start = image.expand_as(corners), label.expand(len(corners)), to_pixel_range(image + eps * corners)
+    low = torch.zeros_like(labels)
+    high = torch.full_like(labels, image.numel())
+    for _ in range(ROUNDS):
+        if (low >= high).all():
+            break
+        middle = (low + high) // 2
+        free = ranks < middle.view(-1, 1, 1, 1)
+        # A coordinate is pinned by giving it a ball of radius 0 around the corner.
+        found = ascend(target, images.where(free, start), labels, eps * free.to(image), start, STEPS, STEP)
+        broken = target.judge(found) != labels
+        low, high = low.where(broken, middle + 1), middle.where(broken, high)
+    return high

@@ -1,0 +1,33 @@
+"""A few steps of one row in this process, where breakpoints work. Nothing is caught and nothing is written."""
+
+from functools import partial
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.hardware import default_device, resolve_precision
+from bench.models.zoo import build_model
+from bench.plan.planner import Plan
+from bench.training.assembly import build_trainer
+
+STEPS = 5
+
+
+def check_one_row(plan: Plan) -> None:
+    if len({spec.row.name for spec in plan.specs}) > 1:
+        raise BadInput(f"--debug runs one row: name it, as in --grid {plan.specs[0].row.name}")
+
+
+def debug(plan: Plan) -> None:
+    spec, device = plan.specs[0], default_device()
+    precision = resolve_precision(spec.recipe.train.precision, device)
+    make_model = partial(build_model, plan.protocol.settings.model, spec.data.shape, spec.data.classes)
+    trainer = build_trainer(spec, make_model, plan.source.load(), device, precision)
+    say(f"Debugging {spec.label} on the {device.type.upper()} in {precision}. Nothing is recorded.")
+    images = 0
+    for step in range(min(STEPS, trainer.length)):
+        images += len(trainer.batches.get(*divmod(step, len(trainer.batches))).labels)
+        trainer.advance()
+        losses, logged = trainer.drain()
+        print(f"step {step + 1}: loss {losses[-1]:.4f}" + "".join(f", {k} {v:.4g}" for k, v in dict(logged).items()))
+    trainer.state()  # raises if the method's state cannot be saved
+    print(f"cost: {trainer.learner.passes / images:g} forward-equivalents for each image of a batch")

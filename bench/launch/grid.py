@@ -1,0 +1,114 @@
+"""Launching a plan, from the check of its data to its tables."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.launch.local import run_locally
+from bench.launch.prepare import context_of, missing_work, prepare
+from bench.leaderboard.publish import refresh
+from bench.notation import count
+from bench.plan.estimate import estimate
+from bench.plan.planner import Plan
+from bench.slurm import queue
+from bench.slurm.profile import Profile, load_profile
+from bench.store.claims import Claim
+
+Launcher = Literal["local", "slurm", "sbatch"]
+
+
+@dataclass(frozen=True)
+class Options:
+    launcher: Launcher = "local"
+    profile: Profile = Profile()  # noqa: RUF009 (it is frozen)
+    sbatch_folder: Path | None = None
+    workers: int | None = None
+    save_every: float = 60
+    redo: bool = False
+    wait: bool = False
+    figures: bool = True
+
+
+def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | None) -> tuple[Launcher, Profile]:
+    profile = load_profile(cluster) if cluster else Profile()
+    if sbatch_folder:
+        return "sbatch", profile
+    if requested != "auto":
+        return ("slurm" if requested == "slurm" else "local"), profile
+    if queue.own_job() is None and queue.controller_answers():
+        return "slurm", profile
+    if cluster:
+        why = "this is already a SLURM job" if queue.own_job() else "no SLURM controller answers"
+        raise BadInput(f"--cluster was given, but {why}: choose with --launcher slurm or --launcher local")
+    return "local", profile
+
+
+def default_protocol(launcher: Launcher) -> tuple[str, str]:
+    """Its name, and why."""
+    if launcher != "local":
+        return "cifar10", "this goes to a cluster"
+    return ("cifar10", "there is a GPU") if torch.cuda.is_available() else ("digits", "there is no GPU")
+
+
+def confirm(plan: Plan, options: Options) -> None:
+    """Ask before a large launch that nobody named."""
+    if sys.stdin.isatty() and sys.stderr.isatty() and (tasks := missing_work(plan, redo=options.redo)):
+        say(f"{count(len(tasks), 'run')} to do. {estimate(plan, tasks, len(tasks))}\nGo on? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise BadInput("nothing was started: try --protocol digits first, or a narrower --grid")
+
+
+def dry_run(plan: Plan, options: Options) -> None:
+    tasks = missing_work(plan, redo=options.redo)
+    stages = {task.run: " and ".join(task.stages) for task in tasks}
+    for spec in plan.specs:
+        path = plan.folder(spec).path
+        print(f"{spec.label}: {stages.get(path, 'done')} ({path.name})")
+    if not plan.source.is_present:
+        say(f"{plan.source.name} would be downloaded to {plan.source.path.parent}; run names depend on its content.")
+    at_once = options.profile.parallelism or len(tasks)
+    if options.launcher == "local":
+        at_once = options.workers or max(1, torch.cuda.device_count() or torch.get_num_threads())
+    elif tasks:
+        from bench.slurm.preview import preview
+
+        say(preview(plan.table, tasks, options.profile, options.sbatch_folder))
+    if tasks:
+        say(estimate(plan, tasks, at_once))
+
+
+def launch(plan: Plan, options: Options) -> int:
+    """Returns the number of runs that failed. A submission that is not waited for has none."""
+    context = context_of(plan, options.save_every)
+    if options.launcher == "slurm":
+        from bench.slurm import submit
+
+        submit.check_cluster(plan.table)
+    # One launch at a time, so that the second of two sees what the first has queued.
+    with Claim.wait_for(plan.table / "claims", "launch"):
+        tasks = prepare(plan, redo=options.redo)
+        say(f"{count(len(plan.specs), 'run')} in {plan.table}: {len(plan.specs) - len(tasks)} done, {len(tasks)} to do.")
+        if tasks and options.launcher == "slurm":
+            submit.submit(plan.table, tasks, context, options.profile, options.figures)
+    if tasks and options.sbatch_folder:
+        from bench.slurm.sbatch import emit
+
+        emit(options.sbatch_folder, plan.table, tasks, context, options.profile, options.figures)
+        return 0
+    failures = 0
+    if tasks and options.launcher == "local":
+        failures = run_locally(plan, tasks, context, options.workers)
+    elif tasks and not options.wait:
+        say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
+        return 0
+    elif tasks:
+        from bench.slurm.follow import follow
+
+        failures = follow(plan.table, tasks)
+    refresh(plan.table, figures=options.figures, show=plan.measurements[0])
+    return failures

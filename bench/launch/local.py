@@ -1,0 +1,147 @@
+"""The local launcher: one worker process a GPU, or the cores shared among workers."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+from bench.console import say
+from bench.launch.monitor import Monitor
+from bench.launch.tasks import Context, Task
+from bench.launch.worker import STOP, Order
+from bench.notation import count
+from bench.plan.planner import Plan
+from bench.store.state import next_stage
+
+WORKER_BYTES = 3 * 2**30
+REFRESH_SECONDS = 0.5
+
+
+@dataclass(frozen=True)
+class Slot:
+    """A worker's share of the machine."""
+
+    threads: int
+    sharing: int
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+
+
+def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
+    cores = _usable_cores()
+    asked = os.environ.get("OMP_NUM_THREADS", "")
+    threads = plan.protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
+    if gpus := torch.cuda.device_count() if torch.cuda.is_available() else 0:
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
+        used = [names[index % gpus] for index in range(min(tasks, workers or gpus))]
+        return [Slot(threads or max(1, cores // len(used)), used.count(gpu), gpu) for gpu in used]
+    fit = min(cores // (threads or 1), psutil.virtual_memory().total // WORKER_BYTES)
+    # From the whole grid rather than from what is left of it: the thread count changes a run's bits.
+    planned = min(len(plan.specs), workers or max(1, fit))
+    started = min(planned, tasks)
+    return [Slot(threads or max(1, cores // planned), started)] * started
+
+
+def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: int | None) -> int:
+    """Returns the number of runs that failed. Ctrl-C makes the workers save before it is passed on."""
+    idle = [Worker(slot) for slot in share_machine(plan, len(tasks), workers)]
+    everyone, slot = list(idle), idle[0].slot
+    say(f"{count(len(idle), 'worker')} on the {'GPU' if slot.gpu else 'CPU'}, {count(slot.threads, 'thread')} each.")
+    # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
+    seeds = plan.protocol.settings.seeds
+    waiting = sorted(tasks, key=lambda task: (seeds.index((spec := task.folder.spec).seed), -spec.row.steps))[::-1]
+    busy: dict[Future[str | None], tuple[Worker, Task]] = {}
+    failures = 0
+    with ThreadPoolExecutor(len(idle)) as pool:
+        try:
+            with Monitor(tasks) as monitor:
+                while waiting or busy:
+                    while waiting and idle:
+                        worker, task = idle.pop(), waiting.pop()
+                        worker.give(task, context)
+                        busy[pool.submit(worker.outcome, task)] = worker, task
+                    for future in wait(busy, REFRESH_SECONDS, FIRST_COMPLETED).done:
+                        worker, task = busy.pop(future)
+                        idle.append(worker)
+                        failures += future.result() is not None
+                        monitor.finished(task, future.result(), task.folder.log_file)
+                    monitor.show([task for _, task in busy.values()])
+        except KeyboardInterrupt:
+            say("Saving and stopping; the same command resumes. Press Ctrl-C again to stop at once.")
+            for worker, _ in busy.values():
+                worker.ask_to_stop()
+            wait(busy)
+            raise
+        finally:
+            for worker in everyone:
+                worker.close()
+    return failures
+
+
+class Worker:
+    def __init__(self, slot: Slot) -> None:
+        self.slot = slot
+        self._process: subprocess.Popen[str] | None = None
+        self._stopping = False
+
+    def give(self, task: Task, context: Context) -> None:
+        slot = self.slot
+        self._process = self._process or _start(slot)
+        device = "cuda" if slot.gpu else "cpu"
+        order = Order(task=task, context=context, device=device, threads=slot.threads, sharing=slot.sharing)
+        self._send(order.model_dump_json() + "\n")
+
+    def outcome(self, task: Task) -> str | None:
+        """Wait for the task to end, and return the cause if it failed."""
+        process = self._process
+        assert process and process.stdout
+        if reply := process.stdout.readline():
+            cause = json.loads(reply)
+        else:
+            cause = f"its worker died with exit status {process.wait()}; -9 usually means too little memory"
+            if not self._stopping:
+                with suppress(OSError):
+                    task.folder.fail(next_stage(task.folder), cause)
+        if cause is not None:
+            self.close()  # a CUDA error spoils its process for good
+            self._stopping = False
+        return cause
+
+    def ask_to_stop(self) -> None:
+        self._stopping = True
+        self._send(STOP)
+
+    def close(self) -> None:
+        self._stopping = True
+        process, self._process = self._process, None
+        if process:
+            process.kill()
+            process.wait()
+
+    def _send(self, line: str) -> None:
+        if (process := self._process) and process.stdin:
+            with suppress(OSError):  # `outcome` reports a dead worker
+                process.stdin.write(line)
+                process.stdin.flush()
+
+
+def _start(slot: Slot) -> subprocess.Popen[str]:
+    search_path = [path or str(Path.cwd()) for path in sys.path]  # so that it imports what this process does
+    environment = os.environ | {"OMP_NUM_THREADS": str(slot.threads), "PYTHONPATH": os.pathsep.join(search_path)}
+    if slot.gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
+    command = [sys.executable, "-P", "-m", "bench.launch.worker"]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8", env=environment)
+
+
+def _usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two hardware threads of one core still run two single-threaded workers faster than one.
+    return max(min(allowed, 2), min(allowed, psutil.cpu_count(logical=False) or allowed))

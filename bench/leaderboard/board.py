@@ -1,0 +1,136 @@
+"""A leaderboard in memory: rows, their runs, and each run's scores."""
+
+import statistics
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from bench.scoring.alarms import worst_case
+from bench.scoring.names import CLEAN, DIAGNOSTICS, is_attack, rough_cost
+from bench.store.records import Failure, Measurement, Row, Score, Spec, Timing, Training
+
+WORST = "worst"
+# A run has collapsed when its probe ends below this share of its peak, and at least this many points below it.
+COLLAPSED_SHARE, COLLAPSED_POINTS = 1 / 3, 10
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Over seeds."""
+
+    mean: float
+    sd: float | None  # the sample standard deviation; None for one seed
+    seeds: int
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Summary | None":
+        known = [value for value in values if value is not None]
+        if not known:
+            return None
+        return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None, len(known))
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run."""
+
+    spec: Spec
+    training: Training | None
+    failure: Failure | None
+    scores: dict[str, Score]  # by column
+    attacks: tuple[str, ...]  # the table's, all of which the worst case needs
+
+    def value(self, column: str) -> float | None:
+        if column == WORST:
+            whole = self.attacks and all(attack in self.scores for attack in self.attacks)
+            survived = worst_case(self.scores.values()) if whole else ""
+            return 100 * survived.count("1") / len(survived) if survived else None
+        if column not in self.scores:
+            return None
+        return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy
+
+    @cached_property
+    def conditions(self) -> str | None:
+        """What its time depends on. Times are comparable only where this is equal."""
+        if not self.training:
+            return None
+        compiled = ", compiled" if self.spec.recipe.train.compile else ""
+        places = dict.fromkeys(part.conditions for part in self.training.slices)
+        return f"{' then '.join(places)}, {self.training.precision}{compiled}"
+
+    @cached_property
+    def collapse_epoch(self) -> int | None:
+        """Where the probe's robust accuracy fell for good, if it did."""
+        if not self.training or not self.spec.row.steps:
+            return None
+        peak, fell_at = 0.0, None
+        for epoch in self.training.history:
+            if epoch.robust is not None:
+                peak = max(peak, epoch.robust)
+                is_low = epoch.robust < COLLAPSED_SHARE * peak and peak - epoch.robust >= COLLAPSED_POINTS
+                fell_at = (fell_at or epoch.epoch) if is_low else None
+        return fell_at
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row."""
+
+    row: Row
+    results: list[Result]
+
+    @property
+    def trainings(self) -> list[Training]:
+        return [result.training for result in self.results if result.training]
+
+    @property
+    def conditions(self) -> list[str]:
+        return list(dict.fromkeys(result.conditions for result in self.results if result.conditions))
+
+    @property
+    def train_seconds(self) -> Summary | None:
+        return Summary.of(training.train_seconds for training in self.trainings)
+
+    @property
+    def cost(self) -> Summary | None:
+        return Summary.of(training.cost for training in self.trainings)
+
+    def summary(self, column: str) -> Summary | None:
+        return Summary.of(result.value(column) for result in self.results)
+
+
+@dataclass(frozen=True)
+class Board:
+    folder: str  # the protocol's name, with a hash if its settings were changed
+    view: str  # the stem of its files: leaderboard, leaderboard-last and so on
+    columns: dict[str, Measurement]
+    entries: list[Entry]
+    timing: Timing | None
+
+    @property
+    def name(self) -> str:
+        return self.folder + self.view.removeprefix("leaderboard")
+
+    @property
+    def spec(self) -> Spec:
+        """Of any run, for what all share."""
+        return self.entries[0].results[0].spec
+
+    @property
+    def attacks(self) -> list[str]:
+        return list(filter(is_attack, self.columns))
+
+    @property
+    def strongest(self) -> str:
+        """The column that stands for robustness."""
+        return "aa" if "aa" in self.columns else max(self.attacks, key=rough_cost, default=CLEAN)
+
+    def base_of(self, entry: Entry) -> Entry | None:
+        """The same row without QUB, or failing that the method's usual plain row."""
+        if entry.row.base is None:
+            return None
+        return self._by_name.get(entry.row.base) or self._by_name.get(entry.row.method)
+
+    @cached_property
+    def _by_name(self) -> dict[str, Entry]:
+        return {entry.row.name: entry for entry in self.entries}

@@ -1,0 +1,126 @@
+"""What a reader needs in order to trust a leaderboard: the lines above it, and the footnotes to its rows."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+
+from bench.leaderboard.board import Board, Entry
+from bench.notation import count, show_eps, show_value
+from bench.scoring.alarms import alarms
+from bench.scoring.names import CLEAN, column_title
+from bench.store.records import Spec
+
+SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
+
+
+def heading(board: Board) -> list[str]:
+    seeds = sorted({result.spec.seed for entry in board.entries for result in entry.results if not result.spec.external})
+    spread = " Cells are the mean ± the sample standard deviation over seeds." if len(seeds) > 1 else ""
+    return [
+        _setting(board.spec),
+        _recipe(board.spec),
+        f"Checkpoint: {_selection(board)}",
+        f"Seeds: {_listed(seeds) or 'none'}.{spread}",
+        _scoring(board),
+        _timing(board),
+    ]
+
+
+def all_conditions(board: Board) -> list[str]:
+    return list(dict.fromkeys(conditions for entry in board.entries for conditions in entry.conditions))
+
+
+def mixed_code(board: Board) -> set[str]:
+    """The methods whose runs were not all trained with the same code."""
+    versions = defaultdict(set)
+    for entry in board.entries:
+        versions[entry.row.method] |= {training.code for training in entry.trainings}
+    return {method for method, codes in versions.items() if len(codes) > 1}
+
+
+def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
+    results, notes = entry.results, []
+    if results[0].spec.external:
+        notes.append("An external checkpoint, trained elsewhere under a recipe of its own.")
+    if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
+        notes.append(f"The protocol sets {show_settings(given)} for this row.")
+    if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
+        notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
+    notes += [f"Seed {r.spec.seed} failed: {r.failure.cause.rstrip('.')}." for r in results if r.failure]
+    if unfinished := [r.spec.seed for r in results if len(r.scores) < len(board.columns) and not r.failure]:
+        notes.append(f"Scores under these settings are missing for seed {_listed(unfinished)}.")
+    if entry.row.method in mixed:
+        codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
+        notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")
+    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores)]
+    return notes + ([entry.row.caveat] if entry.row.caveat else [])
+
+
+def show_settings(settings: dict[str, object]) -> str:
+    return ", ".join(f"{key} = {show_value(value)}" for key, value in settings.items())
+
+
+def _listed(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _setting(spec: Spec) -> str:
+    recipe, facts = spec.shared, spec.data
+    available = facts.train_images - recipe.select.held_out
+    images = f"{available:,}"
+    if recipe.data.train_size:
+        images = f"{'the first' if facts.subsets == 'first' else 'a seeded'} {recipe.data.train_size:,} of {images}"
+    return (
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images. Model: {recipe.model.name}. "
+        f"Trained at L-infinity eps {show_eps(recipe.threat.eps)}."
+    )
+
+
+def _recipe(spec: Spec) -> str:
+    train = spec.shared.train
+    extras = [
+        f", label smoothing {train.label_smoothing:g}" * bool(train.label_smoothing),
+        f", weight averaging {train.weight_averaging:g}" * bool(train.weight_averaging),
+    ]
+    return (
+        f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
+        f"{'SGD' if train.optimizer == 'sgd' else 'Adam'}, {train.schedule} schedule with rate {train.lr:g}"
+        f"{''.join(extras)}."
+    )
+
+
+def _selection(board: Board) -> str:
+    spec, clean = board.spec, board.columns[CLEAN]
+    select = spec.shared.select
+    if "last" in (clean.checkpoint, select.rule):
+        return "the last."
+    size = select.held_out or min(select.size or spec.data.test_images, spec.data.test_images)
+    images = f"{size:,} {'held-out training' if select.split == 'val' else 'test'} images"
+    rule = f"the best by PGD10 on {images}, probed every {count(select.every, 'epoch').removeprefix('1 ')}"
+    if select.split == clean.split:
+        rule += f"; selected on the {'test' if select.split == 'test' else 'scored'} data"
+        rule += " (the paper's rule)" * (select.rule == "paper") + ", which flatters the scores"
+    return f"{rule}."
+
+
+def _scoring(board: Board) -> str:
+    by_size, clean = defaultdict(list), board.columns[CLEAN]
+    for name, measurement in board.columns.items():
+        by_size[measurement.size].append(column_title(name))
+    kind = "test" if clean.split == "test" else "held-out training"
+    sizes = "; ".join(f"{_listed(titles)} on {size:,} {kind} images" for size, titles in by_size.items())
+    line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
+    steps = {column_title(name): m.pgd_step for name, m in board.columns.items() if m.pgd_step not in (None, 0.25)}
+    line += "".join(f" {title} steps by {step:.3g} eps." for title, step in steps.items())
+    for search, words in SEARCHES.items():
+        if titles := [column_title(name) for name, m in board.columns.items() if m.search == search]:
+            line += f" {_listed(titles)} searched {words}, judged in fp32."
+    return line
+
+
+def _timing(board: Board) -> str:
+    conditions = all_conditions(board)
+    where = f"on {conditions[0]}" if len(conditions) == 1 else "not comparable between rows with different notes"
+    line = f"Time: training steps only, {where if conditions else 'none yet'}."
+    if timing := board.timing:
+        line += f" Fair time: extrapolated from a few steps of every row on {timing.device}, {timing.precision}."
+    return f"{line} Cost: counted forward-equivalents per image and epoch."

@@ -1,0 +1,81 @@
+"""A leaderboard as data, for CSV and JSON."""
+
+from dataclasses import asdict
+from typing import Any
+
+from bench.leaderboard.board import WORST, Board, Entry, Summary
+from bench.leaderboard.describe import heading, mixed_code, row_notes
+from bench.leaderboard.intervals import paired_difference
+from bench.leaderboard.views import published_figures
+from bench.scoring.names import CLEAN, PAPER_COLUMNS, column_key
+
+DIGITS = 4
+
+
+def lines(board: Board) -> list[dict[str, Any]]:
+    """A flat record for each row. What was not measured is None."""
+    columns, mixed = list(dict.fromkeys([*PAPER_COLUMNS, *board.columns, WORST])), mixed_code(board)
+    records = []
+    for entry in board.entries:
+        summaries = {column_key(column): entry.summary(column) for column in columns}
+        clean = summaries[CLEAN]
+        fair = {"fair_train_seconds": board.timing.train_seconds.get(entry.row.name)} if board.timing else {}
+        records.append(
+            {"row": entry.row.name, "title": entry.row.title, "seeds": clean.seeds if clean else 0}
+            | {key: _mean(summary) for key, summary in summaries.items()}
+            | {"train_seconds": _mean(entry.train_seconds), **fair, "cost": _mean(entry.cost)}
+            | {f"{key}_sd": _rounded(summary.sd) if summary else None for key, summary in summaries.items()}
+            | {f"{column_key(name)}_images": measurement.size for name, measurement in board.columns.items()}
+            | {
+                "steps": entry.row.steps,
+                "status": _status(entry, board),
+                "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
+                "timed_on": "; ".join(entry.conditions),
+                "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
+            }
+        )
+    return records
+
+
+def document(board: Board) -> dict[str, Any]:
+    rows = [line | _details(entry, board) for line, entry in zip(lines(board), board.entries, strict=True)]
+    return {
+        "format": 1,
+        "name": board.name,
+        "about": heading(board),
+        "settings": board.spec.shared.model_dump(mode="json"),
+        "columns": {column_key(name): measurement.model_dump() for name, measurement in board.columns.items()},
+        "rows": rows,
+    }
+
+
+def _details(entry: Entry, board: Board) -> dict[str, Any]:
+    base = board.base_of(entry)
+    intervals = {column: paired_difference(base, entry, column) for column in (CLEAN, *board.attacks) if base}
+    return {
+        "runs": [
+            {"seed": result.spec.seed, "collapse_epoch": result.collapse_epoch}
+            | {column_key(column): _rounded(result.value(column)) for column in board.columns}
+            for result in entry.results
+        ],
+        "qub_change": {
+            column_key(column): {key: _rounded(value) for key, value in asdict(interval).items()}
+            for column, interval in intervals.items()
+            if interval
+        },
+        "published": {column_key(column): value for column, value in published_figures(entry, board).items()},
+    }
+
+
+def _status(entry: Entry, board: Board) -> str:
+    if any(result.failure for result in entry.results):
+        return "failed"
+    return "done" if all(len(result.scores) == len(board.columns) for result in entry.results) else "missing"
+
+
+def _mean(summary: Summary | None) -> float | None:
+    return _rounded(summary.mean) if summary else None
+
+
+def _rounded(value: Any) -> Any:
+    return round(value, DIGITS) if isinstance(value, float) else value

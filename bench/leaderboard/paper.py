@@ -1,0 +1,66 @@
+"""A paper's main table: chosen rows, with several leaderboards side by side."""
+
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from bench.errors import BadInput, unknown
+from bench.leaderboard.board import WORST, Board
+from bench.leaderboard.describe import heading, mixed_code, row_notes
+from bench.leaderboard.table import Cell, Table
+from bench.leaderboard.views import score_cells, title_of
+from bench.scoring.names import CLEAN, column_key
+
+
+def paper_table(
+    boards: Sequence[Board], names: str, grid: str, columns: str | None
+) -> tuple[Table, list[dict[str, Any]]]:
+    """The table, and its numbers as flat records."""
+    known = {board.name: board for board in boards}
+    for name in _items(names):
+        if name not in known:
+            raise unknown("leaderboard", name, known)
+    chosen = [known[name] for name in _items(names)]
+    titles = {entry.row.name: entry.row.title for board in chosen for entry in board.entries}
+    rows = _matching(grid, list(titles))
+
+    table = Table("Main results", ["Method"], rows=[[Cell(titles[row])] for row in rows], groups=[("", 1)])
+    records: list[dict[str, Any]] = [{"row": row, "title": titles[row]} for row in rows]
+    for board in chosen:
+        by_name, mixed = {entry.row.name: entry for entry in board.entries}, mixed_code(board)
+        entries, shown = [by_name.get(row) for row in rows], _columns(board, columns)
+        table.groups.append((board.name, len(shown)))
+        table.header += map(title_of, shown)
+        table.caption.append(f"{board.name}. {' '.join(heading(board)[:-1])}")
+        for column in shown:
+            cells = score_cells(entries, column, table)
+            for line, record, entry, cell in zip(table.rows, records, entries, cells, strict=True):
+                notes = table.note(row_notes(entry, board, mixed)) if entry and column == shown[-1] else ()
+                line.append(Cell(cell.text, cell.bold, cell.notes + notes))
+                summary, key = entry.summary(column) if entry else None, f"{board.name}.{column_key(column)}"
+                record |= {key: summary and summary.mean, f"{key}_sd": summary and summary.sd}
+    return table, records
+
+
+def _items(text: str) -> list[str]:
+    if items := [item.strip() for item in text.split(",") if item.strip()]:
+        return list(dict.fromkeys(items))
+    raise BadInput(f"{text!r} names nothing: give names, separated by commas")
+
+
+def _matching(grid: str, rows: list[str]) -> list[str]:
+    chosen = []
+    for pattern in _items(grid):
+        if not (matches := [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]):
+            raise unknown("row", pattern, rows)
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def _columns(board: Board, asked: str | None) -> list[str]:
+    if asked is None:
+        return list(dict.fromkeys([CLEAN, board.strongest]))
+    for column in _items(asked):
+        if column not in (*board.columns, WORST):
+            raise unknown(f"column of {board.name}", column, [*board.columns, WORST])
+    return _items(asked)

@@ -1,0 +1,104 @@
+"""Writing leaderboards to disk."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.leaderboard import export, formats, views
+from bench.leaderboard.board import Board
+from bench.leaderboard.collect import collect
+from bench.leaderboard.paper import paper_table
+from bench.store.claims import Claim
+from bench.store.files import write_text
+from bench.store.records import Measurement
+from bench.store.runs import table_name
+
+
+def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[Board]:
+    boards, root = _read(folders), out or _root(folders[0])
+    for board in boards:
+        write_board(board, root / board.folder, figures=figures)
+        _show(board, root / board.folder)
+    write_index(root)
+    return boards
+
+
+def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> list[Board]:
+    """One protocol's tables, printing the one that `show` belongs to."""
+    # One writer at a time, or the slower of two would leave its older table behind.
+    with Claim.wait_for(table / "claims", "tables"):
+        boards = _read([table])
+        for board in boards:
+            write_board(board, table.parent / board.folder, figures=figures)
+        write_index(table.parent)
+    for board in boards:
+        if show and board.view == table_name(show, board.spec):
+            _show(board, table)
+    return boards
+
+
+def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
+    table, records = paper_table(_read(folders), names, grid, columns)
+    stem = (out or _root(folders[0])) / "paper"
+    _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, records)
+    formats.show(table)
+    say(f"Written to {stem}.md, .tex, .csv and .json")
+
+
+def write_board(board: Board, folder: Path, *, figures: bool) -> None:
+    makers = (views.published_table, views.qub_table, views.ranked_table, views.checkpoint_table)
+    main, others = views.main_table(board), [table for make in makers if (table := make(board)).rows]
+    sections = [formats.markdown(main, 1), *map(formats.markdown, others)]
+    if figures:
+        from bench.leaderboard.figures import draw_figures  # matplotlib is slow to import
+
+        if drawn := draw_figures(board, folder / "figures"):
+            links = [f"![{caption}](figures/{quote(file.name)})\n" for caption, file in drawn.items()]
+            sections += ["## Figures\n", *links]
+    tex = "\n".join(map(formats.latex, [main, *others]))
+    _write_formats(folder / board.view, "\n".join(sections), tex, export.lines(board), export.document(board))
+
+
+def write_index(root: Path) -> None:
+    lines = ["# Leaderboards", "", "| Leaderboard | Data | Model | Rows | Complete |", "| :-- | :-- | :-- | --: | --: |"]
+    for file in sorted(root.glob("*/leaderboard*.json")):
+        try:
+            board = json.loads(file.read_bytes())
+            name, data, model = board["name"], board["settings"]["data"]["name"], board["settings"]["model"]["name"]
+            statuses = [row["status"] for row in board["rows"]]
+        except (ValueError, KeyError, TypeError):
+            say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
+            continue
+        link = f"[{formats.markdown_text(name)}]({quote(file.relative_to(root).with_suffix('.md').as_posix())})"
+        cells = [link, *map(formats.markdown_text, (data, model)), len(statuses), statuses.count("done")]
+        lines.append(f"| {' | '.join(map(str, cells))} |")
+    write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
+
+
+def _read(folders: Sequence[Path]) -> list[Board]:
+    for folder in folders:
+        if not folder.is_dir():
+            raise BadInput(f"there is no folder {folder}: check --results")
+    if boards := collect(folders, lambda message: say(f"warning: {message}")):
+        return boards
+    raise BadInput(f"there are no runs in {folders[0]}: check --results, or start some with python -m bench.run")
+
+
+def _root(folder: Path) -> Path:
+    """The results folder, given itself or one protocol's folder in it."""
+    return folder.absolute().parent if any(folder.glob("runs/*/spec.json")) else folder
+
+
+def _show(board: Board, folder: Path) -> None:
+    formats.show(views.main_table(board))
+    say(f"Written to {folder / board.view}.md, .csv, .json and .tex")
+
+
+def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, Any]], document: object) -> None:
+    texts = {"md": markdown, "tex": latex, "csv": formats.csv(lines), "json": json.dumps(document, indent=1) + "\n"}
+    for suffix, text in texts.items():
+        write_text(stem.with_name(f"{stem.name}.{suffix}"), text, durable=False)

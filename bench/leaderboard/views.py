@@ -1,0 +1,185 @@
+"""The tables that are made from a leaderboard."""
+
+from collections.abc import Callable, Sequence
+
+from bench.leaderboard.board import WORST, Board, Entry, Summary
+from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_notes, show_settings
+from bench.leaderboard.intervals import Interval, paired_difference
+from bench.leaderboard.table import Cell, Table
+from bench.published import table1
+from bench.scoring.names import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, column_key, column_title
+from bench.store.records import Epoch, Training
+
+NOTHING = Cell("-")
+
+
+def title_of(column: str) -> str:
+    return "Worst" if column == WORST else column_title(column)
+
+
+def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> list[Cell]:
+    """One column, with its best in bold."""
+    summaries = [entry.summary(column) if entry else None for entry in entries]
+    best = max((round(summary.mean, 2) for summary in summaries if summary), default=None)
+    cells = []
+    for entry, summary in zip(entries, summaries, strict=True):
+        if not entry:
+            cells.append(NOTHING)
+        elif not summary:
+            cells.append(Cell("failed" if any(result.failure for result in entry.results) else "missing"))
+        else:
+            some = [f"From {summary.seeds} of {len(entry.results)} seeds."] * (summary.seeds < len(entry.results))
+            style = ".4g" if column in DIAGNOSTICS else ".2f"
+            is_best = column not in DIAGNOSTICS and round(summary.mean, 2) == best
+            cells.append(Cell(_with_spread(summary, style), is_best, table.note(some)))
+    return cells
+
+
+def main_table(board: Board) -> Table:
+    """In the layout of the QUB paper's Table 1."""
+    beyond_the_paper = len(board.attacks) > 1 and not set(board.attacks) <= set(PAPER_COLUMNS)
+    columns = [*board.columns, *[WORST] * beyond_the_paper]
+    times = [entry.train_seconds for entry in board.entries]
+    unit, length = _time_unit(max((time.mean for time in times if time), default=0))
+    header = ["Method", "Step", *map(title_of, columns), f"Time ({unit})", *[f"Fair time ({unit})"] * bool(board.timing)]
+    table = Table(board.name, [*header, "Cost"], heading(board))
+
+    mixed, several = mixed_code(board), len(all_conditions(board)) > 1
+    names = [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in board.entries]
+    scores = [score_cells(board.entries, column, table) for column in columns]
+    for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
+        where = table.note(f"Timed on {conditions}." for conditions in entry.conditions if several)
+        row = [name, Cell(str(entry.row.steps or "-")), *cells]
+        row.append(Cell(f"{time.mean / length:.2f}", notes=where) if time else NOTHING)
+        if board.timing:
+            fair = board.timing.train_seconds.get(entry.row.name)
+            row.append(Cell(f"{fair / length:.2f}") if fair else NOTHING)
+        table.rows.append([*row, Cell(f"{cost.mean:.3g}") if (cost := entry.cost) else NOTHING])
+    return table
+
+
+def qub_table(board: Board) -> Table:
+    columns = list(dict.fromkeys([CLEAN, board.strongest]))
+    header = ["Method", *(f"{title_of(column)} change" for column in columns), "Extra time", "Extra cost"]
+    caption = "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0."
+    table = Table("What QUB changes", header, [caption, "Intervals are not corrected for the number of comparisons."])
+    for entry in board.entries:
+        if base := board.base_of(entry):
+            name = Cell(entry.row.title, notes=table.note(_differences(base, entry)))
+            changes = [_interval_cell(paired_difference(base, entry, column), table) for column in columns]
+            table.rows.append([name, *changes, _extra_time(base, entry, board), _extra(base.cost, entry.cost)])
+    return table
+
+
+def ranked_table(board: Board) -> Table:
+    column = board.strongest
+    columns = list(dict.fromkeys([column, *[WORST] * (len(board.attacks) > 1), CLEAN]))
+    caption = ["Worst counts the images that survive every attack, among those that all of them ran on."]
+    table = Table(f"Ranked by {title_of(column)}", ["Method", "Rank", *map(title_of, columns)], caption * (WORST in columns))
+    scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
+    scored.sort(key=lambda pair: -pair[0])
+    means, entries = [mean for mean, _ in scored], [entry for _, entry in scored]
+    scores = [score_cells(entries, name, table) for name in columns]
+    for mean, entry, *cells in zip(means, entries, *scores, strict=True):
+        table.rows.append([Cell(entry.row.title), Cell(str(means.index(mean) + 1)), *cells])
+    return table
+
+
+def checkpoint_table(board: Board) -> Table:
+    table = Table(
+        "Best against last checkpoint",
+        ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed"],
+        ["From the probe on the selection images. For full scores of the last, set eval.checkpoint=last."],
+    )
+    picks: list[Callable[[Training], Epoch]] = [
+        lambda training: next(epoch for epoch in training.history if epoch.epoch == training.best_epoch),
+        lambda training: training.history[-1],
+    ]
+    for entry in board.entries:
+        if trainings := entry.trainings:
+            probes = [
+                Summary.of(getattr(pick(training), accuracy) for training in trainings)
+                for pick in picks
+                for accuracy in ("clean", "robust")
+            ]
+            collapsed = sum(result.collapse_epoch is not None for result in entry.results)
+            table.rows.append(
+                [
+                    Cell(entry.row.title),
+                    Cell(", ".join(str(training.best_epoch) for training in trainings)),
+                    *(Cell(_with_spread(probe, ".1f")) if probe else NOTHING for probe in probes),
+                    Cell(f"{collapsed} of {len(trainings)}") if collapsed else NOTHING,
+                ]
+            )
+    return table
+
+
+def published_figures(entry: Entry, board: Board) -> dict[str, float]:
+    """By column, where this row was trained and attacked as in the paper."""
+    if board.view != "leaderboard" or not entry.results[0].spec.as_published:
+        return {}
+    figures = table1().get(entry.row.name, {})
+    comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, 0.25)]
+    return {name: figures[column_key(name)] for name in comparable if name in PAPER_COLUMNS and figures}
+
+
+def published_table(board: Board) -> Table:
+    figures = [(entry, published) for entry in board.entries if (published := published_figures(entry, board))]
+    columns = list(figures[0][1]) if figures else []
+    table = Table(
+        "Against the published Table 1",
+        ["Method", *["ours", "published", "difference"] * len(columns)],
+        ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."],
+        groups=[("", 1), *((title_of(column), 3) for column in columns)],
+    )
+    for entry, published in figures:
+        row = [Cell(entry.row.title)]
+        for column in columns:
+            ours = entry.summary(column)
+            difference = Cell(f"{ours.mean - published[column]:+.2f}") if ours else NOTHING
+            row += [Cell(f"{ours.mean:.2f}") if ours else NOTHING, Cell(f"{published[column]:.2f}"), difference]
+        table.rows.append(row)
+    return table
+
+
+def _with_spread(summary: Summary, style: str) -> str:
+    return f"{summary.mean:{style}}" + ("" if summary.sd is None else f" ± {summary.sd:{style}}")
+
+
+def _time_unit(longest: float) -> tuple[str, int]:
+    return ("h", 3600) if longest >= 3600 else ("min", 60) if longest >= 180 else ("s", 1)
+
+
+def _differences(base: Entry, variant: Entry) -> list[str]:
+    """What else sets a pair apart."""
+    before, after = (entry.row.settings | entry.row.changes for entry in (base, variant))
+    notes = []
+    if keys := [key for key in before | after if before.get(key) != after.get(key)]:
+        old, new = (show_settings({key: side.get(key, "the recipe's") for key in keys}) for side in (before, after))
+        notes.append(f"Differs from its base in more than the loss: {new} against {old}.")
+    if len({training.code for entry in (base, variant) for training in entry.trainings}) > 1:
+        notes.append("Its runs and its base's were trained with different versions of the method's code.")
+    if any(result.collapse_epoch for entry in (base, variant) for result in entry.results):
+        notes.append("A run of this pair collapsed.")
+    return notes
+
+
+def _interval_cell(interval: Interval | None, table: Table) -> Cell:
+    if interval is None:
+        return NOTHING
+    basis = f"Student's t over {interval.pairs} seeds."
+    if interval.over == "images":
+        basis = f"One seed: the interval is over {interval.pairs:,} images, and ignores training noise."
+    text = f"{interval.difference:+.2f} ({interval.low:+.2f}, {interval.high:+.2f})"
+    return Cell(text, interval.excludes_zero, table.note([basis]))
+
+
+def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
+    if len({*base.conditions, *variant.conditions}) == 1:
+        return _extra(base.train_seconds, variant.train_seconds)
+    fair = board.timing.train_seconds if board.timing else {}
+    return _extra(*(Summary.of([fair.get(entry.row.name)]) for entry in (base, variant)))
+
+
+def _extra(before: Summary | None, after: Summary | None) -> Cell:
+    return Cell(f"{after.mean / before.mean - 1:+.0%}") if before and after and before.mean else NOTHING

@@ -1,0 +1,36 @@
+"""From the `eval.*` settings to what is measured of each run."""
+
+from bench.hashing import code_digest
+from bench.plan.settings import Eval
+from bench.scoring.names import CLEAN, DIAGNOSTICS, canonical_attack, column_order, is_attack, pgd_budget
+from bench.store.records import Measurement
+from bench.usercode import import_function, names_file, split_reference, without_folder
+
+
+def plan_measurements(
+    settings: Eval, eps: float, images: int, classes: int
+) -> tuple[list[Measurement], dict[str, str]]:
+    """The measurements, cheapest first, and the FILE.py:FUNCTION behind each of the user's own attacks."""
+    attacks = [canonical_attack(attack, classes) for attack in settings.attacks]
+    files = {}
+    for reference in filter(names_file, attacks):
+        import_function(reference)
+        file, function = split_reference(reference)
+        files[without_folder(reference)] = f"{file.absolute()}:{function}"
+
+    def measurement(name: str) -> Measurement:
+        limit = settings.diagnostic_size if name in DIAGNOSTICS else settings.aa_size if name == "aa" else None
+        return Measurement(
+            name=name,
+            eps=settings.eps or eps,
+            size=min(images, settings.size or images, limit or images),
+            shard=settings.shard,
+            checkpoint=settings.checkpoint,
+            split=settings.split,
+            pgd_step=settings.pgd_step if pgd_budget(name) else None,
+            search=settings.search if is_attack(name) else "fp32",
+            code=code_digest(split_reference(files[name])[0]) if name in files else None,
+        )
+
+    names = {CLEAN, *map(without_folder, attacks), *settings.diagnostics}
+    return [measurement(name) for name in sorted(names, key=column_order)], files

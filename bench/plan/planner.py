@@ -1,0 +1,136 @@
+"""From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from bench.data.dataset import training_size
+from bench.data.sources import Source
+from bench.errors import BadInput
+from bench.hashing import code_digest
+from bench.models.zoo import build_model, check_model
+from bench.plan.grid import Choice, choose_rows, registered_rows
+from bench.plan.measurements import plan_measurements
+from bench.plan.plugins import load_methods
+from bench.plan.protocol import LoadedProtocol, load_protocol
+from bench.plan.rows import check_row_settings, resolve_row
+from bench.plan.settings import Recipe
+from bench.published import table1
+from bench.store.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
+from bench.store.runs import RunFolder
+from bench.usercode import names_file, split_reference, without_folder
+
+PAPER_PROTOCOL = "cifar10"
+# How a run is computed, not what it computes.
+EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
+
+
+@dataclass(frozen=True)
+class Plan:
+    protocol: LoadedProtocol
+    source: Source
+    table: Path
+    specs: list[Spec]
+    measurements: list[Measurement]
+    plugins: list[Path]
+    attack_files: dict[str, str]
+
+    @property
+    def model_file(self) -> Path | None:
+        name = self.protocol.settings.model.name
+        return split_reference(name)[0] if names_file(name) else None
+
+    def folder(self, spec: Spec) -> RunFolder:
+        return RunFolder.of(spec, self.table)
+
+
+def make_plan(
+    protocol: str | Path,
+    grid: str,
+    *,
+    assignments: Sequence[str] = (),
+    sweeps: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
+    data: Path = Path("data"),
+    results: Path = Path("results"),
+    cache: bool = True,
+) -> Plan:
+    """Data that is still to be downloaded is planned from the catalogue: plan again once it is there."""
+    loaded = load_protocol(protocol, assignments)
+    settings, seeds = loaded.settings, list(dict.fromkeys(loaded.settings.seeds))
+    known = registered_rows(load_methods(plugins))
+    check_row_settings(loaded, known)
+    choices = choose_rows(grid, sweeps, known, len(seeds))
+    rows = {row.name: row for row in (resolve_row(choice, loaded) for choice in choices)}
+    if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
+        raise BadInput(f"{results} is not a folder: choose another --results")
+
+    source = Source.find(settings.data.name, data)
+    facts = source.load(cache=cache).facts if source.is_present else source.expected_facts()
+    training_size(facts, settings)
+    images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
+    measurements, attack_files = plan_measurements(settings.eval, settings.threat.eps, images, facts.classes)
+    model = settings.model.name
+    check_model(build_model(settings.model, facts.shape, facts.classes), model, facts.shape, facts.classes)
+
+    shared = _as_recorded(settings.recipe, source, facts)
+    code = code_digest(split_reference(model)[0]) if names_file(model) else None
+    published = _published_rows(shared, known)
+    specs = [
+        Spec(
+            protocol=loaded.name,
+            row=row,
+            seed=seed,
+            shared=shared,
+            data=facts,
+            model_code=code,
+            as_published=row.name in published and row.changes == published[row.name].changes,
+        )
+        for seed in seeds
+        for row in rows.values()
+    ]
+    table = _table_folder(results.absolute(), loaded, table_id(shared, facts, code))
+    return Plan(loaded, source, table, specs, measurements, [path.absolute() for path in plugins], attack_files)
+
+
+def caveats(plan: Plan) -> list[str]:
+    """Reasons to think again, which stop nothing."""
+    found = [spec.row.caveat for spec in plan.specs if spec.row.caveat]
+    settings, facts = plan.protocol.settings, plan.specs[0].data
+    updates = settings.train.epochs * math.ceil(training_size(facts, settings) / settings.train.batch_size)
+    if (left := settings.train.weight_averaging**updates) > 0.01:
+        found.append(
+            f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
+            "Lower train.weight_averaging for so short a schedule."
+        )
+    return list(dict.fromkeys(found))
+
+
+def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:
+    """Without paths, and without a subset that is the whole."""
+    whole = (recipe.data.train_size or math.inf) >= facts.train_images - recipe.select.held_out
+    data = recipe.data.model_copy(update={"name": source.name} | ({"train_size": None} if whole else {}))
+    model = recipe.model.model_copy(update={"name": without_folder(recipe.model.name)})
+    return recipe.model_copy(update={"data": data, "model": model})
+
+
+def _published_rows(recipe: Recipe, known: dict[str, Choice]) -> dict[str, Row]:
+    """Table 1's rows, if this is its recipe."""
+    paper = load_protocol(PAPER_PROTOCOL)
+    if recipe.model_dump(exclude=EXECUTION_KEYS) != paper.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
+        return {}
+    return {name: resolve_row(known[name], paper) for name in table1() if name in known}
+
+
+def _table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+    """NAME, unless --set changed the recipe or NAME holds runs under other settings: then NAME-HASH."""
+    plain = results / slug(protocol.name)
+    hashed = results / f"{plain.name}-{identity}"
+    if protocol.changed or hashed.exists():
+        return hashed
+    for file in plain.glob("runs/*/spec.json"):
+        with suppress(Unreadable):
+            return plain if RunFolder(file.parent).spec.table_id == identity else hashed
+    return plain

@@ -1,0 +1,102 @@
+"""Train and score a grid of rows under a protocol, and write its leaderboard. Finished work is never repeated."""
+
+import argparse
+import traceback
+from functools import partial
+
+from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, say, seconds, user_path
+from bench.errors import BadInput
+from bench.notation import count
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = command_parser("run", __doc__)
+    what = parser.add_argument_group("what to run")
+    what.add_argument("--grid", required=True, help="all, table1, or row names and globs: 'n-fgsm*,trades@beta=3'")
+    add_protocol(what, "default: cifar10 with a GPU or a cluster, else digits")
+    what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
+    what.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="a row for each combination")
+    what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
+    add_data(what)
+    what.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
+    what.add_argument("--no-figures", action="store_true", help="write the tables only")
+
+    how = parser.add_argument_group("how to run it")
+    how.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
+    how.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
+    how.add_argument("--wait", action="store_true", help="follow SLURM jobs until they end")
+    how.add_argument("--workers", type=positive_int, metavar="N", help="local processes; default: one a GPU or core")
+    how.add_argument("--save-every", type=seconds, default=60, metavar="SECONDS", help="for resuming; default: 60")
+
+    instead = parser.add_argument_group("instead of launching").add_mutually_exclusive_group()
+    instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
+    instead.add_argument("--array-task", action="store_true", help="in a SLURM array, do the run with this task's index")
+    instead.add_argument("--debug", action="store_true", help="run a few steps of one row in this process")
+    instead.add_argument("--fetch", action="store_true", help="check or download the data, and stop")
+    how.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and write nothing")
+    return parser
+
+
+def main() -> int:
+    args = parser().parse_args()
+    if args.array_task:
+        from bench.slurm.job import listen_for_signals
+
+        listen_for_signals()
+    from bench.launch import debug, grid
+    from bench.plan.planner import caveats, make_plan
+
+    here = args.debug or args.fetch or args.array_task
+    launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
+    options = grid.Options(
+        launcher, profile, args.emit_sbatch, args.workers, args.save_every, args.redo, args.wait, not args.no_figures
+    )
+    protocol = args.protocol
+    if protocol is None:
+        protocol, why = grid.default_protocol(launcher)
+        say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
+    plan_it = partial(
+        make_plan,
+        protocol,
+        args.grid,
+        assignments=args.set + ([] if args.seeds is None else [f"seeds={args.seeds}"]),
+        sweeps=args.sweep,
+        plugins=args.plugin,
+        data=args.data,
+        results=args.results,
+        cache=not args.dry_run,
+    )
+    try:
+        plan = plan_it()
+    except BadInput as error:
+        if args.debug and error.__cause__:
+            traceback.print_exception(error.__cause__)
+        raise
+    for caveat in caveats(plan):
+        say(f"warning: {caveat}")
+    if args.dry_run:
+        grid.dry_run(plan, options)
+        return 0
+    if args.debug:
+        debug.check_one_row(plan)
+    if args.array_task:
+        from bench.slurm.array_task import run_array_task
+
+        return run_array_task(plan, options)
+    if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):
+        grid.confirm(plan, options)
+    if not plan.source.is_present:
+        plan.source.fetch()
+        plan = plan_it()
+    if args.debug:
+        debug.debug(plan)
+    elif args.fetch:
+        say(f"{plan.source.name} is ready.")
+    elif failures := grid.launch(plan, options):
+        say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
+        return 1
+    return 0
+
+
+if __name__ == "__main__":
+    exit_with(main)

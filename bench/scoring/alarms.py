@@ -1,0 +1,36 @@
+"""Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
+
+from collections.abc import Iterable, Mapping
+
+from bench.scoring.names import CLEAN, column_title, is_attack, pgd_budget
+from bench.store.records import Score
+
+# In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
+LARGE_GAP_POINTS = 15
+ONE_CLASS_SHARE = 0.95
+MIN_IMAGES = 20
+
+
+def alarms(scores: Mapping[str, Score]) -> list[str]:
+    found = [alarm for score in scores.values() for alarm in score.alarms]
+    clean = scores.get(CLEAN)
+    if clean and len(clean.correct) >= MIN_IMAGES:
+        if max(clean.predicted, default=0) >= ONE_CLASS_SHARE * sum(clean.predicted) > 0:
+            found.append("the model predicts one class for nearly every image, so its robustness is trivial")
+    pgds = [score for name, score in scores.items() if pgd_budget(name)]
+    for name in ("aa", "apgd"):
+        if pgds and name in scores:
+            size = min(len(score.robust) for score in (*pgds, scores[name]))
+            gap = min(score.robust[:size].count("1") for score in pgds) - scores[name].robust[:size].count("1")
+            if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
+                found.append(
+                    f"{column_title(name)} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
+                    "a sign of masked gradients"
+                )
+    return list(dict.fromkeys(found))
+
+
+def worst_case(scores: Iterable[Score]) -> str:
+    """A 1 for each image that survives every attack, among the images that all of them ran on."""
+    outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
+    return "".join(min(image) for image in zip(*outcomes, strict=False))

@@ -1,0 +1,76 @@
+"""Finding an attack by name, and judging what it returns. Attacks are not trusted."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.errors import BadInput
+from bench.models.execution import tf32
+from bench.scoring.autoattack import SCREENING, STANDARD, autoattack
+from bench.scoring.names import pgd_budget
+from bench.scoring.pgd import pgd
+from bench.scoring.target import Target
+from bench.store.records import Measurement
+from bench.usercode import import_function
+
+# From the target, images in [0, 1], their labels, eps and a seed to as many adversarial images.
+Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]
+
+ROUNDING = 1e-6
+
+
+def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
+    """`files` gives the FILE.py:FUNCTION behind each of the user's own attacks."""
+    name = measurement.name
+    if budget := pgd_budget(name):
+        assert measurement.pgd_step is not None
+        return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
+    if name in ("aa", "apgd"):
+        return partial(autoattack, attacks=STANDARD if name == "aa" else SCREENING)
+    if name in files:
+        function = import_function(files[name])
+        return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)
+    from bench.scoring.foolbox_attacks import foolbox_attack  # slow to import, and seldom needed
+
+    return partial(foolbox_attack, name=name)
+
+
+def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int) -> Tensor:
+    """Which images the model gets right both clean and attacked."""
+    robust, disputed = _attempt(attack, target, images, labels, eps, seed)
+    if disputed.any():
+        # The attack stopped at images that fool only its faster copy of the model.
+        robust[disputed] = _attempt(attack, target.exact(), images[disputed], labels[disputed], eps, seed)[0]
+    return robust
+
+
+def _attempt(
+    attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
+) -> tuple[Tensor, Tensor]:
+    correct = target.judge(images) == labels
+    if not correct.any():
+        return correct, correct
+    torch.manual_seed(seed)
+    with tf32(target.search != "fp32"):
+        with torch.enable_grad():
+            found = attack(target, images.clone(), labels.clone(), eps, seed)
+        found = _checked(found, images, correct, eps)
+        with torch.no_grad():
+            fooled_copy = target(found).argmax(1) != labels
+    robust = correct & (target.judge(found) == labels)
+    return robust, robust & fooled_copy
+
+
+def _checked(found: object, images: Tensor, correct: Tensor, eps: float) -> Tensor:
+    if not isinstance(found, Tensor) or found.shape != images.shape:
+        raise BadInput("the attack must return one tensor, shaped as the images that it was given")
+    found = found.detach().to(images).where(correct.view(-1, 1, 1, 1), images)
+    if not found.isfinite().all():
+        raise BadInput("the attack returned images that are not finite: check the model's gradients")
+    if found.min() < 0 or found.max() > 1:
+        raise BadInput("the attack returned pixels outside [0, 1]: clip its result")
+    if (distance := float((found - images).abs().max())) > eps + ROUNDING:
+        raise BadInput(f"the attack moved a pixel by {distance:.6g}, beyond eps = {eps:.6g}: project its result")
+    return found

@@ -1,0 +1,38 @@
+"""A protocol's jobs are named after its folder, so that they can be found and ended without touching any others."""
+
+from pathlib import Path
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.hashing import digest
+from bench.notation import count
+from bench.slurm import queue
+from bench.store.runs import find_runs
+
+# In the order to cancel them: a job that waits for another must go first.
+KINDS = ("tables", "score", "train", "array")
+
+
+def job_name(table: Path, kind: str) -> str:
+    return f"fatbench-{kind}-{digest(str(table.resolve()), 8)}"
+
+
+def cancel_kind(table: Path, kind: str) -> int:
+    """Returns how many jobs there were."""
+    jobs = queue.named(job_name(table, kind))
+    if jobs and queue.ask("scancel", *dict.fromkeys(job.partition("_")[0] for job in jobs)) is None:
+        raise BadInput("scancel failed: try again, or look at the jobs with squeue --me")
+    return len(jobs)
+
+
+def cancel(table: Path) -> None:
+    if queue.jobs(fresh=True) is None:
+        raise BadInput("no SLURM controller answers here: cancel from the login node, or stop a local launch with Ctrl-C")
+    cancelled = sum(cancel_kind(table, kind) for kind in KINDS)
+    for run in find_runs(table):
+        # The user's own array, as in slurm/table1.sbatch, has a name of the user's choice.
+        submitted = run.submitted()
+        if others := [job for job in submitted.train | submitted.score if job in (queue.jobs() or {})]:
+            queue.ask("scancel", *others)
+        run.submitted_file.unlink(missing_ok=True)
+    say(f"Cancelled {count(cancelled, 'job')} of {table}. The launch command resumes them.")

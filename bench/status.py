@@ -1,0 +1,45 @@
+"""Show each run as queued, running, done, failed or stopped."""
+
+from collections import Counter
+
+from bench.console import command_parser, exit_with, say, user_path
+from bench.errors import BadInput
+
+
+def main() -> int:
+    parser = command_parser("status", __doc__)
+    parser.add_argument(
+        "--results", type=user_path, default="results", metavar="DIR", help="a results folder, or one protocol's"
+    )
+    parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
+    args = parser.parse_args()
+
+    from bench.slurm.cancel import cancel
+    from bench.store.records import Unreadable
+    from bench.store.runs import find_runs
+    from bench.store.state import run_state
+
+    runs = find_runs(args.results)
+    if not runs:
+        raise BadInput(f"there are no runs in {args.results}: check --results, or start some with python -m bench.run")
+    for table in dict.fromkeys(run.table for run in runs):
+        if args.cancel:
+            cancel(table)
+        states = []
+        for run in (run for run in runs if run.table == table):
+            try:
+                states.append((run.spec, run_state(run)))
+            except Unreadable as error:
+                say(f"warning: skipped a run: {error}")
+        tally = Counter(state.name for _, state in states)
+        print(f"{table}: {', '.join(f'{number} {name}' for name, number in tally.items())}")
+        width = max((len(spec.label) for spec, _ in states), default=0)
+        for spec, state in sorted(states, key=lambda pair: (pair[0].row.order, pair[0].row.name, pair[0].seed)):
+            print(f"  {spec.label:{width}}  {state.name:7}  {state.detail}".rstrip())
+            if state.name == "failed" and state.log and state.log.exists():
+                print(f"    log: {state.log}")
+    return 0
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,78 @@
+"""What a run is doing, read from its folder and from SLURM's queue."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from bench.notation import show_duration
+from bench.slurm import queue
+from bench.store.claims import held_claims
+from bench.store.records import Measurement, Stage
+from bench.store.runs import RunFolder
+
+LOG_TAIL_BYTES = 20_000
+
+
+@dataclass(frozen=True)
+class State:
+    name: Literal["queued", "running", "done", "failed", "stopped"]
+    detail: str = ""
+    log: Path | None = None
+
+    @property
+    def is_active(self) -> bool:
+        return self.name in ("queued", "running")
+
+
+def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None) -> State:
+    """With respect to `measurements`, by default all that were requested."""
+    wanted = run.requested() if measurements is None else list(measurements)
+    # Liveness is read first: a worker writes its result before it lets go.
+    submitted = run.submitted()
+    waiting = live_jobs(submitted.train | submitted.score)
+    held = held_claims(run.claims)
+    if run.is_trained() and not run.unscored(wanted):
+        return State("done")
+    stage = next_stage(run)
+    jobs = submitted.score if stage == "score" else submitted.train
+    log = next((path for name in jobs.values() if (path := run.table / name).exists()), run.log_file)
+    if held:
+        return State("running", doing(run), log)
+    if failure := run.failure():
+        return State("failed", f"in {'training' if failure.stage == 'train' else 'scoring'}: {failure.cause}", log)
+    if awaited := [job for job in jobs if job in waiting]:
+        return State("queued", f"to {stage} in job {awaited[0]}")
+    if jobs:
+        job = next(iter(jobs))
+        ending = queue.final_state(job) or _slurm_message(log) or "cancelled or killed"
+        return State("failed", f"job {job} ended without a result ({ending})", log)
+    progress = run.progress()
+    return State("stopped", f"at {progress.detail}" if progress and progress.stage == stage else f"yet to {stage}")
+
+
+def next_stage(run: RunFolder) -> Stage:
+    return "score" if run.is_trained() else "train"
+
+
+def doing(run: RunFolder) -> str:
+    progress = run.progress()
+    if not progress or progress.stage != next_stage(run):
+        return "starting"
+    left = f", about {show_duration(progress.seconds_left)} left" if progress.seconds_left else ""
+    return progress.detail + left
+
+
+def live_jobs(jobs: dict[str, str]) -> dict[str, str]:
+    """Those that have not ended; all of them if SLURM gives no answer."""
+    known = queue.jobs() if jobs else {}
+    return {job: log for job, log in jobs.items() if known is None or job in known}
+
+
+def _slurm_message(log: Path) -> str | None:
+    if not log.exists():
+        return None
+    with log.open("rb") as file:
+        file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
+        lines = file.read().decode(errors="replace").splitlines()
+    return next((line.partition("error: ")[2].strip("* ") for line in reversed(lines) if "error: " in line), None)

@@ -1,0 +1,102 @@
+"""The network and its optimiser behind a method's `Step`: layout, precision, compilation and counted cost."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from bench.hardware import Precision
+from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_channels_last
+from bench.plan.settings import Train
+from methods import Mode
+
+# A graph for each mode, batch size and use of gradients.
+MAX_COMPILED_GRAPHS = 64
+
+
+class NetworkLearner:
+    def __init__(self, model: nn.Module, example: Tensor, train: Train, precision: Precision) -> None:
+        self.model = model.train()
+        self.output_layer = output_layer(model, example)
+        self._layout = use_channels_last(model, example)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = _optimizer(self._parameters, train)
+        self._reduced = precision == "bf16"
+        if self._reduced:
+            keep_logits_exact(self.output_layer)
+        self._compiled = _compiled(model) if train.compile else None
+
+        self.passes = 0  # forward-equivalents, summed over images
+        self.losses: list[Tensor] = []  # they stay on the device until someone reads them
+        self.logged: list[tuple[str, Tensor | float]] = []
+        self._backward_cost = 1
+
+    def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False) -> Tensor:
+        # A compiled graph cannot be differentiated twice, and would always compute the weights' gradients too.
+        if self._compiled is None or (images.requires_grad and not frozen):
+            return self._forward(self.model, images, mode)
+        try:
+            self._set_trainable(not frozen)
+            return self._forward(self._compiled, images, mode)
+        finally:
+            self._set_trainable(True)
+
+    @torch.no_grad()
+    def features(self, images: Tensor, mode: Mode) -> Tensor:
+        if self.output_layer is None:
+            raise ValueError("step.features needs a model whose logits come from a torch.nn.Linear layer")
+        seen: list[Tensor] = []
+        with self.output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+            self._forward(self.model, images, mode)
+        return at_least_fp32(seen[-1])
+
+    def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
+        self._backward_cost = 1
+        (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
+        return self._counted(gradient).contiguous()
+
+    def descend(self, loss: Tensor, images: Tensor | None) -> None:
+        self._backward_cost = 2
+        self.optimizer.zero_grad()
+        loss.backward(inputs=self._parameters if images is None else [*self._parameters, images])
+        self.optimizer.step()
+        self.losses.append(loss.detach().reshape(()))
+
+    def log(self, name: str, value: Tensor | float) -> None:
+        self.logged.append((name, at_least_fp32(value.detach()).mean() if isinstance(value, Tensor) else value))
+
+    def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode) -> Tensor:
+        if mode not in ("train", "eval"):
+            raise ValueError(f'the mode is "train" or "eval", not {mode!r}')
+        if self.model.training != (mode == "train"):
+            self.model.train(mode == "train")
+        with autocast(images.device, self._reduced):
+            logits = network(images.contiguous(memory_format=self._layout))
+        self.passes += len(images)
+        return self._counted(at_least_fp32(logits))
+
+    def _counted(self, result: Tensor) -> Tensor:
+        """Charge for every backward pass that comes through `result`."""
+        if result.requires_grad:
+            result.register_hook(partial(self._charge, len(result)))
+        return result
+
+    def _charge(self, images: int, _gradient: Tensor) -> None:
+        self.passes += self._backward_cost * images
+
+    def _set_trainable(self, trainable: bool) -> None:
+        for parameter in self._parameters:
+            parameter.requires_grad_(trainable)
+
+
+def _optimizer(parameters: list[Any], train: Train) -> torch.optim.Optimizer:
+    if train.optimizer == "adam":
+        return torch.optim.Adam(parameters, train.lr, weight_decay=train.weight_decay)
+    return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay)
+
+
+def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:
+    torch._dynamo.config.recompile_limit = MAX_COMPILED_GRAPHS
+    return torch.compile(model, dynamic=False)

@@ -1,0 +1,65 @@
+"""Saving whatever a method has assigned to `self`, so that no plug-in has to write code for resuming."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from bench.errors import BadInput
+from methods import Method, Noise, Setup
+
+PLAIN_TYPES = (type(None), bool, int, float, str)
+
+
+def method_state(method: Method) -> dict[str, Any]:
+    return {name: _saved(value, name) for name, value in vars(method).items() if not _is_constant(value)}
+
+
+def restore_method(method: Method, state: dict[str, Any], device: torch.device) -> None:
+    """Onto a method that has been prepared."""
+    for name, saved in state.items():
+        setattr(method, name, _restored(saved, getattr(method, name, None), device))
+
+
+def _is_constant(value: Any) -> bool:
+    """`prepare` makes these again."""
+    return isinstance(value, Setup | Noise | torch.device | torch.dtype) or (
+        callable(value) and not hasattr(value, "state_dict")
+    )
+
+
+def _saved(value: Any, name: str, *, inside: bool = False) -> Any:
+    if type(value) in PLAIN_TYPES:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach()
+    if hasattr(value, "state_dict") and not inside:
+        return {"state_dict": value.state_dict()}
+    if type(value) in (list, tuple):
+        return type(value)(_saved(item, name, inside=True) for item in value)
+    if type(value) is dict:
+        return {_saved(key, name, inside=True): _saved(item, name, inside=True) for key, item in value.items()}
+    raise BadInput(
+        f"self.{name} holds a {type(value).__name__}, which cannot be saved for resuming. State is tensors, numbers "
+        "and text, alone or in lists, tuples and dicts, and modules or optimisers that prepare() assigns to self."
+    )
+
+
+def _restored(saved: Any, current: Any, device: torch.device) -> Any:
+    if isinstance(saved, dict) and saved.keys() == {"state_dict"}:
+        if not hasattr(current, "load_state_dict"):
+            raise BadInput("a method's modules and optimisers can be resumed only if prepare() makes them")
+        current.load_state_dict(saved["state_dict"])
+        return current
+    if isinstance(saved, Tensor):
+        if isinstance(current, Tensor) and current.requires_grad:
+            current.data = saved.to(current.device)  # the method's optimiser holds this very tensor
+            return current
+        return saved.to(current.device if isinstance(current, Tensor) else device)
+    if isinstance(saved, list | tuple):
+        known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
+        return type(saved)(_restored(item, known.get(index), device) for index, item in enumerate(saved))
+    if isinstance(saved, dict):
+        known = current if isinstance(current, dict) else {}
+        return {key: _restored(item, known.get(key), device) for key, item in saved.items()}
+    return saved

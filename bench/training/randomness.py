@@ -1,0 +1,64 @@
+"""Separate random streams from one seed, so that all rows share initial weights, data order and augmentation."""
+
+import random
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from bench.hashing import digest
+from methods.core.noise import Shape
+
+
+def stream_seed(*names: str | int) -> int:
+    return int(digest(names, 8), 16)
+
+
+def seed_globals(seed: int) -> None:
+    """The generators that initialisation, dropout and careless plug-ins draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@dataclass(frozen=True)
+class NoiseSource:
+    generator: torch.Generator
+    device: torch.device
+
+    @classmethod
+    def seeded(cls, seed: int, device: torch.device) -> "NoiseSource":
+        return cls(torch.Generator(device).manual_seed(stream_seed("noise", seed)), device)
+
+    def rand(self, shape: Shape) -> Tensor:
+        return torch.rand(tuple(shape), generator=self.generator, device=self.device)
+
+    def randn(self, shape: Shape) -> Tensor:
+        return torch.randn(tuple(shape), generator=self.generator, device=self.device)
+
+
+def generator_states(noise: NoiseSource) -> dict[str, Any]:
+    algorithm, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (algorithm, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": torch.cuda.get_rng_state(noise.device) if noise.device.type == "cuda" else None,
+        "noise": noise.generator.get_state(),
+    }
+
+
+def restore_generators(states: dict[str, Any], noise: NoiseSource) -> None:
+    random.setstate(states["python"])
+    np.random.set_state(states["numpy"])
+    torch.set_rng_state(states["torch"])
+    on_cuda = noise.device.type == "cuda"
+    if on_cuda != (states["cuda"] is not None):
+        # CPU and CUDA generators are different algorithms: a run that has moved goes on with a stream of its own.
+        noise.generator.manual_seed(stream_seed(*states["noise"].tolist()))
+        return
+    noise.generator.set_state(states["noise"])
+    if on_cuda:
+        torch.cuda.set_rng_state(states["cuda"], noise.device)

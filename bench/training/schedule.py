@@ -1,0 +1,26 @@
+"""The learning rate as a function of the update alone, so that it has no state and suits a run of any length."""
+
+import math
+
+from bench.plan.settings import Train
+
+# The defaults of torch's OneCycleLR.
+ONE_CYCLE_START, ONE_CYCLE_END = 1 / 25, 1 / 250_000
+
+
+def learning_rate(train: Train, update: int, updates: int, batches: int) -> float:
+    """For `update` (from 0) of `updates`, with `batches` in an epoch."""
+    if train.schedule == "step":
+        # At the nominal updates, even for a method whose replays do not divide the epochs.
+        return train.lr * 0.1 ** sum(update >= round(share * train.epochs * batches) for share in train.milestones)
+    if train.schedule == "triangular":
+        position = (update + 1) / (updates + 1)
+        return train.lr * min(position / train.peak, (1 - position) / (1 - train.peak))
+    top = max(train.peak * updates - 1, 0)
+    if update < top:
+        return train.lr * _cosine(ONE_CYCLE_START, 1, update / top)
+    return train.lr * _cosine(1, ONE_CYCLE_END, (update - top) / max(updates - 1 - top, 1))
+
+
+def _cosine(start: float, end: float, position: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * position)) / 2

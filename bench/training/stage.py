@@ -1,0 +1,166 @@
+"""The training stage of one run: the loop with its clock, probes, checkpoint selection and resume state."""
+
+from functools import partial
+from time import perf_counter
+from typing import Any
+
+import torch
+
+from bench.data.dataset import Dataset
+from bench.errors import BadInput
+from bench.hardware import device_name, resolve_precision, synchronize, versions
+from bench.models.execution import tf32
+from bench.models.weights import Weights, copy_weights, new_model, save_weights
+from bench.plan.plugins import code_hash
+from bench.scoring.probe import probe
+from bench.store.claims import Claim
+from bench.store.files import remove_leftovers, replacing
+from bench.store.records import Progress, Slice, Training
+from bench.store.runs import RunFolder
+from bench.training.assembly import build_trainer, rehearse
+from bench.training.ledger import Ledger
+from bench.training.randomness import NoiseSource, generator_states, restore_generators
+from bench.training.trainer import Diverged
+from bench.workplace import Stopped, Workplace
+
+# How often the loop waits for the device, to read the losses and to report progress.
+TICK_SECONDS = 2.0
+# A large state on a slow disk is saved less often than asked, so that saving takes at most this share of the time.
+MAX_SAVING_SHARE = 0.05
+
+
+class TrainingStage:
+    def __init__(self, run: RunFolder, dataset: Dataset, place: Workplace, claim: Claim, save_every: float) -> None:
+        self.run, self.place, self.claim, self.save_every = run, place, claim, save_every
+        self.recipe = run.spec.recipe
+        self.probe_images = dataset.split(self.recipe.select.split, self.recipe)[: self.recipe.select.size]
+        remove_leftovers(run.resume_file)
+        saved = torch.load(run.resume_file, "cpu", weights_only=True) if run.resume_file.exists() else None
+        self.ledger = self._open_ledger(saved)
+        torch.set_num_threads(self.ledger.threads)
+
+        self.trainer = build_trainer(run.spec, partial(new_model, run), dataset, place.device, self.ledger.precision)
+        assert isinstance(self.trainer.noise, NoiseSource)
+        self.noise = self.trainer.noise
+        self.best: Weights = {}
+        if saved:
+            self.trainer.restore(saved["trainer"])
+            restore_generators(saved["generators"], self.noise)
+            self.best = saved["best"]
+        self.lost_seconds = 0.0
+        if (before := run.progress()) and before.stage == "train":
+            self.lost_seconds = before.lost_seconds + max(0, before.train_seconds - self.ledger.train_seconds)
+        self.next_save = perf_counter() + save_every
+
+    def complete(self) -> None:
+        """Raises Stopped, after saving, if it is asked to stop."""
+        self._report()
+        try:
+            with tf32(False):
+                self._warm_up()
+                while len(self.ledger.history) < self.trainer.epochs:
+                    self._train_epoch()
+                    self._close_epoch()
+        except Stopped:
+            self._save()
+            raise
+        self._finish()
+
+    def _open_ledger(self, saved: dict[str, Any] | None) -> Ledger:
+        code, device, train = code_hash(self.run.spec.row.method), self.place.device, self.recipe.train
+        precision, threads = resolve_precision(train.precision, device), train.threads or self.place.threads
+        ledger = Ledger(**saved["ledger"]) if saved else Ledger(code=code, precision=precision, threads=threads)
+        if ledger.code != code:
+            raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
+        used = ledger.threads if device.type == "cpu" else None
+        ledger.slices.append(Slice(device=device_name(device), threads=used, sharing=self.place.sharing, train_seconds=0))
+        return ledger
+
+    def _warm_up(self) -> None:
+        if self.recipe.train.compile or self.place.device.type == "cuda":
+            start = perf_counter()
+            rehearse(self.trainer)
+            self.ledger.warmup_seconds += perf_counter() - start
+
+    def _train_epoch(self) -> None:
+        end = (len(self.ledger.history) + 1) * len(self.trainer.batches)
+        while self.trainer.position < end:
+            self.place.check_stop()
+            synchronize(self.place.device)
+            start = perf_counter()
+            deadline = start + min(TICK_SECONDS, self.save_every)
+            self.trainer.advance()
+            while self.trainer.position < end and perf_counter() < deadline and not self.place.stop_requested():
+                self.trainer.advance()
+            synchronize(self.place.device)
+            seconds = perf_counter() - start
+            self.ledger.add_steps(*self.trainer.drain(), seconds)
+            self._report()
+            # State that cannot be saved should fail its run now, not at the first preemption.
+            self.trainer.state()
+            if perf_counter() >= self.next_save:
+                self._save()
+
+    def _close_epoch(self) -> None:
+        trainer, ledger = self.trainer, self.ledger
+        index = len(ledger.history)
+        epoch = (index + 1) * trainer.method.replays
+        scheduled, final = index % self.recipe.select.every == 0, index == trainer.epochs - 1
+        clean = robust = None
+        if scheduled or final:
+            start = perf_counter()
+            weights = copy_weights(trainer.result)
+            if any(tensor.isnan().any() for tensor in weights.values()):
+                raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
+            clean, robust = probe(trainer.result, self.probe_images, trainer.eps, ledger.precision, self.place)
+            accuracy = clean if trainer.method.selects_on == "clean" else robust
+            wins = accuracy > ledger.best_accuracy and (scheduled or self.recipe.final_epoch_competes)
+            if wins or self.recipe.select.rule == "last":
+                self.best, ledger.best_accuracy, ledger.best_epoch = weights, accuracy, epoch
+            ledger.validation_seconds += perf_counter() - start
+        ledger.close_epoch(epoch, trainer.lr, clean, robust)
+
+    def _report(self) -> None:
+        trainer, ledger = self.trainer, self.ledger
+        fraction = trainer.position / trainer.length
+        spent = ledger.train_seconds + ledger.validation_seconds
+        self.claim.check()
+        Progress(
+            stage="train",
+            detail=f"epoch {min(len(ledger.history) + 1, trainer.epochs)}/{trainer.epochs}",
+            fraction=fraction,
+            seconds_left=spent * (1 - fraction) / fraction if fraction else None,
+            code=ledger.code,
+            train_seconds=ledger.train_seconds,
+            lost_seconds=self.lost_seconds,
+        ).write(self.run.progress_file, durable=False)
+
+    def _save(self) -> None:
+        start = perf_counter()
+        state = {
+            "trainer": self.trainer.state(),
+            "generators": generator_states(self.noise),
+            "ledger": self.ledger.model_dump(),
+            "best": self.best,
+        }
+        with replacing(self.run.resume_file) as file:
+            torch.save(state, file)
+            self.claim.check()
+        end = perf_counter()
+        self.next_save = end + max(self.save_every, (end - start) / MAX_SAVING_SHARE)
+
+    def _finish(self) -> None:
+        trainer, ledger = self.trainer, self.ledger
+        self.claim.check()
+        save_weights(self.best, self.run.weights_file("best"))
+        save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
+        Training(
+            **ledger.model_dump(include={"code", "precision", "validation_seconds", "warmup_seconds", "best_epoch"}),
+            versions=versions("torch"),
+            slices=[part for part in ledger.slices if part.train_seconds],
+            train_seconds=ledger.train_seconds,
+            lost_seconds=self.lost_seconds,
+            cost=trainer.learner.passes / (trainer.batches.samples * self.recipe.train.epochs),
+            history=ledger.history,
+        ).write(self.run.training_file)
+        self.run.resume_file.unlink(missing_ok=True)

@@ -1,0 +1,22 @@
+"""Where a worker trains and scores, and how it is told to stop."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+
+class Stopped(BaseException):
+    """The worker was asked to stop. It is no Exception, so that no plug-in or library swallows it."""
+
+
+@dataclass
+class Workplace:
+    device: torch.device
+    threads: int  # for a run that does not fix its own
+    sharing: int = 1  # workers on this device
+    stop_requested: Callable[[], bool] = lambda: False
+
+    def check_stop(self) -> None:
+        if self.stop_requested():
+            raise Stopped
