@@ -30,7 +30,9 @@ def parser() -> argparse.ArgumentParser:
 
     instead = parser.add_argument_group("instead of launching").add_mutually_exclusive_group()
     instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
-    instead.add_argument("--array-task", action="store_true", help="in a SLURM array, do the run with this task's index")
+    instead.add_argument(
+        "--array-task", action="store_true", help="in a SLURM array, do the run with this task's index"
+    )
     instead.add_argument("--debug", action="store_true", help="run a few steps of one row in this process")
     instead.add_argument("--fetch", action="store_true", help="check or download the data, and stop")
     how.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and write nothing")

@@ -51,7 +51,11 @@ def _class_folders(split: Path) -> list[Path]:
 
 
 def _by_folder(split: Path, classes: list[str]) -> Listing:
-    return [(file, _label(folder.name, classes, folder)) for folder in _class_folders(split) for file in _image_files(folder)]
+    return [
+        (file, _label(folder.name, classes, folder))
+        for folder in _class_folders(split)
+        for file in _image_files(folder)
+    ]
 
 
 def _label(name: str, classes: list[str], source: Path) -> int:

@@ -27,7 +27,11 @@ class Source:
         root = root.absolute()
         if name in CATALOG:
             return cls(name, _own_folder(name, root))
-        candidates = [Path(name).expanduser().absolute(), root / name, *([root] if root.name == Path(name).name else [])]
+        candidates = [
+            Path(name).expanduser().absolute(),
+            root / name,
+            *([root] if root.name == Path(name).name else []),
+        ]
         # A recorded name is looked for under --data first.
         for path in candidates[::-1] if name == OWN_PREFIX + Path(name).name else candidates:
             if name and path.exists():

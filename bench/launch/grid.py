@@ -92,7 +92,9 @@ def launch(plan: Plan, options: Options) -> int:
     # One launch at a time, so that the second of two sees what the first has queued.
     with Claim.wait_for(plan.table / "claims", "launch"):
         tasks = prepare(plan, redo=options.redo)
-        say(f"{count(len(plan.specs), 'run')} in {plan.table}: {len(plan.specs) - len(tasks)} done, {len(tasks)} to do.")
+        say(
+            f"{count(len(plan.specs), 'run')} in {plan.table}: {len(plan.specs) - len(tasks)} done, {len(tasks)} to do."
+        )
         if tasks and options.launcher == "slurm":
             submit.submit(plan.table, tasks, context, options.profile, options.figures)
     if tasks and options.sbatch_folder:

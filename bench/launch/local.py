@@ -23,6 +23,8 @@ from bench.store.state import next_stage
 
 WORKER_BYTES = 3 * 2**30
 REFRESH_SECONDS = 0.5
+# glibc would hand each freed activation back to the kernel, and fault it in again. Other allocators ignore these.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 @dataclass(frozen=True)
@@ -134,7 +136,8 @@ class Worker:
 
 def _start(slot: Slot) -> subprocess.Popen[str]:
     search_path = [path or str(Path.cwd()) for path in sys.path]  # so that it imports what this process does
-    environment = os.environ | {"OMP_NUM_THREADS": str(slot.threads), "PYTHONPATH": os.pathsep.join(search_path)}
+    own = {"OMP_NUM_THREADS": str(slot.threads), "PYTHONPATH": os.pathsep.join(search_path)}
+    environment = KEEP_FREED_MEMORY | dict(os.environ) | own
     if slot.gpu:
         environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
     command = [sys.executable, "-P", "-m", "bench.launch.worker"]

@@ -13,7 +13,9 @@ SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
 def heading(board: Board) -> list[str]:
-    seeds = sorted({result.spec.seed for entry in board.entries for result in entry.results if not result.spec.external})
+    seeds = sorted(
+        {result.spec.seed for entry in board.entries for result in entry.results if not result.spec.external}
+    )
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(seeds) > 1 else ""
     return [
         _setting(board.spec),

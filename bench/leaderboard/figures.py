@@ -1,1 +1,2 @@
-def draw_figures(board, folder): return {}
+def draw_figures(board, folder):
+    return {}

@@ -23,7 +23,10 @@ LATEX_SYMBOLS = {
     "|": r"\textbar{}",
     '"': r"\texttt{\char34}",
     "±": r"$\pm$",
-    **{letter: f"$\\{name}$" for letter, name in zip("αβγδελ", "alpha beta gamma delta epsilon lambda".split(), strict=True)},
+    **{
+        letter: f"$\\{name}$"
+        for letter, name in zip("αβγδελ", ["alpha", "beta", "gamma", "delta", "epsilon", "lambda"], strict=True)
+    },
 }
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
 UNLIMITED_WIDTH = 10_000

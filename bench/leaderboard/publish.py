@@ -64,7 +64,12 @@ def write_board(board: Board, folder: Path, *, figures: bool) -> None:
 
 
 def write_index(root: Path) -> None:
-    lines = ["# Leaderboards", "", "| Leaderboard | Data | Model | Rows | Complete |", "| :-- | :-- | :-- | --: | --: |"]
+    lines = [
+        "# Leaderboards",
+        "",
+        "| Leaderboard | Data | Model | Rows | Complete |",
+        "| :-- | :-- | :-- | --: | --: |",
+    ]
     for file in sorted(root.glob("*/leaderboard*.json")):
         try:
             board = json.loads(file.read_bytes())

@@ -41,7 +41,13 @@ def main_table(board: Board) -> Table:
     columns = [*board.columns, *[WORST] * beyond_the_paper]
     times = [entry.train_seconds for entry in board.entries]
     unit, length = _time_unit(max((time.mean for time in times if time), default=0))
-    header = ["Method", "Step", *map(title_of, columns), f"Time ({unit})", *[f"Fair time ({unit})"] * bool(board.timing)]
+    header = [
+        "Method",
+        "Step",
+        *map(title_of, columns),
+        f"Time ({unit})",
+        *[f"Fair time ({unit})"] * bool(board.timing),
+    ]
     table = Table(board.name, [*header, "Cost"], heading(board))
 
     mixed, several = mixed_code(board), len(all_conditions(board)) > 1
@@ -75,7 +81,9 @@ def ranked_table(board: Board) -> Table:
     column = board.strongest
     columns = list(dict.fromkeys([column, *[WORST] * (len(board.attacks) > 1), CLEAN]))
     caption = ["Worst counts the images that survive every attack, among those that all of them ran on."]
-    table = Table(f"Ranked by {title_of(column)}", ["Method", "Rank", *map(title_of, columns)], caption * (WORST in columns))
+    table = Table(
+        f"Ranked by {title_of(column)}", ["Method", "Rank", *map(title_of, columns)], caption * (WORST in columns)
+    )
     scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
     scored.sort(key=lambda pair: -pair[0])
     means, entries = [mean for mean, _ in scored], [entry for _, entry in scored]

@@ -7,7 +7,9 @@ from bench.scoring.target import Target
 from methods.core.threat import to_pixel_range
 
 
-def ascend(target: Target, images: Tensor, labels: Tensor, eps: float | Tensor, start: Tensor, steps: int, step: float) -> Tensor:
+def ascend(
+    target: Target, images: Tensor, labels: Tensor, eps: float | Tensor, start: Tensor, steps: int, step: float
+) -> Tensor:
     """The last iterate of `steps` projected sign steps of `step` times eps."""
     lowest, highest = to_pixel_range(images - eps), to_pixel_range(images + eps)
     current = start.clamp(lowest, highest)

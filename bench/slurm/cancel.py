@@ -27,7 +27,9 @@ def cancel_kind(table: Path, kind: str) -> int:
 
 def cancel(table: Path) -> None:
     if queue.jobs(fresh=True) is None:
-        raise BadInput("no SLURM controller answers here: cancel from the login node, or stop a local launch with Ctrl-C")
+        raise BadInput(
+            "no SLURM controller answers here: cancel from the login node, or stop a local launch with Ctrl-C"
+        )
     cancelled = sum(cancel_kind(table, kind) for kind in KINDS)
     for run in find_runs(table):
         # The user's own array, as in slurm/table1.sbatch, has a name of the user's choice.

@@ -73,7 +73,9 @@ class TrainingStage:
         if ledger.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
         used = ledger.threads if device.type == "cpu" else None
-        ledger.slices.append(Slice(device=device_name(device), threads=used, sharing=self.place.sharing, train_seconds=0))
+        ledger.slices.append(
+            Slice(device=device_name(device), threads=used, sharing=self.place.sharing, train_seconds=0)
+        )
         return ledger
 
     def _warm_up(self) -> None:
