@@ -1,5 +1,6 @@
 """The device that work runs on, and the software that it runs with."""
 
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,6 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Literal
 
+import psutil
 import torch
 
 from bench.errors import BadInput, summary
@@ -30,6 +32,12 @@ def open_device(kind: str) -> torch.device:
             'set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
         ) from None
     return device
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two hardware threads of one core still run two single-threaded workers faster than one.
+    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
 
 
 def device_name(device: torch.device) -> str:

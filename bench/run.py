@@ -46,7 +46,7 @@ def main() -> int:
 
         listen_for_signals()
     from bench.launch import debug, grid
-    from bench.plan.planner import caveats, make_plan
+    from bench.plan.planner import caveats, make_plan, with_data
 
     here = args.debug or args.fetch or args.array_task
     launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
@@ -87,9 +87,7 @@ def main() -> int:
         return run_array_task(plan, options)
     if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):
         grid.confirm(plan, options)
-    if not plan.source.is_present:
-        plan.source.fetch()
-        plan = plan_it()
+    plan = with_data(plan_it, plan)
     if args.debug:
         debug.debug(plan)
     elif args.fetch:

@@ -81,7 +81,7 @@ def keys_of(model: type[BaseModel]) -> list[str]:
 
 def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Nested tables as one, with dotted keys."""
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
             flat |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}

@@ -15,7 +15,9 @@ from bench.leaderboard.publish import refresh
 from bench.notation import count
 from bench.plan.estimate import estimate
 from bench.plan.planner import Plan
-from bench.slurm import queue
+from bench.slurm import queue, sbatch, submit
+from bench.slurm.follow import follow
+from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
 from bench.store.claims import Claim
 
@@ -32,6 +34,7 @@ class Options:
     redo: bool = False
     wait: bool = False
     figures: bool = True
+    show: bool = True  # the leaderboard, on stdout
 
 
 def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | None) -> tuple[Launcher, Profile]:
@@ -74,10 +77,10 @@ def dry_run(plan: Plan, options: Options) -> None:
     at_once = options.profile.parallelism or len(tasks)
     if options.launcher == "local":
         at_once = options.workers or max(1, torch.cuda.device_count() or torch.get_num_threads())
+    elif tasks and options.sbatch_folder:
+        say("\n".join(sbatch.directives(options.sbatch_folder, plan.table, tasks, options.profile, "STAMP")))
     elif tasks:
-        from bench.slurm.preview import preview
-
-        say(preview(plan.table, tasks, options.profile, options.sbatch_folder))
+        say(submit.preview(plan.table, tasks, options.profile))
     if tasks:
         say(estimate(plan, tasks, at_once))
 
@@ -86,9 +89,9 @@ def launch(plan: Plan, options: Options) -> int:
     """Returns the number of runs that failed. A submission that is not waited for has none."""
     context = context_of(plan, options.save_every)
     if options.launcher == "slurm":
-        from bench.slurm import submit
-
-        submit.check_cluster(plan.table)
+        submit.check_cluster()
+    if options.launcher != "local":
+        check_log_folder(options.sbatch_folder or plan.table)
     # One launch at a time, so that the second of two sees what the first has queued.
     with Claim.wait_for(plan.table / "claims", "launch"):
         tasks = prepare(plan, redo=options.redo)
@@ -98,9 +101,7 @@ def launch(plan: Plan, options: Options) -> int:
         if tasks and options.launcher == "slurm":
             submit.submit(plan.table, tasks, context, options.profile, options.figures)
     if tasks and options.sbatch_folder:
-        from bench.slurm.sbatch import emit
-
-        emit(options.sbatch_folder, plan.table, tasks, context, options.profile, options.figures)
+        sbatch.emit(options.sbatch_folder, plan.table, tasks, context, options.profile, options.figures)
         return 0
     failures = 0
     if tasks and options.launcher == "local":
@@ -109,8 +110,6 @@ def launch(plan: Plan, options: Options) -> int:
         say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
         return 0
     elif tasks:
-        from bench.slurm.follow import follow
-
         failures = follow(plan.table, tasks)
-    refresh(plan.table, figures=options.figures, show=plan.measurements[0])
+    refresh(plan.table, figures=options.figures, show=plan.measurements[0] if options.show else None)
     return failures

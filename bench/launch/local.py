@@ -14,6 +14,7 @@ import psutil
 import torch
 
 from bench.console import say
+from bench.hardware import usable_cores
 from bench.launch.monitor import Monitor
 from bench.launch.tasks import Context, Task
 from bench.launch.worker import STOP, Order
@@ -37,7 +38,7 @@ class Slot:
 
 
 def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
-    cores = _usable_cores()
+    cores = usable_cores()
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = plan.protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
     if gpus := torch.cuda.device_count() if torch.cuda.is_available() else 0:
@@ -142,9 +143,3 @@ def _start(slot: Slot) -> subprocess.Popen[str]:
         environment["CUDA_VISIBLE_DEVICES"] = slot.gpu
     command = [sys.executable, "-P", "-m", "bench.launch.worker"]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, encoding="utf-8", env=environment)
-
-
-def _usable_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    # Two hardware threads of one core still run two single-threaded workers faster than one.
-    return max(min(allowed, 2), min(allowed, psutil.cpu_count(logical=False) or allowed))

@@ -8,11 +8,12 @@ from bench.launch.tasks import Context, Task
 from bench.notation import count
 from bench.plan.planner import Plan
 from bench.plan.plugins import code_hash
+from bench.slurm import queue
 from bench.store.claims import held_claims
 from bench.store.files import replacing
 from bench.store.records import Outcome, Progress, Score, Spec, Stage, Submitted, Training, Unreadable
 from bench.store.runs import RunFolder
-from bench.store.state import live_jobs
+from bench.store.state import has_live_job
 
 
 def context_of(plan: Plan, save_every: float) -> Context:
@@ -39,6 +40,7 @@ def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
 
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     """Write each run's spec and request, and clear the way for another try of those that failed."""
+    queue.forget()
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, _ in runs:
         _set_aside_damage(run, plan)
@@ -50,15 +52,11 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
                     shutil.copyfileobj(original, copy)
             spec.write(run.spec_file)
         run.request(plan.measurements)
-        run.failure_file.unlink(missing_ok=True)
-        if run.submitted_file.exists() and not _has_live_job(run):
+        # A job that has several runs does not come back to one that failed.
+        if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
+        run.failure_file.unlink(missing_ok=True)
     return missing_work(plan, redo=False)
-
-
-def _has_live_job(run: RunFolder) -> bool:
-    submitted = run.submitted()
-    return bool(live_jobs(submitted.train | submitted.score))
 
 
 def _is_outdated(run: RunFolder, spec: Spec) -> bool:
@@ -70,7 +68,7 @@ def _is_outdated(run: RunFolder, spec: Spec) -> bool:
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
     kept = []
     for run, spec in outdated:
-        busy = held_claims(run.claims) or _has_live_job(run)
+        busy = held_claims(run.claims) or has_live_job(run)
         if busy and redo:
             raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
         if busy or (run.training_file.exists() and not redo):

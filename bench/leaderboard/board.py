@@ -29,6 +29,9 @@ class Summary:
             return None
         return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None, len(known))
 
+    def shown(self, style: str) -> str:
+        return f"{self.mean:{style}}" + ("" if self.sd is None else f" ± {self.sd:{style}}")
+
 
 @dataclass(frozen=True)
 class Result:

@@ -35,7 +35,8 @@ def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
             runs, key = tables[run.spec.protocol, run.spec.table_id], (run.spec.row.name, run.spec.id)
             runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
-    boards, taken = [], {}
+    boards = []
+    taken: dict[str, Path] = {}
     for (_, identity), by_key in tables.items():
         group = list(by_key.values())
         place = group[0].folder.table.absolute()

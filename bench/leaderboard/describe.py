@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from bench.leaderboard.board import Board, Entry
 from bench.notation import count, show_eps, show_value
 from bench.scoring.alarms import alarms
-from bench.scoring.names import CLEAN, column_title
+from bench.scoring.names import CLEAN, USUAL_PGD_STEP, column_title
 from bench.store.records import Spec
 
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
@@ -33,7 +33,7 @@ def all_conditions(board: Board) -> list[str]:
 
 def mixed_code(board: Board) -> set[str]:
     """The methods whose runs were not all trained with the same code."""
-    versions = defaultdict(set)
+    versions: dict[str, set[str]] = defaultdict(set)
     for entry in board.entries:
         versions[entry.row.method] |= {training.code for training in entry.trainings}
     return {method for method, codes in versions.items() if len(codes) > 1}
@@ -42,7 +42,7 @@ def mixed_code(board: Board) -> set[str]:
 def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
     results, notes = entry.results, []
     if results[0].spec.external:
-        notes.append("An external checkpoint, trained elsewhere under a recipe of its own.")
+        notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
     if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
         notes.append(f"The protocol sets {show_settings(given)} for this row.")
     if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
@@ -111,8 +111,12 @@ def _scoring(board: Board) -> str:
     kind = "test" if clean.split == "test" else "held-out training"
     sizes = "; ".join(f"{_listed(titles)} on {size:,} {kind} images" for size, titles in by_size.items())
     line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
-    steps = {column_title(name): m.pgd_step for name, m in board.columns.items() if m.pgd_step not in (None, 0.25)}
-    line += "".join(f" {title} steps by {step:.3g} eps." for title, step in steps.items())
+    steps = {
+        column_title(name): m.pgd_step
+        for name, m in board.columns.items()
+        if m.pgd_step and m.pgd_step != USUAL_PGD_STEP
+    }
+    line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
     for search, words in SEARCHES.items():
         if titles := [column_title(name) for name, m in board.columns.items() if m.search == search]:
             line += f" {_listed(titles)} searched {words}, judged in fp32."

@@ -1,2 +1,155 @@
-def draw_figures(board, folder):
-    return {}
+"""A leaderboard's figures. Colour and marker say which objective a point has; only base rows are named."""
+
+import math
+import statistics
+import textwrap
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
+
+from bench.leaderboard.board import Board, Entry, Summary
+from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, drawing, label_points
+from bench.scoring.names import CLEAN, column_title
+
+OBJECTIVES = {
+    "plain": ("without QUB", BLUE, "o", "-"),
+    "qub-static": ("QUB-static", VERMILLION, "s", "--"),
+    "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
+}
+MAX_LABELS, MAX_PANELS, MAX_ARROWS, PANELS_ACROSS = 20, 20, 60, 5
+
+
+@dataclass(frozen=True)
+class Point:
+    entry: Entry
+    x: float
+    y: float
+
+
+def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
+    """Returns the PNG files by their captions."""
+    drawn, prefix = {}, board.view.removeprefix("leaderboard").lstrip("-")
+    figures: list[tuple[str, str, Callable[[Board, Path], bool]]] = [
+        ("cost", "Robust accuracy against training cost", _cost),
+        ("accuracy", "Robust against clean accuracy", _accuracy),
+        ("curves", "Learning curves", _curves),
+    ]
+    for name, caption, draw in figures:
+        stem = f"{prefix}-{name}".lstrip("-")
+        if draw(board, folder / stem):
+            drawn[caption] = folder / f"{stem}.png"
+    return drawn
+
+
+def pareto_front(points: list[Point]) -> list[Point]:
+    """Those that no cheaper or equally cheap point beats."""
+    front: list[Point] = []
+    for point in sorted(points, key=lambda point: (point.x, -point.y)):
+        if not front or point.y > front[-1].y:
+            front.append(point)
+    return front
+
+
+def _cost(board: Board, stem: Path) -> bool:
+    if not (points := _points(board, lambda entry: entry.cost)):
+        return False
+    with drawing(stem, COLUMN_INCHES, 3.3) as figure:
+        axes = figure.add_subplot(xscale="log", xlabel="Training cost (forward-equivalents per image and epoch)")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
+        axes.xaxis.set_major_formatter(ScalarFormatter())
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        shown = _in_scale(points)
+        front = [point for point in pareto_front(points) if point in shown]
+        xs, ys = [point.x for point in front], [point.y for point in front]
+        right = max(point.x for point in shown)
+        axes.step(
+            [*xs, right], [*ys, ys[-1]], where="post", color="0.85", linewidth=2.5, zorder=0, label="Pareto front"
+        )
+        _scatter(axes, board, points)
+    return True
+
+
+def _accuracy(board: Board, stem: Path) -> bool:
+    if not (points := _points(board, lambda entry: entry.summary(CLEAN))):
+        return False
+    with drawing(stem, COLUMN_INCHES, 3.3) as figure:
+        _scatter(figure.add_subplot(xlabel="Clean accuracy (%)"), board, points)
+    return True
+
+
+def _points(board: Board, across: Callable[[Entry], Summary | None]) -> list[Point]:
+    pairs = [(entry, across(entry), entry.summary(board.strongest)) for entry in board.entries if board.attacks]
+    return [Point(entry, x.mean, y.mean) for entry, x, y in pairs if x and y]
+
+
+def _in_scale(points: list[Point]) -> list[Point]:
+    """A row near 0, such as No AT, would squeeze all others into a strip."""
+    floor = statistics.median(point.y for point in points) / 2 if len(points) > 4 else 0
+    return [point for point in points if point.y >= floor]
+
+
+def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
+    shown = _in_scale(points)
+    for objective, (label, colour, marker, _) in OBJECTIVES.items():
+        if group := [(point.x, point.y) for point in shown if point.entry.row.objective == objective]:
+            axes.scatter(*zip(*group, strict=True), s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
+    by_name = {point.entry.row.name: point for point in shown}
+    bases = [(by_name.get(base.row.name) if (base := board.base_of(point.entry)) else None, point) for point in shown]
+    for start, end in [(start, end) for start, end in bases if start][:MAX_ARROWS]:
+        colour = OBJECTIVES[end.entry.row.objective][1]
+        arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
+        axes.annotate("", (end.x, end.y), (start.x, start.y), arrowprops=arrow)
+    axes.set_ylabel(f"{column_title(board.strongest)} accuracy (%)")
+    axes.margins(0.1)
+    axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
+    if below := [f"{point.entry.row.title} ({point.y:.1f})" for point in points if point not in shown]:
+        more = f" and {len(below) - 6} more" if len(below) > 6 else ""
+        axes.figure.supxlabel(textwrap.fill(f"Below the scale: {', '.join(below[:6])}{more}.", 75), size=6, color=GREY)
+    named = sorted((point for start, point in bases if not start), key=lambda point: -point.y)[:MAX_LABELS]
+    labels = [(textwrap.shorten(point.entry.row.title, 40, placeholder="..."), point.x, point.y) for point in named]
+    label_points(axes, labels, [(point.x, point.y) for point in shown])
+
+
+def _curves(board: Board, stem: Path) -> bool:
+    """A panel for each base row, and a line for each run."""
+    families: dict[str, list[Entry]] = defaultdict(list)
+    for entry in board.entries:
+        if entry.trainings:
+            families[(board.base_of(entry) or entry).row.title].append(entry)
+    if not (panels := list(families.items())[:MAX_PANELS]):
+        return False
+    across = min(PANELS_ACROSS, len(panels))
+    down = math.ceil(len(panels) / across)
+    with drawing(stem, max(COLUMN_INCHES, PAGE_INCHES * across / PANELS_ACROSS), 0.7 + 1.15 * down) as figure:
+        grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
+        for axes, (title, entries) in zip(grid, panels, strict=False):
+            axes.set_title(textwrap.fill(title, 24))
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+            for entry in entries:
+                _draw_runs(axes, entry)
+        for axes in grid[len(panels) :]:
+            axes.remove()
+        keys = [
+            Line2D([], [], color=colour, linestyle=line, label=name) for name, colour, _, line in OBJECTIVES.values()
+        ]
+        keys.append(Line2D([], [], color="black", marker="x", linestyle="", label="collapse"))
+        figure.legend(handles=keys, loc="outside upper center", ncols=4, columnspacing=0.8)
+        left_out = f" (the first {MAX_PANELS} of {len(families)} base rows)" if len(families) > MAX_PANELS else ""
+        figure.supxlabel(f"Epoch{left_out}", size=7)
+        figure.supylabel("PGD10 probe (%)", size=7)
+    return True
+
+
+def _draw_runs(axes: Axes, entry: Entry) -> None:
+    _, colour, marker, line = OBJECTIVES[entry.row.objective]
+    for result in entry.results:
+        history = result.training.history if result.training else []
+        probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
+        axes.plot(list(probes), list(probes.values()), line, color=colour, marker=marker, markersize=1.5, linewidth=0.7)
+        if epoch := result.collapse_epoch:
+            axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)

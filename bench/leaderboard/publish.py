@@ -19,7 +19,7 @@ from bench.store.runs import table_name
 
 
 def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[Board]:
-    boards, root = _read(folders), out or _root(folders[0])
+    boards, root = read(folders), out or _root(folders[0])
     for board in boards:
         write_board(board, root / board.folder, figures=figures)
         _show(board, root / board.folder)
@@ -31,7 +31,7 @@ def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> l
     """One protocol's tables, printing the one that `show` belongs to."""
     # One writer at a time, or the slower of two would leave its older table behind.
     with Claim.wait_for(table / "claims", "tables"):
-        boards = _read([table])
+        boards = read([table])
         for board in boards:
             write_board(board, table.parent / board.folder, figures=figures)
         write_index(table.parent)
@@ -41,8 +41,13 @@ def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> l
     return boards
 
 
+def board_of(table: Path, measurement: Measurement) -> Board:
+    """The leaderboard that a measurement belongs to."""
+    return next(board for board in read([table]) if board.view == table_name(measurement, board.spec))
+
+
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
-    table, records = paper_table(_read(folders), names, grid, columns)
+    table, records = paper_table(read(folders), names, grid, columns)
     stem = (out or _root(folders[0])) / "paper"
     _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, records)
     formats.show(table)
@@ -84,7 +89,7 @@ def write_index(root: Path) -> None:
     write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
 
 
-def _read(folders: Sequence[Path]) -> list[Board]:
+def read(folders: Sequence[Path]) -> list[Board]:
     for folder in folders:
         if not folder.is_dir():
             raise BadInput(f"there is no folder {folder}: check --results")

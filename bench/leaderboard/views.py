@@ -7,7 +7,7 @@ from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_
 from bench.leaderboard.intervals import Interval, paired_difference
 from bench.leaderboard.table import Cell, Table
 from bench.published import table1
-from bench.scoring.names import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, column_key, column_title
+from bench.scoring.names import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key, column_title
 from bench.store.records import Epoch, Training
 
 NOTHING = Cell("-")
@@ -31,7 +31,7 @@ def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> l
             some = [f"From {summary.seeds} of {len(entry.results)} seeds."] * (summary.seeds < len(entry.results))
             style = ".4g" if column in DIAGNOSTICS else ".2f"
             is_best = column not in DIAGNOSTICS and round(summary.mean, 2) == best
-            cells.append(Cell(_with_spread(summary, style), is_best, table.note(some)))
+            cells.append(Cell(summary.shown(style), is_best, table.note(some)))
     return cells
 
 
@@ -115,7 +115,7 @@ def checkpoint_table(board: Board) -> Table:
                 [
                     Cell(entry.row.title),
                     Cell(", ".join(str(training.best_epoch) for training in trainings)),
-                    *(Cell(_with_spread(probe, ".1f")) if probe else NOTHING for probe in probes),
+                    *(Cell(probe.shown(".1f")) if probe else NOTHING for probe in probes),
                     Cell(f"{collapsed} of {len(trainings)}") if collapsed else NOTHING,
                 ]
             )
@@ -127,7 +127,7 @@ def published_figures(entry: Entry, board: Board) -> dict[str, float]:
     if board.view != "leaderboard" or not entry.results[0].spec.as_published:
         return {}
     figures = table1().get(entry.row.name, {})
-    comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, 0.25)]
+    comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, USUAL_PGD_STEP)]
     return {name: figures[column_key(name)] for name in comparable if name in PAPER_COLUMNS and figures}
 
 
@@ -148,10 +148,6 @@ def published_table(board: Board) -> Table:
             row += [Cell(f"{ours.mean:.2f}") if ours else NOTHING, Cell(f"{published[column]:.2f}"), difference]
         table.rows.append(row)
     return table
-
-
-def _with_spread(summary: Summary, style: str) -> str:
-    return f"{summary.mean:{style}}" + ("" if summary.sd is None else f" ± {summary.sd:{style}}")
 
 
 def _time_unit(longest: float) -> tuple[str, int]:

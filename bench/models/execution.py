@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 from torch.nn import functional
+from torch.utils.flop_counter import FlopCounterMode
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -23,7 +24,7 @@ def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[Any]
 @contextmanager
 def tf32(allowed: bool) -> Iterator[None]:
     """Left alone, cuDNN rounds the inputs of fp32 convolutions to TF32."""
-    backends = torch.backends.cudnn, torch.backends.cuda.matmul
+    backends: tuple[Any, ...] = torch.backends.cudnn, torch.backends.cuda.matmul
     before = [backend.allow_tf32 for backend in backends]
     try:
         for backend in backends:
@@ -49,9 +50,9 @@ def use_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
     pair = example[:1].expand(2, -1, -1, -1).contiguous(memory_format=torch.channels_last)
     try:
         with torch.no_grad(), evaluating(model):
-            model.to(memory_format=torch.channels_last)(pair)  # type: ignore[call-overload]
+            model.to(memory_format=torch.channels_last)(pair)
     except RuntimeError:
-        model.to(memory_format=torch.contiguous_format)  # type: ignore[call-overload]
+        model.to(memory_format=torch.contiguous_format)
         return torch.contiguous_format
     return torch.channels_last
 
@@ -77,6 +78,13 @@ def keep_logits_exact(layer: nn.Linear | None) -> None:
 def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
     with torch.autocast(features.device.type, enabled=False):
         return functional.linear(features.to(layer.weight.dtype), layer.weight, layer.bias)
+
+
+def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
+    """For one image, of a model on the CPU."""
+    with FlopCounterMode(display=False) as counter, torch.no_grad(), evaluating(model):
+        model(torch.zeros(1, *shape))
+    return counter.get_total_flops()
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from bench.errors import BadInput, summary
 from bench.models.zoo import build_model, unwrapped
-from bench.plan.settings import Checkpoint
+from bench.plan.settings import Checkpoint, Model
 from bench.store.files import replacing
 from bench.store.runs import RunFolder
 from bench.usercode import names_file
@@ -34,12 +34,17 @@ def save_weights(weights: Weights, path: Path) -> None:
         file.write(safetensors.torch.save(weights))
 
 
+def model_settings(run: RunFolder) -> Model:
+    """With the run's own copy of a user's model file."""
+    settings = run.spec.shared.model
+    if not names_file(settings.name):
+        return settings
+    return settings.model_copy(update={"name": f"{run.model_file}:{settings.name.rpartition(':')[2]}"})
+
+
 def new_model(run: RunFolder) -> nn.Module:
     """A run's network, with fresh weights."""
-    settings = run.spec.shared.model
-    if names_file(settings.name):
-        settings = settings.model_copy(update={"name": f"{run.model_file}:{settings.name.rpartition(':')[2]}"})
-    return build_model(settings, run.spec.data.shape, run.spec.data.classes)
+    return build_model(model_settings(run), run.spec.data.shape, run.spec.data.classes)
 
 
 def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:

@@ -2,7 +2,9 @@
 
 import inspect
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +16,8 @@ from bench.models.small import Shape
 from bench.plan.settings import Model
 from bench.usercode import import_function, names_file
 
-MODELS: dict[str, Callable[[Shape, int], nn.Module]] = {
-    "resnet18": lambda shape, classes: ResNet18(shape[0], classes),
-    "preact-resnet18": lambda shape, classes: PreActResNet18(shape[0], classes),
+RESNETS = {"resnet18": ResNet18, "preact-resnet18": PreActResNet18}
+SMALL_NETWORKS = {
     "small-cnn": small.small_cnn,
     "fast-mnist": small.fast_mnist,
     "digits-cnn": small.digits_cnn,
@@ -69,30 +70,39 @@ def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None
         raise BadInput(f"{name} returns {found} for 2 images: it must return one tensor of {classes} logits for each")
 
 
-def _network(settings: Model, shape: Shape, classes: int) -> nn.Module:
+def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
+    """The call that makes the bare network."""
     name = settings.name
-    if name in MODELS:
-        return MODELS[name](shape, classes)
+    if name in RESNETS:
+        return partial(RESNETS[name], shape[0], classes)
+    if name in SMALL_NETWORKS:
+        return partial(SMALL_NETWORKS[name], shape, classes)
     if names_file(name):
-        return _from_factory(name, shape, classes)
+        factory = import_function(name)
+        offered = {"num_classes": classes, "in_channels": shape[0], "image_shape": shape}
+        return partial(
+            factory, **{key: offered[key] for key in inspect.signature(factory).parameters if key in offered}
+        )
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
-        raise unknown("model", name, [*MODELS, "wrn-34-10"])
+        raise unknown("model", name, [*RESNETS, "wrn-34-10", *SMALL_NETWORKS])
     depth, width = map(int, size.groups())
     if depth not in range(10, MAX_WRN_DEPTH + 1, 6) or not 1 <= width <= MAX_WRN_WIDTH:
         raise BadInput(
             f"there is no {name}: the depth is one of 10, 16, 22, 28, 34 ... {MAX_WRN_DEPTH}, "
             f"and the width from 1 to {MAX_WRN_WIDTH}"
         )
-    return WideResNet(shape[0], classes, depth, width, settings.dropout)
+    return partial(WideResNet, shape[0], classes, depth, width, settings.dropout)
 
 
-def _from_factory(reference: str, shape: Shape, classes: int) -> nn.Module:
-    factory = import_function(reference)
-    offered = {"num_classes": classes, "in_channels": shape[0], "image_shape": shape}
+def _network(settings: Model, shape: Shape, classes: int) -> nn.Module:
+    make = constructor(settings, shape, classes)
     try:
-        model = factory(**{key: offered[key] for key in inspect.signature(factory).parameters if key in offered})
+        model = make()
     except Exception as error:
-        raise BadInput(f"{reference} failed ({summary(error)}). It may take any of {', '.join(offered)}.") from error
+        hint = "It may take num_classes, in_channels and image_shape." if names_file(settings.name) else ""
+        raise BadInput(
+            f"{settings.name} cannot be built for images shaped {shape} ({summary(error)}). {hint}"
+        ) from error
     if not isinstance(model, nn.Module):
-        raise BadInput(f"{reference} returned a {type(model).__name__}: it must return a torch.nn.Module")
+        raise BadInput(f"{settings.name} returned a {type(model).__name__}: it must return a torch.nn.Module")
     return model

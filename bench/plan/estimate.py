@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from torch.utils.flop_counter import FlopCounterMode
 
 from bench.data.dataset import training_size
 from bench.launch.tasks import Task
+from bench.models.execution import forward_flops
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.plan.rows import build_method
@@ -28,7 +28,7 @@ SURVIVING_SHARE = 0.5
 META = torch.device("meta")
 
 
-@dataclass(frozen=True)
+@dataclass
 class _EmptyBatches:
     """Shapes without data, so that a step costs nothing."""
 
@@ -46,9 +46,7 @@ class _EmptyBatches:
 def estimate(plan: Plan, tasks: Sequence[Task], at_once: int) -> str:
     facts, settings = plan.specs[0].data, plan.protocol.settings
     model = build_model(settings.model, facts.shape, facts.classes).eval()
-    with FlopCounterMode(display=False) as counter, torch.no_grad():
-        model(torch.zeros(1, *facts.shape))
-    forward, weights = counter.get_total_flops(), _bytes(model.state_dict())
+    forward, weights = forward_flops(model, facts.shape), _bytes(model.state_dict())
 
     specs = {plan.folder(spec).path: spec for spec in plan.specs}
     untrained = [specs[task.run] for task in tasks if "train" in task.stages]

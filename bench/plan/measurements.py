@@ -1,8 +1,17 @@
 """From the `eval.*` settings to what is measured of each run."""
 
+from bench.errors import BadInput
 from bench.hashing import code_digest
 from bench.plan.settings import Eval
-from bench.scoring.names import CLEAN, DIAGNOSTICS, canonical_attack, column_order, is_attack, pgd_budget
+from bench.scoring.names import (
+    CLEAN,
+    DIAGNOSTICS,
+    USUAL_PGD_STEP,
+    canonical_attack,
+    column_order,
+    is_attack,
+    pgd_budget,
+)
 from bench.store.records import Measurement
 from bench.usercode import import_function, names_file, split_reference, without_folder
 
@@ -18,16 +27,21 @@ def plan_measurements(
         file, function = split_reference(reference)
         files[without_folder(reference)] = f"{file.absolute()}:{function}"
 
+    eps = settings.eps or eps
+    step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP
+    if step > 2:
+        raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
+
     def measurement(name: str) -> Measurement:
         limit = settings.diagnostic_size if name in DIAGNOSTICS else settings.aa_size if name == "aa" else None
         return Measurement(
             name=name,
-            eps=settings.eps or eps,
+            eps=eps,
             size=min(images, settings.size or images, limit or images),
             shard=settings.shard,
             checkpoint=settings.checkpoint,
             split=settings.split,
-            pgd_step=settings.pgd_step if pgd_budget(name) else None,
+            pgd_step=step if pgd_budget(name) else None,
             search=settings.search if is_attack(name) else "fp32",
             code=code_digest(split_reference(files[name])[0]) if name in files else None,
         )

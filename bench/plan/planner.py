@@ -1,7 +1,7 @@
 """From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -93,6 +93,15 @@ def make_plan(
     ]
     table = _table_folder(results.absolute(), loaded, table_id(shared, facts, code))
     return Plan(loaded, source, table, specs, measurements, [path.absolute() for path in plugins], attack_files)
+
+
+def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
+    """A plan whose data is there: if it has to be downloaded first, the plan is made again."""
+    plan = plan or make()
+    if plan.source.is_present:
+        return plan
+    plan.source.fetch()
+    return make()
 
 
 def caveats(plan: Plan) -> list[str]:

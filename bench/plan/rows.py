@@ -53,7 +53,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     )
 
 
-def build_method(method: type[Method], settings: Mapping[str, Any]) -> Method:
+def build_method(method: type, settings: Mapping[str, Any]) -> Method:
     """From settings as a record holds them."""
     return method(**dict(validate(_settings_model(method), settings)))
 
@@ -73,7 +73,7 @@ def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[st
 
 
 @cache
-def _settings_model(method: type[Method]) -> type[Settings]:
+def _settings_model(method: type) -> type[Settings]:
     fields: dict[str, Any] = {name: (hint, getattr(method, name)) for name, hint in setting_types(method).items()}
     try:
         return create_model(method.__name__, __base__=Settings, **fields)

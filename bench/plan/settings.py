@@ -82,7 +82,7 @@ class Eval(Settings):
     size: PositiveInt | None = None
     aa_size: PositiveInt | None = None
     shard: PositiveInt = 500
-    pgd_step: Annotated[float, Field(gt=0, le=2)] = 0.25
+    pgd_step: Eps | None = None
     eps: Eps | None = None
     checkpoint: Checkpoint = "best"
     split: Split = "test"

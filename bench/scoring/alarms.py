@@ -14,9 +14,9 @@ MIN_IMAGES = 20
 def alarms(scores: Mapping[str, Score]) -> list[str]:
     found = [alarm for score in scores.values() for alarm in score.alarms]
     clean = scores.get(CLEAN)
-    if clean and len(clean.correct) >= MIN_IMAGES:
-        if max(clean.predicted, default=0) >= ONE_CLASS_SHARE * sum(clean.predicted) > 0:
-            found.append("the model predicts one class for nearly every image, so its robustness is trivial")
+    predicted = clean.predicted if clean else []
+    if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
+        found.append("the model predicts one class for nearly every image, so its robustness is trivial")
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
     for name in ("aa", "apgd"):
         if pgds and name in scores:

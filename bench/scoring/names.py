@@ -17,6 +17,7 @@ LIBRARY_ATTACKS = {
     "apgd": ("APGD", 2000),
     "aa": ("AA", 9800),
 }
+USUAL_PGD_STEP = 0.25  # in units of eps
 UNKNOWN_COST = 500
 MAX_PGD_STEPS = 1_000_000  # over all restarts
 # Targeted DLR compares the four largest logits.

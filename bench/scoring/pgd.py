@@ -1,5 +1,8 @@
 """Projected gradient descent on cross-entropy (Madry et al., ICLR 2018). Images are in [0, 1]."""
 
+from collections.abc import Iterator
+from itertools import islice
+
 import torch
 from torch import Tensor
 
@@ -19,18 +22,21 @@ def ascend(
     return current
 
 
+def random_starts(images: Tensor, eps: float, seed: int) -> Iterator[Tensor]:
+    """Drawn for all images and on the CPU, so that an image's start depends on neither the model nor the device."""
+    generator = torch.Generator().manual_seed(seed)
+    while True:
+        yield images + eps * (2 * torch.rand(images.shape, generator=generator).to(images) - 1)
+
+
 def pgd(
     target: Target, images: Tensor, labels: Tensor, eps: float, seed: int, *, steps: int, restarts: int, step: float
 ) -> Tensor:
-    """Each image's first last iterate that fools the model. A broken image is not attacked again."""
-    generator = torch.Generator().manual_seed(seed)
+    """For each image, the end of the first restart that fools the model. A broken image is not attacked again."""
     found, standing = images.clone(), target.judge(images) == labels
-    for _ in range(restarts):
-        # Drawn for all images and on the CPU, so that an image's start depends on neither its neighbours nor the device.
-        noise = torch.rand(images.shape, generator=generator).to(images)
+    for start in islice(random_starts(images, eps, seed), restarts):
         if not standing.any():
             break
-        clean, truth = images[standing], labels[standing]
-        found[standing] = ascend(target, clean, truth, eps, clean + eps * (2 * noise[standing] - 1), steps, step)
-        standing[standing.clone()] = target.judge(found[standing]) == truth
+        found[standing] = ascend(target, images[standing], labels[standing], eps, start[standing], steps, step)
+        standing[standing.clone()] = target.judge(found[standing]) == labels[standing]
     return found

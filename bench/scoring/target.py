@@ -90,7 +90,7 @@ class _Relayout(torch.autograd.Function):
         return images.clone(memory_format=layout)
 
     @staticmethod
-    def backward(_context: object, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(_context: object, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.contiguous(), None
 
 

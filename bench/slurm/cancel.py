@@ -17,24 +17,23 @@ def job_name(table: Path, kind: str) -> str:
     return f"fatbench-{kind}-{digest(str(table.resolve()), 8)}"
 
 
-def cancel_kind(table: Path, kind: str) -> int:
-    """Returns how many jobs there were."""
+def cancel_kind(table: Path, kind: str) -> list[str]:
     jobs = queue.named(job_name(table, kind))
     if jobs and queue.ask("scancel", *dict.fromkeys(job.partition("_")[0] for job in jobs)) is None:
         raise BadInput("scancel failed: try again, or look at the jobs with squeue --me")
-    return len(jobs)
+    return jobs
 
 
 def cancel(table: Path) -> None:
-    if queue.jobs(fresh=True) is None:
+    if (known := queue.jobs(fresh=True)) is None:
         raise BadInput(
             "no SLURM controller answers here: cancel from the login node, or stop a local launch with Ctrl-C"
         )
-    cancelled = sum(cancel_kind(table, kind) for kind in KINDS)
+    cancelled = [job for kind in KINDS for job in cancel_kind(table, kind)]
     for run in find_runs(table):
         # The user's own array, as in slurm/table1.sbatch, has a name of the user's choice.
-        submitted = run.submitted()
-        if others := [job for job in submitted.train | submitted.score if job in (queue.jobs() or {})]:
+        if others := [job for job in run.submitted().train if job in known and job not in cancelled]:
             queue.ask("scancel", *others)
+            cancelled += others
         run.submitted_file.unlink(missing_ok=True)
-    say(f"Cancelled {count(cancelled, 'job')} of {table}. The launch command resumes them.")
+    say(f"Cancelled {count(len(cancelled), 'job')} of {table}. The launch command resumes them.")

@@ -7,6 +7,7 @@ import subprocess
 import time
 from functools import lru_cache
 from pathlib import Path
+from typing import NamedTuple
 
 TIMEOUT_SECONDS = 30
 CACHE_SECONDS = 2
@@ -49,27 +50,40 @@ def own_restarts() -> int:
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
-def jobs(*, fresh: bool = False) -> dict[str, tuple[str, int]] | None:
-    """The state and restart count of each of this user's jobs that has not ended; None if SLURM gives no answer."""
+class Job(NamedTuple):
+    state: str
+    restarts: int
+    name: str
+
+
+def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
+    """Each of this user's jobs that has not ended; None if SLURM gives no answer."""
     if fresh:
-        _jobs.cache_clear()
-    return _jobs(int(time.monotonic() / CACHE_SECONDS)) if is_configured() else None
+        forget()
+    return _jobs(int(time.monotonic() / CACHE_SECONDS))
+
+
+def forget() -> None:
+    _jobs.cache_clear()
 
 
 @lru_cache(maxsize=1)
-def _jobs(_period: int) -> dict[str, tuple[str, int]] | None:
-    fields = "JobArrayID:40,State:30,RestartCnt:10"
-    answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}")
+def _jobs(_period: int) -> dict[str, Job] | None:
+    fields = "JobArrayID:40,State:30,RestartCnt:10,Name:80"
+    answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}") if is_configured() else None
     if answer is None:
         return None
-    return {job: (state, int(restarts)) for job, state, restarts in map(str.split, answer.splitlines())}
+    lines = (line.split() for line in answer.splitlines())
+    return {job: Job(state, int(restarts), " ".join(name)) for job, state, restarts, *name in lines}
 
 
 def has_ended(job: str, restarts: int) -> bool:
     """Whether that start of a job is provably over."""
 
-    def is_over(known: dict[str, tuple[str, int]] | None) -> bool:
-        return known is not None and (job not in known or known[job][0] == "PENDING" or known[job][1] > restarts)
+    def is_over(known: dict[str, Job] | None) -> bool:
+        return known is not None and (
+            job not in known or known[job].state == "PENDING" or known[job].restarts > restarts
+        )
 
     if job == own_job() and own_restarts() > restarts:
         return True
@@ -77,9 +91,13 @@ def has_ended(job: str, restarts: int) -> bool:
     return is_over(jobs()) and is_over(jobs(fresh=True))
 
 
-def named(name: str) -> list[str]:
-    """This user's jobs of that name."""
-    return (ask("squeue", "--me", "--all", "--array", "--noheader", f"--name={name}", "--format=%i") or "").split()
+def named(prefix: str) -> list[str]:
+    return [job for job, known in (jobs() or {}).items() if known.name.startswith(prefix)]
+
+
+def log_of(job: str) -> str | None:
+    found = re.search(r"^\s*StdOut=(.+)$", ask("scontrol", "show", "job", job) or "", re.MULTILINE)
+    return found[1] if found else None
 
 
 def final_state(job: str) -> str | None:
@@ -92,5 +110,6 @@ def final_state(job: str) -> str | None:
 
 
 def max_array_size() -> int | None:
-    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", ask("scontrol", "show", "config") or "", re.MULTILINE)
+    answer = ask("scontrol", "show", "config") if is_configured() else None
+    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", answer or "", re.MULTILINE)
     return int(found[1]) if found else None

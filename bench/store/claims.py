@@ -19,7 +19,7 @@ from bench.hashing import digest
 from bench.slurm import queue
 
 HEARTBEAT_SECONDS = 20
-STALE_SECONDS = 15 * 60
+STALE_SECONDS = 5 * 60
 # An empty claim is still being written, unless it is older than this.
 WRITING_SECONDS = 10
 RETRY_SECONDS = 0.5
@@ -83,6 +83,10 @@ class Claim:
 def held_claims(folder: Path) -> list[str]:
     """The names of the work that a live worker holds."""
     return [name for name, number in _highest(folder).items() if _is_held(folder / f"{name}.{number}")]
+
+
+def last_heartbeat(folder: Path) -> float:
+    return max((file.stat().st_mtime for file in folder.glob("[!.]*.*")), default=0)
 
 
 def _highest(folder: Path) -> dict[str, int]:

@@ -158,7 +158,7 @@ class Measurement(Part):
     shard: int
     checkpoint: Checkpoint = "best"
     split: Split = "test"
-    pgd_step: float | None = None
+    pgd_step: float | None = None  # in units of eps
     search: Literal["fp32", "tf32", "fast"] = "fp32"
     code: str | None = None  # a hash of the user's attack file
 
@@ -231,6 +231,7 @@ class Submitted(Record):
     train: dict[str, str] = {}
     score: dict[str, str] = {}
     measurements: list[Measurement] = []
+    emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
 
 
 class Timing(Record):

@@ -1,6 +1,8 @@
 """What a run is doing, read from its folder and from SLURM's queue."""
 
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -8,8 +10,8 @@ from typing import Literal
 from bench.notation import show_duration
 from bench.slurm import queue
 from bench.store.claims import held_claims
-from bench.store.records import Measurement, Stage
-from bench.store.runs import RunFolder
+from bench.store.records import Measurement, Stage, Submitted, Unreadable
+from bench.store.runs import RunFolder, find_runs
 
 LOG_TAIL_BYTES = 20_000
 
@@ -29,14 +31,14 @@ def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None)
     """With respect to `measurements`, by default all that were requested."""
     wanted = run.requested() if measurements is None else list(measurements)
     # Liveness is read first: a worker writes its result before it lets go.
-    submitted = run.submitted()
+    submitted = jobs_of(run)
     waiting = live_jobs(submitted.train | submitted.score)
     held = held_claims(run.claims)
     if run.is_trained() and not run.unscored(wanted):
         return State("done")
     stage = next_stage(run)
     jobs = submitted.score if stage == "score" else submitted.train
-    log = next((path for name in jobs.values() if (path := run.table / name).exists()), run.log_file)
+    log = next((path for name in jobs.values() if (path := run.table / name).is_file()), run.log_file)
     if held:
         return State("running", doing(run), log)
     if failure := run.failure():
@@ -61,6 +63,32 @@ def doing(run: RunFolder) -> str:
         return "starting"
     left = f", about {show_duration(progress.seconds_left)} left" if progress.seconds_left else ""
     return progress.detail + left
+
+
+def jobs_of(run: RunFolder) -> Submitted:
+    """With the task of an emitted script, if the user has queued it."""
+    submitted = run.submitted()
+    with suppress(FileNotFoundError):
+        if time.time() - run.submitted_file.stat().st_mtime < queue.CACHE_SECONDS:
+            queue.forget()  # its remembered answer may be older than these jobs
+    if submitted.emitted and not live_jobs(submitted.train):
+        name, index = submitted.emitted
+        if queued := {job: "" for job in queue.named(name) if job.endswith(f"_{index}")}:
+            return submitted.model_copy(update={"train": queued, "score": queued})
+    return submitted
+
+
+def has_live_job(run: RunFolder) -> bool:
+    submitted = jobs_of(run)
+    return bool(live_jobs(submitted.train | submitted.score))
+
+
+def record_lost_jobs(table: Path) -> None:
+    """A job that was killed could not say so itself. Tables read records only, so they need it written down."""
+    for run in find_runs(table):
+        with suppress(Unreadable):
+            if run.submitted_file.exists() and not run.failure() and (state := run_state(run)).name == "failed":
+                run.fail(next_stage(run), state.detail)
 
 
 def live_jobs(jobs: dict[str, str]) -> dict[str, str]:

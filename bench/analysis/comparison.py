@@ -1,0 +1,81 @@
+"""A per-image diagnostic, compared between models."""
+
+import statistics
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+from matplotlib.ticker import NullFormatter, StrMethodFormatter
+
+from bench.analysis.output import distinct_titles, publish
+from bench.evaluation.scores import score_model
+from bench.evaluation.subject import Subject
+from bench.leaderboard.board import Summary
+from bench.leaderboard.table import Cell, Table
+from bench.notation import show_eps
+from bench.plan.settings import Eval
+from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing
+from bench.store.records import Measurement, Score
+
+ABOUT = {
+    "eigenvalue": ("Dominant eigenvalue of the input Hessian", "Lower is flatter."),
+    "sparsity": (
+        "Adversarial sparsity (free coordinates)",
+        "Higher is harder to attack. It is defined on images that are right when clean and that PGD20 breaks.",
+    ),
+}
+
+
+def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> None:
+    dataset, eps = subjects[0].dataset, subjects[0].eps
+    measurement = Measurement(name=name, eps=eps, size=min(size, len(dataset.test)), shard=Eval().shard)
+    scores = {
+        title: score_model(subject.model, dataset.test, [measurement], {}, dataset.classes)[name]
+        for title, subject in zip(distinct_titles(subjects), subjects, strict=True)
+    }
+    values = {title: [value for value in score.values if value is not None] for title, score in scores.items()}
+
+    what, reading = ABOUT[name]
+    groups = ["Wrong when clean", "Unbroken"] if name == "sparsity" else []
+    caption = f"The first {measurement.size:,} test images" + f", at eps {show_eps(eps)}" * bool(groups)
+    table = Table(what, ["Model", "Mean", "SD", "Median", "Images", *groups], [f"{caption}. {reading}"])
+    for title, score in scores.items():
+        summary = Summary.of(values[title])
+        figures = (summary.mean, summary.sd, statistics.median(values[title])) if summary else (None,) * 3
+        counts = [len(values[title]), score.correct.count("0"), score.robust.count("1")][: 1 + len(groups)]
+        shown = ["-" if figure is None else f"{figure:.4g}" for figure in figures]
+        table.rows.append([Cell(text) for text in (title, *shown, *map(str, counts))])
+    _draw(values, what, name == "eigenvalue", out / name)
+    publish(out / name, table, [line for title, score in scores.items() for line in _lines(title, score)])
+
+
+def _lines(title: str, score: Score) -> list[dict[str, object]]:
+    name = score.measurement.name
+    return [
+        {"model": title, "image": index, "correct": int(correct), name: value}
+        for index, (correct, value) in enumerate(zip(score.correct, score.values, strict=True))
+    ]
+
+
+def _draw(values: dict[str, list[float]], label: str, logarithmic: bool, stem: Path) -> None:
+    with drawing(stem, COLUMN_INCHES, 0.8 + 0.28 * len(values)) as figure:
+        axes = figure.add_subplot()
+        drawn = axes.boxplot(
+            list(values.values()),
+            orientation="horizontal",
+            tick_labels=[textwrap.fill(title, 24) for title in values],
+            widths=0.55,
+            showmeans=True,
+            medianprops={"color": BLUE},
+            meanprops={"marker": "D", "markersize": 3, "markerfacecolor": VERMILLION, "markeredgewidth": 0},
+            flierprops={"markersize": 2, "markeredgewidth": 0.4},
+        )
+        axes.invert_yaxis()
+        if logarithmic:
+            # Confident predictions have eigenvalues all the way down to 0.
+            axes.set_xscale("symlog", linthresh=0.1)
+            axes.set_xlim(left=0)
+            axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+            axes.xaxis.set_minor_formatter(NullFormatter())
+        figure.supxlabel(label, size=7)
+        figure.legend([drawn["medians"][0], drawn["means"][0]], ["median", "mean"], loc="outside upper right", ncols=2)

@@ -1,0 +1,148 @@
+"""How tight TRADES's bound is (Zhang et al., ICML 2019, Theorem 3.1), on MNIST's 1 against 3 with the hinge loss."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from bench.analysis.output import publish
+from bench.console import say
+from bench.data.dataset import Dataset, Images
+from bench.hardware import default_device
+from bench.leaderboard.table import Cell, Table
+from bench.plan.settings import Train
+from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing
+from bench.scoring.pgd import ascend
+from bench.scoring.target import Target
+from bench.training.batches import AugmentedBatches
+from bench.training.randomness import NoiseSource, seed_globals
+from bench.training.trainer import Trainer
+from methods import Method, Step
+from methods.core.objectives import PLAIN
+from methods.trades import START_STD
+
+EPS, STEPS, STEP = 0.1, 20, 0.1  # the step is in units of eps
+PUBLISHED_GAP = "0.0059 to 0.0068"
+
+
+def hinge(margin: Tensor) -> Tensor:
+    return (1 - margin).relu()
+
+
+class HingeTRADES(Method):
+    """For a network with one output, whose sign is the class. Without `scale`, the paper's lambda, it trains naturally."""
+
+    scale: float | None = None
+
+    def loss(self, step: Step) -> Tensor:
+        scale, signs = self.scale, (2 * step.labels - 1)[:, None]
+        if scale is None:
+            return hinge(signs * step.logits(step.images)).mean()
+        with torch.no_grad():
+            reference = step.logits(step.images, "eval")
+        images = step.images + step.noise.normal(START_STD)
+        for _ in range(STEPS):
+            gradient = step.input_gradient(images, "eval", lambda output: hinge(reference * output / scale).mean())
+            images = step.project(images + STEP * step.eps * gradient.sign())
+        clean = step.logits(step.images)
+        return hinge(signs * clean).mean() + hinge(clean * step.logits(images) / scale).mean()
+
+
+class TwoLogits(nn.Module):
+    """One output as two logits, so that PGD on cross-entropy pushes it towards the other sign."""
+
+    def __init__(self, network: nn.Module) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> Tensor:
+        output = self.network(images)
+        return torch.cat([torch.zeros_like(output), output], 1)
+
+
+@dataclass(frozen=True)
+class Risks:
+    """Means over the test images."""
+
+    natural_error: float
+    robust_error: float
+    hinge: float
+    regulariser: float
+    regulariser_label_attack: float  # with x' from an attack on the label, as in the authors' code
+
+
+def risks(network: nn.Module, images: Tensor, labels: Tensor, scale: float) -> Risks:
+    target = Target(TwoLogits(network), images)
+
+    def attacked(away_from: Tensor) -> Tensor:
+        return target(ascend(target, images, away_from, EPS, images, STEPS, STEP))[:, 1]
+
+    clean, signs = target(images)[:, 1], 2 * labels - 1
+    # The hinge falls as its argument grows, so the term is largest where f(x') is furthest from the sign of f(x).
+    against_label, against_itself = attacked(labels), attacked((clean > 0).long())
+    wrong = signs * clean <= 0
+    means = (
+        wrong,
+        wrong | (signs * against_label <= 0),
+        hinge(signs * clean),
+        hinge(clean * against_itself / scale),
+        hinge(clean * against_label / scale),
+    )
+    return Risks(*(float(values.double().mean()) for values in means))
+
+
+def tightness(mnist: Dataset, scales: Sequence[float], epochs: int, out: Path) -> None:
+    train, test = _ones_and_threes(mnist.train), _ones_and_threes(mnist.test).floats(default_device())
+    optimum = risks(_trained(train, None, epochs), *test, 1)
+    table = Table(
+        "Tightness of TRADES's bound",
+        ["lambda", "Left", "Right", "Right - left", "Right - left, label attack"],
+        [
+            f"MNIST 1 against 3, eps {EPS}, {epochs} epochs, {len(test[1]):,} test images, PGD{STEPS}.",
+            "Left is robust error minus the best natural error. Right is the excess hinge loss plus the regulariser.",
+            f"The optima come from a naturally trained network: error {optimum.natural_error:.4f}, "
+            f"hinge loss {optimum.hinge:.4f}.",
+            f"Published (Zhang et al., ICML 2019): right - left from {PUBLISHED_GAP}.",
+        ],
+    )
+    numbers = []
+    for scale in scales:
+        found = risks(_trained(train, scale, epochs), *test, scale)
+        left, excess = found.robust_error - optimum.natural_error, found.hinge - optimum.hinge
+        right, other = excess + found.regulariser, excess + found.regulariser_label_attack
+        numbers.append({"lambda": scale, "left": left, "right": right, "right_label_attack": other, **asdict(found)})
+        table.rows.append([Cell(f"{scale:g}"), *(Cell(f"{x:.4f}") for x in (left, right, right - left, other - left))])
+
+    with drawing(out / "tightness", COLUMN_INCHES, 2.2) as figure:
+        axes = figure.add_subplot(xlabel="lambda", ylabel="Excess risk", xticks=scales)
+        axes.plot(scales, [line["right"] for line in numbers], "s-", color=VERMILLION, ms=3, label="right: the bound")
+        axes.plot(scales, [line["left"] for line in numbers], "o-", color=BLUE, ms=3, label="left: robust error")
+        axes.axhline(0, color="black", linewidth=0.4)
+        figure.legend(loc="outside upper center", ncols=2)
+    publish(out / "tightness", table, numbers)
+
+
+def _ones_and_threes(images: Images) -> Images:
+    chosen = images[(images.labels == 1) | (images.labels == 3)]
+    return Images(chosen.pixels, (chosen.labels == 3).long())
+
+
+def _trained(images: Images, scale: float | None, epochs: int) -> nn.Module:
+    say("Training the natural network" if scale is None else f"Training with lambda = {scale:g}")
+    seed_globals(0)
+    network = nn.Sequential(
+        *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Conv2d(10, 20, 5), nn.Dropout2d(0.5), nn.MaxPool2d(2), nn.ReLU()),
+        *(nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Dropout(0.5), nn.Linear(50, 1)),
+    ).to(device := default_device())
+    recipe = Train(epochs=epochs, lr=0.01, weight_decay=0, milestones=(), crop_padding=0, flip=False)
+    batches, noise = AugmentedBatches(images, recipe, 0, device), NoiseSource.seeded(0, device)
+    trainer = Trainer(
+        network, HingeTRADES(scale=scale), batches, noise, objective=PLAIN, train=recipe, eps=EPS, classes=2
+    )
+    for _ in range(trainer.length):
+        trainer.advance()
+        trainer.drain()
+    return network

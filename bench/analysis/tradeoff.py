@@ -1,0 +1,73 @@
+"""TRADES over a range of beta, with robust error split into natural and boundary error (Zhang et al., ICML 2019)."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from matplotlib.ticker import NullLocator
+
+from bench.analysis.output import publish
+from bench.errors import BadInput
+from bench.leaderboard.board import Entry, Summary
+from bench.leaderboard.describe import heading
+from bench.leaderboard.publish import board_of
+from bench.leaderboard.table import Cell, Table
+from bench.plan.planner import Plan
+from bench.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
+from bench.scoring.names import DIAGNOSTICS, column_title, rough_cost
+from bench.store.records import Score
+
+ERRORS = {"natural": (BLUE, "o"), "boundary": (GREEN, "^"), "robust": (VERMILLION, "s")}
+
+
+@dataclass(frozen=True)
+class Setting:
+    beta: float
+    errors: dict[str, Summary]
+
+
+def error_split(score: Score) -> dict[str, float]:
+    """In percent. Boundary error is right when clean and wrong under attack, so an attack can only understate it."""
+    natural, robust = (100 * outcomes.count("0") / len(outcomes) for outcomes in (score.correct, score.robust))
+    return {"natural": natural, "boundary": robust - natural, "robust": robust}
+
+
+def tradeoff(plan: Plan, out: Path) -> None:
+    """Of a sweep that has been launched."""
+    board, rows = board_of(plan.table, plan.measurements[0]), {spec.row.name for spec in plan.specs}
+    attack = max((m.name for m in plan.measurements if m.name not in DIAGNOSTICS), key=rough_cost)
+    found = filter(None, (_setting(entry, attack) for entry in board.entries if entry.row.name in rows))
+    if not (settings := sorted(found, key=lambda setting: setting.beta)):
+        raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
+    caption = [
+        *heading(board)[:4],
+        f"Errors in percent, under {column_title(attack)} on {board.columns[attack].size:,} images.",
+    ]
+    table = Table("The trade-off in beta", ["beta", *(f"{name.title()} error" for name in ERRORS), "Seeds"], caption)
+    numbers = []
+    for setting in settings:
+        seeds = setting.errors["robust"].seeds
+        shown = [summary.shown(".2f") for summary in setting.errors.values()]
+        table.rows.append([Cell(text) for text in (f"{setting.beta:g}", *shown, str(seeds))])
+        errors = {f"{name}_error": round(summary.mean, 4) for name, summary in setting.errors.items()}
+        numbers.append({"beta": setting.beta, **errors, "seeds": seeds})
+
+    with drawing(out / "tradeoff", COLUMN_INCHES, 2.4) as figure:
+        betas = [setting.beta for setting in settings]
+        axes = figure.add_subplot(xlabel="beta", ylabel=f"Error (%) under {column_title(attack)}")
+        axes.set_xscale("log" if betas[0] > 0 else "linear")
+        axes.xaxis.set_minor_locator(NullLocator())
+        axes.set_xticks(betas, [f"{beta:g}" for beta in betas])
+        for name, (colour, marker) in ERRORS.items():
+            means, spreads = zip(*((s.errors[name].mean, s.errors[name].sd or 0) for s in settings), strict=True)
+            axes.errorbar(
+                betas, means, spreads if any(spreads) else None, color=colour, marker=marker, ms=3, label=name
+            )
+        axes.set_ylim(bottom=0)
+        figure.legend(loc="outside upper center", ncols=3)
+    publish(out / "tradeoff", table, numbers)
+
+
+def _setting(entry: Entry, attack: str) -> Setting | None:
+    splits = [error_split(result.scores[attack]) for result in entry.results if attack in result.scores]
+    errors = {name: summary for name in ERRORS if (summary := Summary.of(split[name] for split in splits))}
+    return Setting(entry.row.settings["beta"], errors) if errors else None

@@ -1,0 +1,64 @@
+"""Black-box transfer, as in the TRADES paper: images are made on a source model and shown to a target."""
+
+import textwrap
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from bench.analysis.output import distinct_titles, losses, publish, target_of
+from bench.data.dataset import Images
+from bench.evaluation.subject import Subject
+from bench.hardware import default_device
+from bench.leaderboard.table import Cell, Table
+from bench.notation import show_eps
+from bench.plan.settings import Eval
+from bench.plotting import COLUMN_INCHES, drawing
+from bench.scoring.names import USUAL_PGD_STEP
+from bench.scoring.pgd import ascend, random_starts
+from bench.scoring.target import Target
+
+
+def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
+    """Accuracy in percent and mean cross-entropy, indexed [source, target]. As in scoring, a clean error counts."""
+    accuracy, loss, shard = np.zeros((len(targets),) * 2), np.zeros((len(targets),) * 2), Eval().shard
+    for seed, first in enumerate(range(0, len(images), shard)):
+        clean, labels = images[first : first + shard].floats(default_device())
+        start = next(random_starts(clean, eps, seed))
+        correct = [target.judge(clean) == labels for target in targets]
+        for row, source in enumerate(targets):
+            found = ascend(source, clean, labels, eps, start, steps, USUAL_PGD_STEP)
+            for column, target in enumerate(targets):
+                accuracy[row, column] += int((correct[column] & (target.judge(found) == labels)).sum())
+                loss[row, column] += float(losses(target, found, labels).sum())
+    return 100 * accuracy / len(images), loss / len(images)
+
+
+def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> None:
+    images, eps, titles = subjects[0].dataset.test[:size], subjects[0].eps, distinct_titles(subjects)
+    accuracy, loss = transfer_matrix([target_of(subject) for subject in subjects], images, eps, steps)
+    caption = (
+        f"The target's accuracy in percent (and its mean cross-entropy) on PGD{steps} images made on the source, at "
+        f"eps {show_eps(eps)}, for the first {len(images):,} test images. The diagonal is the white-box attack."
+    )
+    table = Table("Black-box transfer", ["Source \\ target", *titles], [caption])
+    for title, percents, means in zip(titles, accuracy, loss, strict=True):
+        table.rows.append([Cell(title), *(Cell(f"{a:.2f} ({b:.3f})") for a, b in zip(percents, means, strict=True))])
+    numbers = [
+        {"source": titles[i], "target": titles[j], "accuracy": round(accuracy[i, j], 4), "loss": round(loss[i, j], 5)}
+        for i, j in np.ndindex(accuracy.shape)
+    ]
+    _draw(titles, accuracy, loss, out / "transfer")
+    publish(out / "transfer", table, numbers)
+
+
+def _draw(titles: list[str], accuracy: np.ndarray, loss: np.ndarray, stem: Path) -> None:
+    side, names = max(COLUMN_INCHES, 1.6 + 0.4 * len(titles)), [textwrap.fill(title, 16) for title in titles]
+    with drawing(stem, side, side - 0.3) as figure:
+        axes = figure.add_subplot(xlabel="Target", ylabel="Source", title="Accuracy (%) and mean loss")
+        axes.imshow(accuracy, cmap="cividis", vmin=0, vmax=100, aspect="auto")
+        axes.set_xticks(range(len(names)), names, rotation=45, ha="right", rotation_mode="anchor")
+        axes.set_yticks(range(len(names)), names)
+        for i, j in np.ndindex(accuracy.shape):
+            colour = "black" if accuracy[i, j] > 50 else "white"
+            axes.text(j, i, f"{accuracy[i, j]:.1f}\n({loss[i, j]:.2f})", ha="center", va="center", color=colour, size=6)

@@ -1,0 +1,103 @@
+"""The analyses of the QUB and TRADES papers. Each writes its numbers and its figure."""
+
+import argparse
+import math
+from functools import partial
+from pathlib import Path
+
+from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.errors import BadInput
+from bench.evaluation.arguments import MODEL_HELP, add_subject_flags
+
+ANALYSES = {
+    "landscape": "the loss around one test image, for models side by side",
+    "eigenvalue": "the dominant eigenvalue of the input Hessian",
+    "sparsity": "adversarial sparsity",
+    "transfer": "the black-box matrix of source against target",
+    "tradeoff": "TRADES over a range of beta: natural and boundary error",
+    "tightness": "TRADES's bound on MNIST 1 against 3",
+}
+
+
+def positive_numbers(text: str) -> list[float]:
+    numbers = sorted({float(item) for item in text.split(",")})
+    if not all(0 < number < math.inf for number in numbers):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive numbers")
+    return numbers
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = command_parser("analyze", __doc__)
+    choices = parser.add_subparsers(dest="analysis", required=True)
+    sub = {name: choices.add_parser(name, help=about, description=about) for name, about in ANALYSES.items()}
+    for name in ("landscape", "eigenvalue", "sparsity", "transfer"):
+        sub[name].add_argument("subjects", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
+        add_subject_flags(sub[name])
+    sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
+    for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
+        sub[name].add_argument("--size", type=positive_int, default=size, metavar="N", help=f"images; default: {size}")
+    sub["transfer"].add_argument("--steps", type=positive_int, default=20, metavar="K", help="of PGD; default: 20")
+
+    tradeoff = sub["tradeoff"]
+    tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
+    tradeoff.add_argument("--attack", default="pgd20", help="default: pgd20")
+    add_protocol(tradeoff, "default: digits")
+    tradeoff.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
+    add_data(tradeoff)
+    tradeoff.add_argument("--results", type=user_path, default="results", metavar="DIR", help="for the sweep's runs")
+    tradeoff.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
+    tradeoff.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
+
+    tightness = sub["tightness"]
+    tightness.add_argument("--lambdas", type=positive_numbers, default="2,3,4,5", help="default: %(default)s")
+    tightness.add_argument("--epochs", type=positive_int, default=30, metavar="N", help="default: 30")
+    add_data(tightness)
+    for each in sub.values():
+        each.add_argument("--out", type=user_path, metavar="DIR", help="default: results/analysis")
+    return parser
+
+
+def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
+    """An ordinary sweep, waited for."""
+    from bench.analysis.tradeoff import tradeoff
+    from bench.launch.grid import Options, choose_launcher, launch
+    from bench.plan.planner import make_plan, with_data
+
+    launcher, profile = choose_launcher(args.launcher, args.cluster, None)
+    assignments = [*args.set, f"eval.attacks={args.attack}", *([f"seeds={args.seeds}"] if args.seeds else [])]
+    where = {"plugins": args.plugin, "data": args.data, "results": args.results}
+    sweeps = [f"methods.trades.beta={args.betas}"]
+    plan = with_data(
+        partial(make_plan, args.protocol or "digits", "trades", assignments=assignments, sweeps=sweeps, **where)
+    )
+    failures = launch(plan, Options(launcher, profile, wait=True, show=False))
+    tradeoff(plan, out)
+    return int(failures > 0)
+
+
+def main() -> int:
+    args = parser().parse_args()
+    out = args.out or getattr(args, "results", user_path("results")) / "analysis"
+    if any(path.is_file() for path in (out, *out.parents)):
+        raise BadInput(f"{out} is not a folder: choose another --out")
+    from bench.analysis import comparison, landscape, tightness, transfer
+    from bench.data.sources import Source
+    from bench.evaluation.subject import load_subjects
+
+    if args.analysis == "tradeoff":
+        return run_tradeoff(args, out)
+    if args.analysis == "tightness":
+        source = Source.find("mnist", args.data)
+        source.fetch()
+        tightness.tightness(source.load(), args.lambdas, args.epochs, out)
+    elif args.analysis == "landscape":
+        landscape.landscape(load_subjects(args.subjects, args), args.image, out)
+    elif args.analysis == "transfer":
+        transfer.transfer(load_subjects(args.subjects, args), args.size, args.steps, out)
+    else:
+        comparison.compare(args.analysis, load_subjects(args.subjects, args), args.size, out)
+    return 0
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,1 @@
+"""Timing the harness against the usual ways to train and score."""

@@ -1,0 +1,122 @@
+"""Baseline (a): training loops as papers publish them. fp32, eager, a DataLoader, and `backward()` in the attack.
+
+Each makes the same network calls as its row of Table 1, so that only the engineering differs.
+"""
+
+from collections.abc import Callable, Iterator
+from itertools import chain, repeat
+
+import torch
+from PIL import Image
+from torch import Tensor, nn
+from torch.nn.functional import cosine_similarity, cross_entropy, kl_div
+from torch.utils.data import DataLoader, Dataset
+from torchvision import transforms
+
+from bench.data.dataset import Images
+from bench.plan.settings import Train
+
+Loss = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+
+
+def _ascent(loss: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
+    images = images.detach().requires_grad_()
+    loss(images).backward()
+    assert images.grad is not None
+    return images.grad.sign()
+
+
+def _noise(images: Tensor, radius: float) -> Tensor:
+    return torch.empty_like(images).uniform_(-radius, radius)
+
+
+def _projected(images: Tensor, clean: Tensor, eps: float) -> Tensor:
+    return (clean + (images - clean).clamp(-eps, eps)).clamp(0, 1)
+
+
+def n_fgsm(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    start = (x + _noise(x, 2 * eps)).clamp(0, 1)
+    return cross_entropy(model((start + eps * _ascent(lambda v: cross_entropy(model(v), y), start)).clamp(0, 1)), y)
+
+
+def pgd_at(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    adversarial = x + _noise(x, eps)
+    for _ in range(10):
+        adversarial = _projected(
+            adversarial + eps / 4 * _ascent(lambda v: cross_entropy(model(v), y), adversarial), x, eps
+        )
+    with torch.no_grad():
+        model(adversarial)
+    return cross_entropy(model(adversarial), y)
+
+
+def trades(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    def divergence(images: Tensor) -> Tensor:
+        adversarial = model(images).log_softmax(1)
+        with torch.set_grad_enabled(model.training):
+            clean = model(x).softmax(1)
+        return kl_div(adversarial, clean, reduction="batchmean")
+
+    natural = cross_entropy(model(x), y)
+    model.eval()
+    adversarial = x + 0.001 * torch.randn_like(x)
+    for _ in range(10):
+        adversarial = _projected(adversarial + eps / 4 * _ascent(divergence, adversarial), x, eps)
+    model.train()
+    return natural + 6 * divergence(adversarial)
+
+
+def fgsm_ga(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+    def gradient(images: Tensor) -> Tensor:
+        images = images.detach().requires_grad_()
+        return torch.autograd.grad(cross_entropy(model(images), y), images, create_graph=True)[0].flatten(1)
+
+    model.eval()
+    adversarial = _projected(x + eps * _ascent(lambda v: cross_entropy(model(v), y), x), x, eps)
+    model.train()
+    loss = cross_entropy(model(adversarial), y)
+    return loss + 0.2 * (1 - cosine_similarity(gradient(x), gradient((x + _noise(x, eps)).clamp(0, 1))).mean())
+
+
+LOSSES: dict[str, Loss] = {"n-fgsm": n_fgsm, "pgd-at": pgd_at, "trades": trades, "fgsm-ga": fgsm_ga}
+
+
+class _Pictures(Dataset[tuple[Tensor, int]]):
+    """What torchvision's CIFAR10 does with an image."""
+
+    def __init__(self, images: Images, train: Train) -> None:
+        self.pixels, self.labels = images.pixels.permute(0, 2, 3, 1).squeeze(3).numpy(), images.labels.tolist()
+        crop = [transforms.RandomCrop(images.pixels.shape[2:], train.crop_padding)] * bool(train.crop_padding)
+        self.transform = transforms.Compose(
+            [*crop, *[transforms.RandomHorizontalFlip()] * train.flip, transforms.ToTensor()]
+        )
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
+
+
+def plain_step(
+    loss: Loss, model: nn.Module, images: Images, train: Train, eps: float, device: torch.device
+) -> Callable[[], None]:
+    on_gpu = device.type == "cuda"
+    loader = DataLoader(
+        _Pictures(images, train), train.batch_size, shuffle=True, num_workers=2 * on_gpu, pin_memory=on_gpu,
+        persistent_workers=on_gpu,
+    )  # fmt: skip
+    batches: Iterator[tuple[Tensor, Tensor]] = chain.from_iterable(repeat(loader))
+    optimizer = torch.optim.SGD(
+        model.to(device).parameters(), train.lr, train.momentum, weight_decay=train.weight_decay
+    )
+
+    def step() -> None:
+        x, y = next(batches)
+        value = loss(model.train(), x.to(device), y.to(device), eps)
+        optimizer.zero_grad()
+        value.backward()
+        optimizer.step()
+        value.item()  # such loops log the loss of every step
+
+    return step

@@ -1,0 +1,105 @@
+"""The rivals at training, and the fair Time column of a grid. Ours are built as `bench.run` builds them."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from bench.benchmark.contest import Rival, hold_contest
+from bench.benchmark.plain_loops import LOSSES, plain_step
+from bench.benchmark.toolbox import TRAINERS, toolbox_steps
+from bench.data.dataset import Dataset, Images, training_size
+from bench.hardware import Precision, device_name, resolve_precision
+from bench.models.execution import forward_flops, tf32
+from bench.models.zoo import build_model
+from bench.plan.planner import Plan
+from bench.plan.rows import build_method
+from bench.plan.settings import Select
+from bench.store.records import Spec, Timing
+from bench.training.assembly import build_trainer
+from methods.core.objectives import PLAIN
+from methods.core.registry import REGISTRY
+
+GRID = "n-fgsm,n-fgsm+qub-static,pgd-at,pgd-at+qub-static,trades,fgsm-ga"
+# Whole batches only, and few enough that 31 rows' state fits in memory together.
+BATCHES = 16
+ROWS_AT_ONCE = 16
+
+
+def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Rival]:
+    train, eps = plan.protocol.settings.train, plan.protocol.settings.threat.eps
+    images, precision = _some_batches(dataset, train.batch_size), resolve_precision(train.precision, device)
+    rivals = []
+    for spec in plan.specs:
+        work, method = spec.row.title, spec.row.method
+        if spec.row.objective == PLAIN:
+            rivals.append(
+                Rival(work, "plain loop", plain_step(LOSSES[method], _model(plan), images, train, eps, device))
+            )
+            if method in TRAINERS:
+                steps = BATCHES if device.type == "cuda" else 1
+                some = images[: steps * train.batch_size]
+                fit = toolbox_steps(method, _model(plan), some, train, eps, dataset.classes, device)
+                rivals.append(Rival(work, TRAINERS[method], fit, steps))
+        if spec.row.name == "n-fgsm" and precision != "fp32":
+            rivals.append(_ours(plan, spec, dataset, device, "fp32"))
+        rivals.append(_ours(plan, spec, dataset, device, precision))
+        if compiled:
+            compiling = spec.model_copy(update={"shared": spec.shared.with_train({"compile": True})})
+            rivals.append(_ours(plan, compiling, dataset, device, precision))
+    return rivals
+
+
+def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Rival]]:
+    specs, seconds, timed = list({spec.row.name: spec for spec in plan.specs}.values()), {}, []
+    torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
+    for first in range(0, len(specs), ROWS_AT_ONCE):
+        some: Sequence[Spec] = specs[first : first + ROWS_AT_ONCE]
+        rivals = [_ours(plan, s, dataset, device, resolve_precision(s.recipe.train.precision, device), 2) for s in some]
+        hold_contest(rivals, rounds, device)
+        for spec, rival in zip(some, rivals, strict=True):
+            train, replays = (
+                spec.recipe.train,
+                build_method(REGISTRY[spec.row.method].method, spec.row.settings).replays,
+            )
+            batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
+            seconds[spec.row.name] = rival.median * batches * max(1, train.epochs // replays)
+            timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
+    precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
+    threads = torch.get_num_threads() if device.type == "cpu" else None
+    return Timing(device=device_name(device), precision=precisions, threads=threads, train_seconds=seconds), timed
+
+
+def _model(plan: Plan) -> nn.Module:
+    facts = plan.specs[0].data
+    return build_model(plan.protocol.settings.model, facts.shape, facts.classes)
+
+
+def _some_batches(dataset: Dataset, batch_size: int) -> Images:
+    return dataset.train[torch.arange(BATCHES * batch_size) % len(dataset.train)]
+
+
+def _ours(
+    plan: Plan, spec: Spec, dataset: Dataset, device: torch.device, precision: Precision, steps: int = 1
+) -> Rival:
+    """Two steps a turn cover methods whose odd and even batches differ."""
+    train = spec.recipe.train
+    whole = {"data": spec.shared.data.model_copy(update={"train_size": None}), "select": Select()}
+    spec = spec.model_copy(update={"shared": spec.shared.model_copy(update=whole)})
+    dataset = replace(dataset, train=_some_batches(dataset, train.batch_size))
+    trainer = build_trainer(spec, partial(_model, plan), dataset, device, precision)
+    flops, taken = forward_flops(_model(plan), spec.data.shape), 0
+
+    def turn() -> None:
+        nonlocal taken
+        with tf32(False):
+            for _ in range(steps):
+                trainer.position %= trainer.length
+                trainer.advance()
+        taken += steps
+
+    name = f"fatbench {precision}" + ", compiled" * train.compile
+    return Rival(spec.row.title, name, turn, steps, precision, lambda: flops * trainer.learner.passes / taken)

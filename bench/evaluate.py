@@ -1,0 +1,74 @@
+"""Score a run, a foreign checkpoint or a RobustBench model."""
+
+import argparse
+import json
+
+from bench.console import command_parser, exit_with, positive_int, say, user_path
+from bench.errors import BadInput
+from bench.evaluation.arguments import MODEL_HELP, add_subject_flags
+
+SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
+
+
+def parser() -> argparse.ArgumentParser:
+    parser = command_parser("evaluate", __doc__)
+    parser.add_argument("subject", metavar="CHECKPOINT", help=MODEL_HELP)
+    add_subject_flags(parser)
+    parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
+    parser.add_argument("--size", type=positive_int, metavar="N", help="the first N test images; default: all")
+    parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: eps/4")
+    parser.add_argument("--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: fp32")
+    parser.add_argument("--shard", type=positive_int, metavar="N", help="images attacked together; default: 500")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--add-to", type=user_path, metavar="DIR", help="become a row of this protocol's leaderboard")
+    parser.add_argument("--title", help="of that row; default: the file's name")
+    parser.add_argument("--export", type=user_path, metavar="DIR", help="write a run's model and RobustBench entry")
+    return parser
+
+
+def main() -> int:
+    args = parser().parse_args()
+    given = {key: value for key in SCORING_FLAGS if (value := getattr(args, key)) is not None}
+    if args.add_to and (fixed := given.keys() - {"attacks"}):
+        raise BadInput(f"--add-to scores as the leaderboard does: leave out --{min(fixed).replace('_', '-')}")
+
+    from bench.evaluation import export, external, scores
+    from bench.evaluation.subject import load_subject
+    from bench.leaderboard.formats import show
+    from bench.plan.measurements import plan_measurements
+    from bench.plan.settings import Eval
+    from bench.validation import validate
+
+    settings, board = validate(Eval, given, "--"), external.open_board(args.add_to) if args.add_to else None
+    if board:
+        args.dataset, args.eps = args.dataset or board.spec.shared.data.name, args.eps or board.spec.shared.threat.eps
+    subject = load_subject(args.subject, args)
+    if (args.model or args.mean or args.std) and (subject.run or subject.architecture == "RobustBench"):
+        raise BadInput(f"{subject.title} comes with its model: leave out --model, --mean and --std")
+    if subject.run and not args.shard and (requested := subject.run.requested()):
+        settings = settings.model_copy(update={"shard": requested[0].shard})  # so that it matches its leaderboard
+    if board and not args.attacks:
+        settings = settings.model_copy(update={"attacks": ()})
+    images, classes = subject.dataset.test, subject.dataset.classes
+    measurements, files = plan_measurements(settings, subject.eps, len(images), classes)
+    if board:
+        measurements = external.board_measurements(board, subject, measurements if args.attacks else None)
+    if args.export:
+        export.check_export(subject, args.export)
+
+    found = scores.score_model(subject.model, images, measurements, files, classes)
+    if args.json:
+        print(json.dumps(scores.as_json(found)))
+    else:
+        show(scores.as_table(args.title or subject.title, found))
+    if board:
+        external.add_row(args.add_to, board, subject, args.title or subject.title, found)
+        say(f"Added to {args.add_to / 'leaderboard.md'}")
+    if args.export:
+        export.export(subject, found, args.export)
+        say(f"Exported to {args.export}")
+    return 0
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,1 @@
+"""Scoring one model outside a grid: a run, a foreign checkpoint or a RobustBench model."""

@@ -1,0 +1,77 @@
+"""Scoring a model in this process, and presenting the result."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torch import nn
+
+from bench.console import say
+from bench.data.dataset import Images
+from bench.hardware import default_device
+from bench.leaderboard.table import Cell, Table
+from bench.notation import show_duration, show_eps
+from bench.scoring.alarms import alarms, worst_case
+from bench.scoring.measure import joined, measure_shard
+from bench.scoring.names import CLEAN, DIAGNOSTICS, column_key, column_title
+from bench.scoring.target import Target
+from bench.store.records import Measurement, Score
+
+# Clean accuracy below this many times chance suggests that the images are not what the model expects.
+NEAR_CHANCE = 2.5
+SLOW_SECONDS = 5
+NORMALISATION_HINT = (
+    "hint: clean accuracy is near chance. If the model was trained on standardised images, give its --mean and "
+    "--std; if it standardises them itself, leave those out. Also check --dataset."
+)
+
+
+def score_model(
+    model: nn.Module, images: Images, measurements: Sequence[Measurement], attack_files: Mapping[str, str], classes: int
+) -> dict[str, Score]:
+    device, scores = default_device(), {}
+    example, _ = images[:2].floats(device)
+    targets = {search: Target(model, example, search) for search in {m.search for m in measurements}}
+    for measurement in measurements:
+        shards, total = [], len(measurement.shards)
+        for index in range(total):
+            shards.append(measure_shard(targets[measurement.search], images, measurement, index, device, attack_files))
+            if (seconds := shards[-1].seconds) > SLOW_SECONDS and index + 1 < total:
+                left = show_duration(seconds * (total - index - 1))
+                say(f"{column_title(measurement.name)}: shard {index + 1}/{total}, about {left} left")
+        score = scores[measurement.name] = joined(measurement, shards)
+        say(f"{column_title(measurement.name)}: {_shown(score)}")
+        if measurement.name == CLEAN and score.accuracy < min(60, 100 * NEAR_CHANCE / classes):
+            say(NORMALISATION_HINT)
+    return scores
+
+
+def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
+    survived = worst_case(scores.values())
+    return {column_key(name): _value(score) for name, score in scores.items()} | {
+        "worst": 100 * survived.count("1") / len(survived) if survived else None,
+        "eps": scores[CLEAN].measurement.eps,
+        "images": {column_key(name): score.measurement.size for name, score in scores.items()},
+        "search": max((score.measurement.search for score in scores.values()), key="fp32".__ne__),
+        "alarms": alarms(scores),
+    }
+
+
+def as_table(title: str, scores: Mapping[str, Score]) -> Table:
+    summary = as_json(scores)
+    search = "" if summary["search"] == "fp32" else f" Search: {summary['search']}, judged in fp32."
+    table = Table(title, ["Score", "Percent", "Images"], [f"L-infinity eps {show_eps(summary['eps'])}.{search}"])
+    for name, score in scores.items():
+        table.rows.append([Cell(column_title(name)), Cell(_shown(score)), Cell(f"{score.measurement.size:,}")])
+    if len(scores) > 2 and summary["worst"] is not None:
+        images = len(worst_case(scores.values()))
+        table.rows.append([Cell("Worst case"), Cell(f"{summary['worst']:.2f}"), Cell(f"{images:,}")])
+    table.note(f"Alarm: {alarm.rstrip('.')}." for alarm in summary["alarms"])
+    return table
+
+
+def _value(score: Score) -> float | None:
+    return score.mean_value if score.measurement.name in DIAGNOSTICS else score.accuracy
+
+
+def _shown(score: Score) -> str:
+    return "-" if (value := _value(score)) is None else f"{value:.2f}"

@@ -1,0 +1,35 @@
+"""One run of a grid, picked by the index of the array task that this process is, as slurm/table1.sbatch does."""
+
+import os
+from dataclasses import replace
+
+from bench.errors import BadInput
+from bench.launch.grid import Options
+from bench.launch.prepare import context_of, prepare
+from bench.notation import count
+from bench.plan.planner import Plan
+from bench.slurm import job, queue
+from bench.slurm.manifest import Manifest
+from bench.store.claims import Claim
+
+
+def run_array_task(plan: Plan, options: Options) -> int:
+    """Returns the exit status."""
+    index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if not index.isdecimal() or int(index) >= len(plan.specs):
+        runs = len(plan.specs)
+        raise BadInput(f"this grid has {count(runs, 'run')}: use --array-task in a job with --array=0-{runs - 1}")
+    if not plan.source.is_present:
+        raise BadInput(f"{plan.source.name} is not at {plan.source.path}: on the login node, launch once with --fetch")
+    own = replace(plan, specs=[plan.specs[int(index)]])
+    with Claim.wait_for(plan.table / "claims", "launch"):
+        # Every run is laid out, so that the table lists those that are yet to start.
+        new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
+        prepare(replace(plan, specs=new), redo=False)
+        tasks = prepare(own, redo=options.redo and not queue.own_restarts())
+    if not tasks:
+        return 0
+    group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
+    context = context_of(plan, options.save_every)
+    device, figures = options.profile.device, options.figures
+    return job.work(Manifest(table=plan.table, context=context, device=device, figures=figures, groups=[group]), 0)

@@ -1,0 +1,66 @@
+"""Packing missing work into array jobs that fit a site's limits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from bench.errors import BadInput
+from bench.launch.tasks import Task
+from bench.slurm.manifest import dealt
+from bench.store.claims import held_claims
+from bench.store.records import Stage
+from bench.store.state import jobs_of, live_jobs
+
+
+@dataclass(frozen=True)
+class Array:
+    stage: Stage
+    groups: list[list[Task]]  # a task's runs, by array index
+    # Its tasks wait for those with their own index in the training array, or all wait for jobs already queued.
+    after: Literal["training"] | list[str] = field(default_factory=list)
+
+
+def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> list[Array]:
+    """The training array comes first. `room` is the number of tasks that may be queued."""
+    untrained, unscored, following = _sort_out(tasks)
+    for shares in dict.fromkeys((parts, 1)):
+        for runs in range(1, len(tasks) + 1):
+            sizes = [math.ceil(len(kind) / runs) for kind in (untrained, unscored, following)]
+            if sizes[0] + shares * sum(sizes) > max(room, 0) or max(sizes[:2]) > max_size:
+                continue
+            pairs = dealt(untrained, sizes[0])
+            arrays = [Array("train", _for_stage(pairs, "train"))]
+            for part in range(shares):
+                arrays.append(Array("score", _for_stage(pairs, "score", part, shares), "training"))
+                arrays.append(Array("score", _for_stage(dealt(unscored, sizes[1]), "score", part, shares)))
+                for group in dealt(following, sizes[2]):
+                    awaited = list(dict.fromkeys(job for task in group for job in _queued(task)))
+                    arrays.append(Array("score", _for_stage([group], "score", part, shares), awaited))
+            return [array for array in arrays if array.groups]
+    raise BadInput("your other jobs leave no room under the profile's max_queued: wait for them, or raise it")
+
+
+def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]]:
+    """Runs to train and score, to score now, and to score after jobs that are queued. The rest are in good hands."""
+    untrained, unscored, following = [], [], []
+    for task in tasks:
+        submitted = jobs_of(task.folder)
+        training, scoring = live_jobs(submitted.train), live_jobs(submitted.score)
+        if not (training or scoring) and held_claims(task.folder.claims):
+            continue
+        if "train" in task.stages and not training:
+            untrained.append(task)
+        elif not (scoring and set(task.measurements) <= set(submitted.measurements)):
+            (following if "train" in task.stages or scoring else unscored).append(task)
+    return untrained, unscored, following
+
+
+def _queued(task: Task) -> list[str]:
+    submitted = jobs_of(task.folder)
+    return list(live_jobs(submitted.train | submitted.score))
+
+
+def _for_stage(groups: list[list[Task]], stage: Stage, part: int = 0, parts: int = 1) -> list[list[Task]]:
+    changes = {"stages": [stage], "part": part, "parts": parts}
+    return [[task.model_copy(update=changes) for task in group] for group in groups]

@@ -1,0 +1,155 @@
+"""What runs inside a SLURM job: its tasks, and its answer to a time limit, a preemption or a cancellation.
+
+As a script, it runs the group of a manifest that has this array task's index.
+"""
+
+import os
+import signal
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.launch.tasks import Task
+from bench.slurm import queue
+from bench.slurm.manifest import Manifest
+from bench.store.claims import last_heartbeat
+from bench.store.files import write_text
+from bench.store.records import Submitted
+from bench.store.state import next_stage, record_lost_jobs
+
+# One slice without progress may be an early preemption. This many in a row are a time limit that is too short.
+MAX_BARREN_SLICES = 2
+INTERRUPTED = 99
+
+_received: set[int] = set()
+
+
+class _Busy(BaseException):
+    """A live worker elsewhere has the run, and waiting for it would waste this job's GPU."""
+
+
+def listen_for_signals() -> None:
+    """Before torch is imported, which takes seconds. The handlers only take note; work stops between steps."""
+    for number in (signal.SIGUSR2, signal.SIGTERM):
+        signal.signal(number, lambda received, _: _received.add(received))
+
+
+def run_group(manifest: str, index: int) -> None:
+    """What submitit calls. Results are in the run folders, so the exit status is all that is left to say."""
+    listen_for_signals()
+    if status := work(Manifest.model_validate_json(Path(manifest).read_bytes()), index):
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def write_tables(table: str, figures: bool) -> None:
+    from bench.leaderboard.publish import refresh
+
+    record_lost_jobs(Path(table))
+    refresh(Path(table), figures=figures)
+
+
+def work(manifest: Manifest, index: int) -> int:
+    """Returns the job's exit status."""
+    from bench.hardware import open_device, usable_cores
+    from bench.launch.job import perform
+    from bench.workplace import Stopped, Workplace
+
+    tasks = manifest.groups[index]
+    _announce(tasks)
+    try:
+        device = open_device(manifest.device)
+    except BadInput as error:
+        say(f"error: {error}")
+        for task in tasks:
+            task.folder.fail(next_stage(task.folder), str(error))
+        return 1
+    threads = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+    place = Workplace(device, threads, stop_requested=lambda: bool(_received))
+
+    failed = 0
+    for task in tasks:
+        run = task.folder
+        if (queue.own_restarts() and run.failure()) or not ("train" in task.stages or run.is_trained()):
+            failed += 1
+            continue
+        if not run.unscored(task.measurements):
+            continue
+        if "train" in task.stages and not queue.own_restarts():
+            run.failure_file.unlink(missing_ok=True)
+        before = _progress(task)
+        try:
+            failed += perform(task, manifest.context, place, _patience(task, place.check_stop)) is not None
+        except _Busy:
+            say(f"{run.spec.label} is left to the worker that has it")
+        except Stopped:
+            return _hand_back(task, _progress(task) != before, task is not tasks[-1])
+        if "score" in task.stages:
+            _refresh(manifest)
+    # A training task that fails takes its scoring task with it, which is right only if there is nothing to score.
+    return int(failed == len(tasks) if tasks[0].stages == ["train"] else failed > 0)
+
+
+def _announce(tasks: list[Task]) -> None:
+    """A job that the user submitted is known to `status` only from here on."""
+    job = queue.own_job()
+    for task in tasks:
+        submitted = task.folder.submitted()
+        if job and len(task.stages) > 1 and job not in submitted.train:
+            log = queue.log_of(job)
+            jobs = {job: os.path.relpath(log, task.folder.table) if log else ""}
+            announced = Submitted(train=jobs, score=jobs, measurements=task.measurements, emitted=submitted.emitted)
+            announced.write(task.folder.submitted_file)
+
+
+def _patience(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
+    """Wait for a claim to go stale, but not for a worker whose heart still beats."""
+    heartbeats = set()
+
+    def between_tries() -> None:
+        check_stop()
+        heartbeats.add(last_heartbeat(task.folder.claims))
+        # A single change may be the other worker letting go.
+        if len(heartbeats) > 2:
+            raise _Busy
+
+    return between_tries
+
+
+def _progress(task: Task) -> tuple[object, ...]:
+    run = task.folder
+    progress = run.progress()
+    trained = progress.fraction if progress and progress.stage == "train" else 0
+    return run.is_trained(), trained, len(run.score_files()), len(list(run.path.glob("shards/*/*.json")))
+
+
+def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
+    """After a save. SIGTERM means that SLURM has decided what happens next; a warning alone asks for a requeue."""
+    job, run = queue.own_job(), task.folder
+    if signal.SIGTERM in _received or job is None:
+        return INTERRUPTED
+    tally = run.claims / f"barren-{job}"
+    barren = 0 if progressed else 1 + (int(tally.read_text()) if tally.exists() else 0)
+    write_text(tally, str(barren))
+    if barren >= MAX_BARREN_SLICES:
+        run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the time, or lower eval.shard")
+        if not more_tasks:
+            return 1
+    say(f"{run.spec.label}: saved; requeueing job {job}")
+    if queue.ask("scontrol", "requeue", job) is None:
+        say("SLURM did not take the requeue. Unless it restarts this job by itself, the launch command resumes it.")
+    return INTERRUPTED
+
+
+def _refresh(manifest: Manifest) -> None:
+    from bench.leaderboard.publish import refresh
+
+    with suppress(BadInput, OSError):  # the job's other runs matter more
+        refresh(manifest.table, figures=manifest.figures)
+
+
+if __name__ == "__main__":
+    run_group(sys.argv[1], int(os.environ["SLURM_ARRAY_TASK_ID"]))

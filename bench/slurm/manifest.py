@@ -1,0 +1,75 @@
+"""What a job reads when it starts: its tasks, and a snapshot of the code as it was at submission."""
+
+import secrets
+import shlex
+import shutil
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+import bench
+import methods
+from bench.errors import BadInput
+from bench.launch.tasks import Context, Task
+from bench.slurm.profile import Profile
+from bench.store.files import write_text
+from bench.usercode import split_reference
+
+# -P keeps the working directory, which may be the checkout, from coming before the snapshot.
+PYTHON = f"{shlex.quote(sys.executable)} -P"
+
+
+class Manifest(BaseModel):
+    table: Path
+    context: Context
+    device: str
+    figures: bool
+    groups: list[list[Task]]  # by array index
+
+    def write(self, path: Path) -> Path:
+        write_text(path, self.model_dump_json())
+        return path
+
+
+def new_stamp() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
+
+
+def snapshot(folder: Path, context: Context) -> Context:
+    """Copy the code into `folder`. Returns the context with the copies of the user's files."""
+    packages = [Path(package.__path__[0]).resolve() for package in (bench, methods)]
+    for package in packages:
+        shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+
+    def copied(file: Path) -> Path:
+        place = folder / "user" / secrets.token_hex(4)
+        place.mkdir(parents=True)
+        return Path(shutil.copyfile(file, place / file.name))
+
+    plugins = [copied(file) for file in context.plugins if file.resolve().parent not in packages]
+    attacks = {name: split_reference(reference) for name, reference in context.attack_files.items()}
+    files = {name: f"{copied(file)}:{function}" for name, (file, function) in attacks.items()}
+    return context.model_copy(update={"plugins": plugins, "attack_files": files})
+
+
+def setup_lines(code: Path, profile: Profile) -> list[str]:
+    search_path = f"{shlex.quote(str(code))}:{shlex.quote(str(Path.cwd()))}"
+    return [*profile.setup, f'export PYTHONPATH={search_path}"${{PYTHONPATH:+:$PYTHONPATH}}"']
+
+
+def flags(options: Mapping[str, object]) -> list[str]:
+    return [f"--{key}" if value is True else f"--{key}={shlex.quote(str(value))}" for key, value in options.items()]
+
+
+def dealt(tasks: Sequence[Task], hands: int) -> list[list[Task]]:
+    """Like cards, since neighbouring rows take about as long."""
+    return [list(tasks[first::hands]) for first in range(min(hands, len(tasks)))]
+
+
+def check_log_folder(folder: Path) -> None:
+    path = str(folder.absolute())
+    if not path.isprintable() or set(path) & set("%\\:"):
+        raise BadInput(f"a job cannot work in {path}: choose a folder without %, \\ or : in its path")

@@ -1,0 +1,67 @@
+"""Plain sbatch, for people and sites that do not use submitit. Each array task trains and scores its runs."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.console import say
+from bench.launch.tasks import Context, Task
+from bench.notation import count
+from bench.slurm import queue
+from bench.slurm.cancel import job_name
+from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines, snapshot
+from bench.slurm.profile import Profile
+from bench.store.files import write_text
+from bench.store.records import Submitted
+from bench.store.state import has_live_job
+
+
+def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
+    size = len(_groups(tasks, profile))
+    options = {
+        "job-name": _name(table, stamp),
+        "array": f"0-{size - 1}" + (f"%{profile.parallelism}" if profile.parallelism else ""),
+        **profile.options(),
+        "signal": f"USR2@{profile.warning}",
+        "open-mode": "append",
+        "output": folder.absolute() / "logs" / "%A_%a.log",
+    }
+    return [f"#SBATCH {flag}" for flag in flags(options)]
+
+
+def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
+    """Each emission has its own manifest and code, so an array that is already queued is not disturbed."""
+    folder, stamp = folder.absolute(), new_stamp()
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    # Both stages, since the script may be run again at any point.
+    groups = _groups([task.model_copy(update={"stages": ["train", "score"]}) for task in tasks], profile)
+    code = folder / f"code-{stamp}"
+    manifest = Manifest(
+        table=table, context=snapshot(code, context), device=profile.device, figures=figures, groups=groups
+    ).write(folder / f"manifest-{stamp}.json")
+    lines = [
+        "#!/bin/bash",
+        f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
+        *directives(folder, table, tasks, profile, stamp),
+        "",
+        *setup_lines(code, profile),
+        "",
+        "# Through srun, since the warning before the time limit reaches job steps only.",
+        f"srun --unbuffered --cpus-per-task={profile.cpus_per_task} {PYTHON} -m bench.slurm.job \\",
+        f"    {shlex.quote(str(manifest))}",
+    ]
+    write_text(folder / "array.sbatch", "\n".join(lines) + "\n")
+    for index, group in enumerate(groups):
+        for task in group:
+            if not has_live_job(task.folder):
+                awaited = Submitted(measurements=task.measurements, emitted=(_name(table, stamp), index))
+                awaited.write(task.folder.submitted_file, durable=False)
+    say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
+
+
+def _groups(tasks: Sequence[Task], profile: Profile) -> list[list[Task]]:
+    return dealt(tasks, min(profile.max_queued, queue.max_array_size() or profile.max_queued))
+
+
+def _name(table: Path, stamp: str) -> str:
+    return f"{job_name(table, 'array')}-{stamp}"

@@ -1,0 +1,156 @@
+"""Submitting through submitit: a training array, scoring arrays, and a last job that writes the tables."""
+
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bench.console import say
+from bench.errors import BadInput
+from bench.launch.tasks import Context, Task
+from bench.notation import count
+from bench.slurm import job, queue
+from bench.slurm.arrays import Array, plan_arrays
+from bench.slurm.cancel import KINDS, cancel_kind, job_name
+from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines, snapshot
+from bench.slurm.profile import Profile
+from bench.store.records import Submitted
+from bench.store.state import jobs_of, live_jobs
+
+Options = dict[str, str | int | bool]
+
+# Sites set these for their users. As variables they would override the profile, so they only fill its gaps.
+SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
+
+
+def check_cluster() -> None:
+    if not queue.is_configured():
+        raise BadInput("SLURM is not set up on this machine: go to a login node, or use --launcher local")
+    if queue.jobs(fresh=True) is None:
+        raise BadInput("the SLURM controller does not answer: try again later, or use --launcher local")
+
+
+def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
+    """The sbatch options of each job, with names in place of ids."""
+    arrays, lines = _arrays(table, tasks, profile), []
+    for array in arrays:
+        options = _array_options(table, array, profile, "TRAINING")
+        lines.append(
+            f"{_described(array)}:\n  sbatch {' '.join(flags(options | _added_by_submitit(table, array, profile)))}"
+        )
+    options = _tables_options(table, profile, ["ALL"]) | _added_by_submitit(table, None, profile)
+    return "\n".join([*lines, f"1 task to write the tables:\n  sbatch {' '.join(flags(options))}"])
+
+
+def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
+    check_cluster()
+    arrays = _arrays(table, tasks, profile)
+    if not arrays and (queue.named(job_name(table, "tables")) or not _working_jobs(table)):
+        say("Nothing to submit: all that is missing is queued or running.")
+        return
+    cancel_kind(table, "tables")  # a new one takes its place, which also waits for the new jobs
+    folder = table / "slurm" / new_stamp()
+    context, training = snapshot(folder / "code", context), ""
+    for number, array in enumerate(arrays):
+        manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)
+        path = str(manifest.write(folder / f"manifest-{number}.json"))
+        calls = [(path, index) for index in range(len(array.groups))]
+        jobs = _sbatch(folder, profile, _array_options(table, array, profile, training), job.run_group, calls)
+        _record(array, jobs, folder.relative_to(table))
+        name = jobs[0].partition("_")[0]
+        training = name if array.stage == "train" else training
+        say(f"Queued job {name}: {_described(array)}.")
+    options = _tables_options(table, profile, _working_jobs(table))
+    (last,) = _sbatch(folder, profile, options, job.write_tables, [(str(table), figures)])
+    say(f"Queued job {last}: writes the tables in {table} when those have ended.")
+
+
+def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
+    others = len(queue.jobs() or {}) - len(queue.named(job_name(table, "tables")))
+    max_size = queue.max_array_size() or profile.max_queued
+    return plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
+
+
+def _working_jobs(table: Path) -> list[str]:
+    queue.forget()
+    jobs = [job for kind in KINDS if kind != "tables" for job in queue.named(job_name(table, kind))]
+    return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
+
+
+def _described(array: Array) -> str:
+    return f"{count(len(array.groups), 'task')} to {array.stage} {count(sum(map(len, array.groups)), 'run')}"
+
+
+def _array_options(table: Path, array: Array, profile: Profile, training: str) -> Options:
+    options = _base_options(table, array.stage, profile)
+    if array.after == "training":
+        # An array of one is submitted as a plain job, which has no index to match.
+        kind = "aftercorr" if len(array.groups) > 1 else "afterok"
+        return options | {"dependency": f"{kind}:{training}", "kill-on-invalid-dep": "yes"}
+    return options | _after_any(array.after)
+
+
+def _tables_options(table: Path, profile: Profile, jobs: Sequence[str]) -> Options:
+    return _base_options(table, "tables", profile) | _after_any(jobs)
+
+
+def _base_options(table: Path, kind: str, profile: Profile) -> Options:
+    site = {key: value for key in SITE_DEFAULTS if (value := os.environ.get(f"SBATCH_{key.upper()}"))}
+    return {"job-name": job_name(table, kind), **site, **profile.options(for_tables=kind == "tables")}
+
+
+def _after_any(jobs: Sequence[str]) -> Options:
+    return {"dependency": f"afterany:{':'.join(jobs)}"} if jobs else {}
+
+
+def _added_by_submitit(table: Path, array: Array | None, profile: Profile) -> Options:
+    size = len(array.groups) if array else 1
+    indices = {"array": f"0-{size - 1}%{min(size, profile.parallelism or size)}"} if size > 1 else {}
+    log = table / "slurm" / "STAMP" / f"{'%A_%a' if size > 1 else '%j'}_0_log.out"
+    return {**indices, "signal": f"USR2@{profile.warning}", "open-mode": "append", "output": str(log)}
+
+
+def _sbatch(
+    folder: Path, profile: Profile, options: Options, function: Callable[..., None], calls: Sequence[tuple[Any, ...]]
+) -> list[str]:
+    import submitit
+
+    executor = submitit.SlurmExecutor(folder, python=PYTHON)
+    # Given by name where submitit has a default of its own, which would otherwise stand beside ours.
+    named = {key.replace("-", "_"): options[key] for key in ("job-name", "time", "nodes")}
+    executor.update_parameters(
+        **named,
+        wckey=None,
+        additional_parameters={key: value for key, value in options.items() if key.replace("-", "_") not in named},
+        array_parallelism=profile.parallelism or len(calls),
+        signal_delay_s=profile.warning,
+        stderr_to_stdout=True,
+        setup=setup_lines(folder / "code", profile),
+        srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],  # some releases do not pass it on
+    )
+    configuration = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
+    try:
+        # Inside an allocation, its variables would leak into the new jobs.
+        with submitit.helpers.clean_env():
+            os.environ.update(configuration)
+            return [queued.job_id for queued in executor.map_array(function, *zip(*calls, strict=True))]
+    except submitit.core.utils.FailedJobError as error:
+        reason = " ".join(str(error).replace("sbatch: error: ", "").split())
+        raise BadInput(
+            f"sbatch refused a job: {reason}\nAny job listed above stays queued. Correct the cluster profile (lower "
+            "max_queued if a limit was reached), and the same command submits the rest."
+        ) from None
+
+
+def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
+    for queued, group in zip(jobs, array.groups, strict=True):
+        entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
+        for task in group:
+            submitted = Submitted(train=entry)
+            if array.stage == "score":
+                before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
+                # Only once all parts are queued are its measurements taken care of.
+                measurements = task.measurements if task.part == task.parts - 1 else []
+                earlier = before.score if task.part else live_jobs(before.score)
+                submitted = Submitted(train=before.train, score=earlier | entry, measurements=measurements)
+            submitted.write(task.folder.submitted_file, durable=False)

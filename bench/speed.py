@@ -1,0 +1,49 @@
+"""Time training and scoring against the usual ways to do them. With --grid, time every row on this one device."""
+
+import json
+from functools import partial
+
+from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+
+
+def main() -> int:
+    parser = command_parser("speed", __doc__)
+    add_protocol(parser, "default: cifar10")
+    add_data(parser)
+    parser.add_argument("--only", choices=["training", "scoring"])
+    parser.add_argument("--rounds", type=positive_int, default=3, metavar="N", help="default: 3")
+    parser.add_argument("--images", type=positive_int, metavar="N", help="to attack; default: 64, or 500 on a GPU")
+    parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+    parser.add_argument("--grid", help="time these rows, for the Fair time column of their leaderboard")
+    parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="as in bench.run")
+    parser.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
+    args = parser.parse_args()
+
+    from bench.benchmark import suite, training
+    from bench.leaderboard.formats import show
+    from bench.plan.planner import make_plan, with_data
+
+    plan_it = partial(
+        make_plan,
+        args.protocol or "cifar10",
+        args.grid or training.GRID,
+        assignments=[*args.set, "seeds=0"],
+        sweeps=args.sweep if args.grid else [],
+        plugins=args.plugin,
+        data=args.data,
+        results=args.results,
+    )
+    if args.grid:
+        report = suite.fair_times(with_data(plan_it), args.rounds)
+    else:
+        report = suite.compare(plan_it(), args.only, args.rounds, args.images, args.compile)
+    if args.json:
+        print(json.dumps(report))
+    else:
+        show(suite.as_table(report))
+    return 0
+
+
+if __name__ == "__main__":
+    exit_with(main)
