@@ -32,7 +32,7 @@ def hinge(margin: Tensor) -> Tensor:
 
 
 class HingeTRADES(Method):
-    """For a network with one output, whose sign is the class. Without `scale`, the paper's lambda, it trains naturally."""
+    """For one output, whose sign is the class. Without `scale`, the paper's lambda, it trains naturally."""
 
     scale: float | None = None
 

@@ -1,0 +1,86 @@
+import importlib
+import os
+import sys
+from pathlib import Path
+from typing import NamedTuple
+
+import pytest
+import torch
+from hypothesis import settings
+
+from bench.console import exit_with
+from bench.plan import plugins
+from bench.slurm import queue
+from methods.core.registry import REGISTRY
+from tests.support import finished, require, tiny_plan
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+
+
+class Outcome(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture(autouse=True)
+def isolated(request, monkeypatch, tmp_path):
+    """No test sees a real cluster, a GPU that it did not ask for, or another test's plug-ins."""
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-cluster"))
+    monkeypatch.chdir(tmp_path)
+    queue.forget()
+    if not request.node.get_closest_marker("cuda"):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    elif not torch.cuda.is_available():
+        pytest.skip("there is no CUDA GPU")
+    packaged = set(plugins.load_methods())
+    yield
+    forget_plugins(packaged)
+
+
+def forget_plugins(keep):
+    for name in REGISTRY.keys() - keep:
+        del REGISTRY[name]
+        plugins._code_hashes.pop(name, None)
+    for name in [name for name in sys.modules if name.startswith("fatbench_user_")]:
+        del sys.modules[name]
+
+
+@pytest.fixture
+def new_process():
+    """Call it to forget the plug-ins that are loaded, as a new process would."""
+    packaged = set(REGISTRY)
+    return lambda: forget_plugins(packaged)
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys):
+    """A command, run in this process."""
+
+    def call(name, *arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            exit_with(importlib.import_module(f"bench.{name}").main)
+        return Outcome(ended.value.code, *capsys.readouterr())
+
+    return call
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = os.environ.get("FATBENCH_TEST_DATA")
+    require(folder, "FATBENCH_TEST_DATA does not name a folder of real data (see docs/development.md)")
+    return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """Three rows that have learnt the digits, by name. Tests only read them."""
+    settings = "train.epochs=6", "data.train_size=none", "eval.size=100", "eval.attacks=pgd10,pgd20"
+    plan = tiny_plan(tmp_path_factory.mktemp("trained"), "no-at,n-fgsm,n-fgsm+qub-static", *settings)
+    return {run.spec.row.name: run for run in finished(plan)}

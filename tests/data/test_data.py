@@ -1,0 +1,194 @@
+import http.server
+import io
+import shutil
+import tarfile
+import threading
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torchvision import datasets
+
+from bench.data import dataset
+from bench.data.sources import Source
+from bench.errors import BadInput
+from bench.plan.planner import make_plan
+from tests.support import finished, tiny_plan
+
+PIXELS = np.random.default_rng(0).integers(256, size=(24, 8, 8, 3), dtype=np.uint8)
+LABELS = np.arange(24) % 4
+
+
+def load(name, root="."):
+    return Source.find(str(name), Path(root)).load()
+
+
+def npz(path, pixels=PIXELS, labels=LABELS, **others):
+    np.savez(path, **{"x_train": pixels, "y_train": labels, "x_test": pixels[:8], "y_test": labels[:8]} | others)
+    return path
+
+
+def folders(root, suffix="png"):
+    for split, count in (("train", 24), ("test", 8)):
+        for index in range(count):
+            file = root / split / f"class{LABELS[index]}" / f"{index}.{suffix}"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            Image.fromarray(PIXELS[index]).save(file, "png")
+    return root
+
+
+@pytest.mark.parametrize(
+    "form", [lambda x: x.transpose(0, 3, 1, 2), lambda x: x / 255, lambda x: x.astype("f4") / 255, np.int64]
+)
+def test_every_form_of_an_npz_is_the_same_data(tmp_path, form):
+    assert load(npz(tmp_path / "other.npz", form(PIXELS))).facts == load(npz(tmp_path / "plain.npz")).facts
+
+
+def test_images_keep_their_labels_and_grey_has_one_channel(tmp_path):
+    pairs = {(image.tobytes(), label) for image, label in zip(PIXELS, LABELS, strict=True)}
+    for source in (npz(tmp_path / "data.npz"), folders(tmp_path / "data")):
+        train = load(source).train
+        pixels = train.pixels.permute(0, 2, 3, 1).numpy()
+        assert {(image.tobytes(), int(label)) for image, label in zip(pixels, train.labels, strict=True)} == pairs
+    assert load(npz(tmp_path / "grey.npz", PIXELS[..., 0])).facts.shape == (1, 8, 8)
+
+
+@pytest.mark.parametrize(
+    ("arrays", "message"),
+    [
+        ({"pixels": (PIXELS / 255 - 0.5) / 0.25}, "already normalised"),
+        ({"pixels": PIXELS.astype(float)}, "floats in"),
+        ({"pixels": PIXELS * np.nan}, "floats in"),
+        ({"labels": LABELS + 1}, "from 0"),
+        ({"labels": LABELS - 1}, "out of range"),
+        ({"y_test": LABELS[:8] + 3}, "out of the range"),
+        ({"y_test": LABELS[:5]}, "one class number for each"),
+        ({"x_test": PIXELS[:8, :4]}, "one size"),
+        ({"pixels": PIXELS.reshape(24, -1)}, "NHWC"),
+    ],
+)
+def test_a_bad_npz_is_named_with_its_cause(tmp_path, arrays, message):
+    with pytest.raises(BadInput, match=f"bad.npz.*{message}"):
+        load(npz(tmp_path / "bad.npz", **arrays))
+
+
+def test_truncated_oversized_and_mixed_data(tmp_path, monkeypatch):
+    file, root = npz(tmp_path / "data.npz"), folders(tmp_path / "data")
+    with monkeypatch.context() as patch:
+        patch.setattr(dataset, "MAX_BYTES", 1000)
+        for source in (file, root):
+            with pytest.raises(BadInput, match="over the limit"):
+                load(source)
+    image = root / "train" / "class1" / "5.png"
+    for source, victim in ((file, file), (root, image)):
+        victim.write_bytes(victim.read_bytes()[:100])
+        with pytest.raises(BadInput, match=f"{victim.name} is truncated"):
+            load(source)
+    Image.new("RGB", (9, 8)).save(image)
+    with pytest.raises(BadInput, match=r"5\.png is 9x8"):
+        load(root)
+
+
+def test_stray_files_and_upper_case_change_nothing(tmp_path):
+    messy = folders(tmp_path / "messy", "PNG")
+    for stray in ("train/.DS_Store", "train/class0/Thumbs.db", "test/class1/._1.PNG", "train/.ipynb_checkpoints/a.png"):
+        (messy / stray).parent.mkdir(exist_ok=True)
+        (messy / stray).write_text("junk")
+    assert load(messy).facts == load(folders(tmp_path / "clean")).facts
+
+
+def test_images_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
+    root = folders(tmp_path / "data")
+    facts = load(root).facts
+    with monkeypatch.context() as patch:
+        patch.setattr(Image, "open", None)
+        assert load(root).facts == facts
+    Image.new("RGB", (8, 8)).save(root / "train" / "class1" / "5.png")
+    assert load(root).facts != facts
+
+
+def test_held_out_images_are_never_trained_on(tmp_path):
+    plan = make_plan("digits", "no-at")
+    digits, recipe = plan.source.load(), plan.specs[0].recipe
+    parts = digits.training_images(recipe), digits.split("val", recipe), digits.split("test", recipe)
+    assert [len(part) for part in parts] == [1287, 150, 360]
+    assert len({image.numpy().tobytes() for part in parts for image in part.pixels}) == 1797
+
+
+def test_aa_below_four_classes_is_refused_before_training(tmp_path):
+    file = npz(tmp_path / "three.npz", labels=LABELS % 3)
+    with pytest.raises(BadInput, match="at least 4 classes"):
+        make_plan("cifar10", "no-at", assignments=[f"data.name={file}"])
+
+
+@pytest.fixture
+def server(tmp_path, monkeypatch):
+    """A loopback server in place of CIFAR-10's home. It lists the requests that it gets."""
+    requests, served = [], tmp_path / "served"
+    served.mkdir()
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_request(self, *_):
+            requests.append(self.command)
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=served)) as running:
+        threading.Thread(target=running.serve_forever, daemon=True).start()
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(datasets.CIFAR10, "url", f"http://127.0.0.1:{running.server_port}/cifar.tar.gz")
+        monkeypatch.setattr(datasets.CIFAR10, "tgz_md5", None)
+        yield served, requests
+        running.shutdown()
+
+
+def test_offline_the_message_says_which_file_goes_where(cli, tmp_path, server):
+    status, _, err = cli("run", "--grid", "no-at", "--protocol", "cifar10")
+    assert status == 2
+    assert datasets.CIFAR10.url in err
+    assert str(tmp_path / "data" / "cifar-10-python.tar.gz") in err
+    assert not (tmp_path / "results").exists()
+
+
+def test_missing_data_is_downloaded_once(cli, server, real_data):
+    served, requests = server
+    with tarfile.open(served / "cifar.tar.gz", "w:gz", compresslevel=0) as archive:
+        archive.add(real_data / "cifar-10-batches-py", "cifar-10-batches-py")
+    for _ in range(2):
+        assert cli("run", "--grid", "no-at", "--protocol", "cifar10", "--fetch").status == 0
+    assert requests.count("GET") == 1
+
+    batch = Path("data/cifar-10-batches-py/data_batch_3")
+    batch.write_bytes(batch.read_bytes()[:1000])
+    assert "data_batch_3 is truncated" in cli("run", "--grid", "no-at", "--protocol", "cifar10").err
+
+
+@pytest.mark.parametrize(("name", "folder"), [("mnist", "MNIST"), ("tiny-imagenet", "tiny-imagenet-200")])
+def test_data_may_name_the_root_or_the_folder(real_data, name, folder):
+    assert Source.find(name, real_data) == Source.find(name, real_data / folder)
+    assert Source.find(name, real_data).is_present
+
+
+def test_both_layouts_of_tiny_imagenet_are_the_same_data(tmp_path, real_data):
+    root = shutil.copytree(real_data / "tiny-imagenet-200", tmp_path / "tiny-imagenet-200")
+    original = load("tiny-imagenet", tmp_path)
+    classes = sorted(folder.name for folder in (root / "train").iterdir())
+    known = {(image.numpy().tobytes(), int(y)) for image, y in zip(original.test.pixels, original.test.labels, strict=True)}
+    for line in (root / "val" / "val_annotations.txt").read_text().splitlines():
+        name, folder = line.split()[:2]
+        (root / "val" / folder).mkdir(exist_ok=True)
+        file = (root / "val" / "images" / name).rename(root / "val" / folder / name)
+        pixels = np.array(Image.open(io.BytesIO(file.read_bytes())).convert("RGB"))
+        assert (torch.from_numpy(pixels).permute(2, 0, 1).numpy().tobytes(), classes.index(folder)) in known
+    assert load("tiny-imagenet", tmp_path).facts == original.facts
+    assert (original.facts.shape, original.classes) == ((3, 64, 64), 200)
+
+
+@pytest.mark.parametrize(("protocol", "name"), [("cifar100", "cifar100-sample.npz"), ("tiny-imagenet", "tiny-imagenet")])
+def test_a_tiny_grid_on_real_samples(tmp_path, real_data, protocol, name):
+    settings = f"data.name={name}", "model.name=tiny-cnn", "seeds=0", "train.epochs=2"
+    for run in finished(tiny_plan(tmp_path, "fgsm-uap,n-fgsm+qub-static", *settings, protocol=protocol, data=real_data)):
+        first, last = run.training().history
+        assert last.loss < first.loss
+        assert run.spec.data.classes in (100, 200)

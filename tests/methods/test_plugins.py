@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+
+import methods
+from bench.errors import BadInput
+from bench.plan.grid import registered_rows
+from bench.plan.plugins import load_methods
+from bench.plan.settings import Train
+from bench.published import table1
+from bench.training.learner import NetworkLearner
+from bench.training.randomness import NoiseSource
+from methods import Noise, Step
+from tests.support import CPU, ROOT, environment, finished, tiny_plan, work_here, write
+
+ZEROGRAD = ROOT / "docs" / "examples" / "zerograd.py"
+HEAD = "import torch\nfrom methods import Method, register\n"
+MINIMAL = HEAD + "@register({name!r})\nclass Mine(Method):\n    def perturb(self, step): return step.images\n"
+
+
+def test_the_packaged_rows_are_table_1():
+    rows = registered_rows(load_methods())
+    assert list(rows)[:31] == list(table1())
+    assert all(rows[name].entry.method.steps == figures.get("steps", 0) for name, figures in table1().items())
+
+
+def test_methods_never_import_the_harness():
+    code = (
+        "import importlib, pkgutil, sys, methods\n"
+        "for m in pkgutil.walk_packages(methods.__path__, 'methods.'): importlib.import_module(m.name)\n"
+        "assert 'bench' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
+
+
+def test_zerograd_is_what_its_paper_says():
+    model, images, labels, eps = nn.Sequential(nn.Flatten(), nn.Linear(100, 5)), torch.rand(4, 1, 10, 10), torch.arange(4), 0.1
+    step = Step(
+        images=images, labels=labels, indices=labels, eps=eps, epoch=0, epochs=1, batch_index=0,
+        noise=Noise(NoiseSource.seeded(0, CPU), images.shape),
+        _learner=NetworkLearner(model, images, Train(), "fp32"), _smoothing=0, _qub_share=None,
+    )  # fmt: skip
+    found = load_methods([ZEROGRAD])["zerograd"].method().perturb(step)
+
+    start = (images + eps * (2 * NoiseSource.seeded(0, CPU).rand(images.shape) - 1)).clamp(0, 1).requires_grad_()
+    gradient = torch.autograd.grad(cross_entropy(model(start), labels), start)[0].flatten(1)
+    gradient.scatter_(1, gradient.abs().argsort(1)[:, :35], 0)
+    expected = (images + (start + 2 * eps * gradient.sign().view_as(images) - images).clamp(-eps, eps)).clamp(0, 1)
+    torch.testing.assert_close(found, expected)
+
+
+def test_a_plugin_gets_its_qub_rows_free(tmp_path):
+    runs = finished(tiny_plan(tmp_path, "zerograd*", plugins=[ZEROGRAD]))
+    assert [(run.spec.row.name, run.training().cost) for run in runs] == [
+        ("zerograd", 5),
+        ("zerograd+qub-static", 8),
+        ("zerograd+qub-decreasing", 8),
+    ]
+
+
+def test_a_file_dropped_in_methods_joins(tmp_path, monkeypatch):
+    write(tmp_path / "more" / "dropped.py", MINIMAL.format(name="dropped"))
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "more")])
+    assert "dropped+qub-static" in registered_rows(load_methods())
+
+
+def test_an_entry_point_joins(tmp_path, monkeypatch):
+    write(tmp_path / "theirs.py", MINIMAL.format(name="installed"))
+    write(tmp_path / "theirs-1.dist-info" / "METADATA", "Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
+    write(tmp_path / "theirs-1.dist-info" / "entry_points.txt", "[fatbench.methods]\ntheirs = theirs\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert "installed+qub-decreasing" in registered_rows(load_methods())
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        (MINIMAL.format(name="trades"), "'trades' is already taken"),
+        (MINIMAL.format(name="My Method"), "lower-case"),
+        ("import torch\nimport nothing_like_it\n", "at line 2: ModuleNotFoundError"),
+        ("def broken(:\n", "SyntaxError"),
+        ("import sys; sys.exit(3)", "SystemExit"),
+        (HEAD, "registers no method"),
+        (HEAD + "@register('idle')\nclass Idle(Method): pass\n", "must define perturb"),
+    ],
+)
+def test_a_bad_plugin_is_refused(tmp_path, source, message):
+    with pytest.raises(BadInput, match=message):
+        load_methods([write(tmp_path / "mine.py", source)])
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ("def loss(self, step): return step.cross_entropy(step.logits(step.images))", "would train without QUB"),
+        ("def update(self, step): pass", "must call step.descend"),
+        ("def perturb(self, step): self.seen = {1}; return step.images", "self.seen holds a set"),
+        ("def loss(self, step): return step.objective(step.logits(step.images, 'test'))", '"train" or "eval"'),
+    ],
+)
+def test_a_mistake_that_would_give_wrong_numbers_fails_the_run(tmp_path, body, cause):
+    plugin = write(tmp_path / "mine.py", f"{HEAD}@register('mine')\nclass Mine(Method):\n    {body}\n")
+    assert cause in work_here(tiny_plan(tmp_path, "mine+qub-static", plugins=[plugin]))[0]

@@ -1,0 +1,156 @@
+"""On a real SLURM."""
+
+import os
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.store.runs import find_runs
+from tests.slurm.cluster import private_cluster
+from tests.support import (
+    CRASHING_PLUGIN,
+    GATED_PLUGIN,
+    ROOT,
+    TINY_FLAGS,
+    command,
+    fingerprint,
+    finished,
+    read_csv,
+    tiny_plan,
+    wait_until,
+    write,
+)
+
+PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
+AWKWARD = "it's a \"$HOME\" `dir` é #1"
+
+
+@pytest.fixture
+def cluster():
+    """Without sacct."""
+    with private_cluster(accounting=False) as running:
+        yield running
+
+
+@pytest.fixture
+def accounted():
+    with private_cluster(accounting=True) as running:
+        yield running
+
+
+def flags(tmp_path, grid, profile=PROFILE):
+    return "--grid", grid, *TINY_FLAGS, "--cluster", write(tmp_path / "cluster.toml", profile)
+
+
+def assert_as_local(results, local_plan):
+    runs = {run.spec.id: run for run in find_runs(results)}
+    for expected in finished(local_plan):
+        assert fingerprint(runs[expected.spec.id]) == fingerprint(expected)
+
+
+def test_a_grid_submitted_twice_at_once_with_a_row_that_crashes(cluster, tmp_path):
+    plugin, results = write(tmp_path / AWKWARD / "crash.py", CRASHING_PLUGIN), tmp_path / AWKWARD / "results"
+    arguments = *flags(tmp_path, "crash,n-fgsm,fgsm-uap+qub-static"), "--plugin", plugin, "--results", results
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    launches = [cluster.popen(*command("run", *arguments)) for _ in range(2)]
+    said = [launch.communicate()[1] for launch in launches]
+    assert [launch.returncode for launch in launches] == [0, 0], said
+    assert sum("Nothing to submit" in text for text in said) == 1
+    assert len(cluster.jobs()) == 3 + 3 + 1
+    assert "3 queued" in cluster.bench("status", "--results", results).stdout
+
+    plugin.write_text("an edit while the jobs wait")
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+    cluster.wait_until_empty()
+    assert_as_local(results, tiny_plan(tmp_path / "local", "n-fgsm,fgsm-uap+qub-static"))
+    assert all(len(list(run.claims.glob("train.*"))) == 1 for run in find_runs(results))
+    (table,) = results.glob("*/leaderboard.csv")
+    assert [line["status"] for line in read_csv(table)] == ["done", "done", "failed"]
+    shown = cluster.bench("status", "--results", results).stdout
+    assert "KeyError: 'lost my keys'" in shown
+    assert "Traceback" in Path(shown.partition("log: ")[2].strip()).read_text()
+
+
+def test_warned_preempted_and_killed_runs_end_with_the_same_weights(cluster, tmp_path):
+    gate = write(tmp_path / "gate", "")
+    plugin = write(tmp_path / "gated.py", GATED_PLUGIN.format(gate=str(gate)))
+    settings = "train.epochs=100", "select.every=50", "seeds=0,1"
+    arguments = *flags(tmp_path, "gated"), "--plugin", plugin, "--save-every", 3, *(f"--set={s}" for s in settings)
+    cluster.bench("run", *arguments)
+    warned, killed = runs = find_runs(tmp_path / "results")
+    (warned_job,), (killed_job,) = (run.submitted().train for run in runs)
+
+    wait_until(lambda: all(run.resume_file.exists() for run in runs), "both runs to save")
+    assert "epoch " in cluster.bench("status").stdout
+    cluster.run("scancel", "--signal=USR2", warned_job)
+    cluster.run("scancel", "--signal=KILL", killed_job)
+    wait_until(lambda: (warned.claims / "train.2").exists(), "the requeue")
+    progress = warned.progress().fraction
+    wait_until(lambda: warned.progress().fraction > progress, "more training")
+    assert f"job {killed_job} ended without a result" in cluster.bench("status").stdout
+
+    cluster.run("srun", "--partition=urgent", "--cpus-per-task=8", "true")
+    wait_until(lambda: (warned.claims / "train.2").read_text() == "released", "the preemption")
+    gate.unlink()
+    retried = cluster.bench("run", *arguments, "--wait")
+    assert "1 task to train 1 run" in retried.stderr
+    assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", "gated", *settings, plugins=[plugin]))
+    assert len(warned.training().slices) == 3
+    assert warned.training().lost_seconds == 0
+
+
+def test_a_real_submit_limit_refuses_midway_and_the_same_command_does_the_rest(accounted, tmp_path):
+    grid, settings = "no-at,n-fgsm,free-at", ("eval.shard=10",)
+    accounted.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    accounted.limit_submissions(5)
+    wait_until(lambda: "MaxSubmitJobs=5" in accounted.run("scontrol", "show", "assoc_mgr").stdout, "the limit")
+    refused = accounted.bench("run", *flags(tmp_path, grid), "--set", *settings, check=False)
+    assert refused.returncode == 2
+    assert "3 tasks to train 3 runs" in refused.stderr
+    assert "the same command submits the rest" in refused.stderr
+
+    accounted.bench("run", *flags(tmp_path, grid, PROFILE + "max_queued = 5"), "--set", *settings)
+    assert len(accounted.jobs()) == 5
+    accounted.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+    accounted.wait_until_empty()
+    assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid, *settings))
+
+    settings += ("seeds=1",)
+    packed = flags(tmp_path, grid, PROFILE + "max_queued = 5\nscoring_tasks = 2")
+    said = accounted.bench("run", *packed, *(f"--set={setting}" for setting in settings), "--wait").stderr
+    assert (said.count("1 task to train 3 runs"), said.count("1 task to score 3 runs")) == (1, 2)
+    assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid, *settings))
+
+
+def test_the_emitted_script_and_the_ready_one(cluster, tmp_path):
+    folder, grid = tmp_path / AWKWARD, "n-fgsm,elle-a"
+    cluster.bench("run", *flags(tmp_path, grid, PROFILE + "max_queued = 3"), "--emit-sbatch", folder)
+    cluster.run("sbatch", "--hold", folder / "array.sbatch")
+    assert "2 queued" in cluster.bench("status").stdout
+    cluster.run("scontrol", "release", ",".join(cluster.jobs()))
+
+    cluster.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), cluster.environment["PATH"]])
+    own = *flags(tmp_path, grid), "--results", "ready"
+    cluster.run("sbatch", "--array=1", "--mem=2G", "--cpus-per-task=1", ROOT / "slurm" / "table1.sbatch", *own)
+    cluster.wait_until_empty()
+    assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid))
+    assert_as_local(tmp_path / "ready", tiny_plan(tmp_path / "local", "elle-a"))
+    for results, statuses in (("results", ["done", "done"]), ("ready", ["missing", "done"])):
+        (table,) = (tmp_path / results).glob("*/leaderboard.csv")
+        assert [line["status"] for line in read_csv(table)] == statuses
+
+
+def test_an_unusable_gpu_fails_at_once_and_cancel_spares_other_jobs(cluster, tmp_path):
+    # Submitted from inside an allocation, whose variables must not leak.
+    profile = PROFILE.replace('device = "cpu"', 'setup = ["export CUDA_VISIBLE_DEVICES="]')
+    launch = command("run", *flags(tmp_path, "no-at", profile), "--launcher", "slurm", "--wait")
+    failed = cluster.run("srun", "--mem-per-cpu=100M", *launch, check=False)
+    assert failed.returncode == 1
+    assert "cannot use one" in failed.stderr
+
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    other = cluster.run("sbatch", "--parsable", "--wrap=true").stdout.strip()
+    cluster.bench("run", *flags(tmp_path, "no-at,gat"))
+    assert "2 stopped" in cluster.bench("status", "--cancel").stdout
+    assert cluster.jobs() == [other]

@@ -1,0 +1,94 @@
+"""What needs no cluster."""
+
+import signal
+
+import pytest
+
+from bench.errors import BadInput
+from bench.launch.prepare import context_of, prepare
+from bench.slurm import job, queue
+from bench.slurm.arrays import plan_arrays
+from bench.slurm.manifest import Manifest
+from bench.slurm.profile import Profile, load_profile
+from bench.training import stage
+from bench.training.trainer import Trainer
+from tests.support import ROOT, fingerprint, finished, tiny_plan, write
+
+
+@pytest.mark.parametrize(
+    ("room", "max_size", "parts", "tasks"),
+    [(199, 1001, 1, 186), (9, 1001, 1, 8), (199, 20, 1, 38), (199, 1001, 3, 188), (2, 1001, 4, 2)],
+)
+def test_any_grid_fits_the_limits(tmp_path, room, max_size, parts, tasks):
+    work = prepare(tiny_plan(tmp_path, "table1", "seeds=0,1,2"), redo=False)
+    training, *scoring = plan_arrays(work, room, max_size, parts)
+    assert sum(len(array.groups) for array in (training, *scoring)) == tasks
+    runs = [[task.run for task in group] for group in training.groups]
+    assert sorted(run for group in runs for run in group) == sorted(task.run for task in work)
+    for array in scoring:
+        assert [[task.run for task in group] for group in array.groups] == runs
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('partiton = "gpu"', "did you mean 'partition'"),
+        ('mem = "8G"\nmem_per_cpu = "2G"', "either mem or mem_per_cpu"),
+        ('gres = "gpu:1"\ngpus_per_node = 1', "either gres or gpus_per_node"),
+        ("mem = 16", "with its unit"),
+        ('time = "4:00"', "not a time limit"),
+        ('account = "a\\nrm x"', "one line"),
+        ('[extra]\narray = "0-3"', "set by fatbench"),
+        ("gpus_per_node = 0", 'device = "cpu"'),
+    ],
+)
+def test_a_bad_profile(tmp_path, text, message):
+    with pytest.raises(BadInput, match=f"cluster.toml.*{message}"):
+        load_profile(write(tmp_path / "cluster.toml", text))
+
+
+def test_profiles_give_one_spelling_of_each_resource():
+    usual = load_profile(ROOT / "slurm" / "minimal.toml").options()
+    assert (usual["gres"], usual["mem"], usual["requeue"]) == ("gpu:1", "16G", True)
+    other = Profile(gpus_per_node="a100:1", mem_per_cpu="4gb", time="1-02:00:00")
+    assert {"gres", "mem"}.isdisjoint(other.options())
+    assert (other.options()["time"], other.options()["mem-per-cpu"]) == (1560, "4G")
+    assert "gpus-per-node" not in other.options(for_tables=True)
+
+
+@pytest.fixture
+def slices(tmp_path, monkeypatch):
+    """Runs a job's time slices, as long as it asks for more. Returns the run and the requeue commands."""
+    requeues = []
+    monkeypatch.setattr(queue, "ask", lambda *command: requeues.append(command) or "" if "requeue" in command else None)
+    for name, value in (("SLURM_JOB_ID", "40"), ("SLURM_ARRAY_JOB_ID", "40"), ("SLURM_ARRAY_TASK_ID", "3")):
+        monkeypatch.setenv(name, value)
+
+    def run_job():
+        plan = tiny_plan(tmp_path / "sliced")
+        (task,) = prepare(plan, redo=False)
+        manifest = Manifest(table=plan.table, context=context_of(plan, 60), device="cpu", figures=False, groups=[[task]])
+        for restarts in range(30):
+            monkeypatch.setattr(job, "_received", set())
+            monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
+            job.work(manifest, 0)
+            if len(requeues) == restarts:
+                break
+        return task.folder, requeues
+
+    return run_job
+
+
+def test_a_run_that_needs_a_dozen_time_slices_gets_them(tmp_path, monkeypatch, slices):
+    (calm,), advance = finished(tiny_plan(tmp_path)), Trainer.advance
+    monkeypatch.setattr(Trainer, "advance", lambda self: advance(self) or job._received.add(signal.SIGUSR2))
+    run, requeues = slices()
+    assert requeues == [("scontrol", "requeue", "40_3")] * 12
+    assert fingerprint(run) == fingerprint(calm)
+
+
+def test_a_run_that_makes_no_progress_stops_being_requeued(monkeypatch, slices):
+    monkeypatch.setattr(stage.TrainingStage, "_warm_up", lambda _: job._received.add(signal.SIGUSR2))
+    run, requeues = slices()
+    assert len(requeues) == 1
+    assert "no progress" in run.failure().cause

@@ -1,0 +1,106 @@
+"""Small plans, and running them in this process."""
+
+import csv
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from bench.launch.job import perform
+from bench.launch.prepare import context_of, prepare
+from bench.plan.planner import make_plan
+from bench.workplace import Workplace
+
+ROOT = Path(__file__).parent.parent
+CPU = torch.device("cpu")
+TINY = ("train.epochs=3", "data.train_size=256", "select.size=32", "eval.size=40", "eval.attacks=pgd10")
+TINY_FLAGS = ("--protocol", "digits", "--no-figures", *(word for setting in TINY for word in ("--set", setting)))
+
+CRASHING_PLUGIN = """
+from methods import Method, register
+
+@register("crash", qub=False)
+class Crash(Method):
+    def perturb(self, step):
+        raise KeyError("lost my keys")
+"""
+
+# A stateful method that crawls from its second epoch on while a gate file exists, so that a test can catch it there.
+GATED_PLUGIN = """
+import os, time
+from methods import register
+from methods.fgsm_pgi import FGSMPGI
+
+@register("gated", qub=False)
+class Gated(FGSMPGI):
+    def loss(self, step):
+        if step.epoch and os.path.exists({gate!r}):
+            time.sleep(0.5)
+        return super().loss(step)
+"""
+
+
+def require(condition, reason):
+    """Skip, unless FATBENCH_NO_SKIPS says that everything must be there."""
+    if not condition:
+        (pytest.fail if os.environ.get("FATBENCH_NO_SKIPS") else pytest.skip)(reason)
+
+
+def tiny_plan(results, grid="n-fgsm", *settings, protocol="digits", **options):
+    return make_plan(protocol, grid, assignments=[*TINY, *settings], results=Path(results), **options)
+
+
+def work_here(plan, stop=lambda: False, save_every=60, device=CPU):
+    """What a launcher would have its workers do. Returns each task's cause of failure."""
+    place, context = Workplace(device, 1, stop_requested=stop), context_of(plan, save_every)
+    return [perform(task, context, place, place.check_stop) for task in prepare(plan, redo=False)]
+
+
+def finished(plan, **options):
+    """The plan's run folders, once all is done."""
+    assert not any(work_here(plan, **options))
+    return [plan.folder(spec) for spec in plan.specs]
+
+
+def fingerprint(run):
+    """All of a run that must not depend on how it was launched or interrupted."""
+    training = run.training()
+    history = [epoch.model_dump(exclude={"train_seconds"}) for epoch in training.history]
+    scores = {m.name: (run.score(m).correct, run.score(m).robust) for m in run.requested()}
+    return [run.weights_file(name).read_bytes() for name in ("best", "last")], history, training.cost, scores
+
+
+def read_csv(path):
+    with Path(path).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+def command(name, *arguments):
+    return [sys.executable, "-m", f"bench.{name}", *map(str, arguments)]
+
+
+def environment(**changes):
+    return os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | changes
+
+
+def start(name, *arguments, **options):
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    return subprocess.Popen(command(name, *arguments), env=environment(), text=True, **pipes, **options)
+
+
+def wait_until(condition, what, seconds=240):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.1)
+    return value
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path

@@ -1,0 +1,133 @@
+"""Every method on other devices, precisions, models and shapes."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+
+from bench.data.dataset import Images
+from bench.models.execution import tf32
+from bench.models.zoo import build_model
+from bench.plan.grid import registered_rows
+from bench.plan.plugins import load_methods
+from bench.plan.settings import Model, Train
+from bench.published import table1
+from bench.training.assembly import build_trainer, rehearse
+from bench.training.batches import AugmentedBatches
+from bench.training.randomness import NoiseSource
+from bench.training.trainer import Trainer
+from bench.workplace import Stopped
+from tests.support import CPU, finished, tiny_plan, work_here
+
+METHODS = [row for row in table1() if "+" not in row]
+# Counted by hand from each method's forward and backward passes.
+COSTS = {
+    "no-at": 3, "nuat": 9, "gat": 9, "trades": 30, "free-at": 3, "fgsm-rs": 5, "fgsm-ckpt": 8, "fgsm-ga": 17,
+    "fgsm-pgi": 7, "n-fgsm": 5, "fgsm-uap": 8, "elle-a": 14, "pgd-at": 24,
+}  # fmt: skip
+
+
+def trainer_for(row, model="digits-cnn", shape=(1, 8, 8), device=CPU, precision="fp32", batch_size=2, **recipe):
+    choice, random = registered_rows(load_methods())[row], np.random.default_rng(0)
+    pixels = random.integers(256, size=(3 * batch_size, *shape[1:], shape[0]), dtype=np.uint8)
+    train = Train(batch_size=batch_size, lr=0.01, **recipe)
+    batches = AugmentedBatches(Images.from_arrays(pixels, np.arange(len(pixels)) % 5), train, 0, device)
+    noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
+    torch.manual_seed(0)
+    network, method = build_model(Model(name=model), shape, 5).to(device), choice.entry.method()
+    options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
+    return Trainer(network, method, batches, noise, **options)
+
+
+def losses_of(trainer, batches=2):
+    for _ in range(batches):
+        trainer.advance()
+    return trainer.drain()[0]
+
+
+@pytest.mark.parametrize("row", table1())
+def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
+    """Meta tensors have no values, and do not mix with the CPU's."""
+    trainer = trainer_for(row, device=torch.device("meta"), weight_averaging=0.9, label_smoothing=0.1)
+    for _ in range(5 if row.startswith("elle-a") else 2):
+        trainer.advance()
+    updates = trainer.position * trainer.method.replays
+    assert trainer.learner.passes / (2 * updates) == COSTS[row.partition("+")[0]] + 3 * ("+" in row)
+
+
+@pytest.mark.parametrize(
+    ("model", "shape"),
+    [
+        ("resnet18", (3, 32, 32)),
+        ("preact-resnet18", (3, 64, 64)),
+        ("wrn-10-1", (1, 28, 28)),
+        ("small-cnn", (1, 28, 28)),
+        ("fast-mnist", (3, 32, 32)),
+        ("tiny-cnn", (3, 64, 64)),
+        ("digits-cnn", (3, 9, 14)),
+    ],
+)
+def test_every_method_trains_on_every_model(model, shape):
+    for method in METHODS:
+        trainer = trainer_for(method, model, shape)
+        trainer.method.steps = trainer.method.replays = 1
+        before = trainer.learner.output_layer.bias.detach().clone()
+        assert np.isfinite(losses_of(trainer, 1)).all(), method
+        assert not trainer.learner.output_layer.bias.equal(before), method
+
+
+@pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])
+def test_bf16_follows_fp32_and_keeps_fp32_weights(row):
+    exact, reduced = (trainer_for(row, precision=precision, batch_size=32) for precision in ("fp32", "bf16"))
+    found, expected = losses_of(reduced, 1)[0], losses_of(exact, 1)[0]
+    assert found != expected
+    assert found == pytest.approx(expected, rel=0.03)
+    assert {parameter.dtype for parameter in reduced.result.parameters()} == {torch.float32}
+    logits = reduced.learner.logits(reduced.example, "eval")
+    assert not logits.equal(logits.bfloat16().float())
+
+
+@pytest.mark.parametrize("row", ["n-fgsm+qub-static", "fgsm-ga", "fgsm-uap"])
+def test_compiled_steps_match_eager_ones(row):
+    eager, compiled = (trainer_for(row, batch_size=8, compile=choice) for choice in (False, True))
+    assert losses_of(compiled) == pytest.approx(losses_of(eager), rel=1e-3)
+    assert compiled.learner.passes == eager.learner.passes
+
+
+@pytest.mark.parametrize("row", ["fgsm-pgi", "fgsm-uap", "elle-a", "free-at"])
+def test_a_rehearsal_leaves_no_trace(tmp_path, row):
+    plan = tiny_plan(tmp_path, row, "model.name=small-cnn", "train.weight_averaging=0.5")
+    model, outcomes = partial(build_model, plan.protocol.settings.model, (1, 8, 8), 10), []
+    for warm_up in (rehearse, lambda _: None):
+        trainer = build_trainer(plan.specs[0], model, plan.source.load(), CPU, "fp32")
+        warm_up(trainer)
+        outcomes.append((losses_of(trainer, 4), trainer.learner.passes, trainer.result.classifier.fc3.bias.tolist()))
+    assert outcomes[0] == outcomes[1]
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("row", table1())
+def test_no_step_waits_for_the_gpu(row):
+    trainer = trainer_for(row, "resnet18", (3, 32, 32), torch.device("cuda"), "bf16", weight_averaging=0.9)
+    with tf32(False):
+        trainer.advance()
+        torch.cuda.set_sync_debug_mode("default" if row == "nuat" else "error")
+        try:
+            trainer.advance()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert np.isfinite(trainer.drain()[0]).all()
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("search", ["fp32", "fast"])
+def test_a_gpu_run_resumes_learns_and_is_scored(tmp_path, search):
+    settings = "train.epochs=8", "data.train_size=none", "train.precision=auto", "eval.attacks=pgd20,aa"
+    plan, cuda = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}"), torch.device("cuda")
+    with pytest.raises(Stopped):
+        work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=cuda)
+    (run,) = finished(plan, device=cuda)
+    clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
+    assert clean > 70
+    assert 10 < aa <= pgd + 2.5
