@@ -1,0 +1,127 @@
+"""The docs' commands, run in order on protocols that are shrunk to a few steps."""
+
+import glob
+import re
+import shlex
+import shutil
+import socket
+from importlib.resources import files
+
+import numpy as np
+import pytest
+import torch
+
+from bench.benchmark import contest
+from bench.data.sources import Source
+from bench.launch import grid
+from bench.launch.job import perform
+from bench.models.zoo import build_model
+from bench.plan import protocol
+from bench.plan.settings import Model, Protocol
+from bench.slurm.profile import Profile
+from bench.validation import keys_of
+from bench.workplace import Workplace
+from tests.support import CPU, ROOT, write
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SHRUNK = """
+data = { name = "digits", train_size = 64 }
+model.name = "digits-cnn"
+threat.eps = 0.2
+train = { epochs = 1, batch_size = 32, lr = 0.05, precision = "fp32" }
+select = { split = "val", size = 16 }
+eval = { size = 8, aa_size = 1, attacks = ["pgd10", "aa"] }
+"""
+# Later flags win.
+SMALLER = {
+    "evaluate": "--size 4 --attacks pgd10",
+    "speed": "--protocol digits --rounds 1 --images 4 --only scoring",
+    "sparsity": "--size 2",
+    "tightness": "--lambdas 3 --epochs 1",
+    "transfer": "--size 8",
+    "run": "--no-figures",
+}
+REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "checkpoints/")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
+    return [line.removeprefix("python -m bench.") for line in lines if line.startswith("python -m bench.")]
+
+
+@pytest.fixture
+def reader_s_folder(tmp_path, monkeypatch):
+    """With the files that the docs take for granted."""
+    for name in protocol.packaged_protocols():
+        write(tmp_path / "protocols" / f"{name}.toml", SHRUNK)
+    monkeypatch.setattr(protocol, "PACKAGED", tmp_path / "protocols")
+    monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
+
+    def in_this_process(_plan, tasks, context, _workers):
+        return sum(perform(task, context, Workplace(CPU, 1), print) is not None for task in tasks)
+
+    monkeypatch.setattr(grid, "run_locally", in_this_process)
+    shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
+    shutil.copy(ROOT / "slurm" / "minimal.toml", "cluster.toml")
+    (tmp_path / "models/cifar10/Linf").mkdir(parents=True)
+    for name in ("rival.pt", "models/cifar10/Linf/Addepalli2022Efficient_RN18.pt"):
+        (tmp_path / name).symlink_to(files("pyautoattack") / "examples" / "model_test.pt")
+    torch.save(build_model(Model(name="digits-cnn"), (1, 8, 8), 10).state_dict(), "rival-digits.pt")
+    x, y = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8), np.arange(40) % 4
+    np.savez("my-images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    assert Source.find("my-images.npz", tmp_path).is_present
+
+
+def shrunk(line):
+    line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
+    if "crown_resnets" in line and line.startswith("run"):
+        line += " --set data.name=my-images.npz"
+    if "--cluster" in line and "--emit-sbatch" not in line:
+        line += " --launcher local"  # tests/slurm has the real thing
+    words = [match for word in shlex.split(line, comments=True) for match in ("/" in word and glob.glob(word)) or [word]]  # noqa: PTH207
+    extra = SMALLER.get(words[1] if words[0] == "analyze" else words[0], "")
+    return words + ([] if "--add-to" in words else extra.split())
+
+
+@pytest.mark.usefixtures("reader_s_folder")
+@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+def test_commands(cli, request, tmp_path, page):
+    if any(sign in line for line in commands(page) for sign in REAL_DATA):
+        (tmp_path / "data").symlink_to(request.getfixturevalue("real_data"))
+    if page.name == "plugins.md":
+        write(tmp_path / "half_step.py", blocks(page, "python")[0])
+    for line in commands(page):
+        status, _, err = cli(*shrunk(line))
+        assert status == 0 or ("--cancel" in line and "no SLURM controller" in err), f"{line}\n{err}"
+
+
+@pytest.mark.usefixtures("reader_s_folder")
+def test_python_and_toml_blocks(tmp_path):
+    for page in PAGES:
+        for source in blocks(page, "python") if page.name != "plugins.md" else []:
+            exec(source, {})
+        for source in blocks(page, "toml"):
+            assert protocol.load_protocol(write(tmp_path / "mine.toml", source)).row_settings
+    assert (tmp_path / "results" / "digits" / "leaderboard.md").exists()
+
+
+@pytest.mark.parametrize(("page", "settings"), [("protocols.md", Protocol), ("slurm.md", Profile)])
+def test_every_key_is_documented(page, settings):
+    text = (ROOT / "docs" / page).read_text("utf-8")
+    assert [key for key in keys_of(settings) if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", page.read_text("utf-8")):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings], link
