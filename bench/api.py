@@ -17,7 +17,7 @@ from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
 from bench.models.zoo import check_model
 from bench.plan.measurements import plan_measurements
-from bench.plan.planner import make_plan, with_data
+from bench.plan.planner import make_plan, warn_of_caveats, with_data
 from bench.plan.settings import Eval, Threat
 from bench.store.runs import RunFolder
 from bench.validation import validate
@@ -34,6 +34,7 @@ def run(
     plugins: Sequence[str | Path] = (),
     data: str | Path = "data",
     results: str | Path = "results",
+    redo: bool = False,
 ) -> pd.DataFrame:
     """Train and score on this machine, as `bench.run` does, and return the leaderboard. `settings` is `--set`.
 
@@ -43,7 +44,8 @@ def run(
     assignments = [f"{key}={_typed(value)}" for key, value in changes.items()]
     paths: dict[str, Any] = {"plugins": [Path(file) for file in plugins], "data": Path(data), "results": Path(results)}
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
-    launch(plan, Options(show=False))
+    warn_of_caveats(plan)
+    launch(plan, Options(redo=redo, show=False))
     return _frame(publish.board_of(plan.table, plan.measurements[0]))
 
 

@@ -45,8 +45,8 @@ def main() -> int:
     subject = load_subject(args.subject, args)
     if (args.model or args.mean or args.std) and (subject.run or subject.architecture == "RobustBench"):
         raise BadInput(f"{subject.title} comes with its model: leave out --model, --mean and --std")
-    if subject.run and not args.shard and (requested := subject.run.requested()):
-        settings = settings.model_copy(update={"shard": requested[0].shard})  # so that it matches its leaderboard
+    if subject.run:
+        settings = validate(Eval, scores.as_launched(subject.run, subject.eps) | given, "--")
     if board and not args.attacks:
         settings = settings.model_copy(update={"attacks": ()})
     images, classes = subject.dataset.test, subject.dataset.classes

@@ -67,12 +67,14 @@ def synchronize(device: torch.device) -> None:
 
 @contextmanager
 def fixed_kernels() -> Iterator[None]:
-    """Attacks change their batch size all the time, and cuDNN would time its kernels anew for each."""
-    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, False
+    """Repeatable ones, chosen without timing: attacks change their batch size all the time."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic
+    cudnn.benchmark, cudnn.deterministic = False, True
     try:
         yield
     finally:
-        torch.backends.cudnn.benchmark = before
+        cudnn.benchmark, cudnn.deterministic = before
 
 
 def versions(*packages: str) -> dict[str, str]:

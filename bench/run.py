@@ -46,7 +46,7 @@ def main() -> int:
 
         listen_for_signals()
     from bench.launch import debug, grid
-    from bench.plan.planner import caveats, make_plan, with_data
+    from bench.plan.planner import make_plan, warn_of_caveats, with_data
 
     here = args.debug or args.fetch or args.array_task
     launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
@@ -74,8 +74,7 @@ def main() -> int:
         if args.debug and error.__cause__:
             traceback.print_exception(error.__cause__)
         raise
-    for caveat in caveats(plan):
-        say(f"warning: {caveat}")
+    warn_of_caveats(plan)
     if args.dry_run:
         grid.dry_run(plan, options)
         return 0

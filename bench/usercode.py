@@ -12,6 +12,8 @@ from typing import Any
 
 from bench.errors import BadInput, summary, unknown
 
+MODULE_PREFIX = "fatbench_user_"
+
 
 def names_file(name: str) -> bool:
     """Whether a model or an attack is given as FILE.py:NAME."""
@@ -46,12 +48,16 @@ def importing(what: object) -> Iterator[None]:
         raise BadInput(f"{what} does not import{where}: {summary(error)}") from error
 
 
-def import_file(path: Path) -> ModuleType:
-    """Import a file once, however many paths lead to the same text."""
+def module_name(path: Path) -> str:
+    """From the file's content."""
     if not path.is_file() or path.suffix != ".py":
         raise BadInput(f"{path} is not a Python file: check the path")
-    source = path.read_bytes()
-    name = f"fatbench_user_{hashlib.sha256(source).hexdigest()[:16]}"
+    return MODULE_PREFIX + hashlib.sha256(path.read_bytes()).hexdigest()[:16]
+
+
+def import_file(path: Path) -> ModuleType:
+    """Import a file once, however many paths lead to the same text."""
+    name = module_name(path)
     if name not in sys.modules:
         spec = importlib.util.spec_from_file_location(name, path.absolute())
         assert spec is not None
@@ -59,7 +65,7 @@ def import_file(path: Path) -> ModuleType:
         try:
             with importing(path):
                 # Not through the loader, whose bytecode cache can miss an edit made within the same second.
-                exec(compile(source, path.absolute(), "exec"), vars(module))
+                exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(module))
         except BadInput:
             del sys.modules[name]
             raise

@@ -17,6 +17,8 @@ S = TypeVar("S", bound=BaseModel)
 
 
 def _split(value: Any) -> Any:
+    if value == "none":
+        return []
     if isinstance(value, str):
         return [item.strip().strip("\"'") for item in value.strip("[]").split(",") if item.strip()]
     return value if isinstance(value, list | tuple) else [value]

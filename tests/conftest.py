@@ -39,22 +39,11 @@ def isolated(request, monkeypatch, tmp_path):
         pytest.skip("there is no CUDA GPU")
     packaged = set(plugins.load_methods())
     yield
-    forget_plugins(packaged)
-
-
-def forget_plugins(keep):
-    for name in REGISTRY.keys() - keep:
+    for name in REGISTRY.keys() - packaged:
         del REGISTRY[name]
         plugins._code_hashes.pop(name, None)
     for name in [name for name in sys.modules if name.startswith("fatbench_user_")]:
         del sys.modules[name]
-
-
-@pytest.fixture
-def new_process():
-    """Call it to forget the plug-ins that are loaded, as a new process would."""
-    packaged = set(REGISTRY)
-    return lambda: forget_plugins(packaged)
 
 
 @pytest.fixture

@@ -83,7 +83,9 @@ def shrunk(line):
         line += " --set data.name=my-images.npz"
     if "--cluster" in line and "--emit-sbatch" not in line:
         line += " --launcher local"  # tests/slurm has the real thing
-    words = [match for word in shlex.split(line, comments=True) for match in ("/" in word and glob.glob(word)) or [word]]  # noqa: PTH207
+    words = [
+        match for word in shlex.split(line, comments=True) for match in ("/" in word and glob.glob(word)) or [word]
+    ]  # noqa: PTH207
     extra = SMALLER.get(words[1] if words[0] == "analyze" else words[0], "")
     return words + ([] if "--add-to" in words else extra.split())
 

@@ -15,7 +15,9 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
         shutil.copytree(ROOT / package, source / package)
     for file in ("setup.cfg", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / file, source)
-    subprocess.run([sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True)
+    subprocess.run(
+        [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
+    )
     with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
         wheel.extractall(installed)
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bench", "methods"}

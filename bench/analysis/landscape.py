@@ -19,6 +19,7 @@ from bench.errors import BadInput
 from bench.evaluation.subject import Subject
 from bench.hardware import default_device
 from bench.leaderboard.table import Cell, Table
+from bench.models.execution import tf32
 from bench.notation import show_eps
 from bench.plotting import ORANGE, SKY, drawing
 from bench.scoring.target import Target
@@ -27,6 +28,7 @@ POINTS = 51
 MAX_MODELS = 8
 
 
+@tf32(False)
 def surface(target: Target, image: Tensor, label: Tensor, eps: float, random: Tensor) -> tuple[Tensor, Tensor]:
     """The loss and whether the prediction is right, indexed [step along the gradient's sign, step along `random`]."""
     ascent, sizes = target.loss_gradient(image, label).sign(), torch.linspace(0, eps, POINTS).to(image)

@@ -12,6 +12,7 @@ from bench.console import say
 from bench.data.dataset import Dataset, Images
 from bench.hardware import default_device
 from bench.leaderboard.table import Cell, Table
+from bench.models.execution import tf32
 from bench.plan.settings import Train
 from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing
 from bench.scoring.pgd import ascend
@@ -73,6 +74,7 @@ class Risks:
     regulariser_label_attack: float  # with x' from an attack on the label, as in the authors' code
 
 
+@tf32(False)
 def risks(network: nn.Module, images: Tensor, labels: Tensor, scale: float) -> Risks:
     target = Target(TwoLogits(network), images)
 

@@ -11,6 +11,7 @@ from bench.data.dataset import Images
 from bench.evaluation.subject import Subject
 from bench.hardware import default_device
 from bench.leaderboard.table import Cell, Table
+from bench.models.execution import tf32
 from bench.notation import show_eps
 from bench.plan.settings import Eval
 from bench.plotting import COLUMN_INCHES, drawing
@@ -19,6 +20,7 @@ from bench.scoring.pgd import ascend, random_starts
 from bench.scoring.target import Target
 
 
+@tf32(False)
 def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Accuracy in percent and mean cross-entropy, indexed [source, target]. As in scoring, a clean error counts."""
     accuracy, loss, shard = np.zeros((len(targets),) * 2), np.zeros((len(targets),) * 2), Eval().shard

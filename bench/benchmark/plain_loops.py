@@ -1,16 +1,16 @@
 """Baseline (a): training loops as papers publish them. fp32, eager, a DataLoader, and `backward()` in the attack.
 
-Each makes the same network calls as its row of Table 1, so that only the engineering differs.
+Each computes the same loss as its row of Table 1. As in both published versions, TRADES repeats its clean forward
+pass in every step of the attack.
 """
 
 from collections.abc import Callable, Iterator
-from itertools import chain, repeat
 
 import torch
 from PIL import Image
 from torch import Tensor, nn
 from torch.nn.functional import cosine_similarity, cross_entropy, kl_div
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, RandomSampler
 from torchvision import transforms
 
 from bench.data.dataset import Images
@@ -102,11 +102,15 @@ def plain_step(
     loss: Loss, model: nn.Module, images: Images, train: Train, eps: float, device: torch.device
 ) -> Callable[[], None]:
     on_gpu = device.type == "cuda"
+    endless = RandomSampler(range(len(images)), replacement=True, num_samples=2**31)
     loader = DataLoader(
-        _Pictures(images, train), train.batch_size, shuffle=True, num_workers=2 * on_gpu, pin_memory=on_gpu,
-        persistent_workers=on_gpu,
-    )  # fmt: skip
-    batches: Iterator[tuple[Tensor, Tensor]] = chain.from_iterable(repeat(loader))
+        _Pictures(images, train),
+        train.batch_size,
+        sampler=endless,
+        num_workers=2 * on_gpu,
+        pin_memory=on_gpu,
+    )
+    batches: Iterator[tuple[Tensor, Tensor]] = iter(loader)
     optimizer = torch.optim.SGD(
         model.to(device).parameters(), train.lr, train.momentum, weight_decay=train.weight_decay
     )

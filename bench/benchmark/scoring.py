@@ -10,9 +10,10 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 from bench.benchmark.contest import Rival
-from bench.hardware import fixed_kernels, has_fast_bf16
+from bench.hardware import Precision, fixed_kernels, has_fast_bf16
+from bench.models.execution import tf32
 from bench.scoring.attacks import Attack, survivors
-from bench.scoring.autoattack import STANDARD, build_ensemble, collecting_warnings
+from bench.scoring.autoattack import STANDARD, Ensemble, collecting_warnings
 from bench.scoring.names import USUAL_PGD_STEP
 from bench.scoring.pgd import pgd
 from bench.scoring.target import Search, Target
@@ -50,20 +51,17 @@ def scoring_rivals(model: nn.Module, images: Tensor, labels: Tensor, eps: float,
         ensemble = budget.applied(AutoAttack(model, norm="Linf", eps=eps, seed=0, version="standard", device=x.device))
         return _standing(model, x, ensemble.run_standard_evaluation(x, y, batch_size=len(x))[0], y)
 
-    def our_aa(target: Target, x: Tensor, y: Tensor, eps: float, seed: int) -> Tensor:
-        ensemble = budget.applied(build_ensemble(target, x, eps, seed, STANDARD))
-        return ensemble.run_standard_evaluation(x, y, batch_size=len(x))[0]
-
     def ours(attack: Attack, search: Search) -> Callable[[Tensor, Tensor], int]:
         target = Target(model, images, search)
         return lambda x, y: int(survivors(attack, target, x, y, eps, 0).sum())
 
-    def rival(work: str, name: str, score: Callable[[Tensor, Tensor], int]) -> Rival:
+    def rival(work: str, name: str, score: Callable[[Tensor, Tensor], int], search: Search = "fp32") -> Rival:
         def turn(size: int) -> int:
             with fixed_kernels(), collecting_warnings():
                 return score(images[:size], labels[:size])
 
-        return Rival(work, name, partial(turn, len(images)), warm_up=partial(turn, 2))
+        precision: Precision = "bf16" if search == "fast" else "fp32"
+        return Rival(work, name, partial(turn, len(images)), precision=precision, warm_up=partial(turn, 2))
 
     our_pgd = partial(pgd, steps=budget.pgd_steps, restarts=budget.restarts, step=USUAL_PGD_STEP)
     searches: list[Search] = ["fp32"]
@@ -71,14 +69,20 @@ def scoring_rivals(model: nn.Module, images: Tensor, labels: Tensor, eps: float,
     searches += ["fast"] if has_fast_bf16(images.device) else []
     contests: list[tuple[str, str, Callable[[Tensor, Tensor], int], Attack]] = [
         (f"PGD{budget.pgd_steps}-{budget.restarts}", "stock Foolbox", stock_pgd, our_pgd),
-        ("AA" if budget == FULL else "AutoAttack, cut", "stock pyautoattack", stock_aa, our_aa),
+        (
+            "AA" if budget == FULL else "AutoAttack, cut",
+            "stock pyautoattack",
+            stock_aa,
+            Ensemble(STANDARD, budget.applied),
+        ),
     ]
     rivals = []
     for work, name, stock, attack in contests:
-        rivals += [rival(work, name, stock), *(rival(work, f"fatbench {s}", ours(attack, s)) for s in searches)]
+        rivals += [rival(work, name, stock), *(rival(work, f"fatbench {s}", ours(attack, s), s) for s in searches)]
     return rivals
 
 
 @torch.no_grad()
+@tf32(False)
 def _standing(model: nn.Module, clean: Tensor, found: Tensor, labels: Tensor) -> int:
     return int(((model(clean).argmax(1) == labels) & (model(found).argmax(1) == labels)).sum())

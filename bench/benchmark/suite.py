@@ -19,7 +19,7 @@ from bench.leaderboard.publish import refresh
 from bench.leaderboard.table import Cell, Table
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model
-from bench.notation import count, show_eps
+from bench.notation import count
 from bench.plan.planner import Plan
 from bench.plan.settings import Model
 from bench.store.records import Timing
@@ -36,13 +36,17 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
         rivals += training_rivals(plan, dataset, device, compiled=compiled)
         hold_contest(rivals, rounds, device)
     if only != "training":
-        on_gpu, (model, eps) = device.type == "cuda", _model_to_attack(plan)
+        on_gpu, (model, is_trained) = device.type == "cuda", _model_to_attack(plan)
         pixels, labels = dataset.test[: images or (500 if on_gpu else 64)].floats(device)
-        if not plan.source.is_present:
+        if not (is_trained and plan.source.is_present):
+            # Or nearly all images would be wrong when clean, and we would win by skipping them.
             labels = model.to(device).eval()(pixels).argmax(1)
-        attacks = scoring_rivals(model, pixels, labels, eps, FULL if on_gpu else CUT)
+        attacks = scoring_rivals(model, pixels, labels, NATURAL_EPS, FULL if on_gpu else CUT)
         hold_contest(attacks, rounds, device)
-        rivals, about = rivals + attacks, about | {"attacked_images": len(labels), "eps": show_eps(eps)}
+        rivals, about = (
+            rivals + attacks,
+            about | {"attacked_images": len(labels), "eps": NATURAL_EPS, "trained": is_trained},
+        )
     return _report(rivals, device, rounds) | about | {"data": plan.source.name if plan.source.is_present else "noise"}
 
 
@@ -51,8 +55,9 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     device, file = default_device(), timing_file(plan.table)
     timing, rivals = time_grid(plan, plan.source.load(), device, rounds)
     earlier = Timing.read(file)
-    if earlier and earlier.model_copy(update={"train_seconds": timing.train_seconds}) == timing:
-        timing = timing.model_copy(update={"train_seconds": earlier.train_seconds | timing.train_seconds})
+    by_row = {"train_seconds", "code"}
+    if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
+        timing = timing.model_copy(update={key: getattr(earlier, key) | getattr(timing, key) for key in by_row})
     timing.write(file)
     if find_runs(plan.table):
         refresh(plan.table, figures=True)
@@ -68,7 +73,9 @@ def as_table(report: dict[str, Any]) -> Table:
         f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
         + f" Matrix products: {ceilings}." * bool(ceilings),
         f"{report['model']} on {report['data']}. Seconds are for a training step at batch {report['batch_size']}"
-        + (f", or an attack on {report['attacked_images']} images at eps {report['eps']}." if "eps" in report else "."),
+        + (_about_attacks(report) if "eps" in report else "."),
+        *["The baselines keep cuDNN's default, TF32 convolutions. Our fp32 does not."]
+        * (report["device"][:3] != "CPU"),
         f"Medians of {count(report['rounds'], 'interleaved round')}, after warm-up.",
     ]
     header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Survivors"]
@@ -88,6 +95,11 @@ def as_table(report: dict[str, Any]) -> Table:
         ]
         table.rows.append([Cell(text) for text in texts])
     return table
+
+
+def _about_attacks(report: dict[str, Any]) -> str:
+    model = "a naturally trained" if report["trained"] else "an untrained"
+    return f", or an attack on {report['attacked_images']} images, at eps {255 * report['eps']:g}/255 on {model} model."
 
 
 def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[str, Any]:
@@ -133,11 +145,11 @@ def _data(plan: Plan) -> Dataset:
     return Dataset(images, images, facts.classes)
 
 
-def _model_to_attack(plan: Plan) -> tuple[nn.Module, float]:
+def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
     """pyautoattack's example ResNet-18 where it fits, and otherwise the protocol's network, untrained."""
     settings, facts = plan.protocol.settings, plan.specs[0].data
     torch.manual_seed(0)
     model = build_model(settings.model, facts.shape, facts.classes)
-    if (settings.model, plan.source.name) == (Model(), "cifar10"):
+    if fits := (settings.model, plan.source.name) == (Model(), "cifar10"):
         load_weights(model, Path(str(files("pyautoattack") / "examples" / "model_test.pt")))
-    return model, NATURAL_EPS
+    return model, fits

@@ -16,12 +16,12 @@ from bench.hardware import Precision, device_name, resolve_precision
 from bench.models.execution import forward_flops, tf32
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
+from bench.plan.plugins import code_hash
 from bench.plan.rows import build_method
 from bench.plan.settings import Select
 from bench.store.records import Spec, Timing
 from bench.training.assembly import build_trainer
 from methods.core.objectives import PLAIN
-from methods.core.registry import REGISTRY
 
 GRID = "n-fgsm,n-fgsm+qub-static,pgd-at,pgd-at+qub-static,trades,fgsm-ga"
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
@@ -63,14 +63,16 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         for spec, rival in zip(some, rivals, strict=True):
             train, replays = (
                 spec.recipe.train,
-                build_method(REGISTRY[spec.row.method].method, spec.row.settings).replays,
+                build_method(spec.row).replays,
             )
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
             seconds[spec.row.name] = rival.median * batches * max(1, train.epochs // replays)
             timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
     precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    return Timing(device=device_name(device), precision=precisions, threads=threads, train_seconds=seconds), timed
+    code = {spec.row.name: code_hash(spec.row.method) for spec in specs}
+    timing = Timing(device=device_name(device), precision=precisions, threads=threads, train_seconds=seconds, code=code)
+    return timing, timed
 
 
 def _model(plan: Plan) -> nn.Module:

@@ -27,18 +27,17 @@ class Source:
         root = root.absolute()
         if name in CATALOG:
             return cls(name, _own_folder(name, root))
-        candidates = [
-            Path(name).expanduser().absolute(),
-            root / name,
-            *([root] if root.name == Path(name).name else []),
-        ]
-        # A recorded name is looked for under --data first.
-        for path in candidates[::-1] if name == OWN_PREFIX + Path(name).name else candidates:
+        for path in (Path(name).expanduser().absolute(), root / name, *[root] * (root.name == Path(name).name)):
             if name and path.exists():
                 return cls(OWN_PREFIX + path.resolve().name, path.resolve())
         if Path(name).suffix or "/" in name:
             raise BadInput(f"there is no data at {name}, here or under {root}: check the path, or give --data")
         raise unknown("data set", name, CATALOG)
+
+    @classmethod
+    def recorded(cls, name: str, root: Path) -> "Source":
+        """A record has no path, so the user's own data is looked for under `root` first."""
+        return cls.find(str(root / name) if name not in CATALOG and (root / name).exists() else name, root)
 
     @property
     def is_present(self) -> bool:

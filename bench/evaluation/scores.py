@@ -15,6 +15,7 @@ from bench.scoring.measure import joined, measure_shard
 from bench.scoring.names import CLEAN, DIAGNOSTICS, column_key, column_title
 from bench.scoring.target import Target
 from bench.store.records import Measurement, Score
+from bench.store.runs import RunFolder
 
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
@@ -23,6 +24,13 @@ NORMALISATION_HINT = (
     "hint: clean accuracy is near chance. If the model was trained on standardised images, give its --mean and "
     "--std; if it standardises them itself, leave those out. Also check --dataset."
 )
+
+
+def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
+    """The run's own shard and PGD step, so that its scores match its leaderboard's."""
+    requested = run.requested()
+    steps = {"pgd_step": m.pgd_step * eps for m in requested if m.pgd_step}
+    return {"shard": m.shard for m in requested} | steps
 
 
 def score_model(
@@ -46,10 +54,11 @@ def score_model(
 
 
 def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
-    survived = worst_case(scores.values())
+    survived, measurements = worst_case(scores.values()), [score.measurement for score in scores.values()]
     return {column_key(name): _value(score) for name, score in scores.items()} | {
         "worst": 100 * survived.count("1") / len(survived) if survived else None,
         "eps": scores[CLEAN].measurement.eps,
+        "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
         "images": {column_key(name): score.measurement.size for name, score in scores.items()},
         "search": max((score.measurement.search for score in scores.values()), key="fp32".__ne__),
         "alarms": alarms(scores),
@@ -59,6 +68,7 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
 def as_table(title: str, scores: Mapping[str, Score]) -> Table:
     summary = as_json(scores)
     search = "" if summary["search"] == "fp32" else f" Search: {summary['search']}, judged in fp32."
+    search += f" PGD steps by {show_eps(summary['pgd_step'])}." if summary["pgd_step"] else ""
     table = Table(title, ["Score", "Percent", "Images"], [f"L-infinity eps {show_eps(summary['eps'])}.{search}"])
     for name, score in scores.items():
         table.rows.append([Cell(column_title(name)), Cell(_shown(score)), Cell(f"{score.measurement.size:,}")])

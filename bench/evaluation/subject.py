@@ -74,7 +74,9 @@ def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: float | None) -> Subject:
     spec, model = run.spec, trained_model(run, checkpoint)
-    source = Source.find(flags.dataset or spec.shared.data.name, flags.data)
+    source = (
+        Source.find(flags.dataset, flags.data) if flags.dataset else Source.recorded(spec.shared.data.name, flags.data)
+    )
     dataset = _fetched(source)
     if not flags.dataset and dataset.facts.fingerprint != spec.data.fingerprint:
         raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")

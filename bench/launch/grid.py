@@ -16,6 +16,7 @@ from bench.notation import count
 from bench.plan.estimate import estimate
 from bench.plan.planner import Plan
 from bench.slurm import queue, sbatch, submit
+from bench.slurm.cancel import cancel_stuck
 from bench.slurm.follow import follow
 from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
@@ -90,6 +91,7 @@ def launch(plan: Plan, options: Options) -> int:
     context = context_of(plan, options.save_every)
     if options.launcher == "slurm":
         submit.check_cluster()
+        cancel_stuck(plan.table)
     if options.launcher != "local":
         check_log_folder(options.sbatch_folder or plan.table)
     # One launch at a time, so that the second of two sees what the first has queued.

@@ -1,8 +1,11 @@
 """The job function, which the local, submitit and sbatch launchers all call."""
 
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 
 from bench.console import say
 from bench.data.sources import Source, load_matching
@@ -10,7 +13,7 @@ from bench.errors import summary
 from bench.launch.tasks import Context, Task
 from bench.plan.plugins import load_methods
 from bench.scoring.stage import score_run
-from bench.store.claims import Claim, ClaimLost
+from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
 from bench.store.records import Stage
 from bench.training.stage import TrainingStage
 from bench.workplace import Workplace
@@ -20,9 +23,12 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
     """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request."""
     run = task.folder
     for stage in task.stages:
-        name = stage if stage == "train" or task.parts == 1 else f"score-{task.part + 1}of{task.parts}"
+        name = stage if stage == "train" else f"score-{task.part + 1}of{task.parts}"
         try:
             while _is_missing(task, stage):
+                while stage == "score" and _is_split_otherwise(task):
+                    while_waiting()
+                    time.sleep(RETRY_SECONDS)
                 with suppress(ClaimLost), Claim.wait_for(run.claims, name, while_waiting) as claim:
                     _perform_stage(task, stage, context, place, claim)
                     break
@@ -33,6 +39,17 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
                 run.fail(stage, summary(error))
             return summary(error)
     return None
+
+
+@cache
+def _load_once(*plugins: Path) -> None:
+    """So that an edit in the middle of a launch does not change what a worker trains."""
+    load_methods(plugins)
+
+
+def _is_split_otherwise(task: Task) -> bool:
+    """Whether workers that divide the shards in another way are scoring the run."""
+    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_claims(task.folder.claims))
 
 
 def _is_missing(task: Task, stage: Stage) -> bool:
@@ -46,7 +63,7 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
     if stage == "train":
-        load_methods(context.plugins)
+        _load_once(*context.plugins)
         TrainingStage(run, dataset, place, claim, context.save_every).complete()
     else:
         score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts)

@@ -51,12 +51,18 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
                 with replacing(run.model_file) as copy, plan.model_file.open("rb") as original:
                     shutil.copyfileobj(original, copy)
             spec.write(run.spec_file)
+        elif _is_unstarted(run) and run.spec != spec:
+            spec.write(run.spec_file)  # the method's defaults may have been edited
         run.request(plan.measurements)
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
         run.failure_file.unlink(missing_ok=True)
     return missing_work(plan, redo=False)
+
+
+def _is_unstarted(run: RunFolder) -> bool:
+    return not (run.training_file.exists() or run.resume_file.exists() or held_claims(run.claims) or has_live_job(run))
 
 
 def _is_outdated(run: RunFolder, spec: Spec) -> bool:

@@ -83,6 +83,11 @@ class Entry:
     results: list[Result]
 
     @property
+    def planned_name(self) -> str:
+        """The row's name before any settings were added to tell it from another."""
+        return self.results[0].spec.row.name
+
+    @property
     def trainings(self) -> list[Training]:
         return [result.training for result in self.results if result.training]
 
@@ -96,7 +101,10 @@ class Entry:
 
     @property
     def cost(self) -> Summary | None:
-        return Summary.of(training.cost for training in self.trainings)
+        """For each of the protocol's epochs, so that a row with a longer schedule of its own costs more."""
+        spec = self.results[0].spec
+        length = spec.recipe.train.epochs / spec.shared.train.epochs
+        return Summary.of(training.cost * length for training in self.trainings)
 
     def summary(self, column: str) -> Summary | None:
         return Summary.of(result.value(column) for result in self.results)
@@ -124,16 +132,36 @@ class Board:
         return list(filter(is_attack, self.columns))
 
     @property
+    def worst_images(self) -> int:
+        return min((self.columns[attack].size for attack in self.attacks), default=0)
+
+    @property
     def strongest(self) -> str:
         """The column that stands for robustness."""
         return "aa" if "aa" in self.columns else max(self.attacks, key=rough_cost, default=CLEAN)
+
+    def fair_seconds(self, entry: Entry) -> float | None:
+        """If it was timed with the code that it was trained with."""
+        name = entry.row.name
+        if not self.timing or any(training.code != self.timing.code.get(name) for training in entry.trainings):
+            return None
+        return self.timing.train_seconds.get(name)
 
     def base_of(self, entry: Entry) -> Entry | None:
         """The same row without QUB, or failing that the method's usual plain row."""
         if entry.row.base is None:
             return None
-        return self._by_name.get(entry.row.base) or self._by_name.get(entry.row.method)
+        plain = self._plain_rows.get(entry.row.method, [])
+        by_closeness = [
+            *(base for base in plain if base.row.changes == entry.row.changes),
+            *(base for name in (entry.row.base, entry.row.method) for base in plain if base.planned_name == name),
+        ]
+        return next(iter(by_closeness), None)
 
     @cached_property
-    def _by_name(self) -> dict[str, Entry]:
-        return {entry.row.name: entry for entry in self.entries}
+    def _plain_rows(self) -> dict[str, list[Entry]]:
+        rows: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.row.base is None:
+                rows.setdefault(entry.row.method, []).append(entry)
+        return rows

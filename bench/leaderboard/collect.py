@@ -29,10 +29,10 @@ class _Run:
 
 def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
     """Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict."""
-    tables: dict[tuple[str, str], dict[tuple[str, str], _Run]] = defaultdict(dict)
+    tables: dict[tuple[str, str], dict[str, _Run]] = defaultdict(dict)
     for folder in folders:
         for run in filter(None, (_read_run(found, warn) for found in find_runs(folder))):
-            runs, key = tables[run.spec.protocol, run.spec.table_id], (run.spec.row.name, run.spec.id)
+            runs, key = tables[run.spec.protocol, run.spec.table_id], run.spec.id
             runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
     boards = []
@@ -101,16 +101,16 @@ def _losses(run: _Run) -> tuple[str, list[float]] | None:
 def _board(folder: str, view: str, runs: list[_Run], timing: Timing | None) -> Board:
     columns = _columns(view, runs)
     attacks = tuple(filter(is_attack, columns))
-    rows: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    rows: dict[str, list[Result]] = defaultdict(list)
     for run in sorted(runs, key=lambda run: run.spec.seed):
         scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, run.scores))}
         failure = run.failure if len(scores) < len(columns) else None
         result = Result(run.spec, run.training, failure, scores, attacks)
-        rows[run.spec.row.name, run.spec.external or digest(run.spec.row.changes)].append(result)
-    uses = Counter(name for name, _ in rows)
+        rows[digest(run.spec.row_identity)].append(result)
+    uses = Counter(results[0].spec.row.name for results in rows.values())
     entries = [
-        Entry(results[0].spec.row if uses[name] == 1 else _spelt_out(results[0].spec), results)
-        for (name, _), results in rows.items()
+        Entry(_spelt_out(group[0].spec) if uses[group[0].spec.row.name] > 1 else group[0].spec.row, group)
+        for group in rows.values()
     ]
     return Board(folder, view, columns, sorted(entries, key=lambda entry: _row_order(entry.row)), timing)
 

@@ -8,7 +8,12 @@ from bench.notation import count, show_eps, show_value
 from bench.scoring.alarms import alarms
 from bench.scoring.names import CLEAN, USUAL_PGD_STEP, column_title
 from bench.store.records import Spec
+from bench.validation import flattened
 
+# The heading has words for these. Any other key that is not at its default is listed as it is typed.
+NAMED_KEYS = {"model.name"} | {
+    f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
+}
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
@@ -79,14 +84,12 @@ def _setting(spec: Spec) -> str:
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
-    extras = [
-        f", label smoothing {train.label_smoothing:g}" * bool(train.label_smoothing),
-        f", weight averaging {train.weight_averaging:g}" * bool(train.weight_averaging),
-    ]
+    others = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
+    extras = show_settings({key.partition(".")[2]: value for key, value in others.items() if key not in NAMED_KEYS})
     return (
         f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
         f"{'SGD' if train.optimizer == 'sgd' else 'Adam'}, {train.schedule} schedule with rate {train.lr:g}"
-        f"{''.join(extras)}."
+        f"{'; ' * bool(extras)}{extras}."
     )
 
 

@@ -19,7 +19,7 @@ def lines(board: Board) -> list[dict[str, Any]]:
     for entry in board.entries:
         summaries = {column_key(column): entry.summary(column) for column in columns}
         clean = summaries[CLEAN]
-        fair = {"fair_train_seconds": board.timing.train_seconds.get(entry.row.name)} if board.timing else {}
+        fair = {"fair_train_seconds": board.fair_seconds(entry)} if board.timing else {}
         records.append(
             {"row": entry.row.name, "title": entry.row.title, "seeds": clean.seeds if clean else 0}
             | {key: _mean(summary) for key, summary in summaries.items()}
@@ -27,6 +27,7 @@ def lines(board: Board) -> list[dict[str, Any]]:
             | {f"{key}_sd": _rounded(summary.sd) if summary else None for key, summary in summaries.items()}
             | {f"{column_key(name)}_images": measurement.size for name, measurement in board.columns.items()}
             | {
+                "worst_images": board.worst_images,
                 "steps": entry.row.steps,
                 "status": _status(entry, board),
                 "collapsed": sum(result.collapse_epoch is not None for result in entry.results),

@@ -16,19 +16,21 @@ UPPER_QUANTILE = 0.975
 @dataclass(frozen=True)
 class Interval:
     difference: float
-    low: float
-    high: float
+    low: float | None  # None where all seeds agree exactly, which says nothing about their spread
+    high: float | None
     over: Literal["seeds", "images"]
     pairs: int
 
     @property
     def excludes_zero(self) -> bool:
-        return self.low > 0 or self.high < 0
+        return (self.low or 0) > 0 or (self.high or 0) < 0
 
 
 def over_seeds(differences: Sequence[float]) -> Interval:
     """Student's t."""
     pairs, mean = len(differences), statistics.fmean(differences)
+    if math.isclose(min(differences), max(differences), abs_tol=1e-9):
+        return Interval(mean, None, None, "seeds", pairs)
     margin = float(stdtrit(pairs - 1, UPPER_QUANTILE)) * statistics.stdev(differences) / math.sqrt(pairs)
     return Interval(mean, mean - margin, mean + margin, "seeds", pairs)
 

@@ -1,6 +1,6 @@
 """The tables that are made from a leaderboard."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
 from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_notes, show_settings
@@ -48,17 +48,16 @@ def main_table(board: Board) -> Table:
         f"Time ({unit})",
         *[f"Fair time ({unit})"] * bool(board.timing),
     ]
-    table = Table(board.name, [*header, "Cost"], heading(board))
+    table = Table(board.name, [*header, "Cost"], heading(board) + [_about_worst(board)] * beyond_the_paper)
 
-    mixed, several = mixed_code(board), len(all_conditions(board)) > 1
-    names = [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in board.entries]
+    names, several = _named(board.entries, board, table), len(all_conditions(board)) > 1
     scores = [score_cells(board.entries, column, table) for column in columns]
     for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
         where = table.note(f"Timed on {conditions}." for conditions in entry.conditions if several)
         row = [name, Cell(str(entry.row.steps or "-")), *cells]
         row.append(Cell(f"{time.mean / length:.2f}", notes=where) if time else NOTHING)
         if board.timing:
-            fair = board.timing.train_seconds.get(entry.row.name)
+            fair = board.fair_seconds(entry)
             row.append(Cell(f"{fair / length:.2f}") if fair else NOTHING)
         table.rows.append([*row, Cell(f"{cost.mean:.3g}") if (cost := entry.cost) else NOTHING])
     return table
@@ -80,16 +79,16 @@ def qub_table(board: Board) -> Table:
 def ranked_table(board: Board) -> Table:
     column = board.strongest
     columns = list(dict.fromkeys([column, *[WORST] * (len(board.attacks) > 1), CLEAN]))
-    caption = ["Worst counts the images that survive every attack, among those that all of them ran on."]
+    caption = [_about_worst(board)]
     table = Table(
         f"Ranked by {title_of(column)}", ["Method", "Rank", *map(title_of, columns)], caption * (WORST in columns)
     )
     scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
     scored.sort(key=lambda pair: -pair[0])
     means, entries = [mean for mean, _ in scored], [entry for _, entry in scored]
-    scores = [score_cells(entries, name, table) for name in columns]
-    for mean, entry, *cells in zip(means, entries, *scores, strict=True):
-        table.rows.append([Cell(entry.row.title), Cell(str(means.index(mean) + 1)), *cells])
+    names, scores = _named(entries, board, table), [score_cells(entries, name, table) for name in columns]
+    for mean, name, *cells in zip(means, names, *scores, strict=True):
+        table.rows.append([name, Cell(str(means.index(mean) + 1)), *cells])
     return table
 
 
@@ -99,22 +98,19 @@ def checkpoint_table(board: Board) -> Table:
         ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed"],
         ["From the probe on the selection images. For full scores of the last, set eval.checkpoint=last."],
     )
-    picks: list[Callable[[Training], Epoch]] = [
-        lambda training: next(epoch for epoch in training.history if epoch.epoch == training.best_epoch),
-        lambda training: training.history[-1],
-    ]
     for entry in board.entries:
         if trainings := entry.trainings:
+            best = [_best_epoch(training, board) for training in trainings]
             probes = [
-                Summary.of(getattr(pick(training), accuracy) for training in trainings)
-                for pick in picks
+                Summary.of(getattr(epoch, accuracy) for epoch in epochs)
+                for epochs in (best, [training.history[-1] for training in trainings])
                 for accuracy in ("clean", "robust")
             ]
             collapsed = sum(result.collapse_epoch is not None for result in entry.results)
             table.rows.append(
                 [
                     Cell(entry.row.title),
-                    Cell(", ".join(str(training.best_epoch) for training in trainings)),
+                    Cell(", ".join(str(epoch.epoch) for epoch in best)),
                     *(Cell(probe.shown(".1f")) if probe else NOTHING for probe in probes),
                     Cell(f"{collapsed} of {len(trainings)}") if collapsed else NOTHING,
                 ]
@@ -126,7 +122,7 @@ def published_figures(entry: Entry, board: Board) -> dict[str, float]:
     """By column, where this row was trained and attacked as in the paper."""
     if board.view != "leaderboard" or not entry.results[0].spec.as_published:
         return {}
-    figures = table1().get(entry.row.name, {})
+    figures = table1().get(entry.planned_name, {})
     comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, USUAL_PGD_STEP)]
     return {name: figures[column_key(name)] for name in comparable if name in PAPER_COLUMNS and figures}
 
@@ -137,17 +133,34 @@ def published_table(board: Board) -> Table:
     table = Table(
         "Against the published Table 1",
         ["Method", *["ours", "published", "difference"] * len(columns)],
-        ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."],
+        ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."]
+        + [f"Ours. {line}" for line in heading(board)[3:5]],
         groups=[("", 1), *((title_of(column), 3) for column in columns)],
     )
-    for entry, published in figures:
-        row = [Cell(entry.row.title)]
+    for name, (entry, published) in zip(_named([entry for entry, _ in figures], board, table), figures, strict=True):
+        row = [name]
         for column in columns:
             ours = entry.summary(column)
             difference = Cell(f"{ours.mean - published[column]:+.2f}") if ours else NOTHING
             row += [Cell(f"{ours.mean:.2f}") if ours else NOTHING, Cell(f"{published[column]:.2f}"), difference]
         table.rows.append(row)
     return table
+
+
+def _about_worst(board: Board) -> str:
+    return f"Worst: the images that survive every attack, among the first {board.worst_images:,}."
+
+
+def _best_epoch(training: Training, board: Board) -> Epoch:
+    if board.spec.shared.select.rule == "last":  # nothing was selected, so the probes say which was best
+        return max(training.history, key=lambda epoch: -1 if epoch.robust is None else epoch.robust)
+    return next(epoch for epoch in training.history if epoch.epoch == training.best_epoch)
+
+
+def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
+    """With their footnotes, which every table repeats since each may be read alone."""
+    mixed = mixed_code(board)
+    return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
 
 
 def _time_unit(longest: float) -> tuple[str, int]:
@@ -171,6 +184,9 @@ def _differences(base: Entry, variant: Entry) -> list[str]:
 def _interval_cell(interval: Interval | None, table: Table) -> Cell:
     if interval is None:
         return NOTHING
+    if interval.low is None:
+        tie = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
+        return Cell(f"{interval.difference:+.2f}", notes=table.note([tie]))
     basis = f"Student's t over {interval.pairs} seeds."
     if interval.over == "images":
         basis = f"One seed: the interval is over {interval.pairs:,} images, and ignores training noise."
@@ -181,8 +197,7 @@ def _interval_cell(interval: Interval | None, table: Table) -> Cell:
 def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
     if len({*base.conditions, *variant.conditions}) == 1:
         return _extra(base.train_seconds, variant.train_seconds)
-    fair = board.timing.train_seconds if board.timing else {}
-    return _extra(*(Summary.of([fair.get(entry.row.name)]) for entry in (base, variant)))
+    return _extra(*(Summary.of([board.fair_seconds(entry)]) for entry in (base, variant)))
 
 
 def _extra(before: Summary | None, after: Summary | None) -> Cell:

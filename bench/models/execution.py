@@ -91,6 +91,7 @@ def frozen_copy(model: nn.Module) -> nn.Module:
     return copy.deepcopy(model).eval().requires_grad_(False)
 
 
+@tf32(False)
 def folded(model: nn.Module, example: Tensor) -> nn.Module:
     """A frozen copy with BatchNorm folded into the convolutions, if the model can be traced and stays the same."""
     plain = frozen_copy(model)

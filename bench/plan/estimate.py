@@ -17,10 +17,8 @@ from bench.scoring import probe
 from bench.scoring.names import rough_cost
 from bench.store.records import Spec
 from bench.training.batches import Batch
-from bench.training.method_state import method_state
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
-from methods.core.registry import REGISTRY
 
 # Assumed, not measured: what a data-centre GPU sustains on small convolutions, in FLOP/s.
 BF16_RATE, FP32_RATE = 60e12, 15e12
@@ -75,7 +73,7 @@ def _count_training(spec: Spec) -> tuple[float, int]:
     try:
         trainer = Trainer(
             nn.Sequential(nn.Flatten(), nn.Linear(torch.Size(facts.shape).numel(), facts.classes)).to(META),
-            build_method(REGISTRY[spec.row.method].method, spec.row.settings),
+            build_method(spec.row),
             batches,
             NoiseSource(torch.Generator(), META),
             objective=spec.row.objective,
@@ -84,7 +82,7 @@ def _count_training(spec: Spec) -> tuple[float, int]:
             classes=facts.classes,
         )
         trainer.advance()
-        passes, state = trainer.learner.passes / 2 * trainer.epochs, _bytes(method_state(trainer.method))
+        passes, state = trainer.learner.passes / 2 * trainer.epochs, _bytes(trainer.state()["method"])
     except Exception:  # a plug-in may need real values
         passes, state = (3 + 2 * spec.row.steps) * recipe.train.epochs, 0
     return passes * batches.samples + 2 * probe.STEPS * probed, state

@@ -4,8 +4,10 @@ import math
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
+from bench.console import say
 from bench.data.dataset import training_size
 from bench.data.sources import Source
 from bench.errors import BadInput
@@ -43,7 +45,12 @@ class Plan:
         return split_reference(name)[0] if names_file(name) else None
 
     def folder(self, spec: Spec) -> RunFolder:
-        return RunFolder.of(spec, self.table)
+        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
+
+    @cached_property
+    def _existing(self) -> dict[str, Path]:
+        """By identity: a run keeps its folder when a setting moves from its row's name into the protocol."""
+        return {path.name.rpartition("-")[2]: path for path in self.table.glob("runs/*")}
 
 
 def make_plan(
@@ -104,7 +111,7 @@ def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
     return make()
 
 
-def caveats(plan: Plan) -> list[str]:
+def warn_of_caveats(plan: Plan) -> None:
     """Reasons to think again, which stop nothing."""
     found = [spec.row.caveat for spec in plan.specs if spec.row.caveat]
     settings, facts = plan.protocol.settings, plan.specs[0].data
@@ -114,7 +121,8 @@ def caveats(plan: Plan) -> list[str]:
             f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
             "Lower train.weight_averaging for so short a schedule."
         )
-    return list(dict.fromkeys(found))
+    for caveat in dict.fromkeys(found):
+        say(f"warning: {caveat}")
 
 
 def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:
@@ -137,9 +145,13 @@ def _table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Pat
     """NAME, unless --set changed the recipe or NAME holds runs under other settings: then NAME-HASH."""
     plain = results / slug(protocol.name)
     hashed = results / f"{plain.name}-{identity}"
-    if protocol.changed or hashed.exists():
-        return hashed
-    for file in plain.glob("runs/*/spec.json"):
+    holder = _identity_in(plain)
+    is_free = holder is None and not protocol.changed and not hashed.exists()
+    return plain if is_free or holder == identity else hashed
+
+
+def _identity_in(table: Path) -> str | None:
+    for file in table.glob("runs/*/spec.json"):
         with suppress(Unreadable):
-            return plain if RunFolder(file.parent).spec.table_id == identity else hashed
-    return plain
+            return RunFolder(file.parent).spec.table_id
+    return None

@@ -10,7 +10,7 @@ from pathlib import Path
 import methods
 from bench.errors import BadInput
 from bench.hashing import code_digest
-from bench.usercode import import_file, importing
+from bench.usercode import MODULE_PREFIX, import_file, importing, module_name
 from methods.core.registry import REGISTRY, Entry
 
 ENTRY_POINT_GROUP = "fatbench.methods"
@@ -26,14 +26,25 @@ def load_methods(plugins: Iterable[Path] = ()) -> dict[str, Entry]:
         with importing(f"the entry point {entry_point.value}"):
             entry_point.load()
     for path in plugins:
-        if path.resolve() not in map(_file_of, (entry.method for entry in REGISTRY.values())):
-            name = import_file(path).__name__
-            if not any(entry.method.__module__ == name for entry in REGISTRY.values()):
-                raise BadInput(f'{path} registers no method: put @register("my-method") above the class')
+        _load_file(path)
     # Hashed now, so that an edit made later is not taken for the code that this process runs.
     for name in REGISTRY.keys() - _code_hashes.keys():
         _code_hashes[name] = code_digest(*_own_files(REGISTRY[name].method))
     return REGISTRY
+
+
+def _load_file(path: Path) -> None:
+    known = {name: entry.method for name, entry in REGISTRY.items() if _file_of(entry.method) == path.resolve()}
+    if any(not method.__module__.startswith(MODULE_PREFIX) for method in known.values()):
+        return  # it is in `methods/`, or installed
+    for name, method in known.items():
+        if method.__module__ != module_name(path):  # edited since, as happens between the cells of a notebook
+            del REGISTRY[name]
+            _code_hashes.pop(name, None)
+            sys.modules.pop(method.__module__, None)
+    module = import_file(path).__name__
+    if not any(entry.method.__module__ == module for entry in REGISTRY.values()):
+        raise BadInput(f'{path} registers no method: put @register("my-method") above the class')
 
 
 def code_hash(method: str) -> str:

@@ -40,6 +40,7 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     settings = validate(Protocol, nested(written | typed))
+    settings.train.refuse_inert(typed)
     return LoadedProtocol(path.stem, settings, settings.recipe != original.recipe, row_settings, row_overrides)
 
 

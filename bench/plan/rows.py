@@ -18,6 +18,7 @@ from bench.validation import Settings, validate
 from methods import Method
 from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN
+from methods.core.registry import REGISTRY
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
@@ -33,7 +34,9 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     defaults, usual, values = (_checked(choice, shared, given) for given in ({}, written, written | typed))
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
-    method = build_method(entry.method, settings)
+    method = entry.method(**dict(validate(_settings_model(entry.method), settings)))
+    train = {key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings}
+    Train(**train).refuse_inert(own)
 
     shown = [f"{key}={show_value(value)}" for key, value in own.items()]
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
@@ -53,9 +56,14 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     )
 
 
-def build_method(method: type, settings: Mapping[str, Any]) -> Method:
-    """From settings as a record holds them."""
-    return method(**dict(validate(_settings_model(method), settings)))
+def build_method(row: Row) -> Method:
+    """The row's method, if its defaults are still those that the row was planned with."""
+    method: type = REGISTRY[row.method].method
+    changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
+    settings = validate(_settings_model(method), changes)
+    if settings.model_dump(mode="json") != row.settings:
+        raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
+    return method(**dict(settings))
 
 
 def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:

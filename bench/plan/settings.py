@@ -4,10 +4,12 @@ A run's identity leaves out every key that has its default, so that keys can be 
 For the same reason a default never changes.
 """
 
+from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
+from bench.errors import BadInput
 from bench.validation import Eps, Listed, Settings
 
 Share = Annotated[float, Field(ge=0, lt=1)]
@@ -58,6 +60,13 @@ class Train(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+
+    def refuse_inert(self, typed: Collection[str]) -> None:
+        """A key without effect would train the same run under two names, and noise would pass for its effect."""
+        inert = {"peak" if self.schedule == "step" else "milestones": f"train.schedule={self.schedule}"}
+        for key, cause in (inert | ({"momentum": "train.optimizer=adam"} if self.optimizer == "adam" else {})).items():
+            if f"train.{key}" in typed:
+                raise BadInput(f"train.{key} has no effect with {cause}: leave it out")
 
 
 class Select(Settings):

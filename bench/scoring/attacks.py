@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bench.errors import BadInput
 from bench.models.execution import tf32
-from bench.scoring.autoattack import SCREENING, STANDARD, autoattack
+from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.names import pgd_budget
 from bench.scoring.pgd import pgd
 from bench.scoring.target import Target
@@ -28,7 +28,7 @@ def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
         assert measurement.pgd_step is not None
         return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
     if name in ("aa", "apgd"):
-        return partial(autoattack, attacks=STANDARD if name == "aa" else SCREENING)
+        return Ensemble(STANDARD if name == "aa" else SCREENING)
     if name in files:
         function = import_function(files[name])
         return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)
@@ -59,6 +59,9 @@ def _attempt(
         found = _checked(found, images, correct, eps)
         with torch.no_grad():
             fooled_copy = target(found).argmax(1) != labels
+    if isinstance(attack, Ensemble):
+        # It changes only images that it takes for broken, perhaps so narrowly that another batch size disagrees.
+        fooled_copy |= (found != images).flatten(1).any(1)
     robust = correct & (target.judge(found) == labels)
     return robust, robust & fooled_copy
 

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from pyautoattack import AutoAttack
 from torch import Tensor
@@ -14,26 +15,25 @@ SCREENING = ("apgd-ce", "apgd-t")
 MAX_TARGETS = 9
 
 
-def build_ensemble(
-    model: Callable[[Tensor], Tensor], images: Tensor, eps: float, seed: int, attacks: Sequence[str]
-) -> AutoAttack:
-    ensemble = AutoAttack(model, norm="Linf", eps=eps, seed=seed, version="standard", device=images.device)
-    ensemble.attacks_to_run = list(attacks)
-    classes = model(images[:1]).shape[1]
-    ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(MAX_TARGETS, classes - 1)
-    return ensemble
+@dataclass(frozen=True)
+class Ensemble:
+    attacks: Sequence[str]
+    adjust: Callable[[AutoAttack], object] = lambda _: None  # only the speed benchmark cuts budgets
 
-
-def autoattack(
-    model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, eps: float, seed: int, *, attacks: Sequence[str]
-) -> Tensor:
-    """All images are one batch, since Square's results depend on where batches end."""
-    tracer = sys.gettrace()
-    try:
-        ensemble = build_ensemble(model, images, eps, seed, attacks)
-        return ensemble.run_standard_evaluation(images, labels, batch_size=len(images))[0]
-    finally:
-        sys.settrace(tracer)  # the library clears it, which would end a debugging session
+    def __call__(
+        self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, eps: float, seed: int
+    ) -> Tensor:
+        """All images are one batch, since Square's results depend on where batches end."""
+        ensemble = AutoAttack(model, norm="Linf", eps=eps, seed=seed, version="standard", device=images.device)
+        ensemble.attacks_to_run = list(self.attacks)
+        classes = model(images[:1]).shape[1]
+        ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(MAX_TARGETS, classes - 1)
+        self.adjust(ensemble)
+        tracer = sys.gettrace()
+        try:
+            return ensemble.run_standard_evaluation(images, labels, batch_size=len(images))[0]
+        finally:
+            sys.settrace(tracer)  # the library clears it, which would end a debugging session
 
 
 @contextmanager

@@ -5,12 +5,13 @@ from dataclasses import replace
 
 from bench.errors import BadInput
 from bench.launch.grid import Options
-from bench.launch.prepare import context_of, prepare
+from bench.launch.prepare import context_of, missing_work, prepare
 from bench.notation import count
 from bench.plan.planner import Plan
 from bench.slurm import job, queue
 from bench.slurm.manifest import Manifest
 from bench.store.claims import Claim
+from bench.store.records import Submitted
 
 
 def run_array_task(plan: Plan, options: Options) -> int:
@@ -26,10 +27,21 @@ def run_array_task(plan: Plan, options: Options) -> int:
         # Every run is laid out, so that the table lists those that are yet to start.
         new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
         prepare(replace(plan, specs=new), redo=False)
-        tasks = prepare(own, redo=options.redo and not queue.own_restarts())
+        _note_siblings(plan)
+        tasks = missing_work(own, redo=False) if queue.own_restarts() else prepare(own, redo=options.redo)
     if not tasks:
         return 0
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
     context = context_of(plan, options.save_every)
     device, figures = options.profile.device, options.figures
     return job.work(Manifest(table=plan.table, context=context, device=device, figures=figures, groups=[group]), 0)
+
+
+def _note_siblings(plan: Plan) -> None:
+    """So that `status` shows the array's other tasks as queued."""
+    known = queue.jobs(fresh=True) or {}
+    for index, spec in enumerate(plan.specs):
+        sibling, run = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}", plan.folder(spec)
+        if sibling in known and known[sibling].state == "PENDING" and not run.submitted_file.exists():
+            jobs = {sibling: ""}
+            Submitted(train=jobs, score=jobs, measurements=plan.measurements).write(run.submitted_file, durable=False)

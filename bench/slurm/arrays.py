@@ -8,7 +8,6 @@ from typing import Literal
 from bench.errors import BadInput
 from bench.launch.tasks import Task
 from bench.slurm.manifest import dealt
-from bench.store.claims import held_claims
 from bench.store.records import Stage
 from bench.store.state import jobs_of, live_jobs
 
@@ -47,8 +46,6 @@ def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
     for task in tasks:
         submitted = jobs_of(task.folder)
         training, scoring = live_jobs(submitted.train), live_jobs(submitted.score)
-        if not (training or scoring) and held_claims(task.folder.claims):
-            continue
         if "train" in task.stages and not training:
             untrained.append(task)
         elif not (scoring and set(task.measurements) <= set(submitted.measurements)):

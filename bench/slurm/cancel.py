@@ -24,6 +24,17 @@ def cancel_kind(table: Path, kind: str) -> list[str]:
     return jobs
 
 
+def cancel_stuck(table: Path) -> None:
+    """Jobs that can never start would keep their runs from being submitted with a corrected profile."""
+    known = queue.jobs(fresh=True) or {}
+    stuck = [
+        job for kind in KINDS for job in queue.named(job_name(table, kind)) if job in known and known[job].is_stuck
+    ]
+    if stuck:
+        queue.ask("scancel", *stuck)
+        say(f"Cancelled {count(len(stuck), 'job')} that could never start.")
+
+
 def cancel(table: Path) -> None:
     if (known := queue.jobs(fresh=True)) is None:
         raise BadInput(
@@ -33,7 +44,8 @@ def cancel(table: Path) -> None:
     for run in find_runs(table):
         # The user's own array, as in slurm/table1.sbatch, has a name of the user's choice.
         if others := [job for job in run.submitted().train if job in known and job not in cancelled]:
-            queue.ask("scancel", *others)
-            cancelled += others
+            arrays = {job.partition("_")[0] for job in others}
+            queue.ask("scancel", *arrays)
+            cancelled += [job for job in known if job.partition("_")[0] in arrays]
         run.submitted_file.unlink(missing_ok=True)
     say(f"Cancelled {count(len(cancelled), 'job')} of {table}. The launch command resumes them.")

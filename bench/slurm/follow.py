@@ -33,6 +33,6 @@ def follow(table: Path, tasks: Sequence[Task]) -> int:
             monitor.show([task for task, state in states if state.name == "running"])
     record_lost_jobs(table)
     deadline = time.monotonic() + TABLES_JOB_SECONDS
-    while queue.named(job_name(table, "tables")) and time.monotonic() < deadline:
+    while not failures and queue.named(job_name(table, "tables")) and time.monotonic() < deadline:
         time.sleep(FIRST_POLL_SECONDS)
     return failures

@@ -59,7 +59,8 @@ def work(manifest: Manifest, index: int) -> int:
     from bench.workplace import Stopped, Workplace
 
     tasks = manifest.groups[index]
-    _announce(tasks)
+    if not queue.own_restarts():
+        _begin(tasks)
     try:
         device = open_device(manifest.device)
     except BadInput as error:
@@ -70,16 +71,16 @@ def work(manifest: Manifest, index: int) -> int:
     threads = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
     place = Workplace(device, threads, stop_requested=lambda: bool(_received))
 
-    failed = 0
+    failed = 0  # runs that are not done
     for task in tasks:
         run = task.folder
-        if (queue.own_restarts() and run.failure()) or not ("train" in task.stages or run.is_trained()):
-            failed += 1
-            continue
         if not run.unscored(task.measurements):
             continue
-        if "train" in task.stages and not queue.own_restarts():
-            run.failure_file.unlink(missing_ok=True)
+        if (queue.own_restarts() and _is_given_up(task)) or not ("train" in task.stages or run.is_trained()):
+            failed += 1
+            continue
+        if failed and _is_spoilt(manifest.device):
+            return _requeue()
         before = _progress(task)
         try:
             failed += perform(task, manifest.context, place, _patience(task, place.check_stop)) is not None
@@ -89,20 +90,39 @@ def work(manifest: Manifest, index: int) -> int:
             return _hand_back(task, _progress(task) != before, task is not tasks[-1])
         if "score" in task.stages:
             _refresh(manifest)
-    # A training task that fails takes its scoring task with it, which is right only if there is nothing to score.
-    return int(failed == len(tasks) if tasks[0].stages == ["train"] else failed > 0)
+    return int(failed > 0)
 
 
-def _announce(tasks: list[Task]) -> None:
-    """A job that the user submitted is known to `status` only from here on."""
+def _begin(tasks: list[Task]) -> None:
+    """A job that the user submitted retries earlier failures, and is known to `status` only from here on."""
     job = queue.own_job()
     for task in tasks:
-        submitted = task.folder.submitted()
-        if job and len(task.stages) > 1 and job not in submitted.train:
-            log = queue.log_of(job)
-            jobs = {job: os.path.relpath(log, task.folder.table) if log else ""}
-            announced = Submitted(train=jobs, score=jobs, measurements=task.measurements, emitted=submitted.emitted)
-            announced.write(task.folder.submitted_file)
+        if job and len(task.stages) > 1:
+            run, log = task.folder, queue.log_of(job)
+            run.failure_file.unlink(missing_ok=True)
+            jobs = {job: os.path.relpath(log, run.table) if log else ""}
+            announced = Submitted(
+                train=jobs, score=jobs, measurements=task.measurements, emitted=run.submitted().emitted
+            )
+            announced.write(run.submitted_file)
+
+
+def _is_given_up(task: Task) -> bool:
+    """Whether the run failed in an earlier time slice, even if it has been handed to another job since."""
+    submitted = task.folder.submitted()
+    jobs = submitted.train | submitted.score
+    return task.folder.failure() is not None or bool(jobs and queue.own_job() not in jobs)
+
+
+def _is_spoilt(device: str) -> bool:
+    """After a CUDA error, nothing works in this process any more."""
+    from bench.hardware import open_device
+
+    try:
+        open_device(device)
+    except BadInput:
+        return True
+    return False
 
 
 def _patience(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
@@ -138,8 +158,12 @@ def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
         run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the time, or lower eval.shard")
         if not more_tasks:
             return 1
-    say(f"{run.spec.label}: saved; requeueing job {job}")
-    if queue.ask("scontrol", "requeue", job) is None:
+    return _requeue()
+
+
+def _requeue() -> int:
+    say(f"Requeueing job {queue.own_job()}")
+    if queue.ask("scontrol", "requeue", queue.own_job() or "") is None:
         say("SLURM did not take the requeue. Unless it restarts this job by itself, the launch command resumes it.")
     return INTERRUPTED
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 TIMEOUT_SECONDS = 30
 CACHE_SECONDS = 2
+HOPELESS_REASONS = r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)|PerJob|launch failed"
 CONFIGURATIONS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
 
 
@@ -53,7 +54,13 @@ def own_restarts() -> int:
 class Job(NamedTuple):
     state: str
     restarts: int
+    reason: str
     name: str
+
+    @property
+    def is_stuck(self) -> bool:
+        """SLURM accepts some requests that it can never meet, and leaves them pending for ever."""
+        return self.state == "PENDING" and re.search(HOPELESS_REASONS, self.reason) is not None
 
 
 def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
@@ -69,12 +76,17 @@ def forget() -> None:
 
 @lru_cache(maxsize=1)
 def _jobs(_period: int) -> dict[str, Job] | None:
-    fields = "JobArrayID:40,State:30,RestartCnt:10,Name:80"
+    fields = "JobArrayID:|,State:|,RestartCnt:|,Reason:|,Name:|"
     answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}") if is_configured() else None
     if answer is None:
         return None
-    lines = (line.split() for line in answer.splitlines())
-    return {job: Job(state, int(restarts), " ".join(name)) for job, state, restarts, *name in lines}
+    lines = (map(str.strip, line.split("|")) for line in answer.splitlines())
+    return {job: Job(state, int(restarts), reason, name) for job, state, restarts, reason, name, *_ in lines}
+
+
+def can_see(file: Path) -> bool:
+    """Whether `jobs` would list a job that this file names: it lists only this user's, and only on a cluster."""
+    return is_configured() and file.stat().st_uid == os.getuid()
 
 
 def has_ended(job: str, restarts: int) -> bool:
@@ -85,8 +97,6 @@ def has_ended(job: str, restarts: int) -> bool:
             job not in known or known[job].state == "PENDING" or known[job].restarts > restarts
         )
 
-    if job == own_job() and own_restarts() > restarts:
-        return True
     # A remembered answer may date from before the job started.
     return is_over(jobs()) and is_over(jobs(fresh=True))
 

@@ -55,7 +55,9 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)
         path = str(manifest.write(folder / f"manifest-{number}.json"))
         calls = [(path, index) for index in range(len(array.groups))]
-        jobs = _sbatch(folder, profile, _array_options(table, array, profile, training), job.run_group, calls)
+        # However a task with several runs ends, those that it has trained must still be scored.
+        teardown = ["exit 0"] if array.stage == "train" and len(array.groups[0]) > 1 else []
+        jobs = _sbatch(folder, profile, _array_options(table, array, profile, training), job.run_group, calls, teardown)
         _record(array, jobs, folder.relative_to(table))
         name = jobs[0].partition("_")[0]
         training = name if array.stage == "train" else training
@@ -111,7 +113,12 @@ def _added_by_submitit(table: Path, array: Array | None, profile: Profile) -> Op
 
 
 def _sbatch(
-    folder: Path, profile: Profile, options: Options, function: Callable[..., None], calls: Sequence[tuple[Any, ...]]
+    folder: Path,
+    profile: Profile,
+    options: Options,
+    function: Callable[..., None],
+    calls: Sequence[tuple[Any, ...]],
+    teardown: Sequence[str] = (),
 ) -> list[str]:
     import submitit
 
@@ -126,6 +133,7 @@ def _sbatch(
         signal_delay_s=profile.warning,
         stderr_to_stdout=True,
         setup=setup_lines(folder / "code", profile),
+        teardown=list(teardown),
         srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],  # some releases do not pass it on
     )
     configuration = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}

@@ -108,7 +108,9 @@ def _is_held(file: Path) -> bool:
         return age < WRITING_SECONDS
     if owner["machine"] == _machine():
         return _is_running(owner["pid"], owner["started"])
-    return not (owner["job"] and queue.has_ended(owner["job"], owner["restarts"]))
+    if owner["job"] == queue.own_job() and queue.own_restarts() > owner["restarts"]:
+        return False
+    return not (owner["job"] and queue.can_see(file) and queue.has_ended(owner["job"], owner["restarts"]))
 
 
 def _is_running(pid: int, started: float) -> bool:

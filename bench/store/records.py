@@ -41,7 +41,9 @@ class Record(Part):
                 return cls.model_validate(content)
         except FileNotFoundError:
             return None
-        except (ValueError, ValidationError, KeyError, TypeError, IsADirectoryError):
+        except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
+            if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
+                raise BadInput(f"{path} has settings that this fatbench does not know: upgrade it") from None
             raise Unreadable(f"{path} is damaged, or is not a fatbench record") from None
         raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {FORMAT}: upgrade it")
 
@@ -71,7 +73,7 @@ class Row(Part):
 
 
 class Spec(Record):
-    """What a run is. It is written once, at launch."""
+    """What a run is. It is written at launch, and never changes once training has begun."""
 
     protocol: str
     row: Row
@@ -93,9 +95,12 @@ class Spec(Record):
         return table_id(self.shared, self.data, self.model_code)
 
     @property
+    def row_identity(self) -> object:
+        return self.external or [self.row.method, self.row.objective, self.row.changes]
+
+    @property
     def id(self) -> str:
-        row = [self.row.method, self.row.objective, self.row.changes]
-        return digest([self.table_id, self.external or row, self.seed])
+        return digest([self.table_id, self.row_identity, self.seed])
 
     @property
     def label(self) -> str:
@@ -240,7 +245,8 @@ class Timing(Record):
     device: str
     precision: str
     threads: int | None
-    train_seconds: dict[str, float]
+    train_seconds: dict[str, float]  # by row
+    code: dict[str, str]  # of each row's method
 
 
 def slug(name: str) -> str:

@@ -43,14 +43,25 @@ def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None)
         return State("running", doing(run), log)
     if failure := run.failure():
         return State("failed", f"in {'training' if failure.stage == 'train' else 'scoring'}: {failure.cause}", log)
+    if jobs and not queue.can_see(run.submitted_file):
+        return State("stopped", f"or queued as job {next(iter(jobs))}, which cannot be seen from here")
     if awaited := [job for job in jobs if job in waiting]:
-        return State("queued", f"to {stage} in job {awaited[0]}")
+        return _queued(awaited[0], stage)
     if jobs:
         job = next(iter(jobs))
         ending = queue.final_state(job) or _slurm_message(log) or "cancelled or killed"
         return State("failed", f"job {job} ended without a result ({ending})", log)
     progress = run.progress()
     return State("stopped", f"at {progress.detail}" if progress and progress.stage == stage else f"yet to {stage}")
+
+
+def _queued(job: str, stage: Stage) -> State:
+    known = (queue.jobs() or {}).get(job)
+    if known and known.is_stuck:
+        return State("failed", f"job {job} can never start ({known.reason}): correct the profile, and launch again")
+    return State(
+        "queued", f"to {stage} in job {job}" + (f" ({known.reason})" if known and known.reason != "None" else "")
+    )
 
 
 def next_stage(run: RunFolder) -> Stage:
@@ -93,7 +104,7 @@ def record_lost_jobs(table: Path) -> None:
 
 def live_jobs(jobs: dict[str, str]) -> dict[str, str]:
     """Those that have not ended; all of them if SLURM gives no answer."""
-    known = queue.jobs() if jobs else {}
+    known = queue.jobs() if jobs and queue.is_configured() else {}
     return {job: log for job, log in jobs.items() if known is None or job in known}
 
 

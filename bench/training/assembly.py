@@ -13,7 +13,6 @@ from bench.store.records import Spec
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource, generator_states, restore_generators, seed_globals, stream_seed
 from bench.training.trainer import Trainer
-from methods.core.registry import REGISTRY
 
 
 def build_trainer(
@@ -24,7 +23,7 @@ def build_trainer(
     seed_globals(stream_seed("weights", spec.seed))
     trainer = Trainer(
         make_model().to(device),
-        build_method(REGISTRY[spec.row.method].method, spec.row.settings),
+        build_method(spec.row),
         AugmentedBatches(dataset.training_images(recipe), recipe.train, spec.seed, device),
         NoiseSource.seeded(spec.seed, device),
         objective=spec.row.objective,

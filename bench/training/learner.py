@@ -53,7 +53,6 @@ class NetworkLearner:
         return at_least_fp32(seen[-1])
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
-        self._backward_cost = 1
         (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
         return self._counted(gradient).contiguous()
 
@@ -61,6 +60,7 @@ class NetworkLearner:
         self._backward_cost = 2
         self.optimizer.zero_grad()
         loss.backward(inputs=self._parameters if images is None else [*self._parameters, images])
+        self._backward_cost = 1
         self.optimizer.step()
         self.losses.append(loss.detach().reshape(()))
 

@@ -11,8 +11,18 @@ from methods import Method, Noise, Setup
 PLAIN_TYPES = (type(None), bool, int, float, str)
 
 
-def method_state(method: Method) -> dict[str, Any]:
-    return {name: _saved(value, name) for name, value in vars(method).items() if not _is_constant(value)}
+def modules_of(method: Method) -> set[str]:
+    """Its attributes that save themselves, such as networks and optimisers."""
+    return {name for name, value in vars(method).items() if hasattr(value, "state_dict")}
+
+
+def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
+    """Only the modules that `prepare` made, `prepared`, will be there to load into."""
+    return {
+        name: {"state_dict": value.state_dict()} if name in prepared else _saved(value, name)
+        for name, value in vars(method).items()
+        if not _is_constant(value)
+    }
 
 
 def restore_method(method: Method, state: dict[str, Any], device: torch.device) -> None:
@@ -28,17 +38,15 @@ def _is_constant(value: Any) -> bool:
     )
 
 
-def _saved(value: Any, name: str, *, inside: bool = False) -> Any:
+def _saved(value: Any, name: str) -> Any:
     if type(value) in PLAIN_TYPES:
         return value
     if isinstance(value, Tensor):
         return value.detach()
-    if hasattr(value, "state_dict") and not inside:
-        return {"state_dict": value.state_dict()}
     if type(value) in (list, tuple):
-        return type(value)(_saved(item, name, inside=True) for item in value)
+        return type(value)(_saved(item, name) for item in value)
     if type(value) is dict:
-        return {_saved(key, name, inside=True): _saved(item, name, inside=True) for key, item in value.items()}
+        return {_saved(key, name): _saved(item, name) for key, item in value.items()}
     raise BadInput(
         f"self.{name} holds a {type(value).__name__}, which cannot be saved for resuming. State is tensors, numbers "
         "and text, alone or in lists, tuples and dicts, and modules or optimisers that prepare() assigns to self."
@@ -47,8 +55,6 @@ def _saved(value: Any, name: str, *, inside: bool = False) -> Any:
 
 def _restored(saved: Any, current: Any, device: torch.device) -> Any:
     if isinstance(saved, dict) and saved.keys() == {"state_dict"}:
-        if not hasattr(current, "load_state_dict"):
-            raise BadInput("a method's modules and optimisers can be resumed only if prepare() makes them")
         current.load_state_dict(saved["state_dict"])
         return current
     if isinstance(saved, Tensor):

@@ -12,7 +12,7 @@ from bench.hardware import Precision
 from bench.plan.settings import Train
 from bench.training.batches import Batches
 from bench.training.learner import NetworkLearner
-from bench.training.method_state import method_state, restore_method
+from bench.training.method_state import method_state, modules_of, restore_method
 from bench.training.schedule import learning_rate
 from methods import Method, Noise, Setup, Step
 from methods.core.noise import RandomSource
@@ -60,6 +60,7 @@ class Trainer:
             dtype=self.example.dtype,
         )
         method.prepare(setup)
+        self._prepared = modules_of(method)
 
     @property
     def length(self) -> int:
@@ -111,7 +112,7 @@ class Trainer:
             "model": self.learner.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
-            "method": method_state(self.method),
+            "method": method_state(self.method, self._prepared),
         }
 
     def restore(self, state: dict[str, Any]) -> None:

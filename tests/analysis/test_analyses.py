@@ -81,7 +81,9 @@ def analysed(cli, tmp_path, name, *arguments):
 
 def test_transfer_s_diagonal_is_the_white_box_score(cli, tmp_path, trained):
     runs = trained["no-at"], trained["n-fgsm"]
-    matrix = [float(line["accuracy"]) for line in analysed(cli, tmp_path, "transfer", *(r.path for r in runs), "--size", 100)]
+    matrix = [
+        float(line["accuracy"]) for line in analysed(cli, tmp_path, "transfer", *(r.path for r in runs), "--size", 100)
+    ]
     assert matrix[::3] == [run.score(run.requested()[-1]).accuracy for run in runs]
     assert matrix[1] > matrix[3] > matrix[0]
 

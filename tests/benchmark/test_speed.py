@@ -53,7 +53,8 @@ def test_the_whole_benchmark(cli):
     assert status == 0, err
     results = {(line["work"], line["code"]): line for line in json.loads(out)["results"]}
     plain, ours, qub = (
-        results[key] for key in [("N-FGSM", "plain loop"), ("N-FGSM", "fatbench fp32"), ("N-FGSM + QUB-static", "fatbench fp32")]
+        results[key]
+        for key in [("N-FGSM", "plain loop"), ("N-FGSM", "fatbench fp32"), ("N-FGSM + QUB-static", "fatbench fp32")]
     )
     assert ours["speedup"] == plain["median"] / ours["median"]
     assert qub["flops"] * qub["median"] == pytest.approx(8 / 5 * ours["flops"] * ours["median"])
@@ -67,5 +68,7 @@ def test_grid_times_become_a_column(cli):
     report = json.loads(cli("speed", *FLAGS, "--grid", "free-at,zerograd", "--plugin", plugin).out)
     # 4 batches an epoch, and Free-AT makes one pass where the others make 3.
     expected = [line["median"] * batches for line, batches in zip(report["results"], (4, 12), strict=True)]
-    assert [float(line["fair_train_seconds"]) for line in read_csv(runs[0].table / "leaderboard.csv")] == pytest.approx(expected)
+    assert [float(line["fair_train_seconds"]) for line in read_csv(runs[0].table / "leaderboard.csv")] == pytest.approx(
+        expected
+    )
     assert "Fair time" in (runs[0].table / "leaderboard.md").read_text()

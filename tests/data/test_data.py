@@ -174,7 +174,9 @@ def test_both_layouts_of_tiny_imagenet_are_the_same_data(tmp_path, real_data):
     root = shutil.copytree(real_data / "tiny-imagenet-200", tmp_path / "tiny-imagenet-200")
     original = load("tiny-imagenet", tmp_path)
     classes = sorted(folder.name for folder in (root / "train").iterdir())
-    known = {(image.numpy().tobytes(), int(y)) for image, y in zip(original.test.pixels, original.test.labels, strict=True)}
+    known = {
+        (image.numpy().tobytes(), int(y)) for image, y in zip(original.test.pixels, original.test.labels, strict=True)
+    }
     for line in (root / "val" / "val_annotations.txt").read_text().splitlines():
         name, folder = line.split()[:2]
         (root / "val" / folder).mkdir(exist_ok=True)
@@ -185,10 +187,14 @@ def test_both_layouts_of_tiny_imagenet_are_the_same_data(tmp_path, real_data):
     assert (original.facts.shape, original.classes) == ((3, 64, 64), 200)
 
 
-@pytest.mark.parametrize(("protocol", "name"), [("cifar100", "cifar100-sample.npz"), ("tiny-imagenet", "tiny-imagenet")])
+@pytest.mark.parametrize(
+    ("protocol", "name"), [("cifar100", "cifar100-sample.npz"), ("tiny-imagenet", "tiny-imagenet")]
+)
 def test_a_tiny_grid_on_real_samples(tmp_path, real_data, protocol, name):
     settings = f"data.name={name}", "model.name=tiny-cnn", "seeds=0", "train.epochs=2"
-    for run in finished(tiny_plan(tmp_path, "fgsm-uap,n-fgsm+qub-static", *settings, protocol=protocol, data=real_data)):
+    for run in finished(
+        tiny_plan(tmp_path, "fgsm-uap,n-fgsm+qub-static", *settings, protocol=protocol, data=real_data)
+    ):
         first, last = run.training().history
         assert last.loss < first.loss
         assert run.spec.data.classes in (100, 200)

@@ -65,7 +65,9 @@ def test_pgd_on_the_certified_model_is_the_published_one_and_above_the_certifica
 
 
 def test_pyautoattack_s_example_resnet(evaluate, real_data):
-    assert evaluate(EXAMPLE, "--model", "resnet18", "--data", real_data, "--size", 1000, "--attacks", "sa")["sa"] == 93.7
+    assert (
+        evaluate(EXAMPLE, "--model", "resnet18", "--data", real_data, "--size", 1000, "--attacks", "sa")["sa"] == 93.7
+    )
 
 
 def test_accuracy_near_chance_prompts_a_hint(cli, real_data):

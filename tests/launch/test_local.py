@@ -22,6 +22,7 @@ from tests.support import (
     start,
     tiny_plan,
     wait_until,
+    work_here,
     write,
 )
 
@@ -100,21 +101,22 @@ def test_ctrl_c_then_kill_9_in_training_and_in_scoring(tmp_path):
 
 
 def test_a_worker_that_dies_fails_only_its_run(tmp_path):
-    plugin = write(tmp_path / "crash.py", CRASHING_PLUGIN.replace('raise KeyError("lost my keys")', "import os; os._exit(7)"))
+    plugin = write(
+        tmp_path / "crash.py", CRASHING_PLUGIN.replace('raise KeyError("lost my keys")', "import os; os._exit(7)")
+    )
     settings = {"train.epochs": 1, "eval.attacks": [], "data.train_size": 64}
     board = api.run("crash,no-at", protocol="digits", seeds=[3], settings=settings, plugins=[plugin])
     assert board.status.to_dict() == {"no-at": "done", "crash": "failed"}
     assert "exit status 7" in board.notes["crash"]
 
 
-def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path, new_process):
+def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path):
     source = (ROOT / "docs" / "examples" / "zerograd.py").read_text()
     plugin = write(tmp_path / "zerograd.py", source)
     (run,) = finished(tiny_plan("results", "zerograd", plugins=[plugin]))
     flags, old = ("--grid", "zerograd", "--plugin", plugin, *TINY_FLAGS), run.training().code
 
     def after_edit(text, *more):
-        new_process()
         write(plugin, text)
         return cli("run", *flags, *more)
 
@@ -125,6 +127,16 @@ def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path, new_process):
     assert "mix versions" not in cli("run", *flags, "--redo").out
     assert run.training().code != old
     assert len(list(run.table.glob("superseded/*/train.json"))) == 1
+
+
+def test_an_edited_default_is_what_a_retry_trains_with(tmp_path):
+    source = (ROOT / "docs" / "examples" / "zerograd.py").read_text()
+    plugin = write(tmp_path / "zerograd.py", source.replace("0.35", "7.0"))
+    stale = tiny_plan(tmp_path, "zerograd", plugins=[plugin])
+    assert "quantile" in work_here(stale)[0]
+    edited = tiny_plan(tmp_path, "zerograd", plugins=[write(plugin, source)])
+    assert "were edited after" in work_here(stale)[0]
+    assert finished(edited)[0].spec.row.settings["quantile"] == 0.35
 
 
 def test_a_torn_score_is_made_again(tmp_path):

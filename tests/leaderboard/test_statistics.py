@@ -21,7 +21,9 @@ def test_the_interval_over_seeds_covers(seeds):
     assert covered == pytest.approx(0.95, abs=0.015)
 
 
-@pytest.mark.parametrize(("images", "gain", "loss"), [(100, 0.08, 0.05), (100, 0.01, 0), (500, 0.03, 0.06), (32, 0.2, 0.1)])
+@pytest.mark.parametrize(
+    ("images", "gain", "loss"), [(100, 0.08, 0.05), (100, 0.01, 0), (500, 0.03, 0.06), (32, 0.2, 0.1)]
+)
 def test_the_interval_over_images_covers(images, gain, loss):
     covered = 0
     for gained, lost, same in np.random.default_rng(0).multinomial(images, [gain, loss, 1 - gain - loss], TRIALS):

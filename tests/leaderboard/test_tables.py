@@ -46,6 +46,20 @@ def test_means_deviations_and_the_paired_interval(report):
     assert "sample standard deviation" in text
 
 
+def test_seeds_that_tie_give_no_interval(report):
+    text, rows, _ = report(fabricate(plan_for(PAIR, "seeds=0,1"), lambda spec, _: 40 + spec.seed + bool(spec.row.base)))
+    assert (rows[1]["qub_change"]["aa"]["difference"], rows[1]["qub_change"]["aa"]["low"]) == (1, None)
+    assert "leaves no interval" in text
+
+
+def test_the_heading_cost_and_best_epoch_follow_changed_settings(report):
+    plan = plan_for("gat,gat@train.epochs=48", "train.weight_decay=0.01", "select.rule=last")
+    text, rows, _ = report(fabricate(plan, probes=lambda _: (50, 40)))
+    assert r"weight\_decay = 0.01" in text
+    assert [row["cost"] for row in rows] == [5, 10]
+    assert "| GAT | 1 | 90.0 | 50.0 | 90.0 | 40.0 |" in text
+
+
 def test_one_seed_says_what_its_interval_ignores_and_pairs_that_differ_are_noted(report):
     plan = plan_for("fgsm-pgi*", "seeds=0", "eval.size=10000", protocol="cifar10")
     text, rows, _ = report(fabricate(plan, lambda spec, name: None if spec.row.base and name == "aa" else 50))
@@ -117,7 +131,14 @@ def test_rescoring_gets_a_table_of_its_own(cli, tmp_path):
 def test_several_folders_read_as_one_and_conflicts_are_named(report):
     table = fabricate(plan_for(PAIR, results="a"))
     fabricate(plan_for(PAIR, "seeds=0,1", results="b"), lambda spec, _: 70 if spec.row.base else 50)
-    fabricate(plan_for("gat", "seeds=0", results="c", protocol=write(table.parent / "digits.toml", 'extends = "digits"\ntrain.lr = 1')))
+    fabricate(
+        plan_for(
+            "gat",
+            "seeds=0",
+            results="c",
+            protocol=write(table.parent / "digits.toml", 'extends = "digits"\ntrain.lr = 1'),
+        )
+    )
     _, rows, err = report(table, "--results", "a", "b", "c")
     assert [(row["seeds"], row["sa"]) for row in rows] == [(2, 50), (2, 60)]
     assert err.count("conflict: n-fgsm") == 1
@@ -173,7 +194,12 @@ def test_latex_compiles(cli, nasty, tmp_path):
     require(shutil.which("pdflatex"), "pdflatex is not installed")
     cli("report", "--no-figures")
     cli("report", "--paper", "cifar10,digits")
-    body = "".join(rf"\input{{results/{name}}}\clearpage" for name in ("paper", "digits/leaderboard", "cifar10/leaderboard"))
-    write(tmp_path / "main.tex", rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}")
+    body = "".join(
+        rf"\input{{results/{name}}}\clearpage" for name in ("paper", "digits/leaderboard", "cifar10/leaderboard")
+    )
+    write(
+        tmp_path / "main.tex",
+        rf"\documentclass{{article}}\usepackage{{booktabs}}\begin{{document}}{body}\end{{document}}",
+    )
     compiled = subprocess.run(["pdflatex", "-halt-on-error", "main"], capture_output=True, stdin=subprocess.DEVNULL)
     assert compiled.returncode == 0, compiled.stdout[-1000:]

@@ -38,7 +38,12 @@ def test_methods_never_import_the_harness():
 
 
 def test_zerograd_is_what_its_paper_says():
-    model, images, labels, eps = nn.Sequential(nn.Flatten(), nn.Linear(100, 5)), torch.rand(4, 1, 10, 10), torch.arange(4), 0.1
+    model, images, labels, eps = (
+        nn.Sequential(nn.Flatten(), nn.Linear(100, 5)),
+        torch.rand(4, 1, 10, 10),
+        torch.arange(4),
+        0.1,
+    )
     step = Step(
         images=images, labels=labels, indices=labels, eps=eps, epoch=0, epochs=1, batch_index=0,
         noise=Noise(NoiseSource.seeded(0, CPU), images.shape),
@@ -97,6 +102,7 @@ def test_a_bad_plugin_is_refused(tmp_path, source, message):
     ("body", "cause"),
     [
         ("def loss(self, step): return step.cross_entropy(step.logits(step.images))", "would train without QUB"),
+        ("def perturb(self, step): self.late = torch.nn.Linear(1, 1); return step.images", "that prepare() assigns"),
         ("def update(self, step): pass", "must call step.descend"),
         ("def perturb(self, step): self.seen = {1}; return step.images", "self.seen holds a set"),
         ("def loss(self, step): return step.objective(step.logits(step.images, 'test'))", '"train" or "eval"'),

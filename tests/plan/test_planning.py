@@ -1,7 +1,7 @@
 import pytest
 
 from bench.hashing import code_digest
-from bench.plan.planner import caveats, make_plan
+from bench.plan.planner import make_plan
 from bench.plan.protocol import load_protocol, packaged_protocols
 from bench.published import table1
 from bench.slurm.profile import load_profile
@@ -38,6 +38,8 @@ def names(plan):
         (["--set", "data.name=cifar-10"], "did you mean 'cifar10'?"),
         (["--set", "select.size=5000"], "holds out all"),
         (["--set", "select.split=test", "--set", "eval.split=val"], "needs held-out images"),
+        (["--set", "train.milestones=0.5"], "no effect with train.schedule=triangular"),
+        (["--set", "train.optimizer=adam", "--sweep", "train.momentum=0.5,0.8"], "no effect"),
         (["--seeds", "0,x"], "seeds"),
         (["--seeds", ""], "seeds"),
         (["--seeds", ",".join(map(str, range(400)))], "over the limit of 10,000"),
@@ -104,7 +106,11 @@ def test_an_edited_protocol_file_gets_a_new_folder(tmp_path):
 
 def test_grids_and_sweeps(tmp_path):
     assert names(tiny_plan(tmp_path, "table1")) == list(table1())
-    assert names(tiny_plan(tmp_path, "n-fgsm+*, no-at,no-at")) == ["n-fgsm+qub-static", "n-fgsm+qub-decreasing", "no-at"]
+    assert names(tiny_plan(tmp_path, "n-fgsm+*, no-at,no-at")) == [
+        "n-fgsm+qub-static",
+        "n-fgsm+qub-decreasing",
+        "no-at",
+    ]
     swept = tiny_plan(tmp_path, "trades,no-at", sweeps=["methods.trades.beta=1,6", "train.lr=0.05,0.2"])
     assert names(swept) == [
         *("trades@beta=1", "trades@beta=1@train.lr=0.2", "trades", "trades@train.lr=0.2"),
@@ -125,7 +131,9 @@ def test_cifar10_is_the_paper_s_protocol():
         "fgsm-uap+qub-static": {"weight": 15},
     }
     assert sorted({spec.seed for spec in plan.specs}) == [0, 508, 706]
-    assert [(m.name, m.size) for m in plan.measurements] == [(n, 10_000) for n in ("sa", "pgd10", "pgd20", "pgd50-10", "aa")]
+    assert [(m.name, m.size) for m in plan.measurements] == [
+        (n, 10_000) for n in ("sa", "pgd10", "pgd20", "pgd50-10", "aa")
+    ]
     assert all(spec.as_published for spec in plan.specs)
     assert make_plan("cifar10", "gat", assignments=["train.precision=fp32"]).specs[0].as_published
     assert not make_plan("cifar10", "gat", assignments=["train.epochs=30"]).specs[0].as_published
@@ -139,10 +147,21 @@ def test_every_protocol_plans(name):
     assert plan.specs[0].as_published == (name == "cifar10")
 
 
-def test_caveats():
-    assert not caveats(make_plan("cifar10-strong", "all"))
-    assert "FGSM-GA's weight" in caveats(make_plan("cifar10", "fgsm-ga", assignments=["threat.eps=16/255"]))[0]
-    assert "initial weights" in caveats(make_plan("cifar10-strong", "gat", assignments=["train.epochs=2"]))[0]
+def test_caveats(cli):
+    def said(protocol, *flags):
+        return cli("run", "--protocol", protocol, "--grid", "fgsm-ga", "--dry-run", *flags).err
+
+    assert "warning" not in said("cifar10-strong")
+    assert "warning: FGSM-GA's weight" in said("cifar10", "--set", "threat.eps=16/255")
+    assert "initial weights" in said("cifar10-strong", "--set", "train.epochs=2")
+
+
+def test_a_run_is_found_again_when_its_setting_moves_into_the_protocol(tmp_path):
+    file = write(tmp_path / "mine.toml", 'extends = "digits"\ntrain.epochs = 1\neval.attacks = []')
+    (swept,) = finished(make_plan(file, "n-fgsm@noise=1"))
+    write(file, file.read_text() + "\nmethods.n-fgsm.noise = 1")
+    for settings in ([], ["data.train_size=99999"]):
+        assert finished(make_plan(file, "n-fgsm", assignments=settings)) == [swept]
 
 
 @pytest.mark.parametrize("save", [lambda text: text.replace("\n", "\r\n"), lambda text: "\ufeff" + text, str])

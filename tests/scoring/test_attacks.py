@@ -126,7 +126,9 @@ def test_fooling_only_the_search_network_is_no_success_and_no_escape(scene):
     nn.init.zeros_(misled.network[1].weight)
     misled.network[1].bias.data = torch.eye(10)[0]
     others = labels != 0
-    expected, found = (survivors(attack_named("fgsm"), t, images[others], labels[others], EPS, 0) for t in (honest, misled))
+    expected, found = (
+        survivors(attack_named("fgsm"), t, images[others], labels[others], EPS, 0) for t in (honest, misled)
+    )
     assert found.equal(expected)
 
 
@@ -135,7 +137,9 @@ def test_neither_memory_nor_fast_search_moves_the_score(scene, name):
     model, images, labels = scene
     roomy, cramped, fast = Target(model, images), Target(model, images), Target(model, images, "fast")
     cramped.call_size, cramped.graph_size = 25, 25
-    expected, split, searched = (survivors(attack_named(name), t, images, labels, EPS, 0) for t in (roomy, cramped, fast))
+    expected, split, searched = (
+        survivors(attack_named(name), t, images, labels, EPS, 0) for t in (roomy, cramped, fast)
+    )
     assert split.equal(expected)
     assert (searched != expected).sum() <= 1
     assert not fast(images).equal(roomy(images))

@@ -72,7 +72,9 @@ StoragePass={password}
 class Cluster:
     def __init__(self, home):
         self.home, self.user, self.daemons = home, getpass.getuser(), []
-        self.environment = {key: value for key, value in environment().items() if not key.startswith(("SLURM", "SBATCH"))}
+        self.environment = {
+            key: value for key, value in environment().items() if not key.startswith(("SLURM", "SBATCH"))
+        }
         self.environment |= {"PATH": SEARCH_PATH, "SLURM_CONF": str(home / "slurm.conf")}
         self.join = []
 
@@ -151,7 +153,9 @@ class Cluster:
         database = "--no-defaults", f"--user={self.user}", f"--datadir={home}/db", "--innodb-log-file-size=8M"
         self.run("mariadb-install-db", *database, "--skip-test-db")
         account = "slurm@'127.0.0.1'"
-        (home / "init.sql").write_text(f"CREATE USER {account} IDENTIFIED BY '{password}';\nGRANT ALL ON *.* TO {account};\n")
+        (home / "init.sql").write_text(
+            f"CREATE USER {account} IDENTIFIED BY '{password}';\nGRANT ALL ON *.* TO {account};\n"
+        )
         places = f"--socket={home}/db.socket", f"--pid-file={home}/db.pid", f"--init-file={home}/init.sql"
         self._daemon("mariadbd", *database, *places, "--bind-address=127.0.0.1", "--skip-name-resolve")
         wait_until(lambda: "ready for connections" in (home / "mariadbd.log").read_text(), "the database", 60)
@@ -159,7 +163,11 @@ class Cluster:
         (home / "slurmdbd.conf").write_text(DATABASE_DAEMON.format(password=password, **values))
         self._daemon("slurmdbd", "-D")
         self._await_port(6819)
-        for entity in (["cluster", "fatbench"], ["account", "lab"], ["user", self.user, "account=lab", "defaultaccount=lab"]):
+        for entity in (
+            ["cluster", "fatbench"],
+            ["account", "lab"],
+            ["user", self.user, "account=lab", "defaultaccount=lab"],
+        ):
             self.run("sacctmgr", "-i", "add", *entity, check=False)
 
     def _daemon(self, name, *arguments):

@@ -23,7 +23,7 @@ from tests.support import (
 )
 
 PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
-AWKWARD = "it's a \"$HOME\" `dir` é #1"
+AWKWARD = 'it\'s a "$HOME" `dir` é #1'
 
 
 @pytest.fixture
@@ -149,7 +149,11 @@ def test_an_unusable_gpu_fails_at_once_and_cancel_spares_other_jobs(cluster, tmp
     assert failed.returncode == 1
     assert "cannot use one" in failed.stderr
 
-    cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    cluster.run("scontrol", "update", "PartitionName=gpu", "MaxTime=10")
+    stuck = cluster.bench("run", *flags(tmp_path, "no-at"), "--wait", check=False)
+    assert "can never start (PartitionTimeLimit)" in stuck.stderr
+
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN", "MaxTime=60")
     other = cluster.run("sbatch", "--parsable", "--wrap=true").stdout.strip()
     cluster.bench("run", *flags(tmp_path, "no-at,gat"))
     assert "2 stopped" in cluster.bench("status", "--cancel").stdout

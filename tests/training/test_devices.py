@@ -124,7 +124,10 @@ def test_no_step_waits_for_the_gpu(row):
 @pytest.mark.parametrize("search", ["fp32", "fast"])
 def test_a_gpu_run_resumes_learns_and_is_scored(tmp_path, search):
     settings = "train.epochs=8", "data.train_size=none", "train.precision=auto", "eval.attacks=pgd20,aa"
-    plan, cuda = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}"), torch.device("cuda")
+    plan, cuda = (
+        tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}"),
+        torch.device("cuda"),
+    )
     with pytest.raises(Stopped):
         work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=cuda)
     (run,) = finished(plan, device=cuda)

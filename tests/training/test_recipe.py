@@ -34,7 +34,9 @@ def small_trainer(objective="plain", **recipe):
         ("one-cycle", lambda optimizer: lr_scheduler.OneCycleLR(optimizer, 0.1, 200, cycle_momentum=False)),
         (
             "triangular",
-            lambda optimizer: lr_scheduler.LambdaLR(optimizer, lambda u: np.interp((u + 1) / 201, [0, 0.3, 1], [0, 1, 0])),
+            lambda optimizer: lr_scheduler.LambdaLR(
+                optimizer, lambda u: np.interp((u + 1) / 201, [0, 0.3, 1], [0, 1, 0])
+            ),
         ),
     ],
 )

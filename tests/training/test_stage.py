@@ -100,7 +100,12 @@ def test_lost_work_and_validation_are_kept_out_of_the_training_time(tmp_path, mo
 
 
 def test_a_full_disk_keeps_the_last_save(tmp_path, monkeypatch):
-    (calm,), plan, save, saves = finished(tiny_plan(tmp_path / "calm")), tiny_plan(tmp_path), torch.save, itertools.count()
+    (calm,), plan, save, saves = (
+        finished(tiny_plan(tmp_path / "calm")),
+        tiny_plan(tmp_path),
+        torch.save,
+        itertools.count(),
+    )
 
     def until_full(state, file):
         if next(saves) < 2:
