@@ -1,11 +1,11 @@
 """The docs' commands, run in order on protocols that are shrunk to a few steps."""
 
-import glob
 import re
 import shlex
 import shutil
 import socket
 from importlib.resources import files
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -83,9 +83,9 @@ def shrunk(line):
         line += " --set data.name=my-images.npz"
     if "--cluster" in line and "--emit-sbatch" not in line:
         line += " --launcher local"  # tests/slurm has the real thing
-    words = [
-        match for word in shlex.split(line, comments=True) for match in ("/" in word and glob.glob(word)) or [word]
-    ]  # noqa: PTH207
+    words = []
+    for word in shlex.split(line, comments=True):
+        words += sorted(map(str, Path().glob(word))) if "/" in word and "*" in word else [word]
     extra = SMALLER.get(words[1] if words[0] == "analyze" else words[0], "")
     return words + ([] if "--add-to" in words else extra.split())
 

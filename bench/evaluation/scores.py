@@ -29,8 +29,8 @@ NORMALISATION_HINT = (
 def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
     """The run's own shard and PGD step, so that its scores match its leaderboard's."""
     requested = run.requested()
-    steps = {"pgd_step": m.pgd_step * eps for m in requested if m.pgd_step}
-    return {"shard": m.shard for m in requested} | steps
+    step = next((measurement.pgd_step * eps for measurement in requested if measurement.pgd_step), None)
+    return {"shard": requested[0].shard, "pgd_step": step} if requested else {}
 
 
 def score_model(

@@ -164,7 +164,8 @@ def test_torn_and_foreign_files_are_skipped_and_newer_ones_refused(cli, report):
 
 @pytest.fixture
 def nasty(tmp_path):
-    source = f"from methods import register\nfrom methods.n_fgsm import NFGSM\n@register('odd', title={NASTY!r})\nclass Odd(NFGSM): pass"
+    imports = "from methods import register\nfrom methods.n_fgsm import NFGSM\n"
+    source = f"{imports}@register('odd', title={NASTY!r})\nclass Odd(NFGSM): pass"
     plugins = [write(tmp_path / "odd.py", source)]
     fabricate(plan_for("odd*,gat", "seeds=0,508", "eval.size=10000", protocol="cifar10", plugins=plugins))
     return fabricate(plan_for("odd*,no-at", plugins=plugins))

@@ -107,7 +107,7 @@ def test_attacks_are_not_trusted(scene, result, message):
 
 
 def test_an_image_that_is_wrong_when_clean_is_never_robust(scene):
-    model, images, labels = scene
+    model, images, _ = scene
     target = Target(model, images)
     wrong = target(images).topk(2).indices[:, 1]
     wrong[0] = target.judge(images)[0]

@@ -128,12 +128,12 @@ class Cluster:
     def stop(self):
         if not self.join:
             return
-        namespace = os.readlink(f"/proc/{self.daemons[0].pid}/ns/net")
-        assert namespace != os.readlink("/proc/self/ns/net")
+        namespace = Path(f"/proc/{self.daemons[0].pid}/ns/net").readlink()
+        assert namespace != Path("/proc/self/ns/net").readlink()
         # By namespace, since SLURM loses track of a job's process once its parent has died.
         for process in psutil.process_iter():
             with suppress(OSError, psutil.Error):
-                if os.readlink(f"/proc/{process.pid}/ns/net") == namespace:
+                if Path(f"/proc/{process.pid}/ns/net").readlink() == namespace:
                     process.kill()
         for daemon in self.daemons:
             daemon.wait()

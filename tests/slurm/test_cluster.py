@@ -78,7 +78,7 @@ def test_warned_preempted_and_killed_runs_end_with_the_same_weights(cluster, tmp
     settings = "train.epochs=100", "select.every=50", "seeds=0,1"
     arguments = *flags(tmp_path, "gated"), "--plugin", plugin, "--save-every", 3, *(f"--set={s}" for s in settings)
     cluster.bench("run", *arguments)
-    warned, killed = runs = find_runs(tmp_path / "results")
+    warned, _ = runs = find_runs(tmp_path / "results")
     (warned_job,), (killed_job,) = (run.submitted().train for run in runs)
 
     wait_until(lambda: all(run.resume_file.exists() for run in runs), "both runs to save")
