@@ -76,8 +76,19 @@ def test_the_default_protocol_is_named_in_the_first_line(cli):
 def test_identities_never_change():
     """Users' stored runs are found by these hashes."""
     plan = make_plan("digits", "n-fgsm,trades@beta=3,fgsm-pgi+qub-static")
-    assert [plan.specs[0].table_id, *(spec.id for spec in plan.specs)] == PINNED_IDS
-    assert [measurement.key for measurement in plan.measurements] == PINNED_KEYS
+    assert [plan.specs[0].table_id, *(spec.id for spec in plan.specs)] == [
+        "ddc281d4",
+        "275448cf94",
+        "620fa3b507",
+        "5fd9ea9c76",
+    ]
+    assert [measurement.key for measurement in plan.measurements] == [
+        "sa-500e8816",
+        "pgd10-38b004ad",
+        "pgd20-e3bdeee2",
+        "pgd50-10-1ab27344",
+        "aa-d6fd2b46",
+    ]
 
 
 def test_what_changes_an_identity(tmp_path):
