@@ -39,7 +39,10 @@ class NetworkLearner:
             return self._forward(self.model, images, mode)
         try:
             self._set_trainable(not frozen)
-            return self._forward(self._compiled, images, mode)
+            # Eager BatchNorm moves its statistics unseen by autograd. Were they seen to move here, the backward pass
+            # of an earlier eager forward would refuse to run.
+            with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
+                return self._forward(self._compiled, images, mode)
         finally:
             self._set_trainable(True)
 

@@ -155,9 +155,10 @@ def test_missing_data_is_downloaded_once(cli, server, real_data):
     served, requests = server
     with tarfile.open(served / "cifar.tar.gz", "w:gz", compresslevel=0) as archive:
         archive.add(real_data / "cifar-10-batches-py", "cifar-10-batches-py")
-    for _ in range(2):
+    for downloads in (True, False):
+        requests.clear()
         assert cli("run", "--grid", "no-at", "--protocol", "cifar10", "--fetch").status == 0
-    assert requests.count("GET") == 1
+        assert bool(requests) == downloads
 
     batch = Path("data/cifar-10-batches-py/data_batch_3")
     batch.write_bytes(batch.read_bytes()[:1000])

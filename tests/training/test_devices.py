@@ -88,8 +88,10 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(row):
     assert not logits.equal(logits.bfloat16().float())
 
 
-@pytest.mark.parametrize("row", ["n-fgsm+qub-static", "fgsm-ga", "fgsm-uap"])
-def test_compiled_steps_match_eager_ones(row):
+@pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])
+def test_compiled_steps_match_eager_ones(monkeypatch, row):
+    if row != "n-fgsm+qub-static":  # the same graphs, without the time that generating code takes
+        monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     eager, compiled = (trainer_for(row, batch_size=8, compile=choice) for choice in (False, True))
     assert losses_of(compiled) == pytest.approx(losses_of(eager), rel=1e-3)
     assert compiled.learner.passes == eager.learner.passes

@@ -59,7 +59,8 @@ def kill():
 
 
 @pytest.mark.parametrize(
-    "row", ["free-at+qub-static@replays=2", "fgsm-pgi+qub-decreasing", "fgsm-uap", "elle-a", "gat", "careless"]
+    "row",
+    ["free-at+qub-static@replays=2", "fgsm-pgi+qub-decreasing", "fgsm-uap", "elle-a@max_weight=4", "gat", "careless"],
 )
 def test_a_run_that_is_stopped_again_and_again_ends_with_the_same_bits(tmp_path, monkeypatch, row):
     # With dropout, augmentation and averaging, so that every generator and every copy of the weights matters.
