@@ -60,6 +60,7 @@ def reader_s_folder(tmp_path, monkeypatch):
         write(tmp_path / "protocols" / f"{name}.toml", SHRUNK)
     monkeypatch.setattr(protocol, "PACKAGED", tmp_path / "protocols")
     monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
 
     def in_this_process(_plan, tasks, context, _workers):

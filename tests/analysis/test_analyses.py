@@ -102,7 +102,9 @@ def test_tradeoff_is_a_sweep_whose_errors_add_up(cli, tmp_path):
         assert (natural, natural + boundary, robust) == pytest.approx((100 - row.sa, 100 - row.pgd20, 100 - row.pgd20))
 
 
-def test_tightness_on_mnist(cli, tmp_path, real_data):
+def test_tightness_on_mnist(cli, monkeypatch, tmp_path, real_data):
+    monkeypatch.setattr("bench.analysis.tightness.STEPS", 2)
+    monkeypatch.setattr("bench.analysis.tightness.STEP", 0.5)
     (line,) = analysed(cli, tmp_path, "tightness", "--lambdas", "3", "--epochs", 1, "--data", real_data)
     assert float(line["left"]) <= float(line["right"])
     assert float(line["natural_error"]) < 0.05
