@@ -61,7 +61,7 @@ def label_points(
     for text, x, y in labels:
         anchor = axes.transData.transform((x, y))
         sample = axes.text(x, y, text, fontsize=LABEL_POINTS)
-        half = sample.get_window_extent().size / 2 + 0.8 * unit
+        half = np.divide(sample.get_window_extent().size, 2) + 0.8 * unit
         sample.remove()
         reach = (half / np.abs(directions).clip(1e-9)).min(1)  # from a label's centre to its edge
         middles = anchor + directions * (gaps + reach)[:, None]
@@ -73,7 +73,7 @@ def label_points(
         if gaps[best] > 5 * unit:
             line = axes.transData.inverted().transform(ends)
             axes.plot(*line.T, color="black", linewidth=0.3, linestyle=":", scalex=False, scaley=False)
-            along = np.linspace(*ends, 12)
+            along = np.linspace(ends[0], ends[1], 12)
             taken = np.vstack([taken, np.hstack([along - unit, along + unit])])
         place = axes.transData.inverted().transform(middles[best])
         axes.text(place[0], place[1], text, fontsize=LABEL_POINTS, ha="center", va="center")

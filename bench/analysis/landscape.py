@@ -62,7 +62,7 @@ def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
             [Cell(title), *map(Cell, (f"{loss[0, 0]:.3f}", f"{loss.max():.3f}", f"{100 * right.mean():.1f}"))]
         )
     numbers = [
-        {"model": title, "gradient": round(sizes[i], 6), "random": round(sizes[j], 6)}
+        {"model": title, "gradient": sizes[i].round(6), "random": sizes[j].round(6)}
         | {"loss": round(float(loss[i, j]), 5), "right": int(right[i, j])}
         for title, (loss, right) in surfaces.items()
         for i, j in np.ndindex(loss.shape)

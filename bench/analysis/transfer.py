@@ -47,7 +47,7 @@ def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> N
     for title, percents, means in zip(titles, accuracy, loss, strict=True):
         table.rows.append([Cell(title), *(Cell(f"{a:.2f} ({b:.3f})") for a, b in zip(percents, means, strict=True))])
     numbers = [
-        {"source": titles[i], "target": titles[j], "accuracy": round(accuracy[i, j], 4), "loss": round(loss[i, j], 5)}
+        {"source": titles[i], "target": titles[j], "accuracy": accuracy[i, j].round(4), "loss": loss[i, j].round(5)}
         for i, j in np.ndindex(accuracy.shape)
     ]
     _draw(titles, accuracy, loss, out / "transfer")

@@ -43,10 +43,8 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
             labels = model.to(device).eval()(pixels).argmax(1)
         attacks = scoring_rivals(model, pixels, labels, NATURAL_EPS, FULL if on_gpu else CUT)
         hold_contest(attacks, rounds, device)
-        rivals, about = (
-            rivals + attacks,
-            about | {"attacked_images": len(labels), "eps": NATURAL_EPS, "trained": is_trained},
-        )
+        rivals += attacks
+        about |= {"attacked_images": len(labels), "eps": NATURAL_EPS, "trained": is_trained}
     return _report(rivals, device, rounds) | about | {"data": plan.source.name if plan.source.is_present else "noise"}
 
 

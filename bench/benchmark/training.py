@@ -61,10 +61,7 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         rivals = [_ours(plan, s, dataset, device, resolve_precision(s.recipe.train.precision, device), 2) for s in some]
         hold_contest(rivals, rounds, device)
         for spec, rival in zip(some, rivals, strict=True):
-            train, replays = (
-                spec.recipe.train,
-                build_method(spec.row).replays,
-            )
+            train, replays = spec.recipe.train, build_method(spec.row).replays
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
             seconds[spec.row.name] = rival.median * batches * max(1, train.epochs // replays)
             timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer

@@ -47,9 +47,8 @@ def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Map
     row = Row(name=name, title=title, method=name, objective=PLAIN, order=order, source=subject.architecture)
     changes = {"row": row, "seed": 0, "as_published": False, "external": content.hexdigest()[:16]}
     spec = board.spec.model_copy(update=changes)
-    run = RunFolder(
-        next(table.glob(f"runs/*-{spec.id}"), RunFolder.of(spec, table).path)
-    )  # perhaps under another title
+    # It may be there under another title.
+    run = RunFolder(next(table.glob(f"runs/*-{spec.id}"), RunFolder.of(spec, table).path))
     spec.write(run.spec_file)
     for score in scores.values():
         score.write(run.score_file(score.measurement))

@@ -11,12 +11,13 @@ from pathlib import Path
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.typing import LineStyleType
 
 from bench.leaderboard.board import Board, Entry, Summary
 from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, drawing, label_points
 from bench.scoring.names import CLEAN, column_title
 
-OBJECTIVES = {
+OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "plain": ("without QUB", BLUE, "o", "-"),
     "qub-static": ("QUB-static", VERMILLION, "s", "--"),
     "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
@@ -97,7 +98,8 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
     shown = _in_scale(points)
     for objective, (label, colour, marker, _) in OBJECTIVES.items():
         if group := [(point.x, point.y) for point in shown if point.entry.row.objective == objective]:
-            axes.scatter(*zip(*group, strict=True), s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
+            xs, ys = zip(*group, strict=True)
+            axes.scatter(xs, ys, s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
     by_name = {point.entry.row.name: point for point in shown}
     bases = [(by_name.get(base.row.name) if (base := board.base_of(point.entry)) else None, point) for point in shown]
     for start, end in [(start, end) for start, end in bases if start][:MAX_ARROWS]:
@@ -150,6 +152,6 @@ def _draw_runs(axes: Axes, entry: Entry) -> None:
     for result in entry.results:
         history = result.training.history if result.training else []
         probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
-        axes.plot(list(probes), list(probes.values()), line, color=colour, marker=marker, markersize=1.5, linewidth=0.7)
+        axes.plot(list(probes), list(probes.values()), ls=line, color=colour, marker=marker, ms=1.5, lw=0.7)
         if epoch := result.collapse_epoch:
             axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)

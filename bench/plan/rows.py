@@ -34,7 +34,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     defaults, usual, values = (_checked(choice, shared, given) for given in ({}, written, written | typed))
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
-    method = entry.method(**dict(validate(_settings_model(entry.method), settings)))
+    method = entry.method(**dict(_validated(entry.method, settings)))
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings}
     Train(**train).refuse_inert(own)
 
@@ -58,9 +58,9 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
 
 def build_method(row: Row) -> Method:
     """The row's method, if its defaults are still those that the row was planned with."""
-    method: type = REGISTRY[row.method].method
+    method = REGISTRY[row.method].method
     changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = validate(_settings_model(method), changes)
+    settings = _validated(method, changes)
     if settings.model_dump(mode="json") != row.settings:
         raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
     return method(**dict(settings))
@@ -75,9 +75,13 @@ def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[st
     """Every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = validate(_settings_model(choice.entry.method), own, f"{ROW_PREFIX}{choice.entry.name}.")
+    settings = _validated(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")
     recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
     return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}
+
+
+def _validated(method: type, settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    return validate(_settings_model(method), settings, prefix)
 
 
 @cache

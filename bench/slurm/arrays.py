@@ -42,7 +42,9 @@ def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> 
 
 def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]]:
     """Runs to train and score, to score now, and to score after jobs that are queued. The rest are in good hands."""
-    untrained, unscored, following = [], [], []
+    untrained: list[Task] = []
+    unscored: list[Task] = []
+    following: list[Task] = []
     for task in tasks:
         submitted = jobs_of(task.folder)
         training, scoring = live_jobs(submitted.train), live_jobs(submitted.score)
