@@ -43,8 +43,9 @@ def usable_cores() -> int:
 def device_name(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
-    capabilities = torch.cpu.get_capabilities()
-    return " ".join(f"CPU {capabilities.get('cpu_name') or platform.machine()}".split())
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    # Virtual machines give one name to several generations, which their vector instructions tell apart.
+    return " ".join(f"CPU {name} {torch.backends.cpu.get_cpu_capability()}".split())
 
 
 def has_fast_bf16(device: torch.device) -> bool:

@@ -45,9 +45,9 @@ def fast_mnist(shape: Shape, classes: int) -> nn.Module:
 def digits_cnn(shape: Shape, classes: int) -> nn.Module:
     channels, height, width = shape
     return nn.Sequential(
-        *normalised_conv(channels, 16, kernel=3, stride=1),
-        *normalised_conv(16, 32, kernel=4, stride=2),
-        *head(32 * (height // 2) * (width // 2), 64, classes),
+        *normalised_conv(channels, 8, kernel=3, stride=1),
+        *normalised_conv(8, 16, kernel=4, stride=2),
+        *head(16 * (height // 2) * (width // 2), 64, classes),
     )
 
 
