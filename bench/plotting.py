@@ -17,6 +17,7 @@ COLUMN_INCHES, PAGE_INCHES = 3.4, 7.0
 # From Okabe and Ito's palette.
 BLUE, VERMILLION, GREEN, ORANGE, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#777777"
 LABEL_POINTS = 6
+XY = tuple[float, float]
 STYLE: Any = {
     "font.size": 7,
     "axes.titlesize": 7,
@@ -44,39 +45,48 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
 
 
 def label_points(
-    axes: Axes, labels: Sequence[tuple[str, float, float]], markers: Sequence[tuple[float, float]]
+    axes: Axes, labels: Sequence[tuple[str, XY]], markers: Sequence[XY], arrows: Sequence[tuple[XY, XY]]
 ) -> list[Bbox]:
-    """Put each label at the nearest place that covers no marker and no other label, with a line to its point."""
+    """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap."""
     figure = axes.get_figure(root=True)
     assert figure
     figure.draw_without_rendering()
     figure.set_layout_engine("none")  # the places found must stay where they are
-    unit, frame = figure.dpi / 72, axes.get_window_extent()
-    centres = axes.transData.transform(markers)
-    taken = np.hstack([centres - 3 * unit, centres + 3 * unit])
+    unit, frame, to_data = figure.dpi / 72, axes.get_window_extent(), axes.transData.inverted().transform
+    taken = _boxes(axes.transData.transform(markers), 3 * unit)
+    ends = axes.transData.transform(np.reshape(arrows, (-1, 2)))
+    crossed = _boxes(np.linspace(ends[::2], ends[1::2], 25), unit / 2)
     angles = np.radians([0, 180, 90, 270, 30, 150, 330, 210, 60, 120, 300, 240, 15, 165, 345, 195, 45, 135, 315, 225])
-    gaps = np.repeat(np.arange(4, 120, 3) * unit, len(angles))
+    gaps = np.repeat(np.arange(4, 120, 3), len(angles))
     directions = np.tile(np.stack([np.cos(angles), np.sin(angles)], 1), (len(gaps) // len(angles), 1))
     placed = []
-    for text, x, y in labels:
-        anchor = axes.transData.transform((x, y))
-        sample = axes.text(x, y, text, fontsize=LABEL_POINTS)
-        half = np.divide(sample.get_window_extent().size, 2) + 0.8 * unit
-        sample.remove()
+    for text, point in labels:
+        anchor = axes.transData.transform(point)
+        label = axes.text(*point, text, fontsize=LABEL_POINTS, ha="center", va="center")
+        half = np.divide(label.get_window_extent().size, 2) + 0.8 * unit
         reach = (half / np.abs(directions).clip(1e-9)).min(1)  # from a label's centre to its edge
-        middles = anchor + directions * (gaps + reach)[:, None]
-        low, high = middles - half, middles + half
-        overlaps = ((low[:, None] < taken[:, 2:]) & (high[:, None] > taken[:, :2])).all(2).sum(1)
-        outside = ((low < frame.min) | (high > frame.max)).any(1)
-        best = int(np.argmin(overlaps + 1000 * outside))
-        ends = anchor + np.outer([2.5 * unit, gaps[best]], directions[best])
-        if gaps[best] > 5 * unit:
-            line = axes.transData.inverted().transform(ends)
-            axes.plot(*line.T, color="black", linewidth=0.3, linestyle=":", scalex=False, scaley=False)
-            along = np.linspace(ends[0], ends[1], 12)
-            taken = np.vstack([taken, np.hstack([along - unit, along + unit])])
-        place = axes.transData.inverted().transform(middles[best])
-        axes.text(place[0], place[1], text, fontsize=LABEL_POINTS, ha="center", va="center")
-        taken = np.vstack([taken, [*low[best], *high[best]]])
-        placed.append(Bbox([low[best], high[best]]))
+        middles = anchor + directions * (gaps * unit + reach)[:, None]
+        boxes = _boxes(middles, half)
+        leaders = anchor + directions * np.linspace(4.5, gaps, 8)[..., None] * unit
+        outside = ((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max)).any(1)
+        blocked = _touch(_boxes(leaders, 0), taken).reshape(len(leaders), -1).any(0)
+        # In points of distance.
+        costs = gaps + 15 * _touch(boxes, crossed) + 25 * blocked + 1000 * _touch(boxes, taken) + 2000 * outside
+        best = int(costs.argmin())
+        if gaps[best] > 5:
+            line = to_data([anchor + 2.5 * unit * directions[best], leaders[-1, best]])
+            axes.plot(*line.T, color="black", linewidth=0.3, scalex=False, scaley=False)
+            taken = np.vstack([taken, _boxes(leaders[:, best], unit)])
+        label.set_position(tuple(to_data(middles[best])))
+        taken = np.vstack([taken, boxes[best]])
+        placed.append(Bbox(boxes[best].reshape(2, 2)))
     return placed
+
+
+def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
+    """A row of left, bottom, right and top for each centre."""
+    return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4)
+
+
+def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    return ((boxes[:, None, :2] < others[:, 2:]) & (boxes[:, None, 2:] > others[:, :2])).all(2).any(1)

@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarForm
 from matplotlib.typing import LineStyleType
 
 from bench.leaderboard.board import Board, Entry, Summary
-from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, drawing, label_points
+from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, XY, drawing, label_points
 from bench.scoring.names import CLEAN, column_title
 
 OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
@@ -30,6 +30,10 @@ class Point:
     entry: Entry
     x: float
     y: float
+
+    @property
+    def xy(self) -> XY:
+        return self.x, self.y
 
 
 def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
@@ -97,15 +101,16 @@ def _in_scale(points: list[Point]) -> list[Point]:
 def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
     shown = _in_scale(points)
     for objective, (label, colour, marker, _) in OBJECTIVES.items():
-        if group := [(point.x, point.y) for point in shown if point.entry.row.objective == objective]:
+        if group := [point.xy for point in shown if point.entry.row.objective == objective]:
             xs, ys = zip(*group, strict=True)
             axes.scatter(xs, ys, s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
     by_name = {point.entry.row.name: point for point in shown}
     bases = [(by_name.get(base.row.name) if (base := board.base_of(point.entry)) else None, point) for point in shown]
-    for start, end in [(start, end) for start, end in bases if start][:MAX_ARROWS]:
+    pairs = [(start, end) for start, end in bases if start][:MAX_ARROWS]
+    for start, end in pairs:
         colour = OBJECTIVES[end.entry.row.objective][1]
         arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
-        axes.annotate("", (end.x, end.y), (start.x, start.y), arrowprops=arrow)
+        axes.annotate("", end.xy, start.xy, arrowprops=arrow)
     axes.set_ylabel(f"{column_title(board.strongest)} accuracy (%)")
     axes.margins(0.1)
     axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
@@ -113,8 +118,8 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
         more = f" and {len(below) - 6} more" if len(below) > 6 else ""
         axes.figure.supxlabel(textwrap.fill(f"Below the scale: {', '.join(below[:6])}{more}.", 75), size=6, color=GREY)
     named = sorted((point for start, point in bases if not start), key=lambda point: -point.y)[:MAX_LABELS]
-    labels = [(textwrap.shorten(point.entry.row.title, 40, placeholder="..."), point.x, point.y) for point in named]
-    label_points(axes, labels, [(point.x, point.y) for point in shown])
+    labels = [(textwrap.shorten(point.entry.row.title, 40, placeholder="..."), point.xy) for point in named]
+    label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
 
 
 def _curves(board: Board, stem: Path) -> bool:
@@ -134,6 +139,7 @@ def _curves(board: Board, stem: Path) -> bool:
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             for entry in entries:
                 _draw_runs(axes, entry)
+            axes.set_xlim(left=0)
         for axes in grid[len(panels) :]:
             axes.remove()
         keys = [
