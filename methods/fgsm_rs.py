@@ -1,6 +1,7 @@
 """FGSM-RS: Wong, Rice and Kolter, "Fast is better than free: Revisiting adversarial training", ICLR 2020.
 
 Table 1's version attacks in eval mode. The official code attacks in train mode, which `attack_mode` restores.
+With `clip_start` off, the gradient is taken at the unclipped start, which the published MNIST result needs.
 """
 
 from pydantic import NonNegativeFloat
@@ -15,8 +16,11 @@ class FGSMRS(Method):
 
     step_size: NonNegativeFloat = 1.25
     attack_mode: Mode = "eval"
+    clip_start: bool = True
 
     def perturb(self, step: Step) -> Tensor:
-        start = to_pixel_range(step.images + step.noise.uniform(step.eps))
+        start = step.images + step.noise.uniform(step.eps)
+        if self.clip_start:
+            start = to_pixel_range(start)
         ascent = step.input_gradient(start, self.attack_mode).sign()
         return step.project(start + self.step_size * step.eps * ascent)

@@ -10,7 +10,7 @@ from bench.errors import BadInput
 from bench.models.execution import tf32
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.names import pgd_budget
-from bench.scoring.pgd import pgd
+from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target
 from bench.store.records import Measurement
 from bench.usercode import import_function
@@ -26,6 +26,8 @@ def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
     name = measurement.name
     if budget := pgd_budget(name):
         assert measurement.pgd_step is not None
+        if name.startswith("bim"):
+            return partial(bim, steps=budget[0], step=measurement.pgd_step)
         return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
     if name in ("aa", "apgd"):
         return Ensemble(STANDARD if name == "aa" else SCREENING)

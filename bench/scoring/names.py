@@ -25,9 +25,10 @@ MIN_AUTOATTACK_CLASSES = 4
 
 
 def pgd_budget(name: str) -> tuple[int, int] | None:
-    """The steps and restarts of pgdK or pgdK-R."""
-    found = re.fullmatch(r"pgd([1-9][0-9]{0,8})(?:-([1-9][0-9]{0,8}))?", name)
-    return (int(found[1]), int(found[2] or 1)) if found else None
+    """The steps and restarts of pgdK, pgdK-R or bimK, which is PGD from the clean image."""
+    number = "([1-9][0-9]{0,8})"
+    found = re.fullmatch(f"pgd{number}(?:-{number})?|bim{number}", name)
+    return (int(found[1] or found[3]), int(found[2] or 1)) if found else None
 
 
 def canonical_attack(name: str, classes: int) -> str:

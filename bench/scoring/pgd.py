@@ -40,3 +40,8 @@ def pgd(
         found[standing] = ascend(target, images[standing], labels[standing], eps, start[standing], steps, step)
         standing[standing.clone()] = target.judge(found[standing]) == labels[standing]
     return found
+
+
+def bim(target: Target, images: Tensor, labels: Tensor, eps: float, _seed: int, *, steps: int, step: float) -> Tensor:
+    """With no random start (Kurakin et al., 2017). Small steps get further this way."""
+    return ascend(target, images, labels, eps, images, steps, step)

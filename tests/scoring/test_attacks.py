@@ -45,6 +45,14 @@ def test_pgd_agrees_with_foolbox_image_for_image(scene):
     assert 5 < fooled.sum() < 55
 
 
+def test_bim_is_foolbox_s_basic_iterative_attack(scene):
+    model, images, labels = scene
+    model, images = model.double(), images.double()
+    attack = foolbox.attacks.LinfBasicIterativeAttack(rel_stepsize=0.25, steps=7)
+    _, theirs, _ = attack(foolbox.PyTorchModel(model, (0, 1), "cpu"), images, labels, epsilons=EPS)
+    torch.testing.assert_close(attack_named("bim7")(Target(model, images), images, labels, EPS, 0), theirs)
+
+
 def test_restarts_only_ever_break_more(scene):
     model, images, labels = scene
     target = Target(model, images)

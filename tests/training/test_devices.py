@@ -77,6 +77,15 @@ def test_every_method_trains_on_every_model(model, shape):
         assert not trainer.learner.output_layer.bias.equal(before), method
 
 
+@pytest.mark.parametrize("clipped", [True, False])
+def test_fgsm_rs_can_start_outside_the_pixel_range(clipped):
+    trainer, seen = trainer_for("fgsm-rs", batch_size=32), []
+    trainer.method.clip_start = clipped
+    trainer.result.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    trainer.advance()
+    assert [bool(images.min() >= 0) for images in seen] == [clipped, True]
+
+
 @pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])
 def test_bf16_follows_fp32_and_keeps_fp32_weights(row):
     exact, reduced = (trainer_for(row, precision=precision, batch_size=32) for precision in ("fp32", "bf16"))
