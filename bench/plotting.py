@@ -1,5 +1,6 @@
 """The look of every figure: readable at a column's width, and safe for colour-blind readers."""
 
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -42,6 +43,11 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
         for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
             with replacing(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
                 figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
+
+
+def wrapped(title: str, width: int) -> str:
+    """A file's name breaks at its underscores."""
+    return textwrap.fill(title.replace("_", "_ "), width).replace("_ ", "_")
 
 
 def label_points(

@@ -47,11 +47,14 @@ def read_toml(path: Path) -> dict[str, Any]:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is over 1 MB, the limit for a settings file: check the path")
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
         raise BadInput(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f'{path} is not valid TOML: {error}. Text and fractions go in quotes, as in "8/255".') from None
+    if not values:
+        raise BadInput(f"{path} sets nothing: check that it was saved")
+    return values
 
 
 def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:

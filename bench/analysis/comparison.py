@@ -1,7 +1,6 @@
 """A per-image diagnostic, compared between models."""
 
 import statistics
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from bench.leaderboard.board import Summary
 from bench.leaderboard.table import Cell, Table
 from bench.notation import show_eps
 from bench.plan.settings import Eval
-from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing
+from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
 from bench.store.records import Measurement, Score
 
 ABOUT = {
@@ -63,7 +62,7 @@ def _draw(values: dict[str, list[float]], label: str, logarithmic: bool, stem: P
         drawn = axes.boxplot(
             list(values.values()),
             orientation="horizontal",
-            tick_labels=[textwrap.fill(title, 24) for title in values],
+            tick_labels=[wrapped(title, 24) for title in values],
             widths=0.55,
             showmeans=True,
             medianprops={"color": BLUE},

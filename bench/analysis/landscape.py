@@ -1,6 +1,5 @@
 """The loss around one test image, as in Figure 1 of the QUB paper."""
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from bench.hardware import default_device
 from bench.leaderboard.table import Cell, Table
 from bench.models.execution import tf32
 from bench.notation import show_eps
-from bench.plotting import ORANGE, SKY, drawing
+from bench.plotting import ORANGE, SKY, drawing, wrapped
 from bench.scoring.target import Target
 
 POINTS = 51
@@ -76,7 +75,7 @@ def _draw(surfaces: dict[str, tuple[np.ndarray, ...]], sizes: np.ndarray, stem: 
     with drawing(stem, 0.8 + 2.2 * len(surfaces), 4.4) as figure:
         grid: Any = figure.subplots(2, len(surfaces), squeeze=False, subplot_kw={"projection": "3d"})
         for column, (title, (loss, right)) in zip(grid.T, surfaces.items(), strict=True):
-            column[0].set_title(textwrap.fill(title, 32))
+            column[0].set_title(wrapped(title, 32))
             by_verdict = np.where(right[..., None], to_rgba(SKY), to_rgba(ORANGE))
             for axes, colours in zip(column, (colormaps["viridis"](scale(loss)), by_verdict), strict=True):
                 axes.plot_surface(

@@ -1,6 +1,5 @@
 """Black-box transfer, as in the TRADES paper: images are made on a source model and shown to a target."""
 
-import textwrap
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,7 +13,7 @@ from bench.leaderboard.table import Cell, Table
 from bench.models.execution import tf32
 from bench.notation import show_eps
 from bench.plan.settings import Eval
-from bench.plotting import COLUMN_INCHES, drawing
+from bench.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.scoring.names import USUAL_PGD_STEP
 from bench.scoring.pgd import ascend, random_starts
 from bench.scoring.target import Target
@@ -55,7 +54,7 @@ def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> N
 
 
 def _draw(titles: list[str], accuracy: np.ndarray, loss: np.ndarray, stem: Path) -> None:
-    side, names = max(COLUMN_INCHES, 1.6 + 0.4 * len(titles)), [textwrap.fill(title, 16) for title in titles]
+    side, names = max(COLUMN_INCHES, 1.6 + 0.4 * len(titles)), [wrapped(title, 16) for title in titles]
     with drawing(stem, side, side - 0.3) as figure:
         axes = figure.add_subplot(xlabel="Target", ylabel="Source", title="Accuracy (%) and mean loss")
         axes.imshow(accuracy, cmap="cividis", vmin=0, vmax=100, aspect="auto")

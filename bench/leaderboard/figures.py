@@ -14,7 +14,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarForm
 from matplotlib.typing import LineStyleType
 
 from bench.leaderboard.board import Board, Entry, Summary
-from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, XY, drawing, label_points
+from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, XY, drawing, label_points, wrapped
 from bench.scoring.names import CLEAN, column_title
 
 OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
@@ -135,7 +135,7 @@ def _curves(board: Board, stem: Path) -> bool:
     with drawing(stem, max(COLUMN_INCHES, PAGE_INCHES * across / PANELS_ACROSS), 0.7 + 1.15 * down) as figure:
         grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
         for axes, (title, entries) in zip(grid, panels, strict=False):
-            axes.set_title(textwrap.fill(title, 24))
+            axes.set_title(wrapped(title, 24))
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             for entry in entries:
                 _draw_runs(axes, entry)

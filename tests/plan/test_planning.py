@@ -185,6 +185,10 @@ def test_files_as_users_save_them(tmp_path, save):
     assert load_profile(folder / "full.toml") == load_profile(ROOT / "slurm" / "full.toml")
 
 
+def test_an_empty_file_does_not_pass_for_the_paper_s_protocol(cli, tmp_path):
+    assert "sets nothing" in cli("run", "--grid", "all", "--protocol", write(tmp_path / "mine.toml", "")).err
+
+
 def test_extending_and_its_loop(cli, tmp_path):
     write(tmp_path / "sub" / "base.toml", 'extends = "cifar10"\n[train]\nepochs = 30')
     child = load_protocol(write(tmp_path / "sub" / "child.toml", 'extends = "base.toml"\n[train]\nlr = 0.2'))
