@@ -22,7 +22,7 @@ OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "qub-static": ("QUB-static", VERMILLION, "s", "--"),
     "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
 }
-MAX_LABELS, MAX_PANELS, MAX_ARROWS, PANELS_ACROSS = 20, 20, 60, 5
+MAX_LABELS, MAX_PANELS, MAX_ARROWS, MAX_MARKERS, PANELS_ACROSS = 20, 20, 60, 100, 5
 
 
 @dataclass(frozen=True)
@@ -158,6 +158,7 @@ def _draw_runs(axes: Axes, entry: Entry) -> None:
     for result in entry.results:
         history = result.training.history if result.training else []
         probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
-        axes.plot(list(probes), list(probes.values()), ls=line, color=colour, marker=marker, ms=1.5, lw=0.7)
+        marks = marker if len(probes) * len(entry.results) <= MAX_MARKERS else ""
+        axes.plot(list(probes), list(probes.values()), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
         if epoch := result.collapse_epoch:
             axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)

@@ -141,7 +141,7 @@ def published_table(board: Board) -> Table:
         row = [name]
         for column in columns:
             ours = entry.summary(column)
-            difference = Cell(f"{ours.mean - published[column]:+.2f}") if ours else NOTHING
+            difference = Cell(f"{ours.mean - published[column]:+z.2f}") if ours else NOTHING
             row += [Cell(f"{ours.mean:.2f}") if ours else NOTHING, Cell(f"{published[column]:.2f}"), difference]
         table.rows.append(row)
     return table
@@ -186,11 +186,11 @@ def _interval_cell(interval: Interval | None, table: Table) -> Cell:
         return NOTHING
     if interval.low is None:
         tie = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
-        return Cell(f"{interval.difference:+.2f}", notes=table.note([tie]))
+        return Cell(f"{interval.difference:+z.2f}", notes=table.note([tie]))
     basis = f"Student's t over {interval.pairs} seeds."
     if interval.over == "images":
         basis = f"One seed: the interval is over {interval.pairs:,} images, and ignores training noise."
-    text = f"{interval.difference:+.2f} ({interval.low:+.2f}, {interval.high:+.2f})"
+    text = f"{interval.difference:+z.2f} ({interval.low:+z.2f}, {interval.high:+z.2f})"
     return Cell(text, interval.excludes_zero, table.note([basis]))
 
 
@@ -201,4 +201,4 @@ def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
 
 
 def _extra(before: Summary | None, after: Summary | None) -> Cell:
-    return Cell(f"{after.mean / before.mean - 1:+.0%}") if before and after and before.mean else NOTHING
+    return Cell(f"{after.mean / before.mean - 1:+z.0%}") if before and after and before.mean else NOTHING

@@ -1,6 +1,8 @@
 """Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
 
 from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import and_
 
 from bench.scoring.names import CLEAN, column_title, is_attack, pgd_budget
 from bench.store.records import Score
@@ -33,4 +35,6 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
 def worst_case(scores: Iterable[Score]) -> str:
     """A 1 for each image that survives every attack, among the images that all of them ran on."""
     outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
-    return "".join(min(image) for image in zip(*outcomes, strict=False))
+    if not (size := min(map(len, outcomes), default=0)):
+        return ""
+    return f"{reduce(and_, (int(outcome[:size], 2) for outcome in outcomes)):0{size}b}"

@@ -16,8 +16,18 @@ def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
         assert (tmp_path / table.relative_to(REFERENCE)).read_text("utf-8") == table.read_text("utf-8"), table
 
 
-@pytest.mark.parametrize(("name", "seeds"), [("digits", "3"), ("cifar10-small", "1")])
-def test_the_full_grids_are_complete(name, seeds):
-    lines = [line for line in read_csv(REFERENCE / name / "leaderboard.csv") if "@" not in line["row"]]
-    assert len(lines) == 31
+@pytest.mark.parametrize(("name", "rows", "seeds"), [("digits", 31, "3"), ("mnist", 4, "1")])
+def test_the_grids_are_complete(name, rows, seeds):
+    lines = read_csv(REFERENCE / name / "leaderboard.csv")
+    assert len(lines) == rows
     assert all(line["seeds"] == seeds and line["status"] == "done" and line["aa"] for line in lines)
+
+
+def test_the_readme_quotes_the_leaderboard():
+    lines = {line["title"]: line for line in read_csv(REFERENCE / "digits" / "leaderboard.csv")}
+    quoted = [row.strip("| ").split(" | ") for row in (ROOT / "README.md").read_text("utf-8").splitlines()]
+    quoted = [cells for cells in quoted if cells[0] in lines]
+    assert quoted
+    for title, *cells, _ in quoted:
+        figures = [(float(lines[title][key]), float(lines[title][f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
+        assert cells == [f"{mean:.2f} ± {sd:.2f}" for mean, sd in figures]
