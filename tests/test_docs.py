@@ -41,7 +41,7 @@ SMALLER = {
     "transfer": "--size 8",
     "run": "--no-figures",
 }
-REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "checkpoints/")
+REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "mnist")
 
 
 def blocks(page, language):
@@ -58,6 +58,7 @@ def reader_s_folder(tmp_path, monkeypatch):
     """With the files that the docs take for granted."""
     for name in protocol.packaged_protocols():
         write(tmp_path / "protocols" / f"{name}.toml", SHRUNK)
+    write(tmp_path / "protocols" / "mnist.toml", SHRUNK.replace("digits-cnn", "fast-mnist").replace("digits", "mnist"))
     monkeypatch.setattr(protocol, "PACKAGED", tmp_path / "protocols")
     monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
     monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
@@ -82,6 +83,9 @@ def shrunk(line):
     line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
     if "crown_resnets" in line and line.startswith("run"):
         line += " --set data.name=my-images.npz"
+    if "--protocol mnist" in line:
+        line += " --set data.train_size=64 --set eval.size=8 --set eval.aa_size=1"
+    line = line.replace(",n-fgsm@train.compile=true", "")  # tests/training compiles
     if "--cluster" in line and "--emit-sbatch" not in line:
         line += " --launcher local"  # tests/slurm has the real thing
     words = []
