@@ -58,7 +58,8 @@ def reader_s_folder(tmp_path, monkeypatch):
     """With the files that the docs take for granted."""
     for name in protocol.packaged_protocols():
         write(tmp_path / "protocols" / f"{name}.toml", SHRUNK)
-    write(tmp_path / "protocols" / "mnist.toml", SHRUNK.replace("digits-cnn", "fast-mnist").replace("digits", "mnist"))
+    mnist = SHRUNK.replace("digits-cnn", "fast-mnist").replace("digits", "mnist").replace("eps = 0.2", "eps = 0.3")
+    write(tmp_path / "protocols" / "mnist.toml", mnist)
     monkeypatch.setattr(protocol, "PACKAGED", tmp_path / "protocols")
     monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
     monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
