@@ -95,4 +95,5 @@ def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
 
 
 def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    return ((boxes[:, None, :2] < others[:, 2:]) & (boxes[:, None, 2:] > others[:, :2])).all(2).any(1)
+    overlaps = (boxes[:, None, :2] < others[:, 2:]) & (boxes[:, None, 2:] > others[:, :2])
+    return np.any(np.all(overlaps, axis=2), axis=1)
