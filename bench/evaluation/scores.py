@@ -10,7 +10,7 @@ from bench.data.dataset import Images
 from bench.hardware import default_device
 from bench.leaderboard.table import Cell, Table
 from bench.notation import show_duration, show_eps
-from bench.scoring.alarms import alarms, worst_case
+from bench.scoring.alarms import alarms, worst_accuracy, worst_case
 from bench.scoring.measure import joined, measure_shard
 from bench.scoring.names import CLEAN, DIAGNOSTICS, column_key, column_title
 from bench.scoring.target import Target
@@ -54,9 +54,9 @@ def score_model(
 
 
 def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
-    survived, measurements = worst_case(scores.values()), [score.measurement for score in scores.values()]
+    measurements = [score.measurement for score in scores.values()]
     return {column_key(name): _value(score) for name, score in scores.items()} | {
-        "worst": 100 * survived.count("1") / len(survived) if survived else None,
+        "worst": worst_accuracy(scores.values()),
         "eps": scores[CLEAN].measurement.eps,
         "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
         "images": {column_key(name): score.measurement.size for name, score in scores.items()},

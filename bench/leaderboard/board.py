@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from bench.scoring.alarms import worst_case
+from bench.scoring.alarms import worst_accuracy
 from bench.scoring.names import CLEAN, DIAGNOSTICS, is_attack, rough_cost
 from bench.store.records import Failure, Measurement, Row, Score, Spec, Timing, Training
 
@@ -45,9 +45,8 @@ class Result:
 
     def value(self, column: str) -> float | None:
         if column == WORST:
-            whole = self.attacks and all(attack in self.scores for attack in self.attacks)
-            survived = worst_case(self.scores.values()) if whole else ""
-            return 100 * survived.count("1") / len(survived) if survived else None
+            whole = all(attack in self.scores for attack in self.attacks)
+            return worst_accuracy(self.scores.values()) if whole else None
         if column not in self.scores:
             return None
         return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy

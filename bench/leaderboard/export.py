@@ -38,8 +38,9 @@ def lines(board: Board) -> list[dict[str, Any]]:
     return records
 
 
-def document(board: Board) -> dict[str, Any]:
-    rows = [line | _details(entry, board) for line, entry in zip(lines(board), board.entries, strict=True)]
+def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
+    """`flat` is the board's `lines`."""
+    rows = [line | _details(entry, board) for line, entry in zip(flat, board.entries, strict=True)]
     return {
         "format": 1,
         "name": board.name,

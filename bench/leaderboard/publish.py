@@ -65,7 +65,8 @@ def write_board(board: Board, folder: Path, *, figures: bool) -> None:
             links = [f"![{caption}](figures/{quote(file.name)})\n" for caption, file in drawn.items()]
             sections += ["## Figures\n", *links]
     tex = "\n".join(map(formats.latex, [main, *others]))
-    _write_formats(folder / board.view, "\n".join(sections), tex, export.lines(board), export.document(board))
+    lines = export.lines(board)
+    _write_formats(folder / board.view, "\n".join(sections), tex, lines, export.document(board, lines))
 
 
 def write_index(root: Path) -> None:

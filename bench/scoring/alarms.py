@@ -32,6 +32,12 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
     return list(dict.fromkeys(found))
 
 
+def worst_accuracy(scores: Iterable[Score]) -> float | None:
+    """In percent; None if there is no attack among the scores."""
+    survived = worst_case(scores)
+    return 100 * survived.count("1") / len(survived) if survived else None
+
+
 def worst_case(scores: Iterable[Score]) -> str:
     """A 1 for each image that survives every attack, among the images that all of them ran on."""
     outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
