@@ -1,6 +1,7 @@
 """The network and its optimiser behind a method's `Step`: layout, precision, compilation and counted cost."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from bench.hardware import Precision
 from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_channels_last
 from bench.plan.settings import Train
+from bench.training.second_order import closed_forms
 from methods import Mode
 
 # A graph for each mode, batch size and use of gradients.
@@ -56,7 +58,8 @@ class NetworkLearner:
         return at_least_fp32(seen[-1])
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
-        (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
+        with closed_forms(loss) if differentiable else nullcontext():
+            (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
         return self._counted(gradient).contiguous()
 
     def descend(self, loss: Tensor, images: Tensor | None) -> None:

@@ -1,0 +1,95 @@
+"""Cheaper derivatives of an input gradient, for methods that train on one.
+
+Torch differentiates a convolution's backward pass by convolving with whole feature maps as kernels, and BatchNorm's by
+dozens of separate sums and products. Both have short closed forms in the kernels of ordinary training. The gradient's
+value is torch's own: only the graph behind it is replaced, and any other layer keeps torch's.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+aten = torch.ops.aten
+Gradients = tuple[Tensor | None, ...]
+
+
+@contextmanager
+def closed_forms(loss: Tensor) -> Iterator[None]:
+    """Within this, take the gradient of `loss` in the images, with `create_graph`."""
+    with ExitStack() as hooks:
+        for node in _nodes(loss):
+            if node.name() == "ConvolutionBackward0":
+                hooks.enter_context(node.register_hook(partial(_rewire, _Convolution, node)))
+            elif node.name() in ("NativeBatchNormBackward0", "CudnnBatchNormBackward0") and node._saved_training:
+                hooks.enter_context(node.register_hook(partial(_rewire, _BatchNorm, node)))
+        yield
+
+
+def _nodes(loss: Tensor) -> set[Any]:
+    found, waiting = set(), [loss.grad_fn]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
+
+
+def _rewire(form: Any, node: Any, results: Gradients, arrived: Gradients) -> Gradients | None:
+    below, *others = results
+    # A layer whose weights depend on the images, or that has none, is left to torch.
+    if below is None or node._saved_weight is None or any(other is not None for other in others):
+        return None
+    return form.apply(arrived[0], node._saved_input, node._saved_weight, below.detach(), node), *others
+
+
+class _Convolution(torch.autograd.Function):
+    """The gradient `below` a convolution is linear in the one `above` it and in the weight."""
+
+    @staticmethod
+    def forward(ctx: Any, above: Tensor, _input: Tensor, weight: Tensor, below: Tensor, node: Any) -> Tensor:
+        ctx.save_for_backward(above, weight)
+        names = "stride", "padding", "dilation", "transposed", "output_padding", "groups"
+        ctx.geometry = [getattr(node, f"_saved_{name}") for name in names]
+        return below
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> Gradients:
+        above, weight = ctx.saved_tensors
+        to_weight = aten.convolution_backward(above, pull, weight, None, *ctx.geometry, (False, True, False))[1]
+        return aten.convolution(pull, weight, None, *ctx.geometry), None, to_weight, None, None
+
+
+class _BatchNorm(torch.autograd.Function):
+    """With z the normalised input, below = weight / sd * (above - mean(above) - z * mean(above * z)) in each channel.
+
+    That map is symmetric, so BatchNorm's own backward kernel also takes the `pull` on `below` back to `above`.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, above: Tensor, x: Tensor, weight: Tensor, below: Tensor, node: Any) -> Tensor:
+        ctx.save_for_backward(above, x, weight, node._saved_result1, node._saved_result2)
+        return below
+
+    @staticmethod
+    def backward(ctx: Any, pull: Tensor) -> Gradients:
+        if torch.is_grad_enabled():  # the batch's statistics are constants here; torch refuses this too
+            raise RuntimeError('BatchNorm has no third derivative in train mode: use step.logits(images, "eval")')
+        above, x, weight, mean, inverse_sd = ctx.saved_tensors
+        size, shape = x.numel() // len(weight), (-1, *[1] * (x.dim() - 2))
+
+        def through(v: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+            """The kernel's gradient below, and its means of v * (x - mean) * scale and of v."""
+            result, *sums = aten.native_batch_norm_backward(v, x, weight, None, None, mean, scale, True, 0, [True] * 3)
+            return result, sums[0] / size, sums[1] / size
+
+        below, above_z, above_mean = through(above, x, mean, inverse_sd)
+        to_above, pull_z, _ = through(pull, x, mean, inverse_sd)
+        covariance = through(pull, above, above_mean, torch.ones_like(mean))[1] - pull_z * above_z
+
+        to_x = (x - mean.view(shape)).mul_((-weight * covariance * inverse_sd**3).view(shape))
+        to_x.addcmul_(to_above, (-above_z * inverse_sd).view(shape)).addcmul_(below, (-pull_z * inverse_sd).view(shape))
+        return to_above, to_x, size * covariance * inverse_sd, None, None

@@ -1,0 +1,96 @@
+"""The closed forms against torch's own double backward."""
+
+from contextlib import nullcontext
+
+import pytest
+import torch
+from torch import nn
+
+from bench.models.execution import autocast
+from bench.models.zoo import build_model
+from bench.plan.settings import Model
+from bench.training.second_order import closed_forms
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
+
+
+class FromImages(nn.Module):
+    """A convolution whose weight depends on its input."""
+
+    def forward(self, x):
+        return nn.functional.conv2d(x, x[:, :, :1, :1].tanh())
+
+
+def odd_layers():
+    return nn.Sequential(
+        nn.Conv2d(3, 6, (3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2), groups=3),
+        nn.BatchNorm2d(6),
+        nn.SiLU(),
+        nn.ConvTranspose2d(6, 4, 3, stride=2, output_padding=1),
+        nn.InstanceNorm2d(4, affine=True),
+        FromImages(),
+        nn.BatchNorm2d(4, affine=False),
+        nn.utils.parametrizations.weight_norm(nn.Conv2d(4, 4, 3, padding="same", padding_mode="reflect")),
+        nn.Flatten(2),
+        nn.Conv1d(4, 5, 3, stride=2),
+        nn.BatchNorm1d(5),
+        nn.Tanh(),
+        nn.AdaptiveAvgPool1d(1),
+        nn.Flatten(),
+        nn.BatchNorm1d(5),
+    )
+
+
+def penalty_gradients(make, context, *, order=2, train=True, device="cpu", dtype=torch.float64, reduced=False):
+    """Of a penalty on the input gradient, in the images and all weights, as one vector."""
+    torch.manual_seed(0)
+    model = make().train(train)
+    for parameter in model.parameters():
+        if parameter.dim() == 1:
+            nn.init.normal_(parameter)
+    model.to(device, dtype)
+    images = torch.rand(4, 3, 8, 8).to(device, dtype).requires_grad_()
+    with autocast(images.device, reduced):
+        value = nn.functional.cross_entropy(model(images), torch.arange(4, device=device))
+    for _ in range(order - 1):
+        with context(value):
+            value = torch.autograd.grad(value, images, create_graph=True)[0].norm()
+    gradients = torch.autograd.grad(value, [images, *model.parameters()], materialize_grads=True)
+    return torch.cat([gradient.flatten() for gradient in gradients])
+
+
+def resnet(name="resnet18"):
+    return build_model(Model(name=name), (3, 8, 8), 5).to(memory_format=torch.channels_last)
+
+
+def error(found, expected):
+    return float((found - expected).norm() / expected.norm())
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("train", [True, False])
+@pytest.mark.parametrize("make", [odd_layers, resnet])
+def test_the_closed_forms_equal_autograd(make, train, device):
+    ours, stock = (penalty_gradients(make, way, train=train, device=device) for way in (closed_forms, nullcontext))
+    assert 0 < error(ours, stock) < 1e-9
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_they_lose_no_more_than_autograd_in_bf16(device):
+    def make():
+        layers = nn.Conv2d(3, 16, 3), nn.BatchNorm2d(16), nn.SiLU(), nn.Conv2d(16, 16, 3), nn.BatchNorm2d(16), nn.SiLU()
+        return nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 5)).to(memory_format=torch.channels_last)
+
+    exact, reduced = penalty_gradients(make, nullcontext), {"dtype": torch.float32, "reduced": True, "device": device}
+    ours, stock = (error(penalty_gradients(make, way, **reduced).cpu(), exact) for way in (closed_forms, nullcontext))
+    assert ours < min(0.05, 1.5 * stock)
+
+
+def test_a_third_derivative_is_exact_or_refused():
+    def make():
+        return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 5, 6), nn.Flatten())
+
+    ours, stock = (penalty_gradients(make, way, order=3, train=False) for way in (closed_forms, nullcontext))
+    assert error(ours, stock) < 1e-9
+    with pytest.raises(RuntimeError, match="no third derivative"):
+        penalty_gradients(make, closed_forms, order=3)
