@@ -43,6 +43,7 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
         for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
             with replacing(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
                 figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
+            figure.set_layout_engine(None)  # laying it out takes longer than drawing it
 
 
 def wrapped(title: str, width: int) -> str:
@@ -57,7 +58,7 @@ def label_points(
     figure = axes.get_figure(root=True)
     assert figure
     figure.draw_without_rendering()
-    figure.set_layout_engine("none")  # the places found must stay where they are
+    figure.set_layout_engine(None)  # the places found must stay where they are
     unit, frame, to_data = figure.dpi / 72, axes.get_window_extent(), axes.transData.inverted().transform
     taken = _boxes(axes.transData.transform(markers), 3 * unit)
     ends = axes.transData.transform(np.reshape(arrows, (-1, 2)))
@@ -95,5 +96,5 @@ def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
 
 
 def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
-    overlaps = (boxes[:, None, :2] < others[:, 2:]) & (boxes[:, None, 2:] > others[:, :2])
-    return np.any(np.all(overlaps, axis=2), axis=1)
+    left, bottom, right, top = boxes.T[..., None]
+    return ((left < others[:, 2]) & (bottom < others[:, 3]) & (right > others[:, 0]) & (top > others[:, 1])).any(1)

@@ -155,10 +155,12 @@ def _curves(board: Board, stem: Path) -> bool:
 
 def _draw_runs(axes: Axes, entry: Entry) -> None:
     _, colour, marker, line = OBJECTIVES[entry.row.objective]
+    points: list[XY] = []
     for result in entry.results:
         history = result.training.history if result.training else []
         probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
-        marks = marker if len(probes) * len(entry.results) <= MAX_MARKERS else ""
-        axes.plot(list(probes), list(probes.values()), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
+        points += [*probes.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
         if epoch := result.collapse_epoch:
             axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)
+    marks = marker if len(points) - len(entry.results) <= MAX_MARKERS else ""
+    axes.plot(*zip(*points, strict=True), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
