@@ -39,7 +39,7 @@ def tradeoff(plan: Plan, out: Path) -> None:
     if not (settings := sorted(found, key=lambda setting: setting.beta)):
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
     caption = [
-        *heading(board)[:4],
+        *heading(board).training,
         f"Errors in percent, under {column_title(attack)} on {board.columns[attack].size:,} images.",
     ]
     table = Table("The trade-off in beta", ["beta", *(f"{name.title()} error" for name in ERRORS), "Seeds"], caption)

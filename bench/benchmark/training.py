@@ -21,6 +21,7 @@ from bench.plan.rows import build_method
 from bench.plan.settings import Select
 from bench.store.records import Spec, Timing
 from bench.training.assembly import build_trainer
+from bench.training.trainer import data_passes
 from methods.core.objectives import PLAIN
 
 GRID = "n-fgsm,n-fgsm+qub-static,pgd-at,pgd-at+qub-static,trades,fgsm-ga"
@@ -61,9 +62,9 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         rivals = [_ours(plan, s, dataset, device, resolve_precision(s.recipe.train.precision, device), 2) for s in some]
         hold_contest(rivals, rounds, device)
         for spec, rival in zip(some, rivals, strict=True):
-            train, replays = spec.recipe.train, build_method(spec.row).replays
+            train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
-            seconds[spec.row.name] = rival.median * batches * max(1, train.epochs // replays)
+            seconds[spec.row.name] = rival.median * batches * data_passes(train, build_method(spec.row))
             timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
     precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from bench.leaderboard.board import Board, Entry
 from bench.notation import count, show_eps, show_value
@@ -17,19 +18,32 @@ NAMED_KEYS = {"model.name"} | {
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
-def heading(board: Board) -> list[str]:
+class Heading(NamedTuple):
+    setting: str
+    recipe: str
+    checkpoint: str
+    seeds: str
+    scoring: str
+    timing: str
+
+    @property
+    def training(self) -> list[str]:
+        return [self.setting, self.recipe, self.checkpoint, self.seeds]
+
+
+def heading(board: Board) -> Heading:
     seeds = sorted(
         {result.spec.seed for entry in board.entries for result in entry.results if not result.spec.external}
     )
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(seeds) > 1 else ""
-    return [
+    return Heading(
         _setting(board.spec),
         _recipe(board.spec),
         f"Checkpoint: {_selection(board)}",
         f"Seeds: {_listed(seeds) or 'none'}.{spread}",
         _scoring(board),
         _timing(board),
-    ]
+    )
 
 
 def all_conditions(board: Board) -> list[str]:

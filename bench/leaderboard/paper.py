@@ -31,7 +31,8 @@ def paper_table(
         entries, shown = [by_name.get(row) for row in rows], _columns(board, columns)
         table.groups.append((board.name, len(shown)))
         table.header += map(title_of, shown)
-        table.caption.append(f"{board.name}. {' '.join(heading(board)[:-1])}")
+        lines = heading(board)
+        table.caption.append(" ".join([f"{board.name}.", *lines.training, lines.scoring]))
         for column in shown:
             cells = score_cells(entries, column, table)
             for line, record, entry, cell in zip(table.rows, records, entries, cells, strict=True):

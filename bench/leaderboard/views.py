@@ -48,7 +48,7 @@ def main_table(board: Board) -> Table:
         f"Time ({unit})",
         *[f"Fair time ({unit})"] * bool(board.timing),
     ]
-    table = Table(board.name, [*header, "Cost"], heading(board) + [_about_worst(board)] * beyond_the_paper)
+    table = Table(board.name, [*header, "Cost"], [*heading(board), *[_about_worst(board)] * beyond_the_paper])
 
     names, several = _named(board.entries, board, table), len(all_conditions(board)) > 1
     scores = [score_cells(board.entries, column, table) for column in columns]
@@ -129,12 +129,12 @@ def published_figures(entry: Entry, board: Board) -> dict[str, float]:
 
 def published_table(board: Board) -> Table:
     figures = [(entry, published) for entry in board.entries if (published := published_figures(entry, board))]
-    columns = list(figures[0][1]) if figures else []
+    columns, lines = list(figures[0][1]) if figures else [], heading(board)
     table = Table(
         "Against the published Table 1",
         ["Method", *["ours", "published", "difference"] * len(columns)],
         ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."]
-        + [f"Ours. {line}" for line in heading(board)[3:5]],
+        + [f"Ours. {line}" for line in (lines.seeds, lines.scoring)],
         groups=[("", 1), *((title_of(column), 3) for column in columns)],
     )
     for name, (entry, published) in zip(_named([entry for entry, _ in figures], board, table), figures, strict=True):

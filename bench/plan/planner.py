@@ -21,7 +21,7 @@ from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.settings import Recipe
 from bench.published import table1
 from bench.store.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
-from bench.store.runs import RunFolder
+from bench.store.runs import RunFolder, runs_by_id
 from bench.usercode import names_file, split_reference, without_folder
 
 PAPER_PROTOCOL = "cifar10"
@@ -45,12 +45,11 @@ class Plan:
         return split_reference(name)[0] if names_file(name) else None
 
     def folder(self, spec: Spec) -> RunFolder:
-        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
+        return self._existing.get(spec.id) or RunFolder.of(spec, self.table)
 
     @cached_property
-    def _existing(self) -> dict[str, Path]:
-        """By identity: a run keeps its folder when a setting moves from its row's name into the protocol."""
-        return {path.name.rpartition("-")[2]: path for path in self.table.glob("runs/*")}
+    def _existing(self) -> dict[str, RunFolder]:
+        return runs_by_id(self.table)
 
 
 def make_plan(

@@ -135,6 +135,11 @@ def timing_file(table: Path) -> Path:
     return table / "timing.json"
 
 
+def runs_by_id(table: Path) -> dict[str, RunFolder]:
+    """A run keeps its folder when its row is renamed, as when a setting moves from the name into the protocol."""
+    return {path.name.rpartition("-")[2]: RunFolder(path) for path in table.glob("runs/*")}
+
+
 def find_runs(folder: Path) -> list[RunFolder]:
     """The runs in a results folder, or in one table's folder."""
     specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]

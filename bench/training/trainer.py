@@ -23,6 +23,11 @@ class Diverged(ArithmeticError):
     """The loss is no longer finite."""
 
 
+def data_passes(train: Train, method: Method) -> int:
+    """A method that replays its batches makes fewer, for about the same number of updates."""
+    return max(1, train.epochs // method.replays)
+
+
 class Trainer:
     def __init__(
         self,
@@ -41,7 +46,7 @@ class Trainer:
         self.objective, self.train, self.eps = objective, train, eps
         self.example = batches.get(0, 0).images
         self.learner = NetworkLearner(model, self.example, train, precision)
-        self.epochs = max(1, train.epochs // method.replays)  # passes over the data
+        self.epochs = data_passes(train, method)
         self.position = 0  # batches done
         # What is probed and kept: the moving average, if the recipe has one.
         self.result = copy.deepcopy(model) if train.weight_averaging else model
