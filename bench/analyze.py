@@ -29,7 +29,10 @@ def positive_numbers(text: str) -> list[float]:
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("analyze", __doc__)
     choices = parser.add_subparsers(dest="analysis", required=True)
-    sub = {name: choices.add_parser(name, help=about, description=about) for name, about in ANALYSES.items()}
+    sub = {
+        name: choices.add_parser(name, help=about, description=about, allow_abbrev=False)
+        for name, about in ANALYSES.items()
+    }
     for name in ("landscape", "eigenvalue", "sparsity", "transfer"):
         sub[name].add_argument("subjects", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
         add_subject_flags(sub[name])
@@ -40,7 +43,7 @@ def parser() -> argparse.ArgumentParser:
 
     tradeoff = sub["tradeoff"]
     tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
-    tradeoff.add_argument("--attack", default="pgd20", help="default: pgd20")
+    tradeoff.add_argument("--attack", help="default: pgd20, or the protocol's own PGD if it sets eval.pgd_step")
     add_protocol(tradeoff, "default: digits")
     tradeoff.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
     add_data(tradeoff)
@@ -61,15 +64,21 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     """An ordinary sweep, waited for."""
     from bench.analysis.tradeoff import tradeoff
     from bench.launch.grid import Options, choose_launcher, launch
-    from bench.plan.planner import make_plan, with_data
+    from bench.plan.planner import make_plan, warn_of_caveats, with_data
+    from bench.plan.protocol import load_protocol
+    from bench.scoring.names import pgd_budget
 
     launcher, profile = choose_launcher(args.launcher, args.cluster, None)
-    assignments = [*args.set, f"eval.attacks={args.attack}", *([f"seeds={args.seeds}"] if args.seeds else [])]
+    protocol = args.protocol or "digits"
+    scoring = load_protocol(protocol, args.set).settings.eval
+    # A step that was chosen for 40 steps is too short for 20.
+    own = [name for name in scoring.attacks if scoring.pgd_step and pgd_budget(name)]
+    attack = args.attack or (own[-1] if own else "pgd20")
+    assignments = [*args.set, f"eval.attacks={attack}", *([f"seeds={args.seeds}"] if args.seeds else [])]
     where = {"plugins": args.plugin, "data": args.data, "results": args.results}
     sweeps = [f"methods.trades.beta={args.betas}"]
-    plan = with_data(
-        partial(make_plan, args.protocol or "digits", "trades", assignments=assignments, sweeps=sweeps, **where)
-    )
+    plan = with_data(partial(make_plan, protocol, "trades", assignments=assignments, sweeps=sweeps, **where))
+    warn_of_caveats(plan)
     failures = launch(plan, Options(launcher, profile, wait=True, show=False))
     tradeoff(plan, out)
     return int(failures > 0)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 from torch import nn
 
+from bench.console import user_path
 from bench.data.sources import Source
 from bench.errors import BadInput
 from bench.evaluation.scores import as_json, score_model
@@ -42,7 +43,11 @@ def run(
     """
     changes = {**(settings or {}), **({} if seeds is None else {"seeds": list(seeds)})}
     assignments = [f"{key}={_typed(value)}" for key, value in changes.items()]
-    paths: dict[str, Any] = {"plugins": [Path(file) for file in plugins], "data": Path(data), "results": Path(results)}
+    paths: dict[str, Any] = {
+        "plugins": [*map(user_path, plugins)],
+        "data": user_path(data),
+        "results": user_path(results),
+    }
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
     warn_of_caveats(plan)
     launch(plan, Options(redo=redo, show=False))
@@ -51,12 +56,12 @@ def run(
 
 def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
     """The leaderboards in results folders, by name. Each has the columns of its CSV file, indexed by row."""
-    return {board.name: _frame(board) for board in publish.read([Path(folder) for folder in results or ["results"]])}
+    return {board.name: _frame(board) for board in publish.read([*map(user_path, results or ["results"])])}
 
 
 def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") -> nn.Module:
     """A run's model, on the CPU and in eval mode. It takes images in [0, 1]."""
-    return trained_model(RunFolder(Path(run)), checkpoint)
+    return trained_model(RunFolder(user_path(run)), checkpoint)
 
 
 def evaluate(
@@ -70,7 +75,7 @@ def evaluate(
 ) -> dict[str, Any]:
     """Score a model that takes images in [0, 1]. Returns what `bench.evaluate --json` prints."""
     settings, radius = validate(Eval, {"attacks": attacks, "size": size}), validate(Threat, {"eps": eps}).eps
-    source = Source.find(str(dataset), Path(data))
+    source = Source.find(str(dataset), user_path(data))
     source.fetch()
     loaded = source.load()
     model = frozen_copy(model).cpu()

@@ -20,7 +20,7 @@ def command_parser(name: str, description: str | None) -> argparse.ArgumentParse
     return argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description, allow_abbrev=False)
 
 
-def user_path(text: str) -> Path:
+def user_path(text: str | Path) -> Path:
     return Path(text).expanduser()
 
 

@@ -16,9 +16,11 @@ def parser() -> argparse.ArgumentParser:
     add_subject_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
     parser.add_argument("--size", type=positive_int, metavar="N", help="the first N test images; default: all")
-    parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: eps/4")
+    parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: the run's, else eps/4")
     parser.add_argument("--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: fp32")
-    parser.add_argument("--shard", type=positive_int, metavar="N", help="images attacked together; default: 500")
+    parser.add_argument(
+        "--shard", type=positive_int, metavar="N", help="images attacked together; default: the run's, else 500"
+    )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--add-to", type=user_path, metavar="DIR", help="become a row of this protocol's leaderboard")
     parser.add_argument("--title", help="of that row; default: the file's name")
@@ -45,6 +47,8 @@ def main() -> int:
     subject = load_subject(args.subject, args)
     if (args.model or args.mean or args.std) and (subject.run or subject.architecture == "RobustBench"):
         raise BadInput(f"{subject.title} comes with its model: leave out --model, --mean and --std")
+    if args.which and not subject.run:
+        raise BadInput(f"--checkpoint chooses among a run's weights, and {subject.title} is not a run: leave it out")
     if subject.run:
         settings = validate(Eval, scores.as_launched(subject.run, subject.eps) | given, "--")
     if board and not args.attacks:

@@ -50,6 +50,8 @@ def main() -> int:
 
     here = args.debug or args.fetch or args.array_task
     launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
+    if args.workers and launcher != "local":
+        raise BadInput("--workers is for local runs: add --launcher local, or set parallelism in the cluster profile")
     options = grid.Options(
         launcher, profile, args.emit_sbatch, args.workers, args.save_every, args.redo, args.wait, not args.no_figures
     )

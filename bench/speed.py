@@ -4,6 +4,7 @@ import json
 from functools import partial
 
 from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.errors import BadInput
 
 
 def main() -> int:
@@ -19,8 +20,14 @@ def main() -> int:
     parser.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="as in bench.run")
     parser.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
     args = parser.parse_args()
+    if args.sweep and not args.grid:
+        raise BadInput("--sweep makes rows of a grid: add --grid")
+    if args.grid and (args.only or args.images or args.compile):
+        raise BadInput(
+            "--grid times its rows' training as the protocol sets it: leave out --only, --images and --compile"
+        )
 
-    from bench.benchmark import suite, training
+    from bench.benchmark import suite, table, training
     from bench.leaderboard.formats import show
     from bench.plan.planner import make_plan, with_data
 
@@ -29,7 +36,7 @@ def main() -> int:
         args.protocol or "cifar10",
         args.grid or training.GRID,
         assignments=[*args.set, "seeds=0"],
-        sweeps=args.sweep if args.grid else [],
+        sweeps=args.sweep,
         plugins=args.plugin,
         data=args.data,
         results=args.results,
@@ -41,7 +48,7 @@ def main() -> int:
     if args.json:
         print(json.dumps(report))
     else:
-        show(suite.as_table(report))
+        show(table.as_table(report))
     return 0
 
 

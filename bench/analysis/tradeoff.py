@@ -13,7 +13,7 @@ from bench.leaderboard.publish import board_of
 from bench.leaderboard.table import Cell, Table
 from bench.plan.planner import Plan
 from bench.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
-from bench.scoring.names import DIAGNOSTICS, column_title, rough_cost
+from bench.scoring.names import column_title, is_attack, strongest
 from bench.store.records import Score
 
 ERRORS = {"natural": (BLUE, "o"), "boundary": (GREEN, "^"), "robust": (VERMILLION, "s")}
@@ -34,14 +34,12 @@ def error_split(score: Score) -> dict[str, float]:
 def tradeoff(plan: Plan, out: Path) -> None:
     """Of a sweep that has been launched."""
     board, rows = board_of(plan.table, plan.measurements[0]), {spec.row.name for spec in plan.specs}
-    attack = max((m.name for m in plan.measurements if m.name not in DIAGNOSTICS), key=rough_cost)
+    attack = strongest(m.name for m in plan.measurements if is_attack(m.name))
     found = filter(None, (_setting(entry, attack) for entry in board.entries if entry.row.name in rows))
     if not (settings := sorted(found, key=lambda setting: setting.beta)):
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
-    caption = [
-        *heading(board).training,
-        f"Errors in percent, under {column_title(attack)} on {board.columns[attack].size:,} images.",
-    ]
+    lines = heading(board)
+    caption = [*lines.training, lines.scoring, f"Errors are in percent, under {column_title(attack)}."]
     table = Table("The trade-off in beta", ["beta", *(f"{name.title()} error" for name in ERRORS), "Seeds"], caption)
     numbers = []
     for setting in settings:

@@ -15,8 +15,10 @@ from torchvision import transforms
 
 from bench.data.dataset import Images
 from bench.plan.settings import Train
+from bench.store.records import Spec
 
-Loss = Callable[[nn.Module, Tensor, Tensor, float], Tensor]
+# From the model, images, labels, eps and the number of steps in the attack.
+Loss = Callable[[nn.Module, Tensor, Tensor, float, int], Tensor]
 
 
 def _ascent(loss: Callable[[Tensor], Tensor], images: Tensor) -> Tensor:
@@ -34,14 +36,14 @@ def _projected(images: Tensor, clean: Tensor, eps: float) -> Tensor:
     return (clean + (images - clean).clamp(-eps, eps)).clamp(0, 1)
 
 
-def n_fgsm(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+def n_fgsm(model: nn.Module, x: Tensor, y: Tensor, eps: float, _steps: int) -> Tensor:
     start = (x + _noise(x, 2 * eps)).clamp(0, 1)
     return cross_entropy(model((start + eps * _ascent(lambda v: cross_entropy(model(v), y), start)).clamp(0, 1)), y)
 
 
-def pgd_at(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+def pgd_at(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
     adversarial = x + _noise(x, eps)
-    for _ in range(10):
+    for _ in range(steps):
         adversarial = _projected(
             adversarial + eps / 4 * _ascent(lambda v: cross_entropy(model(v), y), adversarial), x, eps
         )
@@ -50,7 +52,7 @@ def pgd_at(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
     return cross_entropy(model(adversarial), y)
 
 
-def trades(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+def trades(model: nn.Module, x: Tensor, y: Tensor, eps: float, steps: int) -> Tensor:
     def divergence(images: Tensor) -> Tensor:
         adversarial = model(images).log_softmax(1)
         with torch.set_grad_enabled(model.training):
@@ -60,13 +62,13 @@ def trades(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
     natural = cross_entropy(model(x), y)
     model.eval()
     adversarial = x + 0.001 * torch.randn_like(x)
-    for _ in range(10):
+    for _ in range(steps):
         adversarial = _projected(adversarial + eps / 4 * _ascent(divergence, adversarial), x, eps)
     model.train()
     return natural + 6 * divergence(adversarial)
 
 
-def fgsm_ga(model: nn.Module, x: Tensor, y: Tensor, eps: float) -> Tensor:
+def fgsm_ga(model: nn.Module, x: Tensor, y: Tensor, eps: float, _steps: int) -> Tensor:
     def gradient(images: Tensor) -> Tensor:
         images = images.detach().requires_grad_()
         return torch.autograd.grad(cross_entropy(model(images), y), images, create_graph=True)[0].flatten(1)
@@ -98,10 +100,8 @@ class _Pictures(Dataset[tuple[Tensor, int]]):
         return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
 
 
-def plain_step(
-    loss: Loss, model: nn.Module, images: Images, train: Train, eps: float, device: torch.device
-) -> Callable[[], None]:
-    on_gpu = device.type == "cuda"
+def plain_step(model: nn.Module, images: Images, spec: Spec, device: torch.device) -> Callable[[], None]:
+    train, on_gpu = spec.recipe.train, device.type == "cuda"
     endless = RandomSampler(range(len(images)), replacement=True, num_samples=2**31)
     loader = DataLoader(
         _Pictures(images, train),
@@ -115,9 +115,11 @@ def plain_step(
         model.to(device).parameters(), train.lr, train.momentum, weight_decay=train.weight_decay
     )
 
+    loss, eps, steps = LOSSES[spec.row.method], spec.shared.threat.eps, spec.row.steps
+
     def step() -> None:
         x, y = next(batches)
-        value = loss(model.train(), x.to(device), y.to(device), eps)
+        value = loss(model.train(), x.to(device), y.to(device), eps, steps)
         optimizer.zero_grad()
         value.backward()
         optimizer.step()

@@ -1,4 +1,4 @@
-"""Running the contests, and presenting them."""
+"""Running the contests, and gathering their figures."""
 
 from collections.abc import Sequence
 from importlib.resources import files
@@ -16,7 +16,6 @@ from bench.console import say
 from bench.data.dataset import Dataset, Images
 from bench.hardware import default_device, device_name
 from bench.leaderboard.publish import refresh
-from bench.leaderboard.table import Cell, Table
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model
 from bench.notation import count
@@ -56,6 +55,8 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     by_row = {"train_seconds", "code"}
     if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
         timing = timing.model_copy(update={key: getattr(earlier, key) | getattr(timing, key) for key in by_row})
+    elif earlier and (dropped := earlier.train_seconds.keys() - timing.train_seconds.keys()):
+        say(f"warning: {count(len(dropped), 'row')} had a time from another device, precision or version: dropped.")
     timing.write(file)
     if find_runs(plan.table):
         refresh(plan.table, figures=True)
@@ -63,41 +64,6 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     settings = plan.protocol.settings
     about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": plan.source.name}
     return _report(rivals, device, rounds) | about | {"train_seconds": timing.train_seconds}
-
-
-def as_table(report: dict[str, Any]) -> Table:
-    ceilings = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in report["matmul_flops"].items())
-    caption = [
-        f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
-        + f" Matrix products: {ceilings}." * bool(ceilings),
-        f"{report['model']} on {report['data']}. Seconds are for a training step at batch {report['batch_size']}"
-        + (_about_attacks(report) if "eps" in report else "."),
-        *["The baselines keep cuDNN's default, TF32 convolutions. Our fp32 does not."]
-        * (report["device"][:3] != "CPU"),
-        f"Medians of {count(report['rounds'], 'interleaved round')}, after warm-up.",
-    ]
-    header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Survivors"]
-    table = Table("Speed", header, caption)
-    for line in report["results"]:
-        rate = line["flops"]
-        texts = [
-            line["work"],
-            line["code"],
-            f"{line['median']:.4g}",
-            f"{min(line['seconds']):.3g} to {max(line['seconds']):.3g}",
-            f"{line['speedup']:.2f}x" if line["speedup"] else "-",
-            f"{line['over_base']:.2f}x" if line["over_base"] else "-",
-            f"{rate / 1e9:,.0f}" if rate else "-",
-            f"{rate / report['matmul_flops'][line['precision']]:.0%}" if rate else "-",
-            "-" if line["survivors"] is None else str(line["survivors"]),
-        ]
-        table.rows.append([Cell(text) for text in texts])
-    return table
-
-
-def _about_attacks(report: dict[str, Any]) -> str:
-    model = "a naturally trained" if report["trained"] else "an untrained"
-    return f", or an attack on {report['attacked_images']} images, at eps {255 * report['eps']:g}/255 on {model} model."
 
 
 def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[str, Any]:

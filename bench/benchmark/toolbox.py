@@ -10,21 +10,20 @@ import torch
 from torch import nn
 
 from bench.data.dataset import Images
-from bench.plan.settings import Train
+from bench.store.records import Spec
 
 # The toolbox has no N-FGSM. Its FGSM-RS does the same work.
 TRAINERS = {"n-fgsm": "ART FGSM-RS", "trades": "ART TRADES"} if find_spec("art") else {}
 
 
-def toolbox_steps(
-    method: str, model: nn.Module, images: Images, train: Train, eps: float, classes: int, device: torch.device
-) -> Callable[[], None]:
+def toolbox_steps(model: nn.Module, images: Images, spec: Spec, device: torch.device) -> Callable[[], None]:
     """One pass over `images`, with no augmentation."""
     with warnings.catch_warnings(action="ignore"):
         from art.attacks.evasion import ProjectedGradientDescent
         from art.defences.trainer import AdversarialTrainerFBFPyTorch, AdversarialTrainerTRADESPyTorch
         from art.estimators.classification import PyTorchClassifier
 
+    train, eps, classes = spec.recipe.train, spec.shared.threat.eps, spec.data.classes
     pixels, labels = images.floats(torch.device("cpu"))
     classifier = PyTorchClassifier(
         _Opaque(model),
@@ -36,9 +35,9 @@ def toolbox_steps(
         device_type="gpu" if device.type == "cuda" else "cpu",
     )
     trainer = AdversarialTrainerFBFPyTorch(classifier, eps=eps)
-    if method == "trades":
+    if spec.row.method == "trades":
         attack = ProjectedGradientDescent(
-            classifier, eps=eps, eps_step=eps / 4, max_iter=10, batch_size=train.batch_size, verbose=False
+            classifier, eps=eps, eps_step=eps / 4, max_iter=spec.row.steps, batch_size=train.batch_size, verbose=False
         )
         trainer = AdversarialTrainerTRADESPyTorch(classifier, attack, beta=6.0)
     x, y = pixels.numpy(), nn.functional.one_hot(labels, classes).float().numpy()

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from bench.benchmark.contest import Rival, hold_contest
-from bench.benchmark.plain_loops import LOSSES, plain_step
+from bench.benchmark.plain_loops import plain_step
 from bench.benchmark.toolbox import TRAINERS, toolbox_steps
 from bench.data.dataset import Dataset, Images, training_size
-from bench.hardware import Precision, device_name, resolve_precision
+from bench.hardware import Precision, device_name, resolve_precision, versions
 from bench.models.execution import forward_flops, tf32
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
@@ -21,7 +21,6 @@ from bench.plan.rows import build_method
 from bench.plan.settings import Select
 from bench.store.records import Spec, Timing
 from bench.training.assembly import build_trainer
-from bench.training.trainer import data_passes
 from methods.core.objectives import PLAIN
 
 GRID = "n-fgsm,n-fgsm+qub-static,pgd-at,pgd-at+qub-static,trades,fgsm-ga"
@@ -31,21 +30,17 @@ ROWS_AT_ONCE = 16
 
 
 def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Rival]:
-    train, eps = plan.protocol.settings.train, plan.protocol.settings.threat.eps
-    images, precision = _some_batches(dataset, train.batch_size), resolve_precision(train.precision, device)
     rivals = []
     for spec in plan.specs:
-        work, method = spec.row.title, spec.row.method
+        work, train = spec.row.title, spec.recipe.train
+        images, precision = _some_batches(dataset, train.batch_size), resolve_precision(train.precision, device)
         if spec.row.objective == PLAIN:
-            rivals.append(
-                Rival(work, "plain loop", plain_step(LOSSES[method], _model(plan), images, train, eps, device))
-            )
-            if method in TRAINERS:
+            rivals.append(Rival(work, "plain loop", plain_step(_model(plan), images, spec, device)))
+            if name := TRAINERS.get(spec.row.method):
                 steps = BATCHES if device.type == "cuda" else 1
-                some = images[: steps * train.batch_size]
-                fit = toolbox_steps(method, _model(plan), some, train, eps, dataset.classes, device)
-                rivals.append(Rival(work, TRAINERS[method], fit, steps))
-        if spec.row.name == "n-fgsm" and precision != "fp32":
+                fit = toolbox_steps(_model(plan), images[: steps * train.batch_size], spec, device)
+                rivals.append(Rival(work, name, fit, steps))
+        if (spec.row.method, spec.row.objective) == ("n-fgsm", PLAIN) and precision != "fp32":
             rivals.append(_ours(plan, spec, dataset, device, "fp32"))
         rivals.append(_ours(plan, spec, dataset, device, precision))
         if compiled:
@@ -64,12 +59,19 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         for spec, rival in zip(some, rivals, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
-            seconds[spec.row.name] = rival.median * batches * data_passes(train, build_method(spec.row))
+            seconds[spec.row.name] = rival.median * batches * train.passes(build_method(spec.row).replays)
             timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
     precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None
     code = {spec.row.name: code_hash(spec.row.method) for spec in specs}
-    timing = Timing(device=device_name(device), precision=precisions, threads=threads, train_seconds=seconds, code=code)
+    timing = Timing(
+        device=device_name(device),
+        precision=precisions,
+        threads=threads,
+        versions=versions("torch"),
+        train_seconds=seconds,
+        code=code,
+    )
     return timing, timed
 
 

@@ -11,7 +11,7 @@ from bench.leaderboard.collect import collect
 from bench.leaderboard.publish import refresh
 from bench.scoring.names import CLEAN, column_title
 from bench.store.records import Measurement, Row, Score, slug
-from bench.store.runs import RunFolder, runs_by_id
+from bench.store.runs import RunFolder, run_paths
 from methods.core.objectives import PLAIN
 
 AFTER_ALL_METHODS = 2000
@@ -47,7 +47,7 @@ def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Map
     row = Row(name=name, title=title, method=name, objective=PLAIN, order=order, source=subject.architecture)
     changes = {"row": row, "seed": 0, "as_published": False, "external": content.hexdigest()[:16]}
     spec = board.spec.model_copy(update=changes)
-    run = runs_by_id(table).get(spec.id) or RunFolder.of(spec, table)
+    run = RunFolder(run_paths(table).get(spec.id) or RunFolder.of(spec, table).path)
     spec.write(run.spec_file)
     for score in scores.values():
         score.write(run.score_file(score.measurement))

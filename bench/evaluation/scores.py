@@ -15,7 +15,7 @@ from bench.scoring.measure import joined, measure_shard
 from bench.scoring.names import CLEAN, DIAGNOSTICS, column_key, column_title
 from bench.scoring.target import Target
 from bench.store.records import Measurement, Score
-from bench.store.runs import RunFolder
+from bench.store.runs import RunFolder, table_name
 
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
@@ -28,7 +28,7 @@ NORMALISATION_HINT = (
 
 def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
     """The run's own shard and PGD step, so that its scores match its leaderboard's."""
-    requested = run.requested()
+    requested = sorted(run.requested(), key=lambda m: (m.eps != eps, table_name(m, run.spec) != "leaderboard"))
     step = next((measurement.pgd_step * eps for measurement in requested if measurement.pgd_step), None)
     return {"shard": requested[0].shard, "pgd_step": step} if requested else {}
 

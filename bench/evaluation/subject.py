@@ -64,6 +64,8 @@ def load_subject(reference: str, flags: Namespace) -> Subject:
 def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
     """Models to compare, which must share their data and eps."""
     subjects = [load_subject(reference, flags) for reference in references]
+    if flags.which and not any(subject.run for subject in subjects):
+        raise BadInput("--checkpoint chooses among a run's weights, and none of these is a run: leave it out")
     for subject in subjects:
         if subject.dataset.facts != subjects[0].dataset.facts:
             raise BadInput(f"{subject.title} and {subjects[0].title} are on different data: give --dataset")

@@ -4,6 +4,7 @@ import shutil
 
 from bench.console import say
 from bench.errors import BadInput
+from bench.hardware import HARNESS
 from bench.launch.tasks import Context, Task
 from bench.notation import count
 from bench.plan.planner import Plan
@@ -45,6 +46,7 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     for run, _ in runs:
         _set_aside_damage(run, plan)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, spec)], redo)
+    _mention_other_harness([run for run, _ in runs])
     for run, spec in runs:
         if not run.spec_file.exists():
             if plan.model_file:
@@ -66,9 +68,10 @@ def _is_unstarted(run: RunFolder) -> bool:
 
 
 def _is_outdated(run: RunFolder, spec: Spec) -> bool:
-    """Whether the run was trained, or begun, with other code for its method."""
+    """Whether the run was trained, begun or queued with other code for its method."""
     begun = run.training() or (run.progress() if run.resume_file.exists() else None)
-    return begun is not None and begun.code != code_hash(spec.row.method)
+    code = begun.code if begun else run.submitted().code if has_live_job(run) else None
+    return code not in (None, code_hash(spec.row.method))
 
 
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
@@ -86,6 +89,15 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
         say(
             f"warning: the code of {', '.join(dict.fromkeys(kept))} has changed since {count(len(kept), 'run')} "
             "began. The table shows the old results: add --redo to train again."
+        )
+
+
+def _mention_other_harness(runs: list[RunFolder]) -> None:
+    """It is never a reason to train again unasked, since most upgrades change no result."""
+    if older := sum(done.versions.get("harness") != HARNESS for run in runs if (done := run.training())):
+        say(
+            f"warning: the harness, which includes methods/core, has changed since the training of "
+            f"{count(older, 'run')}. If that changes results, start afresh with another --results."
         )
 
 

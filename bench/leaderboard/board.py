@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bench.scoring.alarms import worst_accuracy
-from bench.scoring.names import CLEAN, DIAGNOSTICS, is_attack, rough_cost
+from bench.scoring.names import DIAGNOSTICS, is_attack, strongest
 from bench.store.records import Failure, Measurement, Row, Score, Spec, Timing, Training
 
 WORST = "worst"
@@ -87,6 +87,10 @@ class Entry:
         return self.results[0].spec.row.name
 
     @property
+    def seeds(self) -> list[int]:
+        return [result.spec.seed for result in self.results if not result.spec.external]
+
+    @property
     def trainings(self) -> list[Training]:
         return [result.training for result in self.results if result.training]
 
@@ -137,7 +141,12 @@ class Board:
     @property
     def strongest(self) -> str:
         """The column that stands for robustness."""
-        return "aa" if "aa" in self.columns else max(self.attacks, key=rough_cost, default=CLEAN)
+        return strongest(self.attacks)
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        """Of any row."""
+        return sorted({seed for entry in self.entries for seed in entry.seeds})
 
     def fair_seconds(self, entry: Entry) -> float | None:
         """If it was timed with the code that it was trained with."""

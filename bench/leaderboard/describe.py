@@ -32,15 +32,12 @@ class Heading(NamedTuple):
 
 
 def heading(board: Board) -> Heading:
-    seeds = sorted(
-        {result.spec.seed for entry in board.entries for result in entry.results if not result.spec.external}
-    )
-    spread = " Cells are the mean ± the sample standard deviation over seeds." if len(seeds) > 1 else ""
+    spread = " Cells are the mean ± the sample standard deviation over seeds." if len(board.seeds) > 1 else ""
     return Heading(
         _setting(board.spec),
-        _recipe(board.spec),
+        _recipe(board.spec) + _harnesses(board),
         f"Checkpoint: {_selection(board)}",
-        f"Seeds: {_listed(seeds) or 'none'}.{spread}",
+        f"Seeds: {_listed(board.seeds) or 'none'}.{spread}",
         _scoring(board),
         _timing(board),
     )
@@ -62,6 +59,8 @@ def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
     results, notes = entry.results, []
     if results[0].spec.external:
         notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
+    elif entry.seeds != board.seeds:
+        notes.append(f"Only seed{'s' * (len(entry.seeds) > 1)} {_listed(entry.seeds)}.")
     if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
         notes.append(f"The protocol sets {show_settings(given)} for this row.")
     if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
@@ -105,6 +104,11 @@ def _recipe(spec: Spec) -> str:
         f"{'SGD' if train.optimizer == 'sgd' else 'Adam'}, {train.schedule} schedule with rate {train.lr:g}"
         f"{'; ' * bool(extras)}{extras}."
     )
+
+
+def _harnesses(board: Board) -> str:
+    used = {training.versions.get("harness") for entry in board.entries for training in entry.trainings}
+    return f" The runs were trained with {len(used)} versions of the harness." if len(used) > 1 else ""
 
 
 def _selection(board: Board) -> str:

@@ -44,7 +44,7 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
     return {
         "format": 1,
         "name": board.name,
-        "about": heading(board),
+        "about": heading(board)._asdict(),
         "settings": board.spec.shared.model_dump(mode="json"),
         "columns": {column_key(name): measurement.model_dump() for name, measurement in board.columns.items()},
         "rows": rows,

@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from bench.errors import BadInput, unknown
-from bench.leaderboard.board import WORST, Board
+from bench.leaderboard.board import WORST, Board, Entry
 from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.table import Cell, Table
 from bench.leaderboard.views import score_cells, title_of
@@ -36,11 +36,22 @@ def paper_table(
         for column in shown:
             cells = score_cells(entries, column, table)
             for line, record, entry, cell in zip(table.rows, records, entries, cells, strict=True):
-                notes = table.note(row_notes(entry, board, mixed)) if entry and column == shown[-1] else ()
-                line.append(Cell(cell.text, cell.bold, cell.notes + notes))
-                summary, key = entry.summary(column) if entry else None, f"{board.name}.{column_key(column)}"
-                record |= {key: summary and summary.mean, f"{key}_sd": summary and summary.sd}
+                notes = row_notes(entry, board, mixed) if entry and column == shown[-1] else []
+                line.append(Cell(cell.text, cell.bold, cell.notes + table.note(notes)))
+                record |= _numbers(board, entry, column)
+                if column == shown[-1]:
+                    record[f"{board.name}.notes"] = " ".join(dict.fromkeys(notes))
     return table, records
+
+
+def _numbers(board: Board, entry: Entry | None, column: str) -> dict[str, Any]:
+    summary, key = entry.summary(column) if entry else None, f"{board.name}.{column_key(column)}"
+    return {
+        key: summary and summary.mean,
+        f"{key}_sd": summary and summary.sd,
+        f"{key}_seeds": summary.seeds if summary else 0,
+        f"{key}_images": board.worst_images if column == WORST else board.columns[column].size,
+    }
 
 
 def _items(text: str) -> list[str]:

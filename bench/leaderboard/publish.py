@@ -49,7 +49,8 @@ def board_of(table: Path, measurement: Measurement) -> Board:
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
     table, records = paper_table(read(folders), names, grid, columns)
     stem = (out or _root(folders[0])) / "paper"
-    _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, records)
+    document = {"format": 1, "about": table.caption, "rows": records}
+    _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, document)
     formats.show(table)
     say(f"Written to {stem}.md, .tex, .csv and .json")
 

@@ -1,6 +1,7 @@
 """Running any network fast without changing what it computes: memory layout, precision and BatchNorm folding."""
 
 import copy
+import gc
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from types import MethodType
@@ -94,6 +95,8 @@ def frozen_copy(model: nn.Module) -> nn.Module:
 @tf32(False)
 def folded(model: nn.Module, example: Tensor) -> nn.Module:
     """A frozen copy with BatchNorm folded into the convolutions, if the model can be traced and stays the same."""
+    if example.is_cuda:
+        gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
     plain = frozen_copy(model)
     try:
         fused = frozen_copy(fuse(plain))

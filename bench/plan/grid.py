@@ -98,7 +98,7 @@ def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
 
 def _setting(key: str, choice: Choice) -> str | None:
     """The setting that a swept key changes in a row, if any."""
-    if key.startswith(TRAIN_PREFIX) or key in setting_types(choice.entry.method):
+    if key.startswith(TRAIN_PREFIX):
         return key
     row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
     return setting if key.startswith(ROW_PREFIX) and row in (choice.entry.name, choice.name) else None

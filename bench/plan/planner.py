@@ -1,7 +1,7 @@
 """From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +13,7 @@ from bench.data.sources import Source
 from bench.errors import BadInput
 from bench.hashing import code_digest
 from bench.models.zoo import build_model, check_model
+from bench.notation import count
 from bench.plan.grid import Choice, choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
 from bench.plan.plugins import load_methods
@@ -20,8 +21,9 @@ from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.settings import Recipe
 from bench.published import table1
+from bench.scoring.alarms import short_reach
 from bench.store.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
-from bench.store.runs import RunFolder, runs_by_id
+from bench.store.runs import RunFolder, run_paths
 from bench.usercode import names_file, split_reference, without_folder
 
 PAPER_PROTOCOL = "cifar10"
@@ -45,11 +47,11 @@ class Plan:
         return split_reference(name)[0] if names_file(name) else None
 
     def folder(self, spec: Spec) -> RunFolder:
-        return self._existing.get(spec.id) or RunFolder.of(spec, self.table)
+        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
 
     @cached_property
-    def _existing(self) -> dict[str, RunFolder]:
-        return runs_by_id(self.table)
+    def _existing(self) -> dict[str, Path]:
+        return run_paths(self.table)
 
 
 def make_plan(
@@ -120,8 +122,23 @@ def warn_of_caveats(plan: Plan) -> None:
             f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
             "Lower train.weight_averaging for so short a schedule."
         )
-    for caveat in dict.fromkeys(found):
+    found += [
+        f"{alarm}. Raise eval.pgd_step, or take more steps." for m in plan.measurements if (alarm := short_reach(m))
+    ]
+    for caveat in dict.fromkeys([*found, *_done_elsewhere(plan)]):
         say(f"warning: {caveat}")
+
+
+def _done_elsewhere(plan: Plan) -> Iterator[str]:
+    """A protocol file under a new name gets a new folder, even if it only adds a row to an old one."""
+    wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
+    for table in sorted(plan.table.parent.glob("*/")):
+        found = [RunFolder(path) for key, path in run_paths(table).items() if key in wanted]
+        if same := [run for run in found if run.training_file.exists()]:
+            yield (
+                f"{table} already has {count(len(same), 'run')} that this would train again. To use that folder, "
+                f"name your protocol file {same[0].spec.protocol}.toml."
+            )
 
 
 def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:

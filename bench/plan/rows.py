@@ -1,6 +1,7 @@
 """Checking a row's settings, and giving it its one canonical name."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from typing import Any
@@ -17,7 +18,7 @@ from bench.store.records import Row
 from bench.validation import Settings, validate
 from methods import Method
 from methods.core.method import setting_types
-from methods.core.objectives import OBJECTIVES, PLAIN
+from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import REGISTRY
 
 
@@ -35,8 +36,9 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
     method = entry.method(**dict(_validated(entry.method, settings)))
-    train = {key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings}
-    Train(**train).refuse_inert(own)
+    train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
+    train.refuse_inert(own)
+    caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
 
     shown = [f"{key}={show_value(value)}" for key, value in own.items()]
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
@@ -49,7 +51,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
         order=(list(table1()).index(entry.name) if entry.name in table1() else 1000, OBJECTIVES.index(objective)),
         source=entry.source,
         steps=method.steps,
-        caveat=method.caveat(protocol.settings.threat.eps),
+        caveat=" ".join(filter(None, caveats)) or None,
         settings=settings,
         changes={key: value for key, value in values.items() if value != defaults[key]},
         own=own,
@@ -64,6 +66,17 @@ def build_method(row: Row) -> Method:
     if settings.model_dump(mode="json") != row.settings:
         raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
     return method(**dict(settings))
+
+
+def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:
+    passes = train.passes(method.replays)
+    if not math.isclose(passes * method.replays, train.epochs, rel_tol=0.05):
+        yield (
+            f"With {method.replays} replays of each batch, a row makes the updates of {passes * method.replays} "
+            f"epochs, not {train.epochs}."
+        )
+    if objective == QUB_DECREASING and passes == 1:
+        yield "In a single pass over the data, QUB-decreasing keeps its first weight."
 
 
 def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:

@@ -61,6 +61,10 @@ class Train(Settings):
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
 
+    def passes(self, replays: int) -> int:
+        """Over the data. A method that replays its batches makes fewer, for about the same number of updates."""
+        return max(1, self.epochs // replays)
+
     def refuse_inert(self, typed: Collection[str]) -> None:
         """A key without effect would train the same run under two names, and noise would pass for its effect."""
         inert = {"peak" if self.schedule == "step" else "milestones": f"train.schedule={self.schedule}"}

@@ -5,7 +5,7 @@ from functools import reduce
 from operator import and_
 
 from bench.scoring.names import CLEAN, column_title, is_attack, pgd_budget
-from bench.store.records import Score
+from bench.store.records import Measurement, Score
 
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
 LARGE_GAP_POINTS = 15
@@ -20,6 +20,7 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
     if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
         found.append("the model predicts one class for nearly every image, so its robustness is trivial")
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
+    found += filter(None, (short_reach(score.measurement) for score in pgds))
     for name in ("aa", "apgd"):
         if pgds and name in scores:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
@@ -30,6 +31,13 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
                     "a sign of masked gradients"
                 )
     return list(dict.fromkeys(found))
+
+
+def short_reach(measurement: Measurement) -> str | None:
+    budget, step = pgd_budget(measurement.name), measurement.pgd_step
+    if budget and step and round(budget[0] * step, 6) < 1:
+        return f"{column_title(measurement.name)}'s steps add up to less than eps, so it overstates robustness"
+    return None
 
 
 def worst_accuracy(scores: Iterable[Score]) -> float | None:

@@ -1,6 +1,7 @@
 """What can be measured, by name. Nothing here imports torch."""
 
 import re
+from collections.abc import Iterable
 
 from bench.errors import BadInput, unknown
 from bench.usercode import names_file
@@ -61,6 +62,15 @@ def rough_cost(name: str) -> int:
     if budget := pgd_budget(name):
         return 2 * budget[0] * budget[1]
     return 0 if name == CLEAN else LIBRARY_ATTACKS.get(name, ("", UNKNOWN_COST))[1]
+
+
+def strongest(attacks: Iterable[str]) -> str:
+    """AA, else APGD, else the longest PGD. Others can cost more than PGD and still find less."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, int]:
+        return name == "aa", name == "apgd", pgd_budget(name) is not None, rough_cost(name)
+
+    return max(attacks, key=rank, default=CLEAN)
 
 
 def column_order(name: str) -> tuple[bool, int, str]:

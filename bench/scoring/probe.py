@@ -5,11 +5,12 @@ from torch import nn
 
 from bench.data.dataset import Images
 from bench.hardware import Precision, fixed_kernels
+from bench.scoring.names import USUAL_PGD_STEP
 from bench.scoring.pgd import pgd
 from bench.scoring.target import Target
 from bench.workplace import Workplace
 
-STEPS, STEP, SHARD = 10, 0.25, 1000
+STEPS, SHARD = 10, 1000
 
 
 def probe(model: nn.Module, images: Images, eps: float, precision: Precision, place: Workplace) -> tuple[float, float]:
@@ -20,7 +21,7 @@ def probe(model: nn.Module, images: Images, eps: float, precision: Precision, pl
         target = Target(model, example, "fast" if precision == "bf16" else "fp32", place.check_stop)
         for start in range(0, len(images), SHARD):
             pixels, labels = images[start : start + SHARD].floats(place.device)
-            found = pgd(target, pixels, labels, eps, start, steps=STEPS, restarts=1, step=STEP)
+            found = pgd(target, pixels, labels, eps, start, steps=STEPS, restarts=1, step=USUAL_PGD_STEP)
             correct = target.judge(pixels) == labels
             clean += int(correct.sum())
             robust += int((correct & (target.judge(found) == labels)).sum())

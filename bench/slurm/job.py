@@ -155,7 +155,7 @@ def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
     barren = 0 if progressed else 1 + (int(tally.read_text()) if tally.exists() else 0)
     write_text(tally, str(barren))
     if barren >= MAX_BARREN_SLICES:
-        run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the time, or lower eval.shard")
+        run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the profile's time")
         if not more_tasks:
             return 1
     return _requeue()

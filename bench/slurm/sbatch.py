@@ -7,6 +7,7 @@ from pathlib import Path
 from bench.console import say
 from bench.launch.tasks import Context, Task
 from bench.notation import count
+from bench.plan.plugins import code_hash
 from bench.slurm import queue
 from bench.slurm.cancel import job_name
 from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines, snapshot
@@ -54,7 +55,8 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
     for index, group in enumerate(groups):
         for task in group:
             if not has_live_job(task.folder):
-                awaited = Submitted(measurements=task.measurements, emitted=(_name(table, stamp), index))
+                copied = code_hash(task.folder.spec.row.method)
+                awaited = Submitted(measurements=task.measurements, code=copied, emitted=(_name(table, stamp), index))
                 awaited.write(task.folder.submitted_file, durable=False)
     say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
 

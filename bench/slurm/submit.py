@@ -9,6 +9,7 @@ from bench.console import say
 from bench.errors import BadInput
 from bench.launch.tasks import Context, Task
 from bench.notation import count
+from bench.plan.plugins import code_hash
 from bench.slurm import job, queue
 from bench.slurm.arrays import Array, plan_arrays
 from bench.slurm.cancel import KINDS, cancel_kind, job_name
@@ -154,11 +155,13 @@ def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
         entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
         for task in group:
-            submitted = Submitted(train=entry)
+            submitted = Submitted(train=entry, code=code_hash(task.folder.spec.row.method))
             if array.stage == "score":
                 before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
                 # Only once all parts are queued are its measurements taken care of.
                 measurements = task.measurements if task.part == task.parts - 1 else []
                 earlier = before.score if task.part else live_jobs(before.score)
-                submitted = Submitted(train=before.train, score=earlier | entry, measurements=measurements)
+                submitted = Submitted(
+                    train=before.train, score=earlier | entry, measurements=measurements, code=before.code
+                )
             submitted.write(task.folder.submitted_file, durable=False)

@@ -236,6 +236,7 @@ class Submitted(Record):
     train: dict[str, str] = {}
     score: dict[str, str] = {}
     measurements: list[Measurement] = []
+    code: str | None = None  # of the method, as it was copied for the training job
     emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
 
 
@@ -245,6 +246,7 @@ class Timing(Record):
     device: str
     precision: str
     threads: int | None
+    versions: dict[str, str]
     train_seconds: dict[str, float]  # by row
     code: dict[str, str]  # of each row's method
 

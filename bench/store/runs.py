@@ -135,9 +135,9 @@ def timing_file(table: Path) -> Path:
     return table / "timing.json"
 
 
-def runs_by_id(table: Path) -> dict[str, RunFolder]:
-    """A run keeps its folder when its row is renamed, as when a setting moves from the name into the protocol."""
-    return {path.name.rpartition("-")[2]: RunFolder(path) for path in table.glob("runs/*")}
+def run_paths(table: Path) -> dict[str, Path]:
+    """By ID: a run keeps its folder when its row is renamed, as when a setting moves into the protocol."""
+    return {path.name.rpartition("-")[2]: path for path in table.glob("runs/*")}
 
 
 def find_runs(folder: Path) -> list[RunFolder]:

@@ -1,5 +1,6 @@
 """What a run is doing, read from its folder and from SLURM's queue."""
 
+import re
 import time
 from collections.abc import Sequence
 from contextlib import suppress
@@ -14,6 +15,8 @@ from bench.store.records import Measurement, Stage, Submitted, Unreadable
 from bench.store.runs import RunFolder, find_runs
 
 LOG_TAIL_BYTES = 20_000
+# Only these words of SLURM's messages are taken: the rest names the node, and a cause goes into the records.
+ENDINGS = "CANCELLED|TIME LIMIT|PREEMPTION|NODE FAILURE|Out Of Memory|oom.kill|Killed|Segmentation fault"
 
 
 @dataclass(frozen=True)
@@ -114,4 +117,5 @@ def _slurm_message(log: Path) -> str | None:
     with log.open("rb") as file:
         file.seek(max(0, log.stat().st_size - LOG_TAIL_BYTES))
         lines = file.read().decode(errors="replace").splitlines()
-    return next((line.partition("error: ")[2].strip("* ") for line in reversed(lines) if "error: " in line), None)
+    endings = [ending for line in lines if "error: " in line for ending in re.findall(ENDINGS, line)]
+    return endings[-1] if endings else None

@@ -65,7 +65,9 @@ class NetworkLearner:
     def descend(self, loss: Tensor, images: Tensor | None) -> None:
         self._backward_cost = 2
         self.optimizer.zero_grad()
-        loss.backward(inputs=self._parameters if images is None else [*self._parameters, images])
+        if images is not None:
+            images.retain_grad()
+        loss.backward()  # to every leaf, since a method may have weights of its own
         self._backward_cost = 1
         self.optimizer.step()
         self.losses.append(loss.detach().reshape(()))

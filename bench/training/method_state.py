@@ -27,8 +27,10 @@ def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
 
 def restore_method(method: Method, state: dict[str, Any], device: torch.device) -> None:
     """Onto a method that has been prepared."""
+    optimizers = [value for value in vars(method).values() if isinstance(value, torch.optim.Optimizer)]
+    held = {tensor for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}
     for name, saved in state.items():
-        setattr(method, name, _restored(saved, getattr(method, name, None), device))
+        setattr(method, name, _restored(saved, getattr(method, name, None), device, held))
 
 
 def _is_constant(value: Any) -> bool:
@@ -53,19 +55,19 @@ def _saved(value: Any, name: str) -> Any:
     )
 
 
-def _restored(saved: Any, current: Any, device: torch.device) -> Any:
+def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor]) -> Any:
     if isinstance(saved, dict) and saved.keys() == {"state_dict"}:
         current.load_state_dict(saved["state_dict"])
         return current
     if isinstance(saved, Tensor):
-        if isinstance(current, Tensor) and current.requires_grad:
-            current.data = saved.to(current.device)  # the method's optimiser holds this very tensor
+        if isinstance(current, Tensor) and (current.requires_grad or current in held):
+            current.data = saved.to(current.device)  # an optimiser may hold this very tensor
             return current
         return saved.to(current.device if isinstance(current, Tensor) else device)
     if isinstance(saved, list | tuple):
         known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
-        return type(saved)(_restored(item, known.get(index), device) for index, item in enumerate(saved))
+        return type(saved)(_restored(item, known.get(index), device, held) for index, item in enumerate(saved))
     if isinstance(saved, dict):
         known = current if isinstance(current, dict) else {}
-        return {key: _restored(item, known.get(key), device) for key, item in saved.items()}
+        return {key: _restored(item, known.get(key), device, held) for key, item in saved.items()}
     return saved

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import CheckpointError
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
@@ -40,10 +41,14 @@ def _nodes(loss: Tensor) -> set[Any]:
 
 def _rewire(form: Any, node: Any, results: Gradients, arrived: Gradients) -> Gradients | None:
     below, *others = results
-    # A layer whose weights depend on the images, or that has none, is left to torch.
-    if below is None or node._saved_weight is None or any(other is not None for other in others):
+    try:
+        x, weight = node._saved_input, node._saved_weight
+    except CheckpointError:  # activation checkpointing hands each tensor out only once
         return None
-    return form.apply(arrived[0], node._saved_input, node._saved_weight, below.detach(), node), *others
+    # A layer whose weights depend on the images, or that has none, is left to torch.
+    if below is None or weight is None or any(other is not None for other in others):
+        return None
+    return form.apply(arrived[0], x, weight, below.detach(), node), *others
 
 
 class _Convolution(torch.autograd.Function):

@@ -23,11 +23,6 @@ class Diverged(ArithmeticError):
     """The loss is no longer finite."""
 
 
-def data_passes(train: Train, method: Method) -> int:
-    """A method that replays its batches makes fewer, for about the same number of updates."""
-    return max(1, train.epochs // method.replays)
-
-
 class Trainer:
     def __init__(
         self,
@@ -46,7 +41,7 @@ class Trainer:
         self.objective, self.train, self.eps = objective, train, eps
         self.example = batches.get(0, 0).images
         self.learner = NetworkLearner(model, self.example, train, precision)
-        self.epochs = data_passes(train, method)
+        self.epochs = train.passes(method.replays)
         self.position = 0  # batches done
         # What is probed and kept: the moving average, if the recipe has one.
         self.result = copy.deepcopy(model) if train.weight_averaging else model
@@ -77,7 +72,7 @@ class Trainer:
         return self.learner.optimizer.param_groups[0]["lr"]
 
     def advance(self) -> None:
-        """Train on the next batch. Nothing here waits for the device."""
+        """Train on the next batch. The loop itself never waits for the device."""
         epoch, index = divmod(self.position, len(self.batches))
         batch, replays = self.batches.get(epoch, index), self.method.replays
         share = qub_share(self.objective, epoch + self.train.qub_counts_from, self.epochs)

@@ -34,10 +34,11 @@ def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
         noise=Noise(source, images.shape), _smoothing=0, _qub_share=None,
         _learner=NetworkLearner(copy.deepcopy(model), images, Train(), "fp32"),
     )  # fmt: skip
+    settings = {"steps": 3} if name in ("pgd-at", "trades") else {}
     torch.manual_seed(0)
-    ours = load_methods()[name].method().loss(step)
+    ours = load_methods()[name].method(**settings).loss(step)
     torch.manual_seed(0)
-    torch.testing.assert_close(LOSSES[name](model, images, labels, 0.1), ours)
+    torch.testing.assert_close(LOSSES[name](model, images, labels, 0.1, 3), ours)
 
 
 def test_rivals_take_turns():
@@ -72,3 +73,15 @@ def test_grid_times_become_a_column(cli):
         expected
     )
     assert "Fair time" in (runs[0].table / "leaderboard.md").read_text()
+
+
+def test_times_under_other_conditions_are_not_mixed(cli):
+    warnings = [cli("speed", *FLAGS, "--grid", grid).err for grid in ("no-at", "gat", "gat@train.precision=bf16")]
+    assert ["had a time from another" in text for text in warnings] == [False, False, True]
+    assert "2 rows" in warnings[2]
+
+
+@pytest.mark.parametrize("flags", [("--sweep", "train.lr=1,2"), ("--grid", "gat", "--compile")])
+def test_a_flag_that_would_do_nothing_is_refused(cli, flags):
+    status, _, err = cli("speed", *FLAGS, *flags)
+    assert (status, flags[0] in err) == (2, True)

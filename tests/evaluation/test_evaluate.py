@@ -141,3 +141,17 @@ def test_an_export_stands_alone_and_robustbench_agrees(evaluate, robustbench, tm
     assert 100 * theirs == pytest.approx(scores["sa"])
     assert entry["clean_acc"] == f"{100 * theirs:.2f}"
     assert entry.keys() <= {field.name for field in fields(robustbench.utils.ModelInfo)}
+
+
+def test_a_run_keeps_the_pgd_step_of_its_leaderboard(evaluate):
+    for eps in (0.2, 0.1):
+        (run,) = finished(tiny_plan("results", "no-at", "eval.pgd_step=0.03", f"eval.eps={eps}"))
+    for flags in ([], ["--eps", 0.1]):
+        assert evaluate(run.path, "--attacks", "pgd10", "--size", 4, *flags)["pgd_step"] == pytest.approx(0.03)
+
+
+def test_a_file_of_weights_has_no_other_checkpoint(cli, trained):
+    flags = shutil.copy(trained["no-at"].weights_file("best"), "mine.safetensors"), "--model", "digits-cnn"
+    for command in (["evaluate"], ["analyze", "eigenvalue"]):
+        status, _, err = cli(*command, *flags, "--dataset", "digits", "--checkpoint", "last")
+        assert (status, "--checkpoint chooses" in err) == (2, True)

@@ -190,3 +190,14 @@ assert not {{"torch", "methods"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
     assert list(tmp_path.glob("*/leaderboard.md"))
+
+
+def test_a_change_to_the_harness_is_mentioned_and_retrains_nothing(cli, monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("bench.hardware.HARNESS", "earlier")
+        finished(tiny_plan("results", "no-at"))
+    finished(tiny_plan("results", "gat"))
+    _, out, err = cli("run", "--grid", "no-at,gat", *TINY_FLAGS)
+    assert "has changed since the training of 1 run" in err
+    assert "2 done, 0 to do" in err
+    assert "2 versions of the harness" in " ".join(out.split())

@@ -188,6 +188,7 @@ def test_the_paper_table(cli, nasty, tmp_path):
         ("odd+qub-static", "50.0", "50.0"),
         ("odd+qub-decreasing", "50.0", "50.0"),
     ]
+    assert [(line["cifar10.aa_seeds"], line["digits.aa_seeds"]) for line in lines[:2]] == [("2", "0"), ("2", "1")]
     assert "did you mean 'digits'" in cli("report", "--paper", "digit").err
 
 
@@ -204,3 +205,25 @@ def test_latex_compiles(cli, nasty, tmp_path):
     )
     compiled = subprocess.run(["pdflatex", "-halt-on-error", "main"], capture_output=True, stdin=subprocess.DEVNULL)
     assert compiled.returncode == 0, compiled.stdout[-1000:]
+
+
+def test_a_row_with_fewer_seeds_says_so(report):
+    fabricate(plan_for("gat", "seeds=0"))
+    fabricate(plan_for("nuat", "seeds=1,2"))
+    _, rows, _ = report(fabricate(plan_for("no-at", "seeds=0,1,2")))
+    assert [row["notes"] for row in rows] == ["", "Only seeds 1, 2.", "Only seed 0."]
+
+
+def test_a_dearer_attack_does_not_outrank_pgd(report):
+    assert "Ranked by PGD20" in report(fabricate(plan_for(PAIR, "eval.attacks=pgd10,pgd20,cw")))[0]
+
+
+def test_a_pgd_that_cannot_reach_eps_raises_an_alarm(report):
+    _, (row,), _ = report(fabricate(plan_for("gat", "eval.attacks=pgd3,pgd4")))
+    assert row["notes"] == "Alarm: PGD3's steps add up to less than eps, so it overstates robustness."
+
+
+def test_the_api_expands_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    fabricate(plan_for())
+    assert list(api.leaderboards("~/results")) == ["digits"]

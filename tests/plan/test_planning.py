@@ -5,6 +5,7 @@ from bench.plan.planner import make_plan
 from bench.plan.protocol import load_protocol, packaged_protocols
 from bench.published import table1
 from bench.slurm.profile import load_profile
+from tests.leaderboard.records import fabricate
 from tests.support import ROOT, finished, tiny_plan, write
 
 
@@ -44,6 +45,8 @@ def names(plan):
         (["--seeds", ""], "seeds"),
         (["--seeds", ",".join(map(str, range(400)))], "over the limit of 10,000"),
         (["--sweep", "eval.size=1,2"], "--sweep takes train.* keys"),
+        (["--sweep", "noise=1,2"], "--sweep takes train.* keys"),
+        (["--launcher", "slurm", "--workers", "2"], "--workers is for local runs"),
         (["--protocol", "cifar-10"], "did you mean 'cifar10'?"),
         (["--protocol", "absent.toml"], "there is no file"),
         (["--plugin", "absent.py"], "is not a Python file"),
@@ -203,3 +206,20 @@ def test_the_code_hash_ignores_comments_only(tmp_path):
 
     assert hashed('"""One."""\nx = (1)  # why\n') == hashed("x = 1") != hashed("x = 2")
     assert len({hashed(f"x = {value}") for value in ("0", "None", "False", "''", "[]")}) == 5
+
+
+def test_replays_that_miss_the_schedule_are_noted(tmp_path):
+    def caveats(epochs):
+        return [spec.row.caveat for spec in tiny_plan(tmp_path, "free-at*", f"train.epochs={epochs}").specs]
+
+    assert caveats(100) == [None] * 3
+    assert all("updates of 24 epochs, not 30" in caveat for caveat in caveats(30))
+    assert [caveat and "keeps its first weight" in caveat for caveat in caveats(8)] == [None, None, True]
+
+
+def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):
+    fabricate(make_plan("digits", "gat,nuat"))
+    for name, warned in (("mine", True), ("digits", False)):
+        file = write(tmp_path / f"{name}.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
+        err = cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").err
+        assert ("already has 1 run that this would train again" in err) == warned

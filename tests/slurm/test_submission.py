@@ -10,6 +10,8 @@ from bench.slurm import job, queue
 from bench.slurm.arrays import plan_arrays
 from bench.slurm.manifest import Manifest
 from bench.slurm.profile import Profile, load_profile
+from bench.store.records import Submitted
+from bench.store.state import record_lost_jobs
 from bench.training import stage
 from bench.training.trainer import Trainer
 from tests.support import ROOT, fingerprint, finished, tiny_plan, write
@@ -94,3 +96,24 @@ def test_a_run_that_makes_no_progress_stops_being_requeued(monkeypatch, slices):
     run, requeues = slices()
     assert len(requeues) == 1
     assert "no progress" in run.failure().cause
+
+
+def test_a_queued_run_with_old_code_is_not_passed_over(tmp_path, monkeypatch, capsys):
+    plan = tiny_plan(tmp_path)
+    (task,) = prepare(plan, redo=False)
+    Submitted(train={"7_0": "log"}, code="older").write(task.folder.submitted_file)
+    monkeypatch.setattr("bench.store.state.live_jobs", lambda jobs: jobs)
+    prepare(plan, redo=False)
+    assert "the code of n-fgsm has changed" in capsys.readouterr().err
+    with pytest.raises(BadInput, match="stop it before --redo"):
+        prepare(plan, redo=True)
+
+
+def test_a_lost_job_s_record_names_no_node(tmp_path, monkeypatch):
+    (task,) = prepare(plan := tiny_plan(tmp_path), redo=False)
+    write(plan.table / "log", "slurmstepd: error: *** JOB 7 ON gpu07 CANCELLED AT 12:00 DUE TO NODE FAILURE ***")
+    Submitted(train={"7": "log"}).write(task.folder.submitted_file)
+    monkeypatch.setattr(queue, "can_see", lambda _: True)
+    monkeypatch.setattr(queue, "final_state", lambda _: None)
+    record_lost_jobs(plan.table)
+    assert task.folder.failure().cause == "job 7 ended without a result (NODE FAILURE)"

@@ -18,6 +18,7 @@ from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from bench.workplace import Stopped
+from methods import Method, register
 from tests.support import CPU, finished, tiny_plan, work_here
 
 METHODS = [row for row in table1() if "+" not in row]
@@ -145,3 +146,25 @@ def test_a_gpu_run_resumes_learns_and_is_scored(tmp_path, search):
     clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
     assert clean > 70
     assert 10 < aa <= pgd + 2.5
+
+
+class Learning(Method):
+    """One tensor is trained through the loss, and one is handed its gradient."""
+
+    def prepare(self, setup):
+        self.scale, self.offset = setup.zeros().requires_grad_(), setup.zeros()
+        self.optimizer = torch.optim.SGD([self.scale, self.offset], 0.25)
+
+    def update(self, step):
+        self.optimizer.zero_grad()
+        step.descend(step.objective(step.logits(step.images)) - 2 * self.scale)
+        self.offset.grad = torch.ones_like(self.offset)
+        self.optimizer.step()
+
+
+def test_a_method_s_own_weights_learn_after_a_restore():
+    register("learning")(Learning)
+    trainer = trainer_for("learning")
+    rehearse(trainer)
+    losses_of(trainer, 2)
+    assert (trainer.method.scale.item(), trainer.method.offset.item()) == (1, -0.5)

@@ -1,10 +1,12 @@
 """The closed forms against torch's own double backward."""
 
+import weakref
 from contextlib import nullcontext
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
@@ -21,11 +23,17 @@ class FromImages(nn.Module):
         return nn.functional.conv2d(x, x[:, :, :1, :1].tanh())
 
 
+class Checkpointed(nn.Sequential):
+    def forward(self, x):
+        return checkpoint(super().forward, x, use_reentrant=False)
+
+
 def odd_layers():
     return nn.Sequential(
         nn.Conv2d(3, 6, (3, 2), stride=(2, 1), padding=(1, 0), dilation=(1, 2), groups=3),
         nn.BatchNorm2d(6),
         nn.SiLU(),
+        Checkpointed(nn.Conv2d(6, 6, 1), nn.BatchNorm2d(6), nn.Tanh()),
         nn.ConvTranspose2d(6, 4, 3, stride=2, output_padding=1),
         nn.InstanceNorm2d(4, affine=True),
         FromImages(),
@@ -86,11 +94,29 @@ def test_they_lose_no_more_than_autograd_in_bf16(device):
     assert ours < min(0.05, 1.5 * stock)
 
 
-def test_a_third_derivative_is_exact_or_refused():
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_third_derivative_is_exact_or_refused(device):
     def make():
         return nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.Tanh(), nn.Conv2d(4, 5, 6), nn.Flatten())
 
-    ours, stock = (penalty_gradients(make, way, order=3, train=False) for way in (closed_forms, nullcontext))
+    ours, stock = (
+        penalty_gradients(make, way, order=3, train=False, device=device) for way in (closed_forms, nullcontext)
+    )
     assert error(ours, stock) < 1e-9
     with pytest.raises(RuntimeError, match="no third derivative"):
-        penalty_gradients(make, closed_forms, order=3)
+        penalty_gradients(make, closed_forms, order=3, device=device)
+
+
+def test_one_graph_gives_two_gradients_and_is_then_freed():
+    model, results = resnet().double(), []
+    for way in (closed_forms, nullcontext):
+        images = torch.linspace(0, 1, 768).view(4, 3, 8, 8).sin().double().requires_grad_()
+        gradients, losses = [], model(images).sum(0)
+        for index in (0, 1):
+            with way(losses[index]):
+                gradients += torch.autograd.grad(losses[index], images, create_graph=True)
+        results += torch.autograd.grad((gradients[0] * gradients[1]).sum(), model.conv1.weight, retain_graph=True)
+        alive = weakref.ref(images)
+        del images, gradients, losses
+        assert alive() is None
+    assert error(*results) < 1e-9
