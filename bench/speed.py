@@ -6,12 +6,20 @@ from functools import partial
 from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
 from bench.errors import BadInput
 
+# The rows that are timed against a plain loop.
+CONTESTS = {
+    "n-fgsm": "n-fgsm,n-fgsm+qub-static",
+    "pgd-at": "pgd-at,pgd-at+qub-static",
+    "trades": "trades",
+    "fgsm-ga": "fgsm-ga",
+}
+
 
 def main() -> int:
     parser = command_parser("speed", __doc__)
     add_protocol(parser, "default: cifar10")
     add_data(parser)
-    parser.add_argument("--only", choices=["training", "scoring"])
+    parser.add_argument("--only", choices=["training", "scoring", *CONTESTS], help="one half, or one method's training")
     parser.add_argument("--rounds", type=positive_int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--images", type=positive_int, metavar="N", help="to attack; default: 64, or 500 on a GPU")
     parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
@@ -27,14 +35,14 @@ def main() -> int:
             "--grid times its rows' training as the protocol sets it: leave out --only, --images and --compile"
         )
 
-    from bench.benchmark import suite, table, training
+    from bench.benchmark import suite, table
     from bench.leaderboard.formats import show
     from bench.plan.planner import make_plan, with_data
 
     plan_it = partial(
         make_plan,
         args.protocol or "cifar10",
-        args.grid or training.GRID,
+        args.grid or CONTESTS.get(args.only) or ",".join(CONTESTS.values()),
         assignments=[*args.set, "seeds=0"],
         sweeps=args.sweep,
         plugins=args.plugin,

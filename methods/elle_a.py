@@ -45,7 +45,7 @@ class ELLEA(Method):
         second = self.clipped(step.images + step.noise.uniform(step.eps))
         share = step.noise.unit(step.labels.shape)
         between = first.lerp(second, share.view(-1, 1, 1, 1))
-        logits = step.logits(torch.cat([first, second, between]))
+        logits = step.logits(torch.cat([first, second, between]), exact=True)
         losses = functional.cross_entropy(logits, step.labels.repeat(3), reduction="none")
         at_first, at_second, at_between = losses.chunk(3)
         return (at_between - at_first.lerp(at_second, share)).square().mean()

@@ -34,7 +34,7 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
     if only != "scoring":
         rivals += training_rivals(plan, dataset, device, compiled=compiled)
         hold_contest(rivals, rounds, device)
-    if only != "training":
+    if only in (None, "scoring"):
         on_gpu, (model, is_trained) = device.type == "cuda", _model_to_attack(plan)
         pixels, labels = dataset.test[: images or (500 if on_gpu else 64)].floats(device)
         if not (is_trained and plan.source.is_present):

@@ -23,7 +23,6 @@ from bench.store.records import Spec, Timing
 from bench.training.assembly import build_trainer
 from methods.core.objectives import PLAIN
 
-GRID = "n-fgsm,n-fgsm+qub-static,pgd-at,pgd-at+qub-static,trades,fgsm-ga"
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
 BATCHES = 16
 ROWS_AT_ONCE = 16

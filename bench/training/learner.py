@@ -35,16 +35,16 @@ class NetworkLearner:
         self.logged: list[tuple[str, Tensor | float]] = []
         self._backward_cost = 1
 
-    def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False) -> Tensor:
+    def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
         # A compiled graph cannot be differentiated twice, and would always compute the weights' gradients too.
         if self._compiled is None or (images.requires_grad and not frozen):
-            return self._forward(self.model, images, mode)
+            return self._forward(self.model, images, mode, exact)
         try:
             self._set_trainable(not frozen)
             # Eager BatchNorm moves its statistics unseen by autograd. Were they seen to move here, the backward pass
             # of an earlier eager forward would refuse to run.
             with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
-                return self._forward(self._compiled, images, mode)
+                return self._forward(self._compiled, images, mode, exact)
         finally:
             self._set_trainable(True)
 
@@ -75,12 +75,12 @@ class NetworkLearner:
     def log(self, name: str, value: Tensor | float) -> None:
         self.logged.append((name, at_least_fp32(value.detach()).mean() if isinstance(value, Tensor) else value))
 
-    def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode) -> Tensor:
+    def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode, exact: bool = False) -> Tensor:
         if mode not in ("train", "eval"):
             raise ValueError(f'the mode is "train" or "eval", not {mode!r}')
         if self.model.training != (mode == "train"):
             self.model.train(mode == "train")
-        with autocast(images.device, self._reduced):
+        with autocast(images.device, self._reduced and not exact):
             logits = network(images.contiguous(memory_format=self._layout))
         self.passes += len(images)
         return self._counted(at_least_fp32(logits))

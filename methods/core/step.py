@@ -18,7 +18,7 @@ Mode = Literal["train", "eval"]
 class Learner(Protocol):
     """The network and its optimiser, which the harness supplies."""
 
-    def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False) -> Tensor: ...
+    def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor: ...
 
     def features(self, images: Tensor, mode: Mode) -> Tensor: ...
 
@@ -47,9 +47,12 @@ class Step:
     _clean_logits: Tensor | None = field(default=None, init=False)
     _used_objective: bool = field(default=False, init=False)
 
-    def logits(self, images: Tensor, mode: Mode = "train") -> Tensor:
-        """A forward pass. In train mode it moves BatchNorm's statistics, with or without gradient."""
-        return self._learner.logits(images, mode)
+    def logits(self, images: Tensor, mode: Mode = "train", *, exact: bool = False) -> Tensor:
+        """A forward pass. In train mode it moves BatchNorm's statistics, with or without gradient.
+
+        An `exact` one never runs in bf16, whose rounding would swamp a difference of nearly equal losses.
+        """
+        return self._learner.logits(images, mode, exact=exact)
 
     def features(self, images: Tensor, mode: Mode = "train") -> Tensor:
         """The input of the network's last linear layer, without gradient."""

@@ -63,6 +63,14 @@ def test_the_whole_benchmark(cli):
         assert results[work, stock]["survivors"] == results[work, "fatbench fp32"]["survivors"]
 
 
+def test_one_contest(cli):
+    results = json.loads(cli("speed", *FLAGS, "--only", "fgsm-ga").out)["results"]
+    assert [(line["work"], line["code"]) for line in results] == [
+        ("FGSM-GA", "plain loop"),
+        ("FGSM-GA", "fatbench fp32"),
+    ]
+
+
 def test_grid_times_become_a_column(cli):
     plugin = ROOT / "docs" / "examples" / "zerograd.py"
     runs = finished(tiny_plan("results", "free-at,zerograd", plugins=[plugin]))

@@ -98,6 +98,15 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(row):
     assert not logits.equal(logits.bfloat16().float())
 
 
+def test_bf16_leaves_elle_s_linearity_error_alone():
+    errors = []
+    for precision in ("fp32", "bf16"):
+        trainer = trainer_for("elle-a", precision=precision, batch_size=32)
+        trainer.advance()
+        errors.append(dict(trainer.drain()[1])["linearity_error"])
+    assert errors[0] == errors[1] > 0
+
+
 @pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])
 def test_compiled_steps_match_eager_ones(monkeypatch, row):
     if row != "n-fgsm+qub-static":  # the same graphs, without the time that generating code takes
