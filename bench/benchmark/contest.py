@@ -3,6 +3,7 @@
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from time import perf_counter
 
 import torch
@@ -63,12 +64,14 @@ def matmul_rate(device: torch.device, precision: Precision) -> float:
     """The device's own ceiling, in FLOP/s."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)
+    # The same product as a 1x1 convolution goes to another library, which is twice as fast on some AMD CPUs.
+    pixels, filters = matrix.view(1, side, 1, side).permute(0, 3, 1, 2), matrix.view(side, side, 1, 1)
     best = float("inf")
     with tf32(False):
-        for _ in range(6):
+        for product in [partial(torch.mm, matrix, matrix), partial(torch.conv2d, pixels, filters)] * 6:
             synchronize(device)
             start = perf_counter()
-            matrix @ matrix
+            product()
             synchronize(device)
             best = min(best, perf_counter() - start)
     return 2 * side**3 / best
