@@ -114,7 +114,7 @@ def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
 
 def warn_of_caveats(plan: Plan) -> None:
     """Reasons to think again, which stop nothing."""
-    found = [spec.row.caveat for spec in plan.specs if spec.row.caveat]
+    found = list(_row_caveats(plan))
     settings, facts = plan.protocol.settings, plan.specs[0].data
     updates = settings.train.epochs * math.ceil(training_size(facts, settings) / settings.train.batch_size)
     if (left := settings.train.weight_averaging**updates) > 0.01:
@@ -127,6 +127,13 @@ def warn_of_caveats(plan: Plan) -> None:
     ]
     for caveat in dict.fromkeys([*found, *_done_elsewhere(plan)]):
         say(f"warning: {caveat}")
+
+
+def _row_caveats(plan: Plan) -> Iterator[str]:
+    caveats = {spec.row.name: spec.row.caveat for spec in plan.specs if spec.row.caveat}
+    for caveat in dict.fromkeys(caveats.values()):
+        first, *others = (name for name in caveats if caveats[name] == caveat)
+        yield f"{first} and {count(len(others), 'more row')}: {caveat}" if others else f"{first}: {caveat}"
 
 
 def _done_elsewhere(plan: Plan) -> Iterator[str]:

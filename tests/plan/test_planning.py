@@ -166,8 +166,14 @@ def test_caveats(cli):
         return cli("run", "--protocol", protocol, "--grid", "fgsm-ga", "--dry-run", *flags).err
 
     assert "warning" not in said("cifar10-strong")
-    assert "warning: FGSM-GA's weight" in said("cifar10", "--set", "threat.eps=16/255")
+    assert "warning: fgsm-ga: FGSM-GA's weight" in said("cifar10", "--set", "threat.eps=16/255")
     assert "initial weights" in said("cifar10-strong", "--set", "train.epochs=2")
+
+
+def test_a_warning_names_its_rows_once_for_all_seeds(cli):
+    flags = "--protocol", "digits", "--grid", "free-at*", "--seeds", "0,1", "--set", "train.epochs=5", "--dry-run"
+    warned = [line.split(": ")[1] for line in cli("run", *flags).err.splitlines() if line.startswith("warning")]
+    assert warned == ["free-at and 1 more row", "free-at+qub-decreasing"]
 
 
 def test_a_run_is_found_again_when_its_setting_moves_into_the_protocol(tmp_path):
