@@ -16,7 +16,9 @@ def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
         assert (tmp_path / table.relative_to(REFERENCE)).read_text("utf-8") == table.read_text("utf-8"), table
 
 
-@pytest.mark.parametrize(("name", "rows", "seeds"), [("digits", 31, "3"), ("mnist", 4, "1")])
+@pytest.mark.parametrize(
+    ("name", "rows", "seeds"), [("digits", 31, "3"), ("cifar10-small", 31, "1"), ("mnist", 4, "1")]
+)
 def test_the_grids_are_complete(name, rows, seeds):
     lines = read_csv(REFERENCE / name / "leaderboard.csv")
     assert len(lines) == rows
