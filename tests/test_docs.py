@@ -93,6 +93,8 @@ def shrunk(line):
     for word in shlex.split(line, comments=True):
         words += sorted(map(str, Path().glob(word))) if "/" in word and "*" in word else [word]
     extra = SMALLER.get(words[1] if words[0] == "analyze" else words[0], "")
+    if words[0] == "speed" and "--grid" in words:
+        extra = "--rounds 1"
     return words + ([] if "--add-to" in words else extra.split())
 
 
