@@ -5,9 +5,9 @@ import math
 from functools import partial
 from pathlib import Path
 
-from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
-from bench.errors import BadInput
-from bench.evaluation.arguments import MODEL_HELP, add_subject_flags
+from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.common.errors import BadInput
 
 ANALYSES = {
     "landscape": "the loss around one test image, for models side by side",
@@ -66,7 +66,7 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     from bench.launch.grid import Options, choose_launcher, launch
     from bench.plan.planner import make_plan, warn_of_caveats, with_data
     from bench.plan.protocol import load_protocol
-    from bench.scoring.names import pgd_budget
+    from bench.schema.columns import pgd_budget
 
     launcher, profile = choose_launcher(args.launcher, args.cluster, None)
     protocol = args.protocol or "digits"
@@ -90,8 +90,8 @@ def main() -> int:
     if any(path.is_file() for path in (out, *out.parents)):
         raise BadInput(f"{out} is not a folder: choose another --out")
     from bench.analysis import comparison, landscape, tightness, transfer
+    from bench.checkpoints.subject import load_subjects
     from bench.data.sources import Source
-    from bench.evaluation.subject import load_subjects
 
     if args.analysis == "tradeoff":
         return run_tradeoff(args, out)

@@ -7,10 +7,11 @@ from typing import Any, Literal
 import pandas as pd
 from torch import nn
 
-from bench.console import user_path
+from bench.checkpoints.scores import as_json, score_model
+from bench.common.console import user_path
+from bench.common.errors import BadInput
+from bench.common.validation import validate
 from bench.data.sources import Source
-from bench.errors import BadInput
-from bench.evaluation.scores import as_json, score_model
 from bench.launch.grid import Options, launch
 from bench.leaderboard import export, publish
 from bench.leaderboard.board import Board
@@ -19,9 +20,8 @@ from bench.models.weights import trained_model
 from bench.models.zoo import check_model
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan, warn_of_caveats, with_data
-from bench.plan.settings import Eval, Threat
+from bench.schema.settings import Eval, Threat
 from bench.store.runs import RunFolder
-from bench.validation import validate
 
 __all__ = ["BadInput", "evaluate", "leaderboards", "load_model", "run"]
 

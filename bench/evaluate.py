@@ -3,9 +3,9 @@
 import argparse
 import json
 
-from bench.console import command_parser, exit_with, positive_int, say, user_path
-from bench.errors import BadInput
-from bench.evaluation.arguments import MODEL_HELP, add_subject_flags
+from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
+from bench.common.console import command_parser, exit_with, positive_int, say, user_path
+from bench.common.errors import BadInput
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
 
@@ -34,12 +34,12 @@ def main() -> int:
     if args.add_to and (fixed := given.keys() - {"attacks"}):
         raise BadInput(f"--add-to scores as the leaderboard does: leave out --{min(fixed).replace('_', '-')}")
 
-    from bench.evaluation import export, external, scores
-    from bench.evaluation.subject import load_subject
-    from bench.leaderboard.formats import show
+    from bench.checkpoints import export, external, scores
+    from bench.checkpoints.subject import load_subject
+    from bench.common.validation import validate
     from bench.plan.measurements import plan_measurements
-    from bench.plan.settings import Eval
-    from bench.validation import validate
+    from bench.render.formats import show
+    from bench.schema.settings import Eval
 
     settings, board = validate(Eval, given, "--"), external.open_board(args.add_to) if args.add_to else None
     if board:

@@ -1,7 +1,7 @@
 """Write the leaderboards of results folders, from their records alone."""
 
-from bench.console import command_parser, exit_with, user_path
-from bench.errors import BadInput
+from bench.common.console import command_parser, exit_with, user_path
+from bench.common.errors import BadInput
 
 
 def main() -> int:

@@ -4,9 +4,18 @@ import argparse
 import traceback
 from functools import partial
 
-from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, say, seconds, user_path
-from bench.errors import BadInput
-from bench.notation import count
+from bench.common.console import (
+    add_data,
+    add_protocol,
+    command_parser,
+    exit_with,
+    positive_int,
+    say,
+    seconds,
+    user_path,
+)
+from bench.common.errors import BadInput
+from bench.common.notation import count
 
 
 def parser() -> argparse.ArgumentParser:
@@ -83,7 +92,7 @@ def main() -> int:
     if args.debug:
         debug.check_one_row(plan)
     if args.array_task:
-        from bench.slurm.array_task import run_array_task
+        from bench.launch.array_task import run_array_task
 
         return run_array_task(plan, options)
     if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):

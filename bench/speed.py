@@ -3,8 +3,8 @@
 import json
 from functools import partial
 
-from bench.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
-from bench.errors import BadInput
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.common.errors import BadInput
 
 # The rows that are timed against a plain loop.
 CONTESTS = {
@@ -35,9 +35,9 @@ def main() -> int:
             "--grid times its rows' training as the protocol sets it: leave out --only, --images and --compile"
         )
 
-    from bench.benchmark import suite, table
-    from bench.leaderboard.formats import show
     from bench.plan.planner import make_plan, with_data
+    from bench.render.formats import show
+    from bench.timing import suite, table
 
     plan_it = partial(
         make_plan,

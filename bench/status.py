@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from bench.console import command_parser, exit_with, say, user_path
-from bench.errors import BadInput
+from bench.common.console import command_parser, exit_with, say, user_path
+from bench.common.errors import BadInput
 
 
 def main() -> int:
@@ -14,8 +14,8 @@ def main() -> int:
     parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
     args = parser.parse_args()
 
+    from bench.schema.records import Unreadable
     from bench.slurm.cancel import cancel
-    from bench.store.records import Unreadable
     from bench.store.runs import find_runs
     from bench.store.state import run_state
 

@@ -8,9 +8,9 @@ import pytest
 import torch
 from hypothesis import settings
 
-from bench.console import exit_with
-from bench.plan import plugins
-from bench.slurm import queue
+from bench.common.console import exit_with
+from bench.plugins import registry as plugins
+from bench.system import queue
 from methods.core.registry import REGISTRY
 from tests.support import finished, require, tiny_plan
 

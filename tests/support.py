@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.launch.job import perform
-from bench.launch.prepare import context_of, prepare
+from bench.jobs.perform import perform
+from bench.jobs.prepare import context_of, prepare
 from bench.plan.planner import make_plan
-from bench.workplace import Workplace
+from bench.system.workplace import Workplace
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 import torch
 
-from bench.benchmark import contest
+from bench.common.validation import keys_of
 from bench.data.sources import Source
+from bench.jobs.perform import perform
 from bench.launch import grid
-from bench.launch.job import perform
 from bench.models.zoo import build_model
 from bench.plan import protocol
-from bench.plan.settings import Model, Protocol
+from bench.schema.settings import Model, Protocol
 from bench.slurm.profile import Profile
-from bench.validation import keys_of
-from bench.workplace import Workplace
+from bench.system.workplace import Workplace
+from bench.timing import contest
 from tests.support import CPU, ROOT, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -7,14 +7,14 @@ from pathlib import Path
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from bench.analysis.output import distinct_titles, publish
-from bench.evaluation.scores import score_model
-from bench.evaluation.subject import Subject
+from bench.checkpoints.scores import score_model
+from bench.checkpoints.subject import Subject
+from bench.common.notation import show_eps
 from bench.leaderboard.board import Summary
-from bench.leaderboard.table import Cell, Table
-from bench.notation import show_eps
-from bench.plan.settings import Eval
-from bench.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
-from bench.store.records import Measurement, Score
+from bench.render.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
+from bench.render.table import Cell, Table
+from bench.schema.records import Measurement, Score
+from bench.schema.settings import Eval
 
 ABOUT = {
     "eigenvalue": ("Dominant eigenvalue of the input Hessian", "Lower is flatter."),

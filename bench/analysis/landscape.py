@@ -14,14 +14,14 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from bench.analysis.output import distinct_titles, losses, publish, target_of
-from bench.errors import BadInput
-from bench.evaluation.subject import Subject
-from bench.hardware import default_device
-from bench.leaderboard.table import Cell, Table
+from bench.checkpoints.subject import Subject
+from bench.common.errors import BadInput
+from bench.common.notation import show_eps
 from bench.models.execution import tf32
-from bench.notation import show_eps
-from bench.plotting import ORANGE, SKY, drawing, wrapped
+from bench.render.plotting import ORANGE, SKY, drawing, wrapped
+from bench.render.table import Cell, Table
 from bench.scoring.target import Target
+from bench.system.hardware import default_device
 
 POINTS = 51
 MAX_MODELS = 8

@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.console import say
-from bench.evaluation.subject import Subject
-from bench.hardware import default_device
-from bench.leaderboard import formats
-from bench.leaderboard.table import Table
+from bench.checkpoints.subject import Subject
+from bench.common.console import say
+from bench.common.files import write_text
+from bench.render import formats
+from bench.render.table import Table
 from bench.scoring.target import Target
-from bench.store.files import write_text
+from bench.system.hardware import default_device
 
 
 def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> None:

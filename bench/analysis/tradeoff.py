@@ -6,15 +6,15 @@ from pathlib import Path
 from matplotlib.ticker import NullLocator
 
 from bench.analysis.output import publish
-from bench.errors import BadInput
+from bench.common.errors import BadInput
 from bench.leaderboard.board import Entry, Summary
 from bench.leaderboard.describe import heading
 from bench.leaderboard.publish import board_of
-from bench.leaderboard.table import Cell, Table
 from bench.plan.planner import Plan
-from bench.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
-from bench.scoring.names import column_title, is_attack, strongest
-from bench.store.records import Score
+from bench.render.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
+from bench.render.table import Cell, Table
+from bench.schema.columns import column_title, is_attack, strongest
+from bench.schema.records import Score
 
 ERRORS = {"natural": (BLUE, "o"), "boundary": (GREEN, "^"), "robust": (VERMILLION, "s")}
 

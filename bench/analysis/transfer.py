@@ -6,17 +6,17 @@ from pathlib import Path
 import numpy as np
 
 from bench.analysis.output import distinct_titles, losses, publish, target_of
+from bench.checkpoints.subject import Subject
+from bench.common.notation import show_eps
 from bench.data.dataset import Images
-from bench.evaluation.subject import Subject
-from bench.hardware import default_device
-from bench.leaderboard.table import Cell, Table
 from bench.models.execution import tf32
-from bench.notation import show_eps
-from bench.plan.settings import Eval
-from bench.plotting import COLUMN_INCHES, drawing, wrapped
-from bench.scoring.names import USUAL_PGD_STEP
+from bench.render.plotting import COLUMN_INCHES, drawing, wrapped
+from bench.render.table import Cell, Table
+from bench.schema.columns import USUAL_PGD_STEP
+from bench.schema.settings import Eval
 from bench.scoring.pgd import ascend, random_starts
 from bench.scoring.target import Target
+from bench.system.hardware import default_device
 
 
 @tf32(False)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.errors import BadInput
-from bench.plan.settings import Recipe, Split
-from bench.store.records import DataFacts
+from bench.common.errors import BadInput
+from bench.schema.records import DataFacts
+from bench.schema.settings import Recipe, Split
 
 # Every worker holds the whole data set, and the training images on its device too.
 MAX_BYTES = 8 * 2**30

@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageMode
 
+from bench.common.errors import BadInput, summary
+from bench.common.files import replacing
+from bench.common.hashing import digest
 from bench.data.dataset import Dataset, Images, check_size
-from bench.errors import BadInput, summary
-from bench.hashing import digest
-from bench.store.files import replacing
 
 EXTENSIONS = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
 CACHE_NAME = ".fatbench-cache.npz"

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import numpy as np
 
+from bench.common.errors import BadInput
 from bench.data.dataset import Dataset, Images, check_size
-from bench.errors import BadInput
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
 CHANNELS = (1, 3)

@@ -4,14 +4,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
-from bench.console import say
+from bench.common.console import say
+from bench.common.errors import BadInput, unknown
 from bench.data import standard
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
 from bench.data.folders import read_folders
 from bench.data.npz import read_npz
-from bench.errors import BadInput, unknown
-from bench.store.records import DataFacts
+from bench.schema.records import DataFacts
 
 OWN_PREFIX = "./"
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from bench.common.errors import BadInput, summary
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset, Images
-from bench.errors import BadInput, summary
 
 TORCHVISION_NAMES = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"

@@ -1,1 +1,1 @@
-"""The job function, and the launchers that call it."""
+"""Choosing a launcher, and the local one."""

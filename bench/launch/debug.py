@@ -2,11 +2,11 @@
 
 from functools import partial
 
-from bench.console import say
-from bench.errors import BadInput
-from bench.hardware import default_device, resolve_precision
+from bench.common.console import say
+from bench.common.errors import BadInput
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
+from bench.system.hardware import default_device, resolve_precision
 from bench.training.assembly import build_trainer
 
 STEPS = 5

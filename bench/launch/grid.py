@@ -7,20 +7,21 @@ from typing import Literal
 
 import torch
 
-from bench.console import say
-from bench.errors import BadInput
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.notation import count
+from bench.jobs.prepare import context_of, missing_work, prepare
+from bench.launch.estimate import estimate
 from bench.launch.local import run_locally
-from bench.launch.prepare import context_of, missing_work, prepare
 from bench.leaderboard.publish import refresh
-from bench.notation import count
-from bench.plan.estimate import estimate
 from bench.plan.planner import Plan
-from bench.slurm import queue, sbatch, submit
+from bench.slurm import sbatch, submit
 from bench.slurm.cancel import cancel_stuck
 from bench.slurm.follow import follow
 from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
 from bench.store.claims import Claim
+from bench.system import queue
 
 Launcher = Literal["local", "slurm", "sbatch"]
 

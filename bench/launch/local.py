@@ -13,14 +13,14 @@ from pathlib import Path
 import psutil
 import torch
 
-from bench.console import say
-from bench.hardware import usable_cores
-from bench.launch.monitor import Monitor
-from bench.launch.tasks import Context, Task
+from bench.common.console import say
+from bench.common.notation import count
+from bench.jobs.monitor import Monitor
+from bench.jobs.tasks import Context, Task
 from bench.launch.worker import STOP, Order
-from bench.notation import count
 from bench.plan.planner import Plan
 from bench.store.state import next_stage
+from bench.system.hardware import usable_cores
 
 WORKER_BYTES = 3 * 2**30
 REFRESH_SECONDS = 0.5

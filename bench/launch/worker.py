@@ -10,7 +10,7 @@ from typing import TextIO
 
 from pydantic import BaseModel
 
-from bench.launch.tasks import Context, Task
+from bench.jobs.tasks import Context, Task
 
 STOP = "stop\n"
 
@@ -35,8 +35,8 @@ def main() -> None:
 
     import torch  # only now, since it takes seconds
 
-    from bench.launch.job import perform
-    from bench.workplace import Stopped, Workplace
+    from bench.jobs.perform import perform
+    from bench.system.workplace import Stopped, Workplace
 
     while True:
         order = orders.get()

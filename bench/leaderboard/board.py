@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-from bench.scoring.alarms import worst_accuracy
-from bench.scoring.names import DIAGNOSTICS, is_attack, strongest
-from bench.store.records import Failure, Measurement, Row, Score, Spec, Timing, Training
+from bench.schema.alarms import worst_accuracy
+from bench.schema.columns import DIAGNOSTICS, is_attack, strongest
+from bench.schema.records import Failure, Measurement, Row, Score, Spec, Timing, Training
 
 WORST = "worst"
 # A run has collapsed when its probe ends below this share of its peak, and at least this many points below it.

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.hashing import digest
+from bench.common.hashing import digest
+from bench.common.notation import show_value
 from bench.leaderboard.board import Board, Entry, Result
-from bench.notation import show_value
-from bench.scoring.names import column_order, is_attack
-from bench.store.records import Failure, Measurement, Record, Request, Row, Score, Spec, Timing, Training, Unreadable
+from bench.schema.columns import column_order, is_attack
+from bench.schema.records import Failure, Measurement, Record, Request, Row, Score, Spec, Timing, Training, Unreadable
 from bench.store.runs import RunFolder, find_runs, table_name, timing_file
 
 R = TypeVar("R", bound=Record)

@@ -4,12 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from bench.common.notation import count, show_eps, show_value
+from bench.common.validation import flattened
 from bench.leaderboard.board import Board, Entry
-from bench.notation import count, show_eps, show_value
-from bench.scoring.alarms import alarms
-from bench.scoring.names import CLEAN, USUAL_PGD_STEP, column_title
-from bench.store.records import Spec
-from bench.validation import flattened
+from bench.schema.alarms import alarms
+from bench.schema.columns import CLEAN, USUAL_PGD_STEP, column_title
+from bench.schema.records import Spec
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
 NAMED_KEYS = {"model.name"} | {

@@ -7,7 +7,7 @@ from bench.leaderboard.board import WORST, Board, Entry, Summary
 from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.intervals import paired_difference
 from bench.leaderboard.views import published_figures
-from bench.scoring.names import CLEAN, PAPER_COLUMNS, column_key
+from bench.schema.columns import CLEAN, PAPER_COLUMNS, column_key
 
 DIGITS = 4
 

@@ -14,8 +14,19 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarForm
 from matplotlib.typing import LineStyleType
 
 from bench.leaderboard.board import Board, Entry, Summary
-from bench.plotting import BLUE, COLUMN_INCHES, GREEN, GREY, PAGE_INCHES, VERMILLION, XY, drawing, label_points, wrapped
-from bench.scoring.names import CLEAN, column_title
+from bench.render.plotting import (
+    BLUE,
+    COLUMN_INCHES,
+    GREEN,
+    GREY,
+    PAGE_INCHES,
+    VERMILLION,
+    XY,
+    drawing,
+    label_points,
+    wrapped,
+)
+from bench.schema.columns import CLEAN, column_title
 
 OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "plain": ("without QUB", BLUE, "o", "-"),

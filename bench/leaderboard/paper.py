@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bench.errors import BadInput, unknown
+from bench.common.errors import BadInput, unknown
 from bench.leaderboard.board import WORST, Board, Entry
 from bench.leaderboard.describe import heading, mixed_code, row_notes
-from bench.leaderboard.table import Cell, Table
 from bench.leaderboard.views import score_cells, title_of
-from bench.scoring.names import CLEAN, column_key
+from bench.render.table import Cell, Table
+from bench.schema.columns import CLEAN, column_key
 
 
 def paper_table(

@@ -6,15 +6,16 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from bench.console import say
-from bench.errors import BadInput
-from bench.leaderboard import export, formats, views
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.files import write_text
+from bench.leaderboard import export, views
 from bench.leaderboard.board import Board
 from bench.leaderboard.collect import collect
 from bench.leaderboard.paper import paper_table
+from bench.render import formats
+from bench.schema.records import Measurement
 from bench.store.claims import Claim
-from bench.store.files import write_text
-from bench.store.records import Measurement
 from bench.store.runs import table_name
 
 

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from bench.leaderboard.board import WORST, Board, Entry, Summary
 from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_notes, show_settings
 from bench.leaderboard.intervals import Interval, paired_difference
-from bench.leaderboard.table import Cell, Table
-from bench.published import table1
-from bench.scoring.names import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key, column_title
-from bench.store.records import Epoch, Training
+from bench.render.table import Cell, Table
+from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key, column_title
+from bench.schema.published import table1
+from bench.schema.records import Epoch, Training
 
 NOTHING = Cell("-")
 

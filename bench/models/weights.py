@@ -9,12 +9,12 @@ import safetensors.torch
 import torch
 from torch import Tensor, nn
 
-from bench.errors import BadInput, summary
+from bench.common.errors import BadInput, summary
+from bench.common.files import replacing
+from bench.common.usercode import names_file
 from bench.models.zoo import build_model, unwrapped
-from bench.plan.settings import Checkpoint, Model
-from bench.store.files import replacing
+from bench.schema.settings import Checkpoint, Model
 from bench.store.runs import RunFolder
-from bench.usercode import names_file
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")

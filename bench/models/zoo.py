@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.errors import BadInput, summary, unknown
+from bench.common.errors import BadInput, summary, unknown
+from bench.common.usercode import import_function, names_file
 from bench.models import small
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
-from bench.plan.settings import Model
-from bench.usercode import import_function, names_file
+from bench.schema.settings import Model
 
 RESNETS = {"resnet18": ResNet18, "preact-resnet18": PreActResNet18}
 SMALL_NETWORKS = {

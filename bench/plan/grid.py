@@ -7,15 +7,15 @@ from fnmatch import fnmatchcase
 from itertools import product
 from typing import Any
 
-from bench.errors import BadInput, unknown
+from bench.common.errors import BadInput, unknown
 from bench.plan.protocol import ROW_PREFIX, split_assignment
-from bench.published import table1
+from bench.schema.published import table1
+from bench.schema.settings import TRAIN_PREFIX
 from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN
 from methods.core.registry import Entry
 
 MAX_RUNS = 10_000
-TRAIN_PREFIX = "train."
 
 
 @dataclass(frozen=True)

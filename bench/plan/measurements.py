@@ -1,9 +1,9 @@
 """From the `eval.*` settings to what is measured of each run."""
 
-from bench.errors import BadInput
-from bench.hashing import code_digest
-from bench.plan.settings import Eval
-from bench.scoring.names import (
+from bench.common.errors import BadInput
+from bench.common.hashing import code_digest
+from bench.common.usercode import import_function, names_file, split_reference, without_folder
+from bench.schema.columns import (
     CLEAN,
     DIAGNOSTICS,
     USUAL_PGD_STEP,
@@ -12,8 +12,8 @@ from bench.scoring.names import (
     is_attack,
     pgd_budget,
 )
-from bench.store.records import Measurement
-from bench.usercode import import_function, names_file, split_reference, without_folder
+from bench.schema.records import Measurement
+from bench.schema.settings import Eval
 
 
 def plan_measurements(

@@ -7,24 +7,24 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bench.console import say
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.hashing import code_digest
+from bench.common.notation import count
+from bench.common.usercode import names_file, split_reference, without_folder
 from bench.data.dataset import training_size
 from bench.data.sources import Source
-from bench.errors import BadInput
-from bench.hashing import code_digest
 from bench.models.zoo import build_model, check_model
-from bench.notation import count
 from bench.plan.grid import Choice, choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
-from bench.plan.plugins import load_methods
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import check_row_settings, resolve_row
-from bench.plan.settings import Recipe
-from bench.published import table1
-from bench.scoring.alarms import short_reach
-from bench.store.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
+from bench.plugins.registry import load_methods
+from bench.schema.alarms import short_reach
+from bench.schema.published import table1
+from bench.schema.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
+from bench.schema.settings import Recipe
 from bench.store.runs import RunFolder, run_paths
-from bench.usercode import names_file, split_reference, without_folder
 
 PAPER_PROTOCOL = "cifar10"
 # How a run is computed, not what it computes.

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bench.common.errors import BadInput, unknown
+from bench.common.usercode import names_file
+from bench.common.validation import flattened, nested, read_toml, validate
 from bench.data.catalog import CATALOG
-from bench.errors import BadInput, unknown
-from bench.plan.settings import Protocol
-from bench.usercode import names_file
-from bench.validation import flattened, nested, read_toml, validate
+from bench.schema.settings import Protocol
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
 ROW_PREFIX = "methods."

@@ -3,23 +3,18 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
-from pydantic import PydanticUserError, create_model
-
-from bench.errors import BadInput
-from bench.notation import show_value
-from bench.plan.grid import TRAIN_PREFIX, Choice, find_row
+from bench.common.notation import show_value
+from bench.common.validation import validate
+from bench.plan.grid import Choice, find_row
 from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
-from bench.plan.settings import Train
-from bench.published import table1
-from bench.store.records import Row
-from bench.validation import Settings, validate
+from bench.plugins.build import validated_settings
+from bench.schema.published import table1
+from bench.schema.records import Row
+from bench.schema.settings import TRAIN_PREFIX, Train
 from methods import Method
-from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
-from methods.core.registry import REGISTRY
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
@@ -35,7 +30,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     defaults, usual, values = (_checked(choice, shared, given) for given in ({}, written, written | typed))
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
-    method = entry.method(**dict(_validated(entry.method, settings)))
+    method = entry.method(**dict(validated_settings(entry.method, settings)))
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
     train.refuse_inert(own)
     caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
@@ -58,16 +53,6 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     )
 
 
-def build_method(row: Row) -> Method:
-    """The row's method, if its defaults are still those that the row was planned with."""
-    method = REGISTRY[row.method].method
-    changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = _validated(method, changes)
-    if settings.model_dump(mode="json") != row.settings:
-        raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
-    return method(**dict(settings))
-
-
 def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:
     passes = train.passes(method.replays)
     if not math.isclose(passes * method.replays, train.epochs, rel_tol=0.05):
@@ -88,22 +73,6 @@ def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[st
     """Every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = _validated(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")
+    settings = validated_settings(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")
     recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
     return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}
-
-
-def _validated(method: type, settings: Mapping[str, Any], prefix: str = "") -> Settings:
-    return validate(_settings_model(method), settings, prefix)
-
-
-@cache
-def _settings_model(method: type) -> type[Settings]:
-    fields: dict[str, Any] = {name: (hint, getattr(method, name)) for name, hint in setting_types(method).items()}
-    try:
-        return create_model(method.__name__, __base__=Settings, **fields)
-    except (PydanticUserError, NameError):
-        raise BadInput(
-            f"the annotated attributes of {method.__name__} are its settings, so each must be a number, text or "
-            "true/false, under a name without a leading underscore. Make state in prepare(), unannotated."
-        ) from None

@@ -6,14 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from bench.errors import BadInput
+from bench.common.errors import BadInput
+from bench.common.usercode import import_function
 from bench.models.execution import tf32
+from bench.schema.columns import pgd_budget
+from bench.schema.records import Measurement
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
-from bench.scoring.names import pgd_budget
 from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target
-from bench.store.records import Measurement
-from bench.usercode import import_function
 
 # From the target, images in [0, 1], their labels, eps and a seed to as many adversarial images.
 Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]

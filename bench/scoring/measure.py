@@ -6,15 +6,15 @@ from time import perf_counter
 import torch
 from torch import Tensor
 
-from bench.analysis.diagnostics import diagnose
 from bench.data.dataset import Images
-from bench.hardware import device_name, fixed_kernels, versions
 from bench.models.execution import tf32
+from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS, is_attack
+from bench.schema.records import Measurement, Outcome, Score
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import collecting_warnings
-from bench.scoring.names import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS, is_attack
+from bench.scoring.diagnostics import diagnose
 from bench.scoring.target import WRONG, Target
-from bench.store.records import Measurement, Outcome, Score
+from bench.system.hardware import device_name, fixed_kernels, versions
 
 ZERO_GRADIENTS = "some images have a zero or non-finite gradient, so gradient attacks overstate their robustness"
 NAN_LOGITS = "some images give NaN logits, and count as wrong"

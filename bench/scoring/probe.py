@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 from bench.data.dataset import Images
-from bench.hardware import Precision, fixed_kernels
-from bench.scoring.names import USUAL_PGD_STEP
+from bench.schema.columns import USUAL_PGD_STEP
 from bench.scoring.pgd import pgd
 from bench.scoring.target import Target
-from bench.workplace import Workplace
+from bench.system.hardware import Precision, fixed_kernels
+from bench.system.workplace import Workplace
 
 STEPS, SHARD = 10, 1000
 

@@ -8,14 +8,14 @@ import torch
 
 from bench.data.dataset import Dataset
 from bench.models.weights import trained_model
-from bench.plan.settings import Checkpoint
+from bench.schema.columns import column_title, rough_cost
+from bench.schema.records import Measurement, Outcome, Progress
+from bench.schema.settings import Checkpoint
 from bench.scoring.measure import joined, measure_shard
-from bench.scoring.names import column_title, rough_cost
 from bench.scoring.target import Search, Target
 from bench.store.claims import Claim
-from bench.store.records import Measurement, Outcome, Progress
 from bench.store.runs import RunFolder
-from bench.workplace import Workplace
+from bench.system.workplace import Workplace
 
 
 def score_run(

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from bench.errors import BadInput
-from bench.launch.tasks import Task
+from bench.common.errors import BadInput
+from bench.jobs.tasks import Task
+from bench.schema.records import Stage
 from bench.slurm.manifest import dealt
-from bench.store.records import Stage
 from bench.store.state import jobs_of, live_jobs
 
 

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from bench.console import say
-from bench.errors import BadInput
-from bench.hashing import digest
-from bench.notation import count
-from bench.slurm import queue
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.hashing import digest
+from bench.common.notation import count
 from bench.store.runs import find_runs
+from bench.system import queue
 
 # In the order to cancel them: a job that waits for another must go first.
 KINDS = ("tables", "score", "train", "array")

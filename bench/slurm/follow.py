@@ -4,12 +4,12 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import say
-from bench.launch.monitor import Monitor
-from bench.launch.tasks import Task
-from bench.slurm import queue
+from bench.common.console import say
+from bench.jobs.monitor import Monitor
+from bench.jobs.tasks import Task
 from bench.slurm.cancel import job_name
 from bench.store.state import record_lost_jobs, run_state
+from bench.system import queue
 
 # Polling slows down as time passes, to spare the controller.
 FIRST_POLL_SECONDS, LAST_POLL_SECONDS, SLOWDOWN = 1, 30, 1.02

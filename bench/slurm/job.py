@@ -10,15 +10,15 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from bench.console import say
-from bench.errors import BadInput
-from bench.launch.tasks import Task
-from bench.slurm import queue
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.files import write_text
+from bench.jobs.tasks import Task
+from bench.schema.records import Submitted
 from bench.slurm.manifest import Manifest
 from bench.store.claims import last_heartbeat
-from bench.store.files import write_text
-from bench.store.records import Submitted
 from bench.store.state import next_stage, record_lost_jobs
+from bench.system import queue
 
 # One slice without progress may be an early preemption. This many in a row are a time limit that is too short.
 MAX_BARREN_SLICES = 2
@@ -54,9 +54,9 @@ def write_tables(table: str, figures: bool) -> None:
 
 def work(manifest: Manifest, index: int) -> int:
     """Returns the job's exit status."""
-    from bench.hardware import open_device, usable_cores
-    from bench.launch.job import perform
-    from bench.workplace import Stopped, Workplace
+    from bench.jobs.perform import perform
+    from bench.system.hardware import open_device, usable_cores
+    from bench.system.workplace import Stopped, Workplace
 
     tasks = manifest.groups[index]
     if not queue.own_restarts():
@@ -116,7 +116,7 @@ def _is_given_up(task: Task) -> bool:
 
 def _is_spoilt(device: str) -> bool:
     """After a CUDA error, nothing works in this process any more."""
-    from bench.hardware import open_device
+    from bench.system.hardware import open_device
 
     try:
         open_device(device)

@@ -12,11 +12,11 @@ from pydantic import BaseModel
 
 import bench
 import methods
-from bench.errors import BadInput
-from bench.launch.tasks import Context, Task
+from bench.common.errors import BadInput
+from bench.common.files import write_text
+from bench.common.usercode import split_reference
+from bench.jobs.tasks import Context, Task
 from bench.slurm.profile import Profile
-from bench.store.files import write_text
-from bench.usercode import split_reference
 
 # -P keeps the working directory, which may be the checkout, from coming before the snapshot.
 PYTHON = f"{shlex.quote(sys.executable)} -P"

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, PositiveInt, model_validator
 
-from bench.errors import BadInput
-from bench.validation import Settings, read_toml, validate
+from bench.common.errors import BadInput
+from bench.common.validation import Settings, read_toml, validate
 
 DEFAULT_MEMORY = "16G"
 TABLES_MINUTES = 15

@@ -4,17 +4,17 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.console import say
-from bench.launch.tasks import Context, Task
-from bench.notation import count
-from bench.plan.plugins import code_hash
-from bench.slurm import queue
+from bench.common.console import say
+from bench.common.files import write_text
+from bench.common.notation import count
+from bench.jobs.tasks import Context, Task
+from bench.plugins.registry import code_hash
+from bench.schema.records import Submitted
 from bench.slurm.cancel import job_name
 from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines, snapshot
 from bench.slurm.profile import Profile
-from bench.store.files import write_text
-from bench.store.records import Submitted
 from bench.store.state import has_live_job
+from bench.system import queue
 
 
 def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:

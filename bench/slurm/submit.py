@@ -5,18 +5,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from bench.console import say
-from bench.errors import BadInput
-from bench.launch.tasks import Context, Task
-from bench.notation import count
-from bench.plan.plugins import code_hash
-from bench.slurm import job, queue
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.notation import count
+from bench.jobs.tasks import Context, Task
+from bench.plugins.registry import code_hash
+from bench.schema.records import Submitted
+from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
 from bench.slurm.cancel import KINDS, cancel_kind, job_name
 from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines, snapshot
 from bench.slurm.profile import Profile
-from bench.store.records import Submitted
 from bench.store.state import jobs_of, live_jobs
+from bench.system import queue
 
 Options = dict[str, str | int | bool]
 

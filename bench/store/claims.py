@@ -15,8 +15,8 @@ from typing import Any
 
 import psutil
 
-from bench.hashing import digest
-from bench.slurm import queue
+from bench.common.hashing import digest
+from bench.system import queue
 
 HEARTBEAT_SECONDS = 20
 STALE_SECONDS = 5 * 60

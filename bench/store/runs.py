@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bench.errors import BadInput
-from bench.notation import show_eps
-from bench.plan.settings import Checkpoint
-from bench.store.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Submitted, Training, slug
+from bench.common.errors import BadInput
+from bench.common.notation import show_eps
+from bench.schema.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Submitted, Training, slug
+from bench.schema.settings import Checkpoint
 
 
 @dataclass(frozen=True)

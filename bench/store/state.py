@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from bench.notation import show_duration
-from bench.slurm import queue
+from bench.common.notation import show_duration
+from bench.schema.records import Measurement, Stage, Submitted, Unreadable
 from bench.store.claims import held_claims
-from bench.store.records import Measurement, Stage, Submitted, Unreadable
 from bench.store.runs import RunFolder, find_runs
+from bench.system import queue
 
 LOG_TAIL_BYTES = 20_000
 # Only these words of SLURM's messages are taken: the rest names the node, and a cause goes into the records.

@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 from bench.data.dataset import Dataset
-from bench.hardware import Precision
-from bench.plan.rows import build_method
-from bench.store.records import Spec
+from bench.plugins.build import build_method
+from bench.schema.records import Spec
+from bench.system.hardware import Precision
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource, generator_states, restore_generators, seed_globals, stream_seed
 from bench.training.trainer import Trainer

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from bench.data.dataset import Images, to_unit_range
-from bench.plan.settings import Train
+from bench.schema.settings import Train
 from bench.training.randomness import stream_seed
 
 

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.hardware import Precision
 from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_channels_last
-from bench.plan.settings import Train
+from bench.schema.settings import Train
+from bench.system.hardware import Precision
 from bench.training.second_order import closed_forms
 from methods import Mode
 

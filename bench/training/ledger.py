@@ -4,8 +4,8 @@ import math
 
 from pydantic import BaseModel
 
-from bench.hardware import Precision
-from bench.store.records import Epoch, Slice
+from bench.schema.records import Epoch, Slice
+from bench.system.hardware import Precision
 
 
 class Ledger(BaseModel):

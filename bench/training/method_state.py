@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.errors import BadInput
+from bench.common.errors import BadInput
 from methods import Method, Noise, Setup
 
 PLAIN_TYPES = (type(None), bool, int, float, str)

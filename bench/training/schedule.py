@@ -2,7 +2,7 @@
 
 import math
 
-from bench.plan.settings import Train
+from bench.schema.settings import Train
 
 # The defaults of torch's OneCycleLR.
 ONE_CYCLE_START, ONE_CYCLE_END = 1 / 25, 1 / 250_000

@@ -6,22 +6,22 @@ from typing import Any
 
 import torch
 
+from bench.common.errors import BadInput
+from bench.common.files import remove_leftovers, replacing
 from bench.data.dataset import Dataset
-from bench.errors import BadInput
-from bench.hardware import device_name, resolve_precision, synchronize, versions
 from bench.models.execution import tf32
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
-from bench.plan.plugins import code_hash
+from bench.plugins.registry import code_hash
+from bench.schema.records import Progress, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
-from bench.store.files import remove_leftovers, replacing
-from bench.store.records import Progress, Slice, Training
 from bench.store.runs import RunFolder
+from bench.system.hardware import device_name, resolve_precision, synchronize, versions
+from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer, rehearse
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Diverged
-from bench.workplace import Stopped, Workplace
 
 # How often the loop waits for the device, to read the losses and to report progress.
 TICK_SECONDS = 2.0

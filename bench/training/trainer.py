@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.hardware import Precision
-from bench.plan.settings import Train
+from bench.schema.settings import Train
+from bench.system.hardware import Precision
 from bench.training.batches import Batches
 from bench.training.learner import NetworkLearner
 from bench.training.method_state import method_state, modules_of, restore_method

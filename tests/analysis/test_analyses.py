@@ -5,10 +5,10 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bench import api
-from bench.analysis.eigenvalue import dominant_eigenvalues
 from bench.analysis.landscape import surface
-from bench.analysis.sparsity import adversarial_sparsity, fewest_free_pixels
 from bench.analysis.tightness import EPS, risks
+from bench.scoring.eigenvalue import dominant_eigenvalues
+from bench.scoring.sparsity import adversarial_sparsity, fewest_free_pixels
 from bench.scoring.target import Target
 from tests.support import TINY, finished, read_csv, tiny_plan
 

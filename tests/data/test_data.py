@@ -12,9 +12,9 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
+from bench.common.errors import BadInput
 from bench.data import dataset
 from bench.data.sources import Source
-from bench.errors import BadInput
 from bench.plan.planner import make_plan
 from tests.support import finished, tiny_plan
 

@@ -194,7 +194,7 @@ assert not {{"torch", "methods"}} & sys.modules.keys()
 
 def test_a_change_to_the_harness_is_mentioned_and_retrains_nothing(cli, monkeypatch):
     with monkeypatch.context() as earlier:
-        earlier.setattr("bench.hardware.HARNESS", "earlier")
+        earlier.setattr("bench.system.hardware.HARNESS", "earlier")
         finished(tiny_plan("results", "no-at"))
     finished(tiny_plan("results", "gat"))
     _, out, err = cli("run", "--grid", "no-at,gat", *TINY_FLAGS)

@@ -1,6 +1,6 @@
 """Made-up records with known outcomes."""
 
-from bench.store.records import Epoch, Score, Slice, Training
+from bench.schema.records import Epoch, Score, Slice, Training
 
 
 def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50), device=lambda spec: "H100"):

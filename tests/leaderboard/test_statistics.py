@@ -7,8 +7,8 @@ from bench.leaderboard import figures
 from bench.leaderboard.intervals import over_images, over_seeds
 from bench.leaderboard.publish import read
 from bench.plan.planner import make_plan
-from bench.published import table1
-from bench.scoring.names import column_key
+from bench.schema.columns import column_key
+from bench.schema.published import table1
 from tests.leaderboard.records import fabricate
 
 TRIALS = 2000

@@ -10,9 +10,9 @@ import torch
 from torch import nn
 
 from bench.plan.grid import registered_rows
-from bench.plan.plugins import load_methods
-from bench.plan.settings import Train
-from bench.published import table1
+from bench.plugins.registry import load_methods
+from bench.schema.published import table1
+from bench.schema.settings import Train
 from bench.training.batches import Batch
 from bench.training.trainer import Trainer
 

@@ -7,11 +7,11 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import methods
-from bench.errors import BadInput
+from bench.common.errors import BadInput
 from bench.plan.grid import registered_rows
-from bench.plan.plugins import load_methods
-from bench.plan.settings import Train
-from bench.published import table1
+from bench.plugins.registry import load_methods
+from bench.schema.published import table1
+from bench.schema.settings import Train
 from bench.training.learner import NetworkLearner
 from bench.training.randomness import NoiseSource
 from methods import Noise, Step

@@ -3,11 +3,11 @@ import safetensors.torch
 import torch
 
 from bench import api
-from bench.errors import BadInput
+from bench.common.errors import BadInput
 from bench.models.execution import folded
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model, check_model
-from bench.plan.settings import Model
+from bench.schema.settings import Model
 from tests.support import finished, tiny_plan, write
 
 NAMES = ["resnet18", "preact-resnet18", "wrn-16-2", "small-cnn", "fast-mnist", "tiny-cnn", "digits-cnn"]

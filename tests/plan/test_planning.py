@@ -1,9 +1,9 @@
 import pytest
 
-from bench.hashing import code_digest
+from bench.common.hashing import code_digest
 from bench.plan.planner import make_plan
 from bench.plan.protocol import load_protocol, packaged_protocols
-from bench.published import table1
+from bench.schema.published import table1
 from bench.slurm.profile import load_profile
 from tests.leaderboard.records import fabricate
 from tests.support import ROOT, finished, tiny_plan, write

@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-
 from bench.launch.job import perform
 from bench.launch.prepare import context_of, prepare
+from bench.workplace import Stopped, Workplace
+
 from bench.plan.planner import make_plan
 from bench.training.trainer import Trainer
-from bench.workplace import Stopped, Workplace
 
 HERE = Path(__file__).parent
 OUT = HERE / "1a09571"

@@ -5,13 +5,13 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 from bench import api
+from bench.common.errors import BadInput
 from bench.data.standard import read_digits
-from bench.errors import BadInput
+from bench.schema.records import Measurement
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.measure import NAN_LOGITS, ZERO_GRADIENTS
 from bench.scoring.pgd import ascend, pgd
 from bench.scoring.target import Target
-from bench.store.records import Measurement
 from tests.support import CPU, write
 
 EPS = 0.2

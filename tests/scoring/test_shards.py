@@ -1,9 +1,9 @@
 import pytest
 
-from bench.launch.job import perform
-from bench.launch.prepare import context_of, prepare
+from bench.jobs.perform import perform
+from bench.jobs.prepare import context_of, prepare
 from bench.scoring import stage
-from bench.workplace import Stopped, Workplace
+from bench.system.workplace import Stopped, Workplace
 from tests.support import CPU, fingerprint, finished, tiny_plan, work_here
 
 SHARDED = "eval.shard=10", "eval.attacks=pgd3-2,pgd2"

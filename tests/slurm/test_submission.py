@@ -4,14 +4,15 @@ import signal
 
 import pytest
 
-from bench.errors import BadInput
-from bench.launch.prepare import context_of, prepare
-from bench.slurm import job, queue
+from bench.common.errors import BadInput
+from bench.jobs.prepare import context_of, prepare
+from bench.schema.records import Submitted
+from bench.slurm import job
 from bench.slurm.arrays import plan_arrays
 from bench.slurm.manifest import Manifest
 from bench.slurm.profile import Profile, load_profile
-from bench.store.records import Submitted
 from bench.store.state import record_lost_jobs
+from bench.system import queue
 from bench.training import stage
 from bench.training.trainer import Trainer
 from tests.support import ROOT, fingerprint, finished, tiny_plan, write

@@ -9,9 +9,9 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from bench.common.files import replacing
 from bench.store import claims
 from bench.store.claims import Claim, ClaimLost, held_claims
-from bench.store.files import replacing
 from tests.support import environment
 
 

@@ -10,14 +10,14 @@ from bench.data.dataset import Images
 from bench.models.execution import tf32
 from bench.models.zoo import build_model
 from bench.plan.grid import registered_rows
-from bench.plan.plugins import load_methods
-from bench.plan.settings import Model, Train
-from bench.published import table1
+from bench.plugins.registry import load_methods
+from bench.schema.published import table1
+from bench.schema.settings import Model, Train
+from bench.system.workplace import Stopped
 from bench.training.assembly import build_trainer, rehearse
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
-from bench.workplace import Stopped
 from methods import Method, register
 from tests.support import CPU, finished, tiny_plan, work_here
 

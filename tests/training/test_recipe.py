@@ -5,7 +5,7 @@ from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
 from bench.data.dataset import Images
-from bench.plan.settings import Train
+from bench.schema.settings import Train
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.schedule import learning_rate

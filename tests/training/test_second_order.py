@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
-from bench.plan.settings import Model
+from bench.schema.settings import Model
 from bench.training.second_order import closed_forms
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]

@@ -6,9 +6,9 @@ import safetensors.torch
 import torch
 
 from bench.store.claims import Claim
+from bench.system.workplace import Stopped
 from bench.training import stage
 from bench.training.trainer import Trainer
-from bench.workplace import Stopped
 from tests.support import fingerprint, finished, tiny_plan, work_here, write
 
 CARELESS = """

@@ -1,0 +1,89 @@
+"""A run as RobustBench wants it: a model that takes images in [0, 1], its weights, and its leaderboard entry."""
+
+import inspect
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import torch
+
+from bench.checkpoints.subject import Subject
+from bench.common.errors import BadInput
+from bench.common.files import replacing, write_text
+from bench.common.notation import show_eps
+from bench.common.usercode import names_file
+from bench.models.weights import copy_weights, model_settings
+from bench.models.zoo import Normalized, constructor
+from bench.schema.columns import CLEAN
+from bench.schema.records import Score
+from bench.store.runs import RunFolder
+
+FILES = ("model.py", "weights.pt", "entry.json")
+LOADER = '''
+
+def load_model():
+    """In eval mode. It takes images in [0, 1]."""
+    from pathlib import Path
+
+    import torch
+
+    model = {call}
+    model.load_state_dict(torch.load(Path(__file__).with_name("weights.pt"), weights_only=True))
+    return {result}.eval()
+'''
+
+
+def check_export(subject: Subject, folder: Path) -> None:
+    if subject.run is None:
+        raise BadInput("--export takes a run of this harness: give the run's folder")
+    if taken := [name for name in FILES if (folder / name).exists()]:
+        raise BadInput(f"{folder / taken[0]} exists: export to a new folder")
+
+
+def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
+    assert subject.run
+    write_text(folder / "model.py", _standalone_source(subject.run))
+    with replacing(folder / "weights.pt") as file:
+        torch.save(copy_weights(subject.model), file)
+    write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
+
+
+def _standalone_source(run: RunFolder) -> str:
+    settings, facts = model_settings(run), run.spec.data
+    make = constructor(settings, facts.shape, facts.classes)
+    own = names_file(settings.name)
+    source = (run.model_file if own else Path(inspect.getfile(make.func))).read_text(encoding="utf-8-sig")
+    arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
+    call = f"{settings.name.rpartition(':')[2] if own else make.func.__name__}({', '.join(arguments)})"
+    if not settings.mean:
+        return source + LOADER.format(call=call, result="model")
+    imports = "\n\nfrom collections.abc import Sequence\n\nimport torch\nfrom torch import Tensor, nn\n\n\n"
+    result = f"Normalized(model, {settings.mean}, {settings.std})"
+    return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, result=result)
+
+
+def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
+    """The fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
+    percent = {name: f"{score.accuracy:.2f}" for name, score in scores.items()}
+    total = len(subject.dataset.test)
+    partial = [
+        f"{name} on {score.measurement.size:,} of {total:,} test images"
+        for name, score in scores.items()
+        if name in (CLEAN, "aa") and score.measurement.size < total
+    ]
+    fast = ["aa with reduced-precision search"] * ("aa" in scores and scores["aa"].measurement.search != "fp32")
+    return {
+        "link": "",
+        "name": subject.title,
+        "authors": "",
+        "additional_data": False,
+        "number_forward_passes": 1,
+        "dataset": subject.source.name.removeprefix("./"),
+        "venue": "",
+        "architecture": subject.architecture,
+        "eps": show_eps(subject.eps),
+        "clean_acc": percent[CLEAN],
+        "reported": percent.get("aa"),
+        "autoattack_acc": percent.get("aa"),
+        "footnote": "; ".join(partial + fast) or None,
+    }

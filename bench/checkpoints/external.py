@@ -1,0 +1,55 @@
+"""Adding a model that was trained elsewhere to a leaderboard, scored exactly as the rows that are there."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from bench.checkpoints.subject import Subject
+from bench.common.errors import BadInput
+from bench.leaderboard.board import Board
+from bench.leaderboard.collect import collect
+from bench.leaderboard.publish import refresh
+from bench.schema.columns import CLEAN, column_title
+from bench.schema.records import Measurement, Row, Score, slug
+from bench.store.runs import RunFolder, run_paths
+from methods.core.objectives import PLAIN
+
+AFTER_ALL_METHODS = 2000
+
+
+def open_board(table: Path) -> Board:
+    boards = collect([table], lambda _: None) if (table / "runs").is_dir() else []
+    if main := [board for board in boards if board.view == "leaderboard"]:
+        return main[0]
+    raise BadInput(f"{table} has no leaderboard: --add-to takes a protocol's folder, such as results/cifar10")
+
+
+def board_measurements(board: Board, subject: Subject, asked: Sequence[Measurement] | None) -> list[Measurement]:
+    """The board's own, for the attacks that were asked for, or else for all that need no file."""
+    if subject.dataset.facts.fingerprint != board.spec.data.fingerprint:
+        raise BadInput(f"{subject.source.path} is not the data of {board.name}: check --data and --dataset")
+    if subject.eps != board.columns[CLEAN].eps:
+        raise BadInput(f"{board.name} is scored at another eps: leave out --eps")
+    if asked is None:
+        return [measurement for measurement in board.columns.values() if measurement.code is None]
+    for measurement in asked:
+        if measurement.name not in board.columns or board.columns[measurement.name].code != measurement.code:
+            raise BadInput(f"{board.name} has no column {column_title(measurement.name)}: leave it out of --attacks")
+    return [board.columns[measurement.name] for measurement in asked]
+
+
+def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Mapping[str, Score]) -> None:
+    content = hashlib.sha256()
+    for tensor in (*subject.model.parameters(), *subject.model.buffers()):
+        content.update(tensor.detach().cpu().double().numpy().tobytes())
+    name = f"external:{slug(title).lower()}"
+    order = AFTER_ALL_METHODS, 0
+    row = Row(name=name, title=title, method=name, objective=PLAIN, order=order, source=subject.architecture)
+    changes = {"row": row, "seed": 0, "as_published": False, "external": content.hexdigest()[:16]}
+    spec = board.spec.model_copy(update=changes)
+    run = RunFolder(run_paths(table).get(spec.id) or RunFolder.of(spec, table).path)
+    spec.write(run.spec_file)
+    for score in scores.values():
+        score.write(run.score_file(score.measurement))
+    run.request([score.measurement for score in scores.values()])
+    refresh(table.absolute(), figures=True)

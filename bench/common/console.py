@@ -1,0 +1,61 @@
+"""What all commands share: results go to stdout, everything else to stderr."""
+
+import argparse
+import io
+import math
+import os
+import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import NoReturn
+
+from bench.common.errors import BadInput
+
+
+def say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
+
+
+def command_parser(name: str, description: str | None) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description, allow_abbrev=False)
+
+
+def user_path(text: str | Path) -> Path:
+    return Path(text).expanduser()
+
+
+def positive_int(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
+    return int(text)
+
+
+def seconds(text: str) -> float:
+    if not 0 <= float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")
+    return float(text)
+
+
+def add_data(parser: argparse._ActionsContainer) -> None:
+    parser.add_argument("--data", type=user_path, default="data", metavar="DIR", help="where data is; default: data")
+
+
+def add_protocol(parser: argparse._ActionsContainer, default: str) -> None:
+    parser.add_argument("--protocol", metavar="NAME|FILE", help=default)
+    parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a protocol key")
+    parser.add_argument("--plugin", type=user_path, action="append", default=[], metavar="FILE", help="a method's file")
+
+
+def exit_with(main: Callable[[], int]) -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a letter of someone's title
+    try:
+        sys.exit(main())
+    except BrokenPipeError:  # the reader, `head` for instance, has seen enough
+        os._exit(141)
+    except (BadInput, OSError) as error:
+        say(f"error: {error}")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        say("Interrupted.")
+        sys.exit(130)

@@ -1,0 +1,81 @@
+"""The progress of a launch, on stderr: a live display on a terminal, and plain lines elsewhere."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from time import monotonic
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.text import Text
+
+from bench.common.notation import show_duration
+from bench.jobs.tasks import Task
+from bench.schema.columns import rough_cost
+from bench.store.state import doing, next_stage
+
+PLAIN_LINE_SECONDS = 60
+MAX_LIVE_LINES = 16
+
+
+class Monitor:
+    def __init__(self, tasks: Sequence[Task]) -> None:
+        self._console = Console(stderr=True, soft_wrap=True, highlight=False)
+        self._live = Live(console=self._console, transient=True, auto_refresh=False)
+        self._work = {task.run: _work(task) for task in tasks}
+        self._total = sum(map(sum, self._work.values()))
+        self._ended, self._done = 0, 0.0
+        self._start = self._last_line = monotonic()
+
+    def __enter__(self) -> "Monitor":
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+
+    def finished(self, task: Task, cause: str | None, log: Path | None) -> None:
+        self._ended += 1
+        work = sum(self._work[task.run])
+        if cause is None:
+            self._done += work
+        else:
+            self._total -= work
+        outcome = "done" if cause is None else f"FAILED: {cause}" + (f" (log: {log})" if log else "")
+        left = self._time_left(self._done) if self._ended < len(self._work) else ""
+        line = f"[{self._ended}/{len(self._work)}{left}] {task.folder.spec.label}: {outcome}"
+        self._console.print(Text(line, style="red" if cause else ""))
+        self._last_line = monotonic()
+
+    def show(self, running: Sequence[Task]) -> None:
+        if not self._console.is_terminal and monotonic() - self._last_line < PLAIN_LINE_SECONDS:
+            return
+        done = self._done + sum(map(self._work_done, running))
+        headline = f"[{self._ended}/{len(self._work)}{self._time_left(done)}]"
+        lines = [f"{task.folder.spec.label}: {doing(task.folder)}" for task in running[:MAX_LIVE_LINES]]
+        if self._console.is_terminal:
+            bar = ProgressBar(self._total or 1, done, width=60)
+            self._live.update(Group(*map(Text, lines), Text(headline), bar), refresh=True)
+        else:
+            self._console.print(Text(f"{headline} {'; '.join(lines) or 'waiting'}"))
+            self._last_line = monotonic()
+
+    def _work_done(self, task: Task) -> float:
+        training, scoring = self._work[task.run]
+        progress, stage = task.folder.progress(), next_stage(task.folder)
+        fraction = progress.fraction if progress and progress.stage == stage else 0
+        return training * fraction if stage == "train" else training + scoring * fraction
+
+    def _time_left(self, done: float) -> str:
+        if not done:
+            return ""
+        return f", about {show_duration((monotonic() - self._start) * max(0, self._total - done) / done)} left"
+
+
+def _work(task: Task) -> tuple[float, float]:
+    """Rough forward passes to train and to score, if half the images survive each attack."""
+    spec = task.folder.spec
+    images = spec.shared.data.train_size or spec.data.train_images
+    training = (5 + 2 * spec.row.steps) * images * spec.recipe.train.epochs if "train" in task.stages else 0
+    return training, sum((1 + rough_cost(m.name) / 2) * m.size for m in task.measurements)

@@ -1,0 +1,69 @@
+"""The job function, which the local, submitit and sbatch launchers all call."""
+
+import time
+import traceback
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache
+from pathlib import Path
+
+from bench.common.console import say
+from bench.common.errors import summary
+from bench.data.sources import Source, load_matching
+from bench.jobs.tasks import Context, Task
+from bench.plugins.registry import load_methods
+from bench.schema.records import Stage
+from bench.scoring.stage import score_run
+from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
+from bench.system.workplace import Workplace
+from bench.training.stage import TrainingStage
+
+
+def perform(task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None]) -> str | None:
+    """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request."""
+    run = task.folder
+    for stage in task.stages:
+        name = stage if stage == "train" else f"score-{task.part + 1}of{task.parts}"
+        try:
+            while _is_missing(task, stage):
+                while stage == "score" and _is_split_otherwise(task):
+                    while_waiting()
+                    time.sleep(RETRY_SECONDS)
+                with suppress(ClaimLost), Claim.wait_for(run.claims, name, while_waiting) as claim:
+                    _perform_stage(task, stage, context, place, claim)
+                    break
+        except (Exception, SystemExit) as error:
+            with suppress(OSError):  # the disk may be full
+                traceback.print_exc()
+            with suppress(OSError):
+                run.fail(stage, summary(error))
+            return summary(error)
+    return None
+
+
+@cache
+def _load_once(*plugins: Path) -> None:
+    """So that an edit in the middle of a launch does not change what a worker trains."""
+    load_methods(plugins)
+
+
+def _is_split_otherwise(task: Task) -> bool:
+    """Whether workers that divide the shards in another way are scoring the run."""
+    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_claims(task.folder.claims))
+
+
+def _is_missing(task: Task, stage: Stage) -> bool:
+    return not task.folder.is_trained() if stage == "train" else bool(task.folder.unscored(task.measurements))
+
+
+def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace, claim: Claim) -> None:
+    run = task.folder
+    if not _is_missing(task, stage):  # the worker that was waited for has done it
+        return
+    say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
+    dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
+    if stage == "train":
+        _load_once(*context.plugins)
+        TrainingStage(run, dataset, place, claim, context.save_every).complete()
+    else:
+        score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts)

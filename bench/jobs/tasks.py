@@ -1,0 +1,30 @@
+"""What a worker is handed: small, plain and the same under every launcher. Nothing here imports torch."""
+
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bench.schema.records import Measurement, Stage
+from bench.store.runs import RunFolder
+
+
+class Context(BaseModel):
+    """What all tasks of a launch share. Unlike a record, it holds paths."""
+
+    data_name: str
+    data_path: Path
+    plugins: list[Path]
+    attack_files: dict[str, str]
+    save_every: float
+
+
+class Task(BaseModel):
+    run: Path
+    stages: list[Stage]
+    measurements: list[Measurement]
+    part: int = 0  # of the shards
+    parts: int = 1
+
+    @property
+    def folder(self) -> RunFolder:
+        return RunFolder(self.run)

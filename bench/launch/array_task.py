@@ -1,0 +1,48 @@
+"""One run of a grid, picked by the index of the array task that this process is, as slurm/table1.sbatch does."""
+
+import os
+from dataclasses import replace
+
+from bench.common.errors import BadInput
+from bench.common.notation import count
+from bench.jobs.prepare import context_of, missing_work, prepare
+from bench.launch.grid import Options
+from bench.plan.planner import Plan
+from bench.schema.records import Submitted
+from bench.slurm import job
+from bench.slurm.manifest import Manifest
+from bench.store.claims import Claim
+from bench.system import queue
+
+
+def run_array_task(plan: Plan, options: Options) -> int:
+    """Returns the exit status."""
+    index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
+    if not index.isdecimal() or int(index) >= len(plan.specs):
+        runs = len(plan.specs)
+        raise BadInput(f"this grid has {count(runs, 'run')}: use --array-task in a job with --array=0-{runs - 1}")
+    if not plan.source.is_present:
+        raise BadInput(f"{plan.source.name} is not at {plan.source.path}: on the login node, launch once with --fetch")
+    own = replace(plan, specs=[plan.specs[int(index)]])
+    with Claim.wait_for(plan.table / "claims", "launch"):
+        # Every run is laid out, so that the table lists those that are yet to start.
+        new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
+        prepare(replace(plan, specs=new), redo=False)
+        _note_siblings(plan)
+        tasks = missing_work(own, redo=False) if queue.own_restarts() else prepare(own, redo=options.redo)
+    if not tasks:
+        return 0
+    group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
+    context = context_of(plan, options.save_every)
+    device, figures = options.profile.device, options.figures
+    return job.work(Manifest(table=plan.table, context=context, device=device, figures=figures, groups=[group]), 0)
+
+
+def _note_siblings(plan: Plan) -> None:
+    """So that `status` shows the array's other tasks as queued."""
+    known = queue.jobs(fresh=True) or {}
+    for index, spec in enumerate(plan.specs):
+        sibling, run = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}", plan.folder(spec)
+        if sibling in known and known[sibling].state == "PENDING" and not run.submitted_file.exists():
+            jobs = {sibling: ""}
+            Submitted(train=jobs, score=jobs, measurements=plan.measurements).write(run.submitted_file, durable=False)

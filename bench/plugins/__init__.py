@@ -1,0 +1,1 @@
+"""Loading methods, hashing their code and building them."""

@@ -1,0 +1,100 @@
+"""The look of every figure: readable at a column's width, and safe for colour-blind readers."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+from bench.common.files import replacing
+
+COLUMN_INCHES, PAGE_INCHES = 3.4, 7.0
+# From Okabe and Ito's palette.
+BLUE, VERMILLION, GREEN, ORANGE, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#777777"
+LABEL_POINTS = 6
+XY = tuple[float, float]
+STYLE: Any = {
+    "font.size": 7,
+    "axes.titlesize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "lines.linewidth": 1,
+    "legend.frameon": False,
+    "legend.fontsize": 6.5,
+    "pdf.fonttype": 42,  # venues refuse Type 3 fonts
+    "text.parse_math": False,  # a title's $ is a $
+}
+
+
+@contextmanager
+def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
+    """A figure that is saved as PNG and PDF at the end of the block."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        # Without dates, so that the same records give the same files.
+        for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
+            with replacing(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
+                figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
+            figure.set_layout_engine(None)  # laying it out takes longer than drawing it
+
+
+def wrapped(title: str, width: int) -> str:
+    """A file's name breaks at its underscores."""
+    return textwrap.fill(title.replace("_", "_ "), width).replace("_ ", "_")
+
+
+def label_points(
+    axes: Axes, labels: Sequence[tuple[str, XY]], markers: Sequence[XY], arrows: Sequence[tuple[XY, XY]]
+) -> list[Bbox]:
+    """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap."""
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)  # the places found must stay where they are
+    unit, frame, to_data = figure.dpi / 72, axes.get_window_extent(), axes.transData.inverted().transform
+    taken = _boxes(axes.transData.transform(markers), 3 * unit)
+    ends = axes.transData.transform(np.reshape(arrows, (-1, 2)))
+    crossed = _boxes(np.linspace(ends[::2], ends[1::2], 25), unit / 2)
+    angles = np.radians([0, 180, 90, 270, 30, 150, 330, 210, 60, 120, 300, 240, 15, 165, 345, 195, 45, 135, 315, 225])
+    gaps = np.repeat(np.arange(4, 120, 3), len(angles))
+    directions = np.tile(np.stack([np.cos(angles), np.sin(angles)], 1), (len(gaps) // len(angles), 1))
+    placed = []
+    for text, point in labels:
+        anchor = axes.transData.transform(point)
+        label = axes.text(*point, text, fontsize=LABEL_POINTS, ha="center", va="center")
+        half = np.divide(label.get_window_extent().size, 2) + 0.8 * unit
+        reach = (half / np.abs(directions).clip(1e-9)).min(1)  # from a label's centre to its edge
+        middles = anchor + directions * (gaps * unit + reach)[:, None]
+        boxes = _boxes(middles, half)
+        leaders = anchor + directions * np.linspace(4.5, gaps, 8)[..., None] * unit
+        outside = ((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max)).any(1)
+        blocked = _touch(_boxes(leaders, 0), taken).reshape(len(leaders), -1).any(0)
+        # In points of distance.
+        costs = gaps + 15 * _touch(boxes, crossed) + 25 * blocked + 1000 * _touch(boxes, taken) + 2000 * outside
+        best = int(costs.argmin())
+        if gaps[best] > 5:
+            line = to_data([anchor + 2.5 * unit * directions[best], leaders[-1, best]])
+            axes.plot(*line.T, color="black", linewidth=0.3, scalex=False, scaley=False)
+            taken = np.vstack([taken, _boxes(leaders[:, best], unit)])
+        label.set_position(tuple(to_data(middles[best])))
+        taken = np.vstack([taken, boxes[best]])
+        placed.append(Bbox(boxes[best].reshape(2, 2)))
+    return placed
+
+
+def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
+    """A row of left, bottom, right and top for each centre."""
+    return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4)
+
+
+def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    left, bottom, right, top = boxes.T[..., None]
+    return ((left < others[:, 2]) & (bottom < others[:, 3]) & (right > others[:, 0]) & (top > others[:, 1])).any(1)

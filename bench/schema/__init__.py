@@ -1,0 +1,1 @@
+"""The shared vocabulary: settings, records and columns. Nothing here imports torch."""

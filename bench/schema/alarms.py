@@ -1,0 +1,54 @@
+"""Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
+
+from collections.abc import Iterable, Mapping
+from functools import reduce
+from operator import and_
+
+from bench.schema.columns import CLEAN, column_title, is_attack, pgd_budget
+from bench.schema.records import Measurement, Score
+
+# In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
+LARGE_GAP_POINTS = 15
+ONE_CLASS_SHARE = 0.95
+MIN_IMAGES = 20
+
+
+def alarms(scores: Mapping[str, Score]) -> list[str]:
+    found = [alarm for score in scores.values() for alarm in score.alarms]
+    clean = scores.get(CLEAN)
+    predicted = clean.predicted if clean else []
+    if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
+        found.append("the model predicts one class for nearly every image, so its robustness is trivial")
+    pgds = [score for name, score in scores.items() if pgd_budget(name)]
+    found += filter(None, (short_reach(score.measurement) for score in pgds))
+    for name in ("aa", "apgd"):
+        if pgds and name in scores:
+            size = min(len(score.robust) for score in (*pgds, scores[name]))
+            gap = min(score.robust[:size].count("1") for score in pgds) - scores[name].robust[:size].count("1")
+            if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
+                found.append(
+                    f"{column_title(name)} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
+                    "a sign of masked gradients"
+                )
+    return list(dict.fromkeys(found))
+
+
+def short_reach(measurement: Measurement) -> str | None:
+    budget, step = pgd_budget(measurement.name), measurement.pgd_step
+    if budget and step and round(budget[0] * step, 6) < 1:
+        return f"{column_title(measurement.name)}'s steps add up to less than eps, so it overstates robustness"
+    return None
+
+
+def worst_accuracy(scores: Iterable[Score]) -> float | None:
+    """In percent; None if there is no attack among the scores."""
+    survived = worst_case(scores)
+    return 100 * survived.count("1") / len(survived) if survived else None
+
+
+def worst_case(scores: Iterable[Score]) -> str:
+    """A 1 for each image that survives every attack, among the images that all of them ran on."""
+    outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
+    if not (size := min(map(len, outcomes), default=0)):
+        return ""
+    return f"{reduce(and_, (int(outcome[:size], 2) for outcome in outcomes)):0{size}b}"

@@ -1,0 +1,88 @@
+"""What can be measured, by name. Nothing here imports torch."""
+
+import re
+from collections.abc import Iterable
+
+from bench.common.errors import BadInput, unknown
+from bench.common.usercode import names_file
+
+CLEAN = "sa"
+PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
+DIAGNOSTICS = {"eigenvalue": "Eigenvalue", "sparsity": "Sparsity"}
+# The title of each attack from a library, and its rough cost in forward passes for an image that survives.
+LIBRARY_ATTACKS = {
+    "fgsm": ("FGSM", 2),
+    "mi-fgsm": ("MI-FGSM", 40),
+    "deepfool": ("DeepFool", 300),
+    "cw": ("CW", 1000),
+    "apgd": ("APGD", 2000),
+    "aa": ("AA", 9800),
+}
+USUAL_PGD_STEP = 0.25  # in units of eps
+UNKNOWN_COST = 500
+MAX_PGD_STEPS = 1_000_000  # over all restarts
+# Targeted DLR compares the four largest logits.
+MIN_AUTOATTACK_CLASSES = 4
+
+
+def pgd_budget(name: str) -> tuple[int, int] | None:
+    """The steps and restarts of pgdK, pgdK-R or bimK, which is PGD from the clean image."""
+    number = "([1-9][0-9]{0,8})"
+    found = re.fullmatch(f"pgd{number}(?:-{number})?|bim{number}", name)
+    return (int(found[1] or found[3]), int(found[2] or 1)) if found else None
+
+
+def canonical_attack(name: str, classes: int) -> str:
+    """Refuses an attack that does not exist, or that cannot run on this many classes."""
+    if names_file(name):
+        return name
+    name = name.lower()
+    if budget := pgd_budget(name):
+        if budget[0] * budget[1] > MAX_PGD_STEPS:
+            raise BadInput(f"{name} takes over {MAX_PGD_STEPS:,} steps an image, the limit: use fewer")
+        return name.removesuffix("-1")
+    if name in ("aa", "apgd") and classes < MIN_AUTOATTACK_CLASSES:
+        raise BadInput(
+            f"{name} needs at least {MIN_AUTOATTACK_CLASSES} classes, and this data has {classes}: "
+            "choose other attacks, such as pgd20,pgd50-10"
+        )
+    if name == "autoattack":
+        raise BadInput("unknown attack 'autoattack': did you mean 'aa'?")
+    if name not in (CLEAN, *LIBRARY_ATTACKS):
+        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, *LIBRARY_ATTACKS]))
+    return name
+
+
+def is_attack(name: str) -> bool:
+    return name != CLEAN and name not in DIAGNOSTICS
+
+
+def rough_cost(name: str) -> int:
+    """In forward passes for each image. Cheap measurements go first."""
+    if budget := pgd_budget(name):
+        return 2 * budget[0] * budget[1]
+    return 0 if name == CLEAN else LIBRARY_ATTACKS.get(name, ("", UNKNOWN_COST))[1]
+
+
+def strongest(attacks: Iterable[str]) -> str:
+    """AA, else APGD, else the longest PGD. Others can cost more than PGD and still find less."""
+
+    def rank(name: str) -> tuple[bool, bool, bool, int]:
+        return name == "aa", name == "apgd", pgd_budget(name) is not None, rough_cost(name)
+
+    return max(attacks, key=rank, default=CLEAN)
+
+
+def column_order(name: str) -> tuple[bool, int, str]:
+    return name in DIAGNOSTICS, rough_cost(name), name
+
+
+def column_title(name: str) -> str:
+    if name in LIBRARY_ATTACKS:
+        return LIBRARY_ATTACKS[name][0]
+    return name if names_file(name) else DIAGNOSTICS.get(name, name.upper())
+
+
+def column_key(name: str) -> str:
+    """In CSV and JSON."""
+    return re.sub(r"\W", "_", name)

@@ -1,0 +1,256 @@
+"""The JSON records in a run's folder; docs/records.md describes them. None holds a user, a host or a path."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from bench.common.errors import BadInput
+from bench.common.files import write_text
+from bench.common.hashing import digest
+from bench.common.notation import count
+from bench.schema.settings import Checkpoint, Recipe, Split
+
+FORMAT = 1
+
+Stage = Literal["train", "score"]
+
+
+class Unreadable(BadInput):
+    """A torn or foreign file, where a record should be."""
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Record(Part):
+    format: int = FORMAT
+
+    def write(self, path: Path, *, durable: bool = True) -> None:
+        write_text(path, self.model_dump_json(indent=1) + "\n", durable=durable)
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """None if there is no such file."""
+        try:
+            content = json.loads(path.read_bytes())
+            if (version := content["format"]) <= FORMAT:
+                return cls.model_validate(content)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
+            if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
+                raise BadInput(f"{path} has settings that this fatbench does not know: upgrade it") from None
+            raise Unreadable(f"{path} is damaged, or is not a fatbench record") from None
+        raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {FORMAT}: upgrade it")
+
+
+class DataFacts(Part):
+    fingerprint: str
+    shape: tuple[int, int, int]
+    classes: int
+    train_images: int
+    test_images: int
+    subsets: Literal["first", "seeded"]  # N images are the first N as published, or of one fixed shuffle
+
+
+class Row(Part):
+    name: str
+    title: str
+    method: str
+    objective: str
+    base: str | None = None  # the row without QUB
+    order: tuple[int, int]  # of the method, then of the objective
+    source: str = ""
+    steps: int = 0
+    caveat: str | None = None
+    settings: dict[str, Any] = {}  # all of the method's
+    changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
+    own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
+
+
+class Spec(Record):
+    """What a run is. It is written at launch, and never changes once training has begun."""
+
+    protocol: str
+    row: Row
+    seed: int
+    shared: Recipe
+    data: DataFacts
+    model_code: str | None = None  # a hash of the user's model file
+    as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
+    external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
+
+    @property
+    def recipe(self) -> Recipe:
+        changes = self.row.changes.items()
+        return self.shared.with_train({k.removeprefix("train."): v for k, v in changes if k.startswith("train.")})
+
+    @property
+    def table_id(self) -> str:
+        """Equal for runs that may share a leaderboard."""
+        return table_id(self.shared, self.data, self.model_code)
+
+    @property
+    def row_identity(self) -> object:
+        return self.external or [self.row.method, self.row.objective, self.row.changes]
+
+    @property
+    def id(self) -> str:
+        return digest([self.table_id, self.row_identity, self.seed])
+
+    @property
+    def label(self) -> str:
+        return f"{self.row.name} seed {self.seed}"
+
+
+def table_id(recipe: Recipe, data: DataFacts, model_code: str | None) -> str:
+    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"data": {"name"}})
+    if model_code:
+        settings["model"]["name"] = recipe.model.name.rpartition(":")[2]
+    return digest([{key: value for key, value in settings.items() if value}, data.fingerprint, model_code], 8)
+
+
+class Slice(Part):
+    """A stretch of training in one process."""
+
+    device: str
+    threads: int | None  # on a CPU
+    sharing: int  # workers on the same device
+    train_seconds: float
+
+    @property
+    def conditions(self) -> str:
+        threads = f", {count(self.threads, 'thread')}" if self.threads else ""
+        return self.device + threads + (f", {self.sharing} runs at once" if self.sharing > 1 else "")
+
+
+class Epoch(Part):
+    epoch: int
+    loss: float
+    lr: float
+    train_seconds: float  # so far
+    clean: float | None = None  # the probe's accuracies, in percent
+    robust: float | None = None
+    logged: dict[str, float | None] = {}
+
+
+class Training(Record):
+    """Its presence says that training is over, and that both checkpoints are whole."""
+
+    code: str
+    versions: dict[str, str]
+    precision: str
+    slices: list[Slice]
+    train_seconds: float
+    validation_seconds: float
+    warmup_seconds: float  # compilation and kernel selection
+    lost_seconds: float  # training that was not saved before an interruption
+    cost: float  # forward-equivalents per image and epoch
+    best_epoch: int
+    history: list[Epoch] = Field(min_length=1)
+
+
+class Measurement(Part):
+    """All that determines one score of a run."""
+
+    name: str  # sa, an attack or a diagnostic
+    eps: float
+    size: int
+    shard: int
+    checkpoint: Checkpoint = "best"
+    split: Split = "test"
+    pgd_step: float | None = None  # in units of eps
+    search: Literal["fp32", "tf32", "fast"] = "fp32"
+    code: str | None = None  # a hash of the user's attack file
+
+    @property
+    def key(self) -> str:
+        return f"{slug(self.name)}-{digest(self.model_dump(exclude_defaults=True), 8)}"
+
+    @property
+    def shards(self) -> list[range]:
+        return [range(start, min(start + self.shard, self.size)) for start in range(0, self.size, self.shard)]
+
+
+class Outcome(Record):
+    """What a measurement found, on one shard or on all. The strings have a 0 or a 1 for each image."""
+
+    correct: str = Field(pattern="^[01]+$")
+    robust: str = Field(pattern="^[01]+$")
+    values: list[float | None] = []  # a diagnostic's
+    predicted: list[int] = []  # how many clean images went to each class
+    alarms: list[str] = []
+    seconds: float = 0
+    devices: list[str] = []
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.robust.count("1") / len(self.robust)
+
+    @property
+    def mean_value(self) -> float | None:
+        known = [value for value in self.values if value is not None]
+        return sum(known) / len(known) if known else None
+
+
+class Score(Outcome):
+    measurement: Measurement
+    versions: dict[str, str] = {}
+
+    @model_validator(mode="after")
+    def _one_outcome_per_image(self) -> Self:
+        if not len(self.correct) == len(self.robust) == self.measurement.size:
+            raise ValueError("the outcomes do not match the number of images")
+        return self
+
+
+class Request(Record):
+    """The scores that the latest launch asked of a run, for one table."""
+
+    time: float
+    measurements: list[Measurement] = Field(min_length=1)
+
+
+class Progress(Record):
+    stage: Stage
+    detail: str
+    fraction: float
+    seconds_left: float | None = None
+    code: str | None = None
+    train_seconds: float = 0
+    lost_seconds: float = 0
+
+
+class Failure(Record):
+    stage: Stage
+    cause: str
+
+
+class Submitted(Record):
+    """The SLURM jobs that a run was last handed to, each with its log, relative to the table's folder."""
+
+    train: dict[str, str] = {}
+    score: dict[str, str] = {}
+    measurements: list[Measurement] = []
+    code: str | None = None  # of the method, as it was copied for the training job
+    emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
+
+
+class Timing(Record):
+    """Training times of a table's rows, all extrapolated from a few steps on one device."""
+
+    device: str
+    precision: str
+    threads: int | None
+    versions: dict[str, str]
+    train_seconds: dict[str, float]  # by row
+    code: dict[str, str]  # of each row's method
+
+
+def slug(name: str) -> str:
+    """Part of a file name, on any system."""
+    return re.sub(r"[^A-Za-z0-9.+@=_-]+", "_", name)[:80]

@@ -1,0 +1,139 @@
+"""The keys of a protocol; docs/protocols.md explains each.
+
+A run's identity leaves out every key that has its default, so that keys can be added without renaming stored runs.
+For the same reason a default never changes.
+"""
+
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+from bench.common.errors import BadInput
+from bench.common.validation import Eps, Listed, Settings
+
+Share = Annotated[float, Field(ge=0, lt=1)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Split = Literal["test", "val"]
+Checkpoint = Literal["best", "last"]
+
+PAPER_EPOCHS = 100
+TRAIN_PREFIX = "train."
+
+
+class Data(Settings):
+    name: str = "cifar10"
+    train_size: PositiveInt | None = None
+
+
+class Model(Settings):
+    name: str = "resnet18"
+    dropout: Share = 0.0
+    mean: Listed[float] = ()
+    std: Listed[PositiveFloat] = ()
+
+    @model_validator(mode="after")
+    def _mean_with_std(self) -> Self:
+        if bool(self.mean) != bool(self.std):
+            raise ValueError("give both mean and std, or neither")
+        return self
+
+
+class Threat(Settings):
+    eps: Eps = 8 / 255
+
+
+class Train(Settings):
+    epochs: PositiveInt = 100
+    batch_size: PositiveInt = 128
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    lr: PositiveFloat = 0.1
+    momentum: Share = 0.9
+    weight_decay: NonNegativeFloat = 5e-4
+    schedule: Literal["step", "one-cycle", "triangular"] = "step"
+    milestones: Listed[Share] = (0.7, 0.85)
+    peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
+    flip: bool = True
+    label_smoothing: Share = 0.0
+    weight_averaging: Share = 0.0
+    qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    compile: bool = False
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+
+    def passes(self, replays: int) -> int:
+        """Over the data. A method that replays its batches makes fewer, for about the same number of updates."""
+        return max(1, self.epochs // replays)
+
+    def refuse_inert(self, typed: Collection[str]) -> None:
+        """A key without effect would train the same run under two names, and noise would pass for its effect."""
+        inert = {"peak" if self.schedule == "step" else "milestones": f"train.schedule={self.schedule}"}
+        for key, cause in (inert | ({"momentum": "train.optimizer=adam"} if self.optimizer == "adam" else {})).items():
+            if f"train.{key}" in typed:
+                raise BadInput(f"train.{key} has no effect with {cause}: leave it out")
+
+
+class Select(Settings):
+    split: Split = "test"
+    size: PositiveInt | None = None
+    every: PositiveInt = 5
+    rule: Literal["best", "paper", "last"] = "best"
+
+    @model_validator(mode="after")
+    def _held_out_size(self) -> Self:
+        if self.split == "val" and self.size is None:
+            raise ValueError("say how many training images to hold out, as in select.size=1000")
+        return self
+
+    @property
+    def held_out(self) -> int:
+        return (self.size or 0) if self.split == "val" else 0
+
+
+class Eval(Settings):
+    attacks: Listed[str] = ("pgd10", "pgd20", "pgd50-10", "aa")
+    size: PositiveInt | None = None
+    aa_size: PositiveInt | None = None
+    shard: PositiveInt = 500
+    pgd_step: Eps | None = None
+    eps: Eps | None = None
+    checkpoint: Checkpoint = "best"
+    split: Split = "test"
+    search: Literal["fp32", "tf32", "fast"] = "fp32"
+    diagnostics: Listed[Literal["eigenvalue", "sparsity"]] = ()
+    diagnostic_size: PositiveInt = 100
+
+
+class Recipe(Settings):
+    """All that determines a run's weights, but for its row and its seed."""
+
+    data: Data = Data()
+    model: Model = Model()
+    threat: Threat = Threat()
+    train: Train = Train()
+    select: Select = Select()
+
+    def with_train(self, changes: dict[str, Any]) -> "Recipe":
+        return self.model_copy(update={"train": Train.model_validate(self.train.model_dump() | changes)})
+
+    @property
+    def final_epoch_competes(self) -> bool:
+        """The paper never selects its final epoch. Any other schedule would lose too much by that."""
+        return not (self.select.rule == "paper" and self.train.epochs == PAPER_EPOCHS)
+
+
+class Protocol(Recipe):
+    description: str = ""
+    seeds: Annotated[Listed[Seed], Field(min_length=1)] = (0,)
+    eval: Eval = Eval()
+
+    @model_validator(mode="after")
+    def _val_is_held_out(self) -> Self:
+        if self.eval.split == "val" and self.select.split != "val":
+            raise ValueError("eval.split=val needs held-out images: also set select.split=val and select.size")
+        return self
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**{section: getattr(self, section) for section in Recipe.model_fields})

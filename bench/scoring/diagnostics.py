@@ -1,0 +1,19 @@
+"""Per-image diagnostics that can be leaderboard columns. Both use plain cross-entropy, in eval mode."""
+
+from torch import Tensor
+
+from bench.scoring.eigenvalue import dominant_eigenvalues
+from bench.scoring.sparsity import adversarial_sparsity
+from bench.scoring.target import Target
+
+
+def diagnose(
+    name: str, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
+) -> tuple[Tensor, list[float | None]]:
+    """Which images count as robust, and each image's value, or None where it has none."""
+    if name == "eigenvalue":
+        robust, values = target.judge(images) == labels, dominant_eigenvalues(target, images, labels)
+    else:
+        robust, values = adversarial_sparsity(target, images, labels, eps, seed)
+    finite = values.isfinite().tolist()
+    return robust, [value if defined else None for value, defined in zip(values.tolist(), finite, strict=True)]

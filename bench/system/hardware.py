@@ -1,0 +1,93 @@
+"""The device that work runs on, and the software that it runs with."""
+
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.metadata import version
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from bench.common.errors import BadInput, summary
+from bench.common.hashing import code_digest
+
+Precision = Literal["fp32", "bf16"]
+
+
+def default_device() -> torch.device:
+    return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+
+
+def open_device(kind: str) -> torch.device:
+    """A GPU that does not work is an error: falling back to the CPU would waste the allocation."""
+    device = torch.device(kind)
+    try:
+        torch.ones(1, device=device).add(1).item()
+    except (RuntimeError, AssertionError) as error:
+        raise BadInput(
+            f"this job was to run on a GPU and cannot use one ({summary(error)}). Check the GPU request and the "
+            'set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
+        ) from None
+    return device
+
+
+def usable_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    # Two hardware threads of one core still run two single-threaded workers faster than one.
+    return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
+    # Virtual machines give one name to several generations, which their vector instructions tell apart.
+    return " ".join(f"CPU {name} {torch.backends.cpu.get_cpu_capability()}".split())
+
+
+def has_fast_bf16(device: torch.device) -> bool:
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    capabilities = torch.cpu.get_capabilities()
+    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
+
+
+def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.device) -> Precision:
+    if requested == "auto":
+        return "bf16" if has_fast_bf16(device) else "fp32"
+    return requested
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.synchronize(device)
+
+
+@contextmanager
+def fixed_kernels() -> Iterator[None]:
+    """Repeatable ones, chosen without timing: attacks change their batch size all the time."""
+    cudnn = torch.backends.cudnn
+    before = cudnn.benchmark, cudnn.deterministic
+    cudnn.benchmark, cudnn.deterministic = False, True
+    try:
+        yield
+    finally:
+        cudnn.benchmark, cudnn.deterministic = before
+
+
+def versions(*packages: str) -> dict[str, str]:
+    """`harness` is a hash of the code that trains and scores, since a checkout can differ from its version."""
+    return {"python": platform.python_version(), "harness": HARNESS} | {name: version(name) for name in packages}
+
+
+_ROOT = Path(__file__).parent.parent.parent
+HARNESS = code_digest(
+    *(
+        file
+        for package in ("methods/core", "bench/models", "bench/training", "bench/scoring")
+        for file in sorted((_ROOT / package).glob("[!.]*.py"))
+    )
+)

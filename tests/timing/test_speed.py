@@ -1,0 +1,95 @@
+"""That the benchmark compares like with like. No test here looks at how long anything takes."""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from bench.models.zoo import build_model
+from bench.plugins.registry import load_methods
+from bench.schema.settings import Model, Train
+from bench.timing import contest
+from bench.timing.plain_loops import LOSSES
+from bench.training.learner import NetworkLearner
+from methods import Noise, Step
+from tests.support import CPU, ROOT, TINY, finished, read_csv, tiny_plan
+
+FLAGS = "--protocol", "digits", "--rounds", 1, "--json", *(f"--set={setting}" for setting in TINY)
+
+
+@pytest.fixture(autouse=True)
+def brief(monkeypatch):
+    monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
+    model = build_model(Model(name="digits-cnn"), (1, 8, 8), 10).double()
+    images, labels = torch.rand(8, 1, 8, 8).double(), torch.arange(8)
+    source = SimpleNamespace(rand=lambda _: torch.rand_like(images), randn=lambda _: torch.randn_like(images))
+    step = Step(
+        images=images, labels=labels, indices=labels, eps=0.1, epoch=0, epochs=1, batch_index=0,
+        noise=Noise(source, images.shape), _smoothing=0, _qub_share=None,
+        _learner=NetworkLearner(copy.deepcopy(model), images, Train(), "fp32"),
+    )  # fmt: skip
+    settings = {"steps": 3} if name in ("pgd-at", "trades") else {}
+    torch.manual_seed(0)
+    ours = load_methods()[name].method(**settings).loss(step)
+    torch.manual_seed(0)
+    torch.testing.assert_close(LOSSES[name](model, images, labels, 0.1, 3), ours)
+
+
+def test_rivals_take_turns():
+    order = []
+    rivals = [contest.Rival("work", name, lambda name=name: order.append(name)) for name in "ab"]
+    contest.hold_contest(rivals, 3, CPU)
+    assert "".join(order) == "ab" * 4
+    assert [len(rival.seconds) for rival in rivals] == [3, 3]
+
+
+def test_the_whole_benchmark(cli):
+    status, out, err = cli("speed", *FLAGS, "--images", 20)
+    assert status == 0, err
+    results = {(line["work"], line["code"]): line for line in json.loads(out)["results"]}
+    plain, ours, qub = (
+        results[key]
+        for key in [("N-FGSM", "plain loop"), ("N-FGSM", "fatbench fp32"), ("N-FGSM + QUB-static", "fatbench fp32")]
+    )
+    assert ours["speedup"] == plain["median"] / ours["median"]
+    assert qub["flops"] * qub["median"] == pytest.approx(8 / 5 * ours["flops"] * ours["median"])
+    for work, stock in (("PGD8-3", "stock Foolbox"), ("AutoAttack, cut", "stock pyautoattack")):
+        assert results[work, stock]["survivors"] == results[work, "fatbench fp32"]["survivors"]
+
+
+def test_one_contest(cli):
+    results = json.loads(cli("speed", *FLAGS, "--only", "fgsm-ga").out)["results"]
+    assert [(line["work"], line["code"]) for line in results] == [
+        ("FGSM-GA", "plain loop"),
+        ("FGSM-GA", "fatbench fp32"),
+    ]
+
+
+def test_grid_times_become_a_column(cli):
+    plugin = ROOT / "docs" / "examples" / "zerograd.py"
+    runs = finished(tiny_plan("results", "free-at,zerograd", plugins=[plugin]))
+    report = json.loads(cli("speed", *FLAGS, "--grid", "free-at,zerograd", "--plugin", plugin).out)
+    # 4 batches an epoch, and Free-AT makes one pass where the others make 3.
+    expected = [line["median"] * batches for line, batches in zip(report["results"], (4, 12), strict=True)]
+    assert [float(line["fair_train_seconds"]) for line in read_csv(runs[0].table / "leaderboard.csv")] == pytest.approx(
+        expected
+    )
+    assert "Fair time" in (runs[0].table / "leaderboard.md").read_text()
+
+
+def test_times_under_other_conditions_are_not_mixed(cli):
+    warnings = [cli("speed", *FLAGS, "--grid", grid).err for grid in ("no-at", "gat", "gat@train.precision=bf16")]
+    assert ["had a time from another" in text for text in warnings] == [False, False, True]
+    assert "2 rows" in warnings[2]
+
+
+@pytest.mark.parametrize("flags", [("--sweep", "train.lr=1,2"), ("--grid", "gat", "--compile")])
+def test_a_flag_that_would_do_nothing_is_refused(cli, flags):
+    status, _, err = cli("speed", *FLAGS, *flags)
+    assert (status, flags[0] in err) == (2, True)
