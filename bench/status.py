@@ -14,7 +14,7 @@ def main() -> int:
     parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
     args = parser.parse_args()
 
-    from bench.schema.records import Unreadable
+    from bench.schema.storage import Unreadable
     from bench.slurm.cancel import cancel
     from bench.store.runs import find_runs
     from bench.store.state import run_state

@@ -14,7 +14,7 @@ from torch.nn import functional
 from methods import Method, Setup, Step, register, to_pixel_range
 
 
-@register("elle-a", title="ELLE-A", source="Abad Rocamora et al., ICLR 2024")
+@register("elle-a", title="ELLE-A", source="Abad Rocamora et al., ICLR 2024", graphs=True)
 class ELLEA(Method):
     """FGSM, with a penalty on the loss's non-linearity that switches on whenever the non-linearity jumps."""
 
@@ -25,7 +25,7 @@ class ELLEA(Method):
 
     def prepare(self, setup: Setup) -> None:
         self.weight = setup.zeros()
-        self.count = 0
+        self.count = setup.zeros().long()
         self.mean = setup.zeros()
         self.squared_deviations = setup.zeros()
 
@@ -51,12 +51,11 @@ class ELLEA(Method):
         return (at_between - at_first.lerp(at_second, share)).square().mean()
 
     def adapt(self, error: Tensor) -> None:
-        self.weight = self.decay * self.weight
-        if self.count > 2:
-            usual = self.mean + self.sensitivity * (self.squared_deviations / self.count).sqrt()
-            self.weight = self.weight.masked_fill(error > usual, self.max_weight)
+        usual = self.mean + self.sensitivity * (self.squared_deviations / self.count).sqrt()
+        jumped = (self.count > 2) & (error > usual)
+        self.weight = (self.decay * self.weight).masked_fill(jumped, self.max_weight)
         # Welford's update.
-        self.count += 1
+        self.count = self.count + 1
         deviation = error - self.mean
         self.mean = self.mean + deviation / self.count
         self.squared_deviations = self.squared_deviations + deviation * (error - self.mean)

@@ -11,7 +11,7 @@ from methods import Step, register
 from methods.fgsm_rs import FGSMRS
 
 
-@register("fgsm-ckpt", title="FGSM-CKPT", source="Kim et al., AAAI 2021")
+@register("fgsm-ckpt", title="FGSM-CKPT", source="Kim et al., AAAI 2021", graphs=True)
 class FGSMCKPT(FGSMRS):
     """Shorten FGSM-RS's perturbation to the first of a few checkpoints at which the network is wrong."""
 

@@ -27,7 +27,7 @@ def loss_gradient(step: Step, images: Tensor) -> Tensor:
     return step.gradient(step.attack_loss(step.logits(images)), images, differentiable=True).flatten(1)
 
 
-@register("fgsm-ga", title="FGSM-GA", source="Andriushchenko and Flammarion, NeurIPS 2020")
+@register("fgsm-ga", title="FGSM-GA", source="Andriushchenko and Flammarion, NeurIPS 2020", graphs=True)
 class FGSMGA(Method):
     """FGSM, with a penalty on input gradients that turn within the ball (GradAlign)."""
 

@@ -12,7 +12,7 @@ from methods import Method, Setup, Step, register
 from methods.core.gradients import unit_l1
 
 
-@register("fgsm-pgi", title="FGSM-PGI", source="Jia et al., ECCV 2022")
+@register("fgsm-pgi", title="FGSM-PGI", source="Jia et al., ECCV 2022", graphs=True)
 class FGSMPGI(Method):
     """Start each image's attack from the momentum of its earlier ones, and keep the logits close to the start's."""
 

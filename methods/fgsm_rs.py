@@ -10,7 +10,7 @@ from torch import Tensor
 from methods import Method, Mode, Step, register, to_pixel_range
 
 
-@register("fgsm-rs", title="FGSM-RS", source="Wong et al., ICLR 2020")
+@register("fgsm-rs", title="FGSM-RS", source="Wong et al., ICLR 2020", graphs=True)
 class FGSMRS(Method):
     """One long sign step from a random start, projected back onto the ball."""
 

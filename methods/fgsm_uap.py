@@ -13,7 +13,7 @@ from methods import Method, Setup, Step, register, to_pixel_range
 from methods.core.gradients import unit_l1
 
 
-@register("fgsm-uap", title="FGSM-UAP", source="Pan et al., AAAI 2024")
+@register("fgsm-uap", title="FGSM-UAP", source="Pan et al., AAAI 2024", graphs=True)
 class FGSMUAP(Method):
     """Start each attack from one of a few universal patterns, which a small head picks from the image's features."""
 

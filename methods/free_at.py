@@ -9,7 +9,7 @@ from pydantic import PositiveInt
 from methods import Method, Setup, Step, register, to_pixel_range
 
 
-@register("free-at", title="Free-AT", source="Shafahi et al., NeurIPS 2019")
+@register("free-at", title="Free-AT", source="Shafahi et al., NeurIPS 2019", graphs=True)
 class FreeAT(Method):
     """Replay each batch, and take the attack's gradient from the training backward pass."""
 

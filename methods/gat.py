@@ -15,7 +15,7 @@ def softmax_distance(first: Tensor, second: Tensor) -> Tensor:
     return (first.softmax(1) - second.softmax(1)).square().sum(1).mean()
 
 
-@register("gat", title="GAT", source="Sriramanan et al., NeurIPS 2020", qub=False)
+@register("gat", title="GAT", source="Sriramanan et al., NeurIPS 2020", qub=False, graphs=True)
 class GAT(Method):
     """Clean cross-entropy plus the squared change in the probabilities, which also guides every other attack."""
 

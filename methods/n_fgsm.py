@@ -10,7 +10,7 @@ from torch import Tensor
 from methods import Method, Mode, Step, register, to_pixel_range
 
 
-@register("n-fgsm", title="N-FGSM", source="de Jorge et al., NeurIPS 2022")
+@register("n-fgsm", title="N-FGSM", source="de Jorge et al., NeurIPS 2022", graphs=True)
 class NFGSM(Method):
     """Strong noise, one sign step, and no projection back onto the ball."""
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from methods import Method, Step, register
 
 
-@register("pgd-at", title="PGD-AT", source="Madry et al., ICLR 2018")
+@register("pgd-at", title="PGD-AT", source="Madry et al., ICLR 2018", graphs=True)
 class PGDAT(Method):
     """Several projected sign steps from a random start."""
 

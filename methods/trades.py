@@ -22,7 +22,7 @@ def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
     return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False)
+@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False, graphs=True)
 class TRADES(Method):
     """Clean cross-entropy plus beta times the worst divergence within the ball."""
 

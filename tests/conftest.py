@@ -9,9 +9,7 @@ import torch
 from hypothesis import settings
 
 from bench.common.console import exit_with
-from bench.plugins import registry as plugins
 from bench.system import queue
-from methods.core.registry import REGISTRY
 from tests.support import finished, require, tiny_plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -27,7 +25,7 @@ class Outcome(NamedTuple):
 
 @pytest.fixture(autouse=True)
 def isolated(request, monkeypatch, tmp_path):
-    """No test sees a real cluster, a GPU that it did not ask for, or another test's plug-ins."""
+    """No test sees a real cluster, or a GPU that it did not ask for."""
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-cluster"))
@@ -35,15 +33,9 @@ def isolated(request, monkeypatch, tmp_path):
     queue.forget()
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     elif not torch.cuda.is_available():
         pytest.skip("there is no CUDA GPU")
-    packaged = set(plugins.load_methods())
-    yield
-    for name in REGISTRY.keys() - packaged:
-        del REGISTRY[name]
-        plugins._code_hashes.pop(name, None)
-    for name in [name for name in sys.modules if name.startswith("fatbench_user_")]:
-        del sys.modules[name]
 
 
 @pytest.fixture

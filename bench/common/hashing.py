@@ -12,8 +12,13 @@ def digest(value: Any, length: int = 10) -> str:
 
 
 def code_digest(*files: Path) -> str:
-    """A hash of Python files that ignores comments, docstrings and layout."""
-    return digest([_structure(ast.parse(file.read_bytes())) for file in files])
+    """Return a hash of Python files that ignores comments, docstrings and layout."""
+    return syntax_digest(*(ast.parse(file.read_bytes()) for file in files))
+
+
+def syntax_digest(*modules: ast.Module) -> str:
+    """Return the `code_digest` of files that are already parsed."""
+    return digest([_structure(module) for module in modules])
 
 
 def _structure(node: Any) -> Any:

@@ -4,6 +4,7 @@ import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from bench.common.console import say
 from bench.common.errors import summary
 from bench.data.sources import Source, load_matching
 from bench.jobs.tasks import Context, Task
-from bench.plugins.registry import load_methods
+from bench.plugins.registry import Registry, load_methods
 from bench.schema.records import Stage
 from bench.scoring.stage import score_run
 from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
@@ -22,6 +23,7 @@ from bench.training.stage import TrainingStage
 def perform(task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None]) -> str | None:
     """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request."""
     run = task.folder
+    place = replace(place, execution=context.execution)
     for stage in task.stages:
         name = stage if stage == "train" else f"score-{task.part + 1}of{task.parts}"
         try:
@@ -42,9 +44,9 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
 
 
 @cache
-def _load_once(*plugins: Path) -> None:
-    """So that an edit in the middle of a launch does not change what a worker trains."""
-    load_methods(plugins)
+def _load_once(code: str | None, *plugins: Path) -> Registry:
+    """Once for each `code`, so that an edit in the middle of a launch does not change what a worker trains."""
+    return load_methods(plugins)
 
 
 def _is_split_otherwise(task: Task) -> bool:
@@ -63,7 +65,7 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
     if stage == "train":
-        _load_once(*context.plugins)
-        TrainingStage(run, dataset, place, claim, context.save_every).complete()
+        entry = _load_once(task.code, *context.plugins)[run.spec.row.method]
+        TrainingStage(run, entry, dataset, place, claim, context.save_every).complete()
     else:
         score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts)

@@ -8,13 +8,13 @@ from bench.common.files import replacing
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
 from bench.plan.planner import Plan
-from bench.plugins.registry import code_hash
-from bench.schema.records import Outcome, Progress, Score, Spec, Stage, Submitted, Training, Unreadable
+from bench.schema.records import UNRECORDED, Measurement, Outcome, Progress, Score, Spec, Stage, Submitted, Training
+from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.runs import RunFolder
 from bench.store.state import has_live_job
 from bench.system import queue
-from bench.system.hardware import HARNESS
+from bench.system.versions import HARNESS
 
 
 def context_of(plan: Plan, save_every: float) -> Context:
@@ -24,6 +24,7 @@ def context_of(plan: Plan, save_every: float) -> Context:
         plugins=plan.plugins,
         attack_files=plan.attack_files,
         save_every=save_every,
+        execution=plan.protocol.settings.execution,
     )
 
 
@@ -32,10 +33,10 @@ def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
     tasks = []
     for spec in plan.specs:
         run = plan.folder(spec)
-        afresh = not run.training_file.exists() or (redo and _is_outdated(run, spec))
+        afresh = not run.training_file.exists() or (redo and _is_outdated(run, plan.code(spec)))
         stages: list[Stage] = ["train", "score"] if afresh else ["score"]
         if measurements := plan.measurements if afresh else run.unscored(plan.measurements):
-            tasks.append(Task(run=run.path, stages=stages, measurements=measurements))
+            tasks.append(Task(run=run.path, stages=stages, measurements=measurements, code=plan.code(spec)))
     return tasks
 
 
@@ -45,8 +46,8 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, _ in runs:
         _set_aside_damage(run, plan)
-    _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, spec)], redo)
-    _mention_other_harness([run for run, _ in runs])
+    _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
+    _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
         if not run.spec_file.exists():
             if plan.model_file:
@@ -67,11 +68,11 @@ def _is_unstarted(run: RunFolder) -> bool:
     return not (run.training_file.exists() or run.resume_file.exists() or held_claims(run.claims) or has_live_job(run))
 
 
-def _is_outdated(run: RunFolder, spec: Spec) -> bool:
+def _is_outdated(run: RunFolder, todays_code: str) -> bool:
     """Whether the run was trained, begun or queued with other code for its method."""
     begun = run.training() or (run.progress() if run.resume_file.exists() else None)
     code = begun.code if begun else run.submitted().code if has_live_job(run) else None
-    return code not in (None, code_hash(spec.row.method))
+    return code not in (None, todays_code)
 
 
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
@@ -92,13 +93,31 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
         )
 
 
-def _mention_other_harness(runs: list[RunFolder]) -> None:
-    """It is never a reason to train again unasked, since most upgrades change no result."""
-    if older := sum(done.versions.get("harness") != HARNESS for run in runs if (done := run.training())):
-        say(
-            f"warning: the harness, which includes methods/core, has changed since the training of "
-            f"{count(older, 'run')}. If that changes results, start afresh with another --results."
-        )
+def _mention_other_harness(runs: list[RunFolder], measurements: list[Measurement]) -> None:
+    """It is never a reason to work again unasked, since most upgrades change no result."""
+    older = {
+        "training": [run for run in runs if _trained_with(run) - {HARNESS["train"]}],
+        "scoring": [run for run in runs if _scored_with(run, measurements) - {HARNESS["score"]}],
+    }
+    for work, affected in older.items():
+        if affected:
+            say(
+                f"warning: the harness's code for {work} has changed since the {work} of "
+                f"{count(len(affected), 'run')} began. If that changes results, start afresh with another --results."
+            )
+
+
+def _trained_with(run: RunFolder) -> set[str]:
+    if training := run.training():
+        return training.harnesses
+    if run.resume_file.exists() and (progress := run.progress()):
+        return {progress.harness or UNRECORDED}
+    return set()
+
+
+def _scored_with(run: RunFolder, measurements: list[Measurement]) -> set[str]:
+    scores = filter(None, map(run.score, measurements))
+    return {harness for score in scores for harness in score.scored_with}
 
 
 def _set_aside_damage(run: RunFolder, plan: Plan) -> None:

@@ -5,6 +5,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bench.schema.records import Measurement, Stage
+from bench.schema.settings import Execution
 from bench.store.runs import RunFolder
 
 
@@ -16,12 +17,14 @@ class Context(BaseModel):
     plugins: list[Path]
     attack_files: dict[str, str]
     save_every: float
+    execution: Execution = Execution()
 
 
 class Task(BaseModel):
     run: Path
     stages: list[Stage]
     measurements: list[Measurement]
+    code: str | None = None  # the hash of the method's code at launch
     part: int = 0  # of the shards
     parts: int = 1
 

@@ -7,6 +7,7 @@ from bench.common.errors import BadInput
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.system.hardware import default_device, resolve_precision
+from bench.system.workplace import Workplace
 from bench.training.assembly import build_trainer
 
 STEPS = 5
@@ -21,7 +22,9 @@ def debug(plan: Plan) -> None:
     spec, device = plan.specs[0], default_device()
     precision = resolve_precision(spec.recipe.train.precision, device)
     make_model = partial(build_model, plan.protocol.settings.model, spec.data.shape, spec.data.classes)
-    trainer = build_trainer(spec, make_model, plan.source.load(), device, precision)
+    trainer = build_trainer(
+        spec, make_model, partial(plan.method, spec), plan.source.load(), Workplace(device, 1), precision
+    )
     say(f"Debugging {spec.label} on the {device.type.upper()} in {precision}. Nothing is recorded.")
     images = 0
     for step in range(min(STEPS, trainer.length)):

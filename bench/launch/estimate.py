@@ -12,7 +12,6 @@ from bench.jobs.tasks import Task
 from bench.models.execution import forward_flops
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
-from bench.plugins.build import build_method
 from bench.schema.columns import rough_cost
 from bench.schema.records import Spec
 from bench.scoring import probe
@@ -48,7 +47,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int) -> str:
 
     specs = {plan.folder(spec).path: spec for spec in plan.specs}
     untrained = [specs[task.run] for task in tasks if "train" in task.stages]
-    rows = {name: _count_training(spec) for name, spec in {spec.row.name: spec for spec in untrained}.items()}
+    rows = {name: _count_training(plan, spec) for name, spec in {spec.row.name: spec for spec in untrained}.items()}
     training = sum(
         rows[spec.row.name][0] * forward / (FP32_RATE if spec.recipe.train.precision == "fp32" else BF16_RATE)
         for spec in untrained
@@ -65,7 +64,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int) -> str:
     )
 
 
-def _count_training(spec: Spec) -> tuple[float, int]:
+def _count_training(plan: Plan, spec: Spec) -> tuple[float, int]:
     """A run's forward-equivalents, probes included, and the bytes of its method's state."""
     recipe, facts = spec.recipe, spec.data
     batches = _EmptyBatches(training_size(facts, recipe), (2, *facts.shape))
@@ -73,7 +72,7 @@ def _count_training(spec: Spec) -> tuple[float, int]:
     try:
         trainer = Trainer(
             nn.Sequential(nn.Flatten(), nn.Linear(torch.Size(facts.shape).numel(), facts.classes)).to(META),
-            build_method(spec.row),
+            plan.method(spec),
             batches,
             NoiseSource(torch.Generator(), META),
             objective=spec.row.objective,

@@ -148,6 +148,10 @@ class Board:
         """Of any row."""
         return sorted({seed for entry in self.entries for seed in entry.seeds})
 
+    def scores(self, column: str) -> list[Score]:
+        """Return every run's score in a column."""
+        return [result.scores[column] for entry in self.entries for result in entry.results if column in result.scores]
+
     def fair_seconds(self, entry: Entry) -> float | None:
         """If it was timed with the code that it was trained with."""
         name = entry.row.name

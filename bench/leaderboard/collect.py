@@ -10,7 +10,8 @@ from bench.common.hashing import digest
 from bench.common.notation import show_value
 from bench.leaderboard.board import Board, Entry, Result
 from bench.schema.columns import column_order, is_attack
-from bench.schema.records import Failure, Measurement, Record, Request, Row, Score, Spec, Timing, Training, Unreadable
+from bench.schema.records import Failure, Measurement, Request, Row, Score, Spec, Timing, Training
+from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder, find_runs, table_name, timing_file
 
 R = TypeVar("R", bound=Record)
@@ -141,6 +142,8 @@ def _spelt_out(spec: Spec) -> Row:
     shown = [f"{key}={show_value(value)}" for key, value in row.changes.items() if key not in row.own]
     if spec.external:
         shown = [spec.external[:6]]
+    if row.built_in:
+        shown.append("built-in")
     if not shown:
         return row
     return row.model_copy(update={"name": "@".join([row.name, *shown]), "title": f"{row.title} ({', '.join(shown)})"})

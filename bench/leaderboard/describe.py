@@ -35,10 +35,10 @@ def heading(board: Board) -> Heading:
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(board.seeds) > 1 else ""
     return Heading(
         _setting(board.spec),
-        _recipe(board.spec) + _harnesses(board),
+        _recipe(board.spec) + _training_harnesses(board),
         f"Checkpoint: {_selection(board)}",
         f"Seeds: {_listed(board.seeds) or 'none'}.{spread}",
-        _scoring(board),
+        _scoring(board) + _scoring_harnesses(board),
         _timing(board),
     )
 
@@ -106,9 +106,14 @@ def _recipe(spec: Spec) -> str:
     )
 
 
-def _harnesses(board: Board) -> str:
-    used = {training.versions.get("harness") for entry in board.entries for training in entry.trainings}
+def _training_harnesses(board: Board) -> str:
+    used = {harness for entry in board.entries for training in entry.trainings for harness in training.harnesses}
     return f" The runs were trained with {len(used)} versions of the harness." if len(used) > 1 else ""
+
+
+def _scoring_harnesses(board: Board) -> str:
+    used = {harness for name in board.columns for score in board.scores(name) for harness in score.scored_with}
+    return f" The scores were taken with {len(used)} versions of the harness." if len(used) > 1 else ""
 
 
 def _selection(board: Board) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 
 from bench.common.errors import BadInput, unknown
 from bench.plan.protocol import ROW_PREFIX, split_assignment
+from bench.plugins.registry import refuse_unloadable
 from bench.schema.published import table1
 from bench.schema.settings import TRAIN_PREFIX
 from methods.core.method import setting_types
@@ -50,6 +51,7 @@ def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
         return rows[method]
     if method in rows and objective in OBJECTIVES:
         raise BadInput(f"{name} does not exist: {method} has a loss of its own, and so no QUB rows. Use {method!r}.")
+    refuse_unloadable(method)
     raise unknown("row", name, [*rows, "all", "table1"])
 
 

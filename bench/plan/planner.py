@@ -19,12 +19,16 @@ from bench.plan.grid import Choice, choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import check_row_settings, resolve_row
-from bench.plugins.registry import load_methods
+from bench.plugins.build import build_method
+from bench.plugins.identity import code_hash
+from bench.plugins.registry import Registry, load_methods
 from bench.schema.alarms import short_reach
 from bench.schema.published import table1
-from bench.schema.records import DataFacts, Measurement, Row, Spec, Unreadable, slug, table_id
+from bench.schema.records import DataFacts, Measurement, Row, Spec, slug, table_id
 from bench.schema.settings import Recipe
+from bench.schema.storage import Unreadable
 from bench.store.runs import RunFolder, run_paths
+from methods import Method
 
 PAPER_PROTOCOL = "cifar10"
 # How a run is computed, not what it computes.
@@ -40,11 +44,20 @@ class Plan:
     measurements: list[Measurement]
     plugins: list[Path]
     attack_files: dict[str, str]
+    registry: Registry
 
     @property
     def model_file(self) -> Path | None:
         name = self.protocol.settings.model.name
         return split_reference(name)[0] if names_file(name) else None
+
+    def method(self, spec: Spec) -> Method:
+        """Return a new instance of a run's method."""
+        return build_method(self.registry[spec.row.method], spec.row)
+
+    def code(self, spec: Spec) -> str:
+        """Return the hash of the code that would train a run now."""
+        return code_hash(self.registry[spec.row.method].method)
 
     def folder(self, spec: Spec) -> RunFolder:
         return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
@@ -68,7 +81,8 @@ def make_plan(
     """Data that is still to be downloaded is planned from the catalogue: plan again once it is there."""
     loaded = load_protocol(protocol, assignments)
     settings, seeds = loaded.settings, list(dict.fromkeys(loaded.settings.seeds))
-    known = registered_rows(load_methods(plugins))
+    registry = load_methods(plugins)
+    known = registered_rows(registry)
     check_row_settings(loaded, known)
     choices = choose_rows(grid, sweeps, known, len(seeds))
     rows = {row.name: row for row in (resolve_row(choice, loaded) for choice in choices)}
@@ -100,7 +114,8 @@ def make_plan(
         for row in rows.values()
     ]
     table = _table_folder(results.absolute(), loaded, table_id(shared, facts, code))
-    return Plan(loaded, source, table, specs, measurements, [path.absolute() for path in plugins], attack_files)
+    plugin_files = [path.absolute() for path in plugins]
+    return Plan(loaded, source, table, specs, measurements, plugin_files, attack_files, registry)
 
 
 def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:

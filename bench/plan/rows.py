@@ -10,6 +10,7 @@ from bench.common.validation import validate
 from bench.plan.grid import Choice, find_row
 from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
 from bench.plugins.build import validated_settings
+from bench.plugins.registry import is_later_built_in
 from bench.schema.published import table1
 from bench.schema.records import Row
 from bench.schema.settings import TRAIN_PREFIX, Train
@@ -50,6 +51,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
         settings=settings,
         changes={key: value for key, value in values.items() if value != defaults[key]},
         own=own,
+        built_in=is_later_built_in(entry),
     )
 
 

@@ -12,12 +12,12 @@ from bench.schema.records import Row
 from bench.schema.settings import TRAIN_PREFIX
 from methods import Method
 from methods.core.method import setting_types
-from methods.core.registry import REGISTRY
+from methods.core.registry import Entry
 
 
-def build_method(row: Row) -> Method:
-    """The row's method, if its defaults are still those that the row was planned with."""
-    method = REGISTRY[row.method].method
+def build_method(entry: Entry, row: Row) -> Method:
+    """Return the row's method, if its defaults are still those that the row was planned with."""
+    method = entry.method
     changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
     settings = validated_settings(method, changes)
     if settings.model_dump(mode="json") != row.settings:

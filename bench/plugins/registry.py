@@ -1,64 +1,79 @@
-"""Loading methods: the files in `methods/`, installed entry points, and `--plugin` files."""
+"""The methods of one plan: the files in `methods/`, installed entry points, and its `--plugin` files."""
 
 import importlib
 import pkgutil
-import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.metadata import entry_points
 from pathlib import Path
+from types import ModuleType
 
 import methods
 from bench.common.errors import BadInput
-from bench.common.hashing import code_digest
-from bench.common.usercode import MODULE_PREFIX, import_file, importing, module_name
-from methods.core.registry import REGISTRY, Entry
+from bench.common.usercode import import_file, importing
+from bench.plugins.identity import LATER_BUILT_INS, code_hash, file_of
+from methods.core.registry import REGISTERED, Entry
 
 ENTRY_POINT_GROUP = "fatbench.methods"
 
-_code_hashes: dict[str, str] = {}
+Registry = dict[str, Entry]
+
+# What each module's first import registered, through other modules too. A second import runs no code.
+_brought_by: dict[ModuleType, list[Entry]] = {}
 
 
-def load_methods(plugins: Iterable[Path] = ()) -> dict[str, Entry]:
+def load_methods(plugins: Iterable[Path] = ()) -> Registry:
+    """Return the methods by name. Nothing of `plugins` reaches the registry of another plan."""
+    registry: Registry = {}
     for module in pkgutil.iter_modules(methods.__path__):
         with importing(f"methods/{module.name}.py"):
-            importlib.import_module(f"methods.{module.name}")
+            _add(registry, _entries(partial(importlib.import_module, f"methods.{module.name}")))
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
         with importing(f"the entry point {entry_point.value}"):
-            entry_point.load()
+            _add(registry, _entries(partial(importlib.import_module, entry_point.module)))
     for path in plugins:
-        _load_file(path)
-    # Hashed now, so that an edit made later is not taken for the code that this process runs.
-    for name in REGISTRY.keys() - _code_hashes.keys():
-        _code_hashes[name] = code_digest(*_own_files(REGISTRY[name].method))
-    return REGISTRY
+        if any(file_of(entry.method) == path.resolve() for entry in registry.values()):
+            continue  # it is in `methods/`, is installed, or was named twice
+        entries = _entries(partial(import_file, path))
+        if not entries:
+            raise BadInput(f'{path} registers no method: put @register("my-method") above the class')
+        _add(registry, entries)
+    return registry
 
 
-def _load_file(path: Path) -> None:
-    known = {name: entry.method for name, entry in REGISTRY.items() if _file_of(entry.method) == path.resolve()}
-    if any(not method.__module__.startswith(MODULE_PREFIX) for method in known.values()):
-        return  # it is in `methods/`, or installed
-    for name, method in known.items():
-        if method.__module__ != module_name(path):  # edited since, as happens between the cells of a notebook
-            del REGISTRY[name]
-            _code_hashes.pop(name, None)
-            sys.modules.pop(method.__module__, None)
-    module = import_file(path).__name__
-    if not any(entry.method.__module__ == module for entry in REGISTRY.values()):
-        raise BadInput(f'{path} registers no method: put @register("my-method") above the class')
+def is_later_built_in(entry: Entry) -> bool:
+    """Return whether this is a packaged method whose name a user's plug-in may also have."""
+    return entry.name in LATER_BUILT_INS and entry.method.__module__.startswith("methods.")
 
 
-def code_hash(method: str) -> str:
-    """A hash of the files that define a method and the methods that it inherits from."""
-    return _code_hashes[method]
+def refuse_unloadable(name: str) -> None:
+    """Say why a method that this process has registered is not one of the plan's."""
+    if any(entry.name == name for entry in REGISTERED):
+        raise BadInput(
+            f"{name} is registered in this process, but workers load only the files that they are given: keep the "
+            'class in a file of its own, and name it with --plugin or plugins=["FILE.py"]'
+        )
 
 
-def _own_files(method: type) -> list[Path]:
-    ancestors = [cls for cls in method.__mro__ if cls not in (methods.Method, object)]
-    return list(dict.fromkeys(map(_file_of, ancestors)))
+def _entries(load: Callable[[], ModuleType]) -> list[Entry]:
+    known = len(REGISTERED)
+    module = load()
+    if module not in _brought_by:
+        # The user's own script may have imported it first.
+        own = [entry for entry in REGISTERED if f"{entry.method.__module__}.".startswith(f"{module.__name__}.")]
+        _brought_by[module] = list(dict.fromkeys([*own, *REGISTERED[known:]]))
+    return _brought_by[module]
 
 
-def _file_of(cls: type) -> Path:
-    file = getattr(sys.modules[cls.__module__], "__file__", None)
-    if file is None:
-        raise BadInput(f"{cls.__name__} is not defined in a file, so no worker could load it: move it to one")
-    return Path(file).resolve()
+def _add(registry: Registry, entries: Iterable[Entry]) -> None:
+    for entry in entries:
+        holder = registry.get(entry.name, entry)
+        if holder != entry and is_later_built_in(entry):
+            continue
+        if holder != entry and not is_later_built_in(holder):
+            raise BadInput(
+                f"{file_of(entry.method).name}: the name {entry.name!r} is already taken: register it under another"
+            )
+        registry[entry.name] = entry
+        # Hashed now, so that an edit made later is not taken for the code that this process runs.
+        code_hash(entry.method)

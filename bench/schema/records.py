@@ -1,51 +1,18 @@
 """The JSON records in a run's folder; docs/records.md describes them. None holds a user, a host or a path."""
 
-import json
 import re
-from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import Field, model_validator
 
-from bench.common.errors import BadInput
-from bench.common.files import write_text
 from bench.common.hashing import digest
 from bench.common.notation import count
-from bench.schema.settings import Checkpoint, Recipe, Split
-
-FORMAT = 1
+from bench.schema.settings import Checkpoint, Recipe, Search, Split
+from bench.schema.storage import Later, Part, Record
 
 Stage = Literal["train", "score"]
-
-
-class Unreadable(BadInput):
-    """A torn or foreign file, where a record should be."""
-
-
-class Part(BaseModel):
-    model_config = ConfigDict(frozen=True, protected_namespaces=())
-
-
-class Record(Part):
-    format: int = FORMAT
-
-    def write(self, path: Path, *, durable: bool = True) -> None:
-        write_text(path, self.model_dump_json(indent=1) + "\n", durable=durable)
-
-    @classmethod
-    def read(cls, path: Path) -> Self | None:
-        """None if there is no such file."""
-        try:
-            content = json.loads(path.read_bytes())
-            if (version := content["format"]) <= FORMAT:
-                return cls.model_validate(content)
-        except FileNotFoundError:
-            return None
-        except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
-            if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
-                raise BadInput(f"{path} has settings that this fatbench does not know: upgrade it") from None
-            raise Unreadable(f"{path} is damaged, or is not a fatbench record") from None
-        raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {FORMAT}: upgrade it")
+# Stands for the harness of work that a release stored without naming it.
+UNRECORDED = "unrecorded"
 
 
 class DataFacts(Part):
@@ -70,6 +37,7 @@ class Row(Part):
     settings: dict[str, Any] = {}  # all of the method's
     changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
+    built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
 
 
 class Spec(Record):
@@ -96,7 +64,9 @@ class Spec(Record):
 
     @property
     def row_identity(self) -> object:
-        return self.external or [self.row.method, self.row.objective, self.row.changes]
+        row = self.row
+        method = f"built-in:{row.method}" if row.built_in else row.method
+        return self.external or [method, row.objective, row.changes]
 
     @property
     def id(self) -> str:
@@ -121,11 +91,18 @@ class Slice(Part):
     threads: int | None  # on a CPU
     sharing: int  # workers on the same device
     train_seconds: float
+    harness: Annotated[str | None, Later()] = None
+    ways: Annotated[list[str], Later(2)] = []  # how it ran, where that is not the usual way: CUDA graphs, for one
 
     @property
     def conditions(self) -> str:
-        threads = f", {count(self.threads, 'thread')}" if self.threads else ""
-        return self.device + threads + (f", {self.sharing} runs at once" if self.sharing > 1 else "")
+        """All that its time depends on, in words."""
+        parts = [self.device]
+        if self.threads:
+            parts.append(count(self.threads, "thread"))
+        if self.sharing > 1:
+            parts.append(f"{self.sharing} runs at once")
+        return ", ".join(parts + self.ways)
 
 
 class Epoch(Part):
@@ -152,6 +129,12 @@ class Training(Record):
     cost: float  # forward-equivalents per image and epoch
     best_epoch: int
     history: list[Epoch] = Field(min_length=1)
+    exact_cost: Annotated[float, Later()] = 0  # the part of the cost that ran in fp32 although the rest was bf16
+
+    @property
+    def harnesses(self) -> set[str]:
+        """The versions of the training code that had a part in it."""
+        return {part.harness or self.versions.get("harness", UNRECORDED) for part in self.slices}
 
 
 class Measurement(Part):
@@ -164,7 +147,7 @@ class Measurement(Part):
     checkpoint: Checkpoint = "best"
     split: Split = "test"
     pgd_step: float | None = None  # in units of eps
-    search: Literal["fp32", "tf32", "fast"] = "fp32"
+    search: Search = "fp32"
     code: str | None = None  # a hash of the user's attack file
 
     @property
@@ -186,6 +169,7 @@ class Outcome(Record):
     alarms: list[str] = []
     seconds: float = 0
     devices: list[str] = []
+    harnesses: Annotated[list[str], Later()] = []  # the versions of the scoring code that had a part in it
 
     @property
     def accuracy(self) -> float:
@@ -200,6 +184,11 @@ class Outcome(Record):
 class Score(Outcome):
     measurement: Measurement
     versions: dict[str, str] = {}
+
+    @property
+    def scored_with(self) -> set[str]:
+        """The versions of the scoring code that had a part in it."""
+        return set(self.harnesses or [self.versions.get("harness", UNRECORDED)])
 
     @model_validator(mode="after")
     def _one_outcome_per_image(self) -> Self:
@@ -223,6 +212,7 @@ class Progress(Record):
     code: str | None = None
     train_seconds: float = 0
     lost_seconds: float = 0
+    harness: Annotated[str | None, Later()] = None
 
 
 class Failure(Record):

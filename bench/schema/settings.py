@@ -1,7 +1,7 @@
 """The keys of a protocol; docs/protocols.md explains each.
 
 A run's identity leaves out every key that has its default, so that keys can be added without renaming stored runs.
-For the same reason a default never changes.
+For the same reason a default never changes. A key that is added to the recipe is annotated with `Later(2)`.
 """
 
 from collections.abc import Collection
@@ -16,6 +16,8 @@ Share = Annotated[float, Field(ge=0, lt=1)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Split = Literal["test", "val"]
 Checkpoint = Literal["best", "last"]
+Search = Literal["fp32", "tf32", "fast"]
+Layout = Literal["auto", "channels-last", "contiguous"]
 
 PAPER_EPOCHS = 100
 TRAIN_PREFIX = "train."
@@ -100,9 +102,18 @@ class Eval(Settings):
     eps: Eps | None = None
     checkpoint: Checkpoint = "best"
     split: Split = "test"
-    search: Literal["fp32", "tf32", "fast"] = "fp32"
+    search: Search = "fp32"
     diagnostics: Listed[Literal["eigenvalue", "sparsity"]] = ()
     diagnostic_size: PositiveInt = 100
+
+
+class Execution(Settings):
+    """Ways to run. They are no part of a run's identity, and are recorded beside its time."""
+
+    graphs: bool = False
+    layout: Layout = "auto"
+    search_layout: Layout = "auto"
+    deterministic: bool = False
 
 
 class Recipe(Settings):
@@ -127,6 +138,7 @@ class Protocol(Recipe):
     description: str = ""
     seeds: Annotated[Listed[Seed], Field(min_length=1)] = (0,)
     eval: Eval = Eval()
+    execution: Execution = Execution()
 
     @model_validator(mode="after")
     def _val_is_held_out(self) -> Self:

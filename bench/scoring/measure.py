@@ -9,12 +9,13 @@ from torch import Tensor
 from bench.data.dataset import Images
 from bench.models.execution import tf32
 from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS, is_attack
-from bench.schema.records import Measurement, Outcome, Score
+from bench.schema.records import UNRECORDED, Measurement, Outcome, Score
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import collecting_warnings
 from bench.scoring.diagnostics import diagnose
 from bench.scoring.target import WRONG, Target
-from bench.system.hardware import device_name, fixed_kernels, versions
+from bench.system.hardware import device_name, fixed_kernels
+from bench.system.versions import HARNESS, versions
 
 ZERO_GRADIENTS = "some images have a zero or non-finite gradient, so gradient attacks overstate their robustness"
 NAN_LOGITS = "some images give NaN logits, and count as wrong"
@@ -51,6 +52,7 @@ def measure_shard(
         alarms=list(dict.fromkeys(alarms)),
         seconds=round(perf_counter() - start, 3),
         devices=[device_name(device)],
+        harnesses=[HARNESS["score"]],
     )
 
 
@@ -67,7 +69,8 @@ def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
         seconds=round(sum(shard.seconds for shard in shards), 3),
         devices=sorted({device for shard in shards for device in shard.devices}),
-        versions=versions("torch", *library),
+        harnesses=sorted({harness for shard in shards for harness in shard.harnesses or [UNRECORDED]}),
+        versions=versions("score", "torch", *library),
     )
 
 

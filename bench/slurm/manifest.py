@@ -1,8 +1,7 @@
-"""What a job reads when it starts: its tasks, and a snapshot of the code as it was at submission."""
+"""What a job reads when it starts: its tasks, and where its snapshot of the code is."""
 
 import secrets
 import shlex
-import shutil
 import sys
 import time
 from collections.abc import Mapping, Sequence
@@ -10,11 +9,8 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-import bench
-import methods
 from bench.common.errors import BadInput
 from bench.common.files import write_text
-from bench.common.usercode import split_reference
 from bench.jobs.tasks import Context, Task
 from bench.slurm.profile import Profile
 
@@ -36,23 +32,6 @@ class Manifest(BaseModel):
 
 def new_stamp() -> str:
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
-
-
-def snapshot(folder: Path, context: Context) -> Context:
-    """Copy the code into `folder`. Returns the context with the copies of the user's files."""
-    packages = [Path(package.__path__[0]).resolve() for package in (bench, methods)]
-    for package in packages:
-        shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
-
-    def copied(file: Path) -> Path:
-        place = folder / "user" / secrets.token_hex(4)
-        place.mkdir(parents=True)
-        return Path(shutil.copyfile(file, place / file.name))
-
-    plugins = [copied(file) for file in context.plugins if file.resolve().parent not in packages]
-    attacks = {name: split_reference(reference) for name, reference in context.attack_files.items()}
-    files = {name: f"{copied(file)}:{function}" for name, (file, function) in attacks.items()}
-    return context.model_copy(update={"plugins": plugins, "attack_files": files})
 
 
 def setup_lines(code: Path, profile: Profile) -> list[str]:

@@ -7,11 +7,11 @@ from pathlib import Path
 from bench.common.console import say
 from bench.common.files import write_text
 from bench.common.notation import count
+from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
-from bench.plugins.registry import code_hash
 from bench.schema.records import Submitted
 from bench.slurm.cancel import job_name
-from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines, snapshot
+from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines
 from bench.slurm.profile import Profile
 from bench.store.state import has_live_job
 from bench.system import queue
@@ -55,8 +55,9 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
     for index, group in enumerate(groups):
         for task in group:
             if not has_live_job(task.folder):
-                copied = code_hash(task.folder.spec.row.method)
-                awaited = Submitted(measurements=task.measurements, code=copied, emitted=(_name(table, stamp), index))
+                awaited = Submitted(
+                    measurements=task.measurements, code=task.code, emitted=(_name(table, stamp), index)
+                )
                 awaited.write(task.folder.submitted_file, durable=False)
     say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
 

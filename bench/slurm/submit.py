@@ -8,13 +8,13 @@ from typing import Any
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
+from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
-from bench.plugins.registry import code_hash
 from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
 from bench.slurm.cancel import KINDS, cancel_kind, job_name
-from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines, snapshot
+from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines
 from bench.slurm.profile import Profile
 from bench.store.state import jobs_of, live_jobs
 from bench.system import queue
@@ -156,7 +156,7 @@ def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
         entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
         for task in group:
-            submitted = Submitted(train=entry, code=code_hash(task.folder.spec.row.method))
+            submitted = Submitted(train=entry, code=task.code)
             if array.stage == "score":
                 before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
                 # Only once all parts are queued are its measurements taken care of.

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from bench.common.notation import show_duration
-from bench.schema.records import Measurement, Stage, Submitted, Unreadable
+from bench.schema.records import Measurement, Stage, Submitted
+from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.runs import RunFolder, find_runs
 from bench.system import queue

@@ -1,18 +1,15 @@
-"""The device that work runs on, and the software that it runs with."""
+"""The device that work runs on."""
 
 import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import version
-from pathlib import Path
 from typing import Literal
 
 import psutil
 import torch
 
 from bench.common.errors import BadInput, summary
-from bench.common.hashing import code_digest
 
 Precision = Literal["fp32", "bf16"]
 
@@ -76,18 +73,3 @@ def fixed_kernels() -> Iterator[None]:
         yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before
-
-
-def versions(*packages: str) -> dict[str, str]:
-    """`harness` is a hash of the code that trains and scores, since a checkout can differ from its version."""
-    return {"python": platform.python_version(), "harness": HARNESS} | {name: version(name) for name in packages}
-
-
-_ROOT = Path(__file__).parent.parent.parent
-HARNESS = code_digest(
-    *(
-        file
-        for package in ("methods/core", "bench/models", "bench/training", "bench/scoring")
-        for file in sorted((_ROOT / package).glob("[!.]*.py"))
-    )
-)

@@ -1,9 +1,11 @@
 """Where a worker trains and scores, and how it is told to stop."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
+
+from bench.schema.settings import Execution
 
 
 class Stopped(BaseException):
@@ -16,6 +18,7 @@ class Workplace:
     threads: int  # for a run that does not fix its own
     sharing: int = 1  # workers on this device
     stop_requested: Callable[[], bool] = lambda: False
+    execution: Execution = field(default_factory=Execution)
 
     def check_stop(self) -> None:
         if self.stop_requested():

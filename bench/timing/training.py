@@ -12,11 +12,11 @@ from bench.data.dataset import Dataset, Images, training_size
 from bench.models.execution import forward_flops, tf32
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
-from bench.plugins.build import build_method
-from bench.plugins.registry import code_hash
 from bench.schema.records import Spec, Timing
 from bench.schema.settings import Select
-from bench.system.hardware import Precision, device_name, resolve_precision, versions
+from bench.system.hardware import Precision, device_name, resolve_precision
+from bench.system.versions import versions
+from bench.system.workplace import Workplace
 from bench.timing.contest import Rival, hold_contest
 from bench.timing.plain_loops import plain_step
 from bench.timing.toolbox import TRAINERS, toolbox_steps
@@ -58,16 +58,16 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         for spec, rival in zip(some, rivals, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
-            seconds[spec.row.name] = rival.median * batches * train.passes(build_method(spec.row).replays)
+            seconds[spec.row.name] = rival.median * batches * train.passes(plan.method(spec).replays)
             timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
     precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None
-    code = {spec.row.name: code_hash(spec.row.method) for spec in specs}
+    code = {spec.row.name: plan.code(spec) for spec in specs}
     timing = Timing(
         device=device_name(device),
         precision=precisions,
         threads=threads,
-        versions=versions("torch"),
+        versions=versions("train", "torch"),
         train_seconds=seconds,
         code=code,
     )
@@ -91,7 +91,9 @@ def _ours(
     whole = {"data": spec.shared.data.model_copy(update={"train_size": None}), "select": Select()}
     spec = spec.model_copy(update={"shared": spec.shared.model_copy(update=whole)})
     dataset = replace(dataset, train=_some_batches(dataset, train.batch_size))
-    trainer = build_trainer(spec, partial(_model, plan), dataset, device, precision)
+    trainer = build_trainer(
+        spec, partial(_model, plan), partial(plan.method, spec), dataset, Workplace(device, 1), precision
+    )
     flops, taken = forward_flops(_model(plan), spec.data.shape), 0
 
     def turn() -> None:

@@ -7,23 +7,31 @@ import torch
 from torch import nn
 
 from bench.data.dataset import Dataset
-from bench.plugins.build import build_method
 from bench.schema.records import Spec
 from bench.system.hardware import Precision
+from bench.system.workplace import Workplace
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource, generator_states, restore_generators, seed_globals, stream_seed
 from bench.training.trainer import Trainer
+from methods import Method
 
 
 def build_trainer(
-    spec: Spec, make_model: Callable[[], nn.Module], dataset: Dataset, device: torch.device, precision: Precision
+    spec: Spec,
+    make_model: Callable[[], nn.Module],
+    make_method: Callable[[], Method],
+    dataset: Dataset,
+    place: Workplace,
+    precision: Precision,
 ) -> Trainer:
+    """Return a run's trainer at its first step. The model and the method are made here, under the run's seed."""
+    device = place.device
     recipe = spec.recipe
     torch.backends.cudnn.benchmark = True
     seed_globals(stream_seed("weights", spec.seed))
     trainer = Trainer(
         make_model().to(device),
-        build_method(spec.row),
+        make_method(),
         AugmentedBatches(dataset.training_images(recipe), recipe.train, spec.seed, device),
         NoiseSource.seeded(spec.seed, device),
         objective=spec.row.objective,

@@ -11,17 +11,20 @@ from bench.common.files import remove_leftovers, replacing
 from bench.data.dataset import Dataset
 from bench.models.execution import tf32
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
-from bench.plugins.registry import code_hash
-from bench.schema.records import Progress, Slice, Training
+from bench.plugins.build import build_method
+from bench.plugins.identity import code_hash
+from bench.schema.records import UNRECORDED, Progress, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder
-from bench.system.hardware import device_name, resolve_precision, synchronize, versions
+from bench.system.hardware import device_name, resolve_precision, synchronize
+from bench.system.versions import HARNESS, versions
 from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer, rehearse
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Diverged
+from methods.core.registry import Entry
 
 # How often the loop waits for the device, to read the losses and to report progress.
 TICK_SECONDS = 2.0
@@ -30,8 +33,14 @@ MAX_SAVING_SHARE = 0.05
 
 
 class TrainingStage:
-    def __init__(self, run: RunFolder, dataset: Dataset, place: Workplace, claim: Claim, save_every: float) -> None:
-        self.run, self.place, self.claim, self.save_every = run, place, claim, save_every
+    def __init__(
+        self, run: RunFolder, entry: Entry, dataset: Dataset, place: Workplace, claim: Claim, save_every: float
+    ) -> None:
+        self.run = run
+        self.entry = entry
+        self.place = place
+        self.claim = claim
+        self.save_every = save_every
         self.recipe = run.spec.recipe
         self.probe_images = dataset.split(self.recipe.select.split, self.recipe)[: self.recipe.select.size]
         remove_leftovers(run.resume_file)
@@ -39,7 +48,8 @@ class TrainingStage:
         self.ledger = self._open_ledger(saved)
         torch.set_num_threads(self.ledger.threads)
 
-        self.trainer = build_trainer(run.spec, partial(new_model, run), dataset, place.device, self.ledger.precision)
+        method = partial(build_method, entry, run.spec.row)
+        self.trainer = build_trainer(run.spec, partial(new_model, run), method, dataset, place, self.ledger.precision)
         assert isinstance(self.trainer.noise, NoiseSource)
         self.noise = self.trainer.noise
         self.best: Weights = {}
@@ -67,14 +77,24 @@ class TrainingStage:
         self._finish()
 
     def _open_ledger(self, saved: dict[str, Any] | None) -> Ledger:
-        code, device, train = code_hash(self.run.spec.row.method), self.place.device, self.recipe.train
-        precision, threads = resolve_precision(train.precision, device), train.threads or self.place.threads
-        ledger = Ledger(**saved["ledger"]) if saved else Ledger(code=code, precision=precision, threads=threads)
+        code = code_hash(self.entry.method)
+        device = self.place.device
+        if saved:
+            ledger = Ledger(**saved["ledger"])
+        else:
+            precision = resolve_precision(self.recipe.train.precision, device)
+            ledger = Ledger(code=code, precision=precision, threads=self.recipe.train.threads or self.place.threads)
         if ledger.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
-        used = ledger.threads if device.type == "cpu" else None
+        ledger.slices = [part.model_copy(update={"harness": part.harness or UNRECORDED}) for part in ledger.slices]
         ledger.slices.append(
-            Slice(device=device_name(device), threads=used, sharing=self.place.sharing, train_seconds=0)
+            Slice(
+                device=device_name(device),
+                threads=ledger.threads if device.type == "cpu" else None,
+                sharing=self.place.sharing,
+                train_seconds=0,
+                harness=HARNESS["train"],
+            )
         )
         return ledger
 
@@ -135,6 +155,7 @@ class TrainingStage:
             code=ledger.code,
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,
+            harness=HARNESS["train"],
         ).write(self.run.progress_file, durable=False)
 
     def _save(self) -> None:
@@ -158,7 +179,7 @@ class TrainingStage:
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
         Training(
             **ledger.model_dump(include={"code", "precision", "validation_seconds", "warmup_seconds", "best_epoch"}),
-            versions=versions("torch"),
+            versions=versions("train", "torch"),
             slices=[part for part in ledger.slices if part.train_seconds],
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,

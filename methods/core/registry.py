@@ -1,4 +1,4 @@
-"""The methods that are known, by name."""
+"""How a class becomes a method with a name."""
 
 import re
 from collections.abc import Callable
@@ -18,19 +18,32 @@ class Entry:
     title: str
     source: str
     qub: bool
+    graphs: bool
     method: type[Method]
 
 
-REGISTRY: dict[str, Entry] = {}
+# Every registration in this process, in order. A plan picks its own from them, by the files that it names.
+REGISTERED: list[Entry] = []
 
 
-def register(name: str, *, title: str | None = None, source: str = "", qub: bool = True) -> Callable[[M], M]:
-    """Make a method a row of the grid, with two QUB rows unless `qub` is false."""
+def register(
+    name: str, *, title: str | None = None, source: str = "", qub: bool = True, graphs: bool = False
+) -> Callable[[M], M]:
+    """Return a class decorator that makes a method a row of the grid.
+
+    Args:
+        name: What `--grid` calls it, in lower-case letters, digits and hyphens.
+        title: What tables call it. The default is `name`.
+        source: The paper that it comes from.
+        qub: Whether it also gets the two QUB rows.
+        graphs: Whether its updates may be replayed as CUDA graphs. That needs all its state in tensors, and no
+            branch on anything but its settings, the epoch and the parity of the batch.
+    """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"{name!r} cannot name a method: use lower-case letters, digits and hyphens")
 
     def add(method: M) -> M:
-        if name in REGISTRY or name in GRID_NAMES:
+        if name in GRID_NAMES:
             raise ValueError(f"the name {name!r} is already taken: register the method under another")
         if not issubclass(method, Method):
             raise TypeError(f"{method.__name__} must be a subclass of methods.Method")
@@ -39,7 +52,7 @@ def register(name: str, *, title: str | None = None, source: str = "", qub: bool
         for setting in setting_types(method):
             if not hasattr(method, setting):
                 raise TypeError(f"the setting {setting!r} needs a default; state is made in prepare(), unannotated")
-        REGISTRY[name] = Entry(name, title or name, source, qub, method)
+        REGISTERED.append(Entry(name, title or name, source, qub, graphs, method))
         return method
 
     return add

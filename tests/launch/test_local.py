@@ -135,7 +135,6 @@ def test_an_edited_default_is_what_a_retry_trains_with(tmp_path):
     stale = tiny_plan(tmp_path, "zerograd", plugins=[plugin])
     assert "quantile" in work_here(stale)[0]
     edited = tiny_plan(tmp_path, "zerograd", plugins=[write(plugin, source)])
-    assert "were edited after" in work_here(stale)[0]
     assert finished(edited)[0].spec.row.settings["quantile"] == 0.35
 
 
@@ -190,14 +189,3 @@ assert not {{"torch", "methods"}} & sys.modules.keys()
 """
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
     assert list(tmp_path.glob("*/leaderboard.md"))
-
-
-def test_a_change_to_the_harness_is_mentioned_and_retrains_nothing(cli, monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setattr("bench.system.hardware.HARNESS", "earlier")
-        finished(tiny_plan("results", "no-at"))
-    finished(tiny_plan("results", "gat"))
-    _, out, err = cli("run", "--grid", "no-at,gat", *TINY_FLAGS)
-    assert "has changed since the training of 1 run" in err
-    assert "2 done, 0 to do" in err
-    assert "2 versions of the harness" in " ".join(out.split())

@@ -13,12 +13,12 @@ from bench.plan.grid import registered_rows
 from bench.plugins.registry import load_methods
 from bench.schema.published import table1
 from bench.schema.settings import Model, Train
-from bench.system.workplace import Stopped
+from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer, rehearse
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
-from methods import Method, register
+from methods import Method
 from tests.support import CPU, finished, tiny_plan, work_here
 
 METHODS = [row for row in table1() if "+" not in row]
@@ -29,14 +29,16 @@ COSTS = {
 }  # fmt: skip
 
 
-def trainer_for(row, model="digits-cnn", shape=(1, 8, 8), device=CPU, precision="fp32", batch_size=2, **recipe):
+def trainer_for(
+    row, model="digits-cnn", shape=(1, 8, 8), device=CPU, precision="fp32", batch_size=2, method=None, **recipe
+):
     choice, random = registered_rows(load_methods())[row], np.random.default_rng(0)
     pixels = random.integers(256, size=(3 * batch_size, *shape[1:], shape[0]), dtype=np.uint8)
     train = Train(batch_size=batch_size, lr=0.01, **recipe)
     batches = AugmentedBatches(Images.from_arrays(pixels, np.arange(len(pixels)) % 5), train, 0, device)
     noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
     torch.manual_seed(0)
-    network, method = build_model(Model(name=model), shape, 5).to(device), choice.entry.method()
+    network, method = build_model(Model(name=model), shape, 5).to(device), method or choice.entry.method()
     options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
     return Trainer(network, method, batches, noise, **options)
 
@@ -121,7 +123,9 @@ def test_a_rehearsal_leaves_no_trace(tmp_path, row):
     plan = tiny_plan(tmp_path, row, "model.name=small-cnn", "train.weight_averaging=0.5")
     model, outcomes = partial(build_model, plan.protocol.settings.model, (1, 8, 8), 10), []
     for warm_up in (rehearse, lambda _: None):
-        trainer = build_trainer(plan.specs[0], model, plan.source.load(), CPU, "fp32")
+        trainer = build_trainer(
+            plan.specs[0], model, partial(plan.method, plan.specs[0]), plan.source.load(), Workplace(CPU, 1), "fp32"
+        )
         warm_up(trainer)
         outcomes.append((losses_of(trainer, 4), trainer.learner.passes, trainer.result.classifier.fc3.bias.tolist()))
     assert outcomes[0] == outcomes[1]
@@ -172,8 +176,7 @@ class Learning(Method):
 
 
 def test_a_method_s_own_weights_learn_after_a_restore():
-    register("learning")(Learning)
-    trainer = trainer_for("learning")
+    trainer = trainer_for("no-at", method=Learning())
     rehearse(trainer)
     losses_of(trainer, 2)
     assert (trainer.method.scale.item(), trainer.method.offset.item()) == (1, -0.5)

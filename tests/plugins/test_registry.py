@@ -7,6 +7,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 import methods
+from bench import api
 from bench.common.errors import BadInput
 from bench.plan.grid import registered_rows
 from bench.plugins.registry import load_methods
@@ -111,3 +112,37 @@ def test_a_bad_plugin_is_refused(tmp_path, source, message):
 def test_a_mistake_that_would_give_wrong_numbers_fails_the_run(tmp_path, body, cause):
     plugin = write(tmp_path / "mine.py", f"{HEAD}@register('mine')\nclass Mine(Method):\n    {body}\n")
     assert cause in work_here(tiny_plan(tmp_path, "mine+qub-static", plugins=[plugin]))[0]
+
+
+def test_a_plugin_stays_out_of_the_next_plan(tmp_path):
+    assert len(tiny_plan(tmp_path, "all", plugins=[ZEROGRAD]).specs) == 34
+    assert len(tiny_plan(tmp_path, "all").specs) == 31
+
+
+def test_two_plans_may_have_two_methods_of_one_name(tmp_path):
+    other = write(tmp_path / "other.py", MINIMAL.format(name="zerograd"))
+    plans = [tiny_plan(tmp_path / file.stem, "zerograd", plugins=[file]) for file in (ZEROGRAD, other)]
+    assert [finished(plan)[0].training().cost for plan in plans] == [5, 3]
+    with pytest.raises(BadInput, match="already taken"):
+        load_methods([ZEROGRAD, other])
+
+
+def test_a_method_of_the_calling_script_is_refused_with_the_reason(tmp_path):
+    @methods.register("in-a-cell")
+    class InACell(methods.Method):
+        def perturb(self, step):
+            return step.images
+
+    with pytest.raises(BadInput, match="keep the class in a file of its own"):
+        tiny_plan(tmp_path, "in-a-cell+qub-static")
+
+
+def test_a_plugin_wins_over_a_later_built_in_and_their_runs_stay_apart(tmp_path, monkeypatch):
+    (stored,) = finished(tiny_plan(tmp_path, "zerograd", plugins=[ZEROGRAD]))
+    write(tmp_path / "more" / "packaged_later.py", MINIMAL.format(name="zerograd"))
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "more")])
+    monkeypatch.setattr("bench.plugins.registry.LATER_BUILT_INS", {"zerograd"})
+    assert work_here(tiny_plan(tmp_path, "zerograd", plugins=[ZEROGRAD])) == []
+    finished(tiny_plan(tmp_path, "zerograd"))
+    (board,) = api.leaderboards(stored.table).values()
+    assert board.cost.to_dict() == {"zerograd": 5, "zerograd@built-in": 3}

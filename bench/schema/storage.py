@@ -1,0 +1,73 @@
+"""Reading and writing records, so that every release opens what another has stored, or says why it cannot."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from bench.common.errors import BadInput
+from bench.common.files import write_text
+
+FIRST_FORMAT = 1
+LATEST_FORMAT = 2
+
+
+class Unreadable(BadInput):
+    """A torn or foreign file, where a record should be."""
+
+
+@dataclass(frozen=True)
+class Later:
+    """Annotates a key that the first release did not have. It is left out of a record while it has its default.
+
+    `format` is the oldest that reads the record rightly when the key is there. A reader skips keys that it does not
+    know, so it stays 1 for a key that only informs.
+    """
+
+    format: int = FIRST_FORMAT
+
+
+class Part(BaseModel):
+    model_config = ConfigDict(frozen=True, protected_namespaces=())
+
+
+class Record(Part):
+    def write(self, path: Path, *, durable: bool = True) -> None:
+        """Write the record in the oldest format that can hold it. A durable one survives a power cut."""
+        content = json.loads(self.model_dump_json())
+        version = _drop_unused_keys(self, content)
+        text = json.dumps({"format": version, **content}, indent=1, ensure_ascii=False)
+        write_text(path, text + "\n", durable=durable)
+
+    @classmethod
+    def read(cls, path: Path) -> Self | None:
+        """Return the record at `path`, or None if there is no such file."""
+        try:
+            content = json.loads(path.read_bytes())
+            version = content["format"]
+            if version <= LATEST_FORMAT:
+                return cls.model_validate(content)
+        except FileNotFoundError:
+            return None
+        except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
+            if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
+                raise BadInput(f"{path} has settings that this fatbench does not know: upgrade it") from None
+            raise Unreadable(f"{path} is damaged, or is not a fatbench record") from None
+        raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {LATEST_FORMAT}: upgrade it")
+
+
+def _drop_unused_keys(value: object, content: Any) -> int:
+    """Edit `content`, the JSON form of `value`, and return the format that the rest needs."""
+    formats = [FIRST_FORMAT]
+    if isinstance(value, list | tuple):
+        formats += map(_drop_unused_keys, value, content)
+    elif isinstance(value, BaseModel):
+        for name, field in type(value).model_fields.items():
+            added = [mark.format for mark in field.metadata if isinstance(mark, Later)]
+            if added and getattr(value, name) == field.default:
+                del content[name]
+            else:
+                formats += [*added, _drop_unused_keys(getattr(value, name), content[name])]
+    return max(formats)
