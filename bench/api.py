@@ -81,7 +81,7 @@ def evaluate(
     model = frozen_copy(model).cpu()
     check_model(model, "the model", loaded.facts.shape, loaded.classes)
     measurements, files = plan_measurements(settings, radius, len(loaded.test), loaded.classes)
-    return as_json(score_model(model, loaded.test, measurements, files, loaded.classes))
+    return as_json(score_model(model, loaded, measurements, files))
 
 
 def _typed(value: object) -> str:

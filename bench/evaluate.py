@@ -17,9 +17,14 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
     parser.add_argument("--size", type=positive_int, metavar="N", help="the first N test images; default: all")
     parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: the run's, else eps/4")
-    parser.add_argument("--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: fp32")
+    parser.add_argument(
+        "--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: the run's, else fp32"
+    )
     parser.add_argument(
         "--shard", type=positive_int, metavar="N", help="images attacked together; default: the run's, else 500"
+    )
+    parser.add_argument(
+        "--work", type=user_path, metavar="DIR", help="keeps finished work, to resume; default: ~/.cache/fatbench"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--add-to", type=user_path, metavar="DIR", help="become a row of this protocol's leaderboard")
@@ -35,6 +40,7 @@ def main() -> int:
         raise BadInput(f"--add-to scores as the leaderboard does: leave out --{min(fixed).replace('_', '-')}")
 
     from bench.checkpoints import export, external, scores
+    from bench.checkpoints.progress import work_folder
     from bench.checkpoints.subject import load_subject
     from bench.common.validation import validate
     from bench.plan.measurements import plan_measurements
@@ -60,7 +66,8 @@ def main() -> int:
     if args.export:
         export.check_export(subject, args.export)
 
-    found = scores.score_model(subject.model, images, measurements, files, classes)
+    folder = work_folder(subject, args.work)
+    found = scores.score_model(subject.model, subject.dataset, measurements, files, folder)
     if args.json:
         print(json.dumps(scores.as_json(found)))
     else:

@@ -29,6 +29,7 @@ def isolated(request, monkeypatch, tmp_path):
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-cluster"))
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
     queue.forget()
     if not request.node.get_closest_marker("cuda"):

@@ -30,7 +30,9 @@ def plan_of(grid, results, *settings):
     return make_plan(FILES / "small.toml", grid, assignments=settings, plugins=plugins, results=results)
 
 
-@pytest.mark.parametrize("settings", [(), ("execution.graphs=true",)])
+@pytest.mark.parametrize(
+    "settings", [(), ("eval.search=tf32",), ("eval.attacks=pgd10,aa-audited",), ("execution.graphs=true",)]
+)
 def test_finished_runs_leave_nothing_to_do(results, capsys, settings):
     assert prepare(plan_of(FINISHED, results, *settings), redo=True) == []
     assert "the code of" not in capsys.readouterr().err

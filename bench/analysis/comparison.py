@@ -29,7 +29,7 @@ def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> Non
     dataset, eps = subjects[0].dataset, subjects[0].eps
     measurement = Measurement(name=name, eps=eps, size=min(size, len(dataset.test)), shard=Eval().shard)
     scores = {
-        title: score_model(subject.model, dataset.test, [measurement], {}, dataset.classes)[name]
+        title: score_model(subject.model, dataset, [measurement], {})[name]
         for title, subject in zip(distinct_titles(subjects), subjects, strict=True)
     }
     values = {title: [value for value in score.values if value is not None] for title, score in scores.items()}

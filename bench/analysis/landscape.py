@@ -17,11 +17,11 @@ from bench.analysis.output import distinct_titles, losses, publish, target_of
 from bench.checkpoints.subject import Subject
 from bench.common.errors import BadInput
 from bench.common.notation import show_eps
-from bench.models.execution import tf32
 from bench.render.plotting import ORANGE, SKY, drawing, wrapped
 from bench.render.table import Cell, Table
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
+from bench.system.precision import tf32
 
 POINTS = 51
 MAX_MODELS = 8

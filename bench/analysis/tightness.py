@@ -10,13 +10,13 @@ from torch import Tensor, nn
 from bench.analysis.output import publish
 from bench.common.console import say
 from bench.data.dataset import Dataset, Images
-from bench.models.execution import tf32
 from bench.render.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing
 from bench.render.table import Cell, Table
 from bench.schema.settings import Train
 from bench.scoring.pgd import ascend
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
+from bench.system.precision import tf32
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource, seed_globals
 from bench.training.trainer import Trainer

@@ -9,7 +9,6 @@ from bench.analysis.output import distinct_titles, losses, publish, target_of
 from bench.checkpoints.subject import Subject
 from bench.common.notation import show_eps
 from bench.data.dataset import Images
-from bench.models.execution import tf32
 from bench.render.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.render.table import Cell, Table
 from bench.schema.columns import USUAL_PGD_STEP
@@ -17,6 +16,7 @@ from bench.schema.settings import Eval
 from bench.scoring.pgd import ascend, random_starts
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
+from bench.system.precision import tf32
 
 
 @tf32(False)

@@ -64,14 +64,18 @@ def _standalone_source(run: RunFolder) -> str:
 
 def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
     """The fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
-    percent = {name: f"{score.accuracy:.2f}" for name, score in scores.items()}
     total = len(subject.dataset.test)
-    partial = [
+    reported = {CLEAN: scores[CLEAN]}
+    if full := [score for score in scores.values() if score.is_full_aa]:
+        reported["aa"] = full[-1]
+    percent = {name: f"{score.accuracy:.2f}" for name, score in reported.items()}
+    caveats = [
         f"{name} on {score.measurement.size:,} of {total:,} test images"
-        for name, score in scores.items()
-        if name in (CLEAN, "aa") and score.measurement.size < total
+        for name, score in reported.items()
+        if score.measurement.size < total
     ]
-    fast = ["aa with reduced-precision search"] * ("aa" in scores and scores["aa"].measurement.search != "fp32")
+    if "aa" in reported and reported["aa"].searches != {"fp32"}:
+        caveats.append("aa with reduced-precision search")
     return {
         "link": "",
         "name": subject.title,
@@ -85,5 +89,5 @@ def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
         "clean_acc": percent[CLEAN],
         "reported": percent.get("aa"),
         "autoattack_acc": percent.get("aa"),
-        "footnote": "; ".join(partial + fast) or None,
+        "footnote": "; ".join(caveats) or None,
     }

@@ -50,6 +50,6 @@ def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Map
     run = RunFolder(run_paths(table).get(spec.id) or RunFolder.of(spec, table).path)
     spec.write(run.spec_file)
     for score in scores.values():
-        score.write(run.score_file(score.measurement))
-    run.request([score.measurement for score in scores.values()])
+        run.save_score(score)
+    run.request([board.columns[name] for name in scores])
     refresh(table.absolute(), figures=True)

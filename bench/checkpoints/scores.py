@@ -1,21 +1,26 @@
 """Scoring a model in this process, and presenting the result."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
+import torch
 from torch import nn
 
 from bench.common.console import say
 from bench.common.notation import show_duration, show_eps
-from bench.data.dataset import Images
+from bench.data.dataset import Dataset
 from bench.render.table import Cell, Table
 from bench.schema.alarms import alarms, worst_accuracy, worst_case
-from bench.schema.columns import CLEAN, DIAGNOSTICS, column_key, column_title
-from bench.schema.records import Measurement, Score
-from bench.scoring.measure import joined, measure_shard
-from bench.scoring.target import Target
+from bench.schema.columns import CLEAN, DIAGNOSTICS, column_key, column_title, earned_title, is_attack
+from bench.schema.records import AUDITED, Measurement, Score
+from bench.scoring.scorer import Scorer
+from bench.scoring.shards import join_if_whole, take_shard
+from bench.store.damage import set_aside_damaged_scores
 from bench.store.runs import RunFolder, table_name
 from bench.system.hardware import default_device
+from bench.system.workplace import Workplace
 
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
@@ -27,56 +32,105 @@ NORMALISATION_HINT = (
 
 
 def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
-    """The run's own shard and PGD step, so that its scores match its leaderboard's."""
+    """Return the run's own shard, PGD step and search, so that its scores match its leaderboard's."""
     requested = sorted(run.requested(), key=lambda m: (m.eps != eps, table_name(m, run.spec) != "leaderboard"))
+    if not requested:
+        return {}
     step = next((measurement.pgd_step * eps for measurement in requested if measurement.pgd_step), None)
-    return {"shard": requested[0].shard, "pgd_step": step} if requested else {}
+    search = next((measurement.search for measurement in requested if is_attack(measurement.name)), "fp32")
+    return {"shard": requested[0].shard, "pgd_step": step, "search": search}
 
 
 def score_model(
-    model: nn.Module, images: Images, measurements: Sequence[Measurement], attack_files: Mapping[str, str], classes: int
+    model: nn.Module,
+    dataset: Dataset,
+    measurements: Sequence[Measurement],
+    attack_files: Mapping[str, str],
+    folder: Path | None = None,
 ) -> dict[str, Score]:
-    device, scores = default_device(), {}
-    example, _ = images[:2].floats(device)
-    targets = {search: Target(model, example, search) for search in {m.search for m in measurements}}
+    """Return the model's scores on the test images, by name. `folder` holds the work that is done of this model."""
+    if folder is None:
+        with TemporaryDirectory() as temporary:
+            return score_model(model, dataset, measurements, attack_files, Path(temporary))
+    place = Workplace(default_device(), torch.get_num_threads())
+    scorer = Scorer(model, dataset.test, RunFolder(folder), place, attack_files)
+    set_aside_damaged_scores(scorer.folder)
+    scores = {}
     for measurement in measurements:
-        shards, total = [], len(measurement.shards)
-        for index in range(total):
-            shards.append(measure_shard(targets[measurement.search], images, measurement, index, device, attack_files))
-            if (seconds := shards[-1].seconds) > SLOW_SECONDS and index + 1 < total:
-                left = show_duration(seconds * (total - index - 1))
-                say(f"{column_title(measurement.name)}: shard {index + 1}/{total}, about {left} left")
-        score = scores[measurement.name] = joined(measurement, shards)
-        say(f"{column_title(measurement.name)}: {_shown(score)}")
-        if measurement.name == CLEAN and score.accuracy < min(60, 100 * NEAR_CHANCE / classes):
+        score = scores[measurement.name] = _scored(scorer, measurement)
+        say(f"{earned_title(measurement.name, [score], ())}: {_shown(score)}")
+        if measurement.name == CLEAN and score.accuracy < min(60, 100 * NEAR_CHANCE / dataset.classes):
             say(NORMALISATION_HINT)
     return scores
 
 
+def _scored(scorer: Scorer, measurement: Measurement) -> Score:
+    total = len(measurement.shards)
+    while not (score := scorer.folder.score(measurement)):
+        for index in range(total):
+            if scorer.folder.shard_file(measurement, index).exists():
+                continue
+            seconds = take_shard(scorer, measurement, index).seconds
+            if seconds > SLOW_SECONDS and index + 1 < total:
+                left = show_duration(seconds * (total - index - 1))
+                say(f"{column_title(measurement.name)}: shard {index + 1}/{total}, about {left} left")
+        join_if_whole(scorer, measurement)
+    return score
+
+
 def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
+    """Return what `--json` prints."""
     measurements = [score.measurement for score in scores.values()]
-    return {column_key(name): _value(score) for name, score in scores.items()} | {
+    reduced = {search for score in scores.values() for search in score.searches} - {"fp32"}
+    summary = {column_key(name): _value(score) for name, score in scores.items()}
+    if audited := scores.get(AUDITED):
+        summary[f"{column_key(AUDITED)}_bound"] = audited.audit_bound
+        if audited.is_full_aa:
+            summary.setdefault("aa", audited.accuracy)
+    return summary | {
         "worst": worst_accuracy(scores.values()),
         "eps": scores[CLEAN].measurement.eps,
         "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
         "images": {column_key(name): score.measurement.size for name, score in scores.items()},
-        "search": max((score.measurement.search for score in scores.values()), key="fp32".__ne__),
+        "passes": {column_key(name): score.passes for name, score in scores.items()},
+        "search": min(reduced, default="fp32"),
         "alarms": alarms(scores),
+        "notes": _notes(scores),
     }
 
 
 def as_table(title: str, scores: Mapping[str, Score]) -> Table:
+    """Return what is printed without `--json`."""
     summary = as_json(scores)
-    search = "" if summary["search"] == "fp32" else f" Search: {summary['search']}, judged in fp32."
-    search += f" PGD steps by {show_eps(summary['pgd_step'])}." if summary["pgd_step"] else ""
-    table = Table(title, ["Score", "Percent", "Images"], [f"L-infinity eps {show_eps(summary['eps'])}.{search}"])
+    caption = f"L-infinity eps {show_eps(summary['eps'])}."
+    if summary["search"] != "fp32":
+        caption += f" Search: {summary['search']}, judged in fp32."
+    if summary["pgd_step"]:
+        caption += f" PGD steps by {show_eps(summary['pgd_step'])}."
+    table = Table(title, ["Score", "Percent", "Images", "Passes"], [caption])
     for name, score in scores.items():
-        table.rows.append([Cell(column_title(name)), Cell(_shown(score)), Cell(f"{score.measurement.size:,}")])
+        texts = earned_title(name, [score], scores), _shown(score), f"{score.measurement.size:,}", f"{score.passes:,}"
+        table.rows.append([Cell(text) for text in texts])
     if len(scores) > 2 and summary["worst"] is not None:
         images = len(worst_case(scores.values()))
-        table.rows.append([Cell("Worst case"), Cell(f"{summary['worst']:.2f}"), Cell(f"{images:,}")])
+        table.rows.append([Cell("Worst case"), Cell(f"{summary['worst']:.2f}"), Cell(f"{images:,}"), Cell("-")])
+    table.note(summary["notes"])
     table.note(f"Alarm: {alarm.rstrip('.')}." for alarm in summary["alarms"])
     return table
+
+
+def _notes(scores: Mapping[str, Score]) -> list[str]:
+    notes = [note for score in scores.values() for note in score.notes]
+    for score in scores.values():
+        if score.audit and score.audit.escalated:
+            notes.append(f"The audit went on to full AutoAttack, since {score.audit.escalated}.")
+        elif score.audit:
+            notes.append(
+                f"FAB and Square broke none of {score.audit.sampled:,} images sampled from APGD's "
+                f"{score.audit.survivors:,} survivors. With 95% confidence, AA is at most {score.audit_bound:.2f} "
+                "points lower."
+            )
+    return list(dict.fromkeys(notes))
 
 
 def _value(score: Score) -> float | None:

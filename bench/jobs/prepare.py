@@ -8,9 +8,10 @@ from bench.common.files import replacing
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
 from bench.plan.planner import Plan
-from bench.schema.records import UNRECORDED, Measurement, Outcome, Progress, Score, Spec, Stage, Submitted, Training
+from bench.schema.records import UNRECORDED, Measurement, Progress, Spec, Stage, Submitted, Training
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
+from bench.store.damage import set_aside_damaged_scores
 from bench.store.runs import RunFolder
 from bench.store.state import has_live_job
 from bench.system import queue
@@ -122,13 +123,12 @@ def _scored_with(run: RunFolder, measurements: list[Measurement]) -> set[str]:
 
 def _set_aside_damage(run: RunFolder, plan: Plan) -> None:
     """A torn record, from a copy that was cut short for instance, is renamed so that its work is done again."""
+    set_aside_damaged_scores(run)
     records = [
         (Spec, run.spec_file),
         (Training, run.training_file),
         (Progress, run.progress_file),
         (Submitted, run.submitted_file),
-        *((Score, run.score_file(measurement)) for measurement in plan.measurements),
-        *((Outcome, file) for file in run.path.glob("shards/*/[!.]*.json")),
     ]
     for kind, file in records:
         try:

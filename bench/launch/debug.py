@@ -6,7 +6,8 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
-from bench.system.hardware import default_device, resolve_precision
+from bench.system.hardware import default_device
+from bench.system.precision import resolve_precision
 from bench.system.workplace import Workplace
 from bench.training.assembly import build_trainer
 
@@ -33,4 +34,4 @@ def debug(plan: Plan) -> None:
         losses, logged = trainer.drain()
         print(f"step {step + 1}: loss {losses[-1]:.4f}" + "".join(f", {k} {v:.4g}" for k, v in dict(logged).items()))
     trainer.state()  # raises if the method's state cannot be saved
-    print(f"cost: {trainer.learner.passes / images:g} forward-equivalents for each image of a batch")
+    print(f"cost: {trainer.learner.accounts.passes / images:g} forward-equivalents for each image of a batch")

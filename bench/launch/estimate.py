@@ -81,7 +81,7 @@ def _count_training(plan: Plan, spec: Spec) -> tuple[float, int]:
             classes=facts.classes,
         )
         trainer.advance()
-        passes, state = trainer.learner.passes / 2 * trainer.epochs, _bytes(trainer.state()["method"])
+        passes, state = trainer.learner.accounts.passes / 2 * trainer.epochs, _bytes(trainer.state()["method"])
     except Exception:  # a plug-in may need real values
         passes, state = (3 + 2 * spec.row.steps) * recipe.train.epochs, 0
     return passes * batches.samples + 2 * probe.STEPS * probed, state

@@ -17,7 +17,7 @@ from bench.common.console import say
 from bench.common.notation import count
 from bench.jobs.monitor import Monitor
 from bench.jobs.tasks import Context, Task
-from bench.launch.worker import STOP, Order
+from bench.launch.worker import RESTART, STOP, Order
 from bench.plan.planner import Plan
 from bench.store.state import next_stage
 from bench.system.hardware import usable_cores
@@ -69,7 +69,7 @@ def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: in
                     while waiting and idle:
                         worker, task = idle.pop(), waiting.pop()
                         worker.give(task, context)
-                        busy[pool.submit(worker.outcome, task)] = worker, task
+                        busy[pool.submit(worker.outcome, task, context)] = worker, task
                     for future in wait(busy, REFRESH_SECONDS, FIRST_COMPLETED).done:
                         worker, task = busy.pop(future)
                         idle.append(worker)
@@ -101,11 +101,17 @@ class Worker:
         order = Order(task=task, context=context, device=device, threads=slot.threads, sharing=slot.sharing)
         self._send(order.model_dump_json() + "\n")
 
-    def outcome(self, task: Task) -> str | None:
+    def outcome(self, task: Task, context: Context) -> str | None:
         """Wait for the task to end, and return the cause if it failed."""
         process = self._process
         assert process and process.stdout
-        if reply := process.stdout.readline():
+        reply = process.stdout.readline()
+        if reply == RESTART and not self._stopping:
+            process.wait()
+            self._process = None
+            self.give(task, context)
+            return self.outcome(task, context)
+        if reply not in ("", RESTART):
             cause = json.loads(reply)
         else:
             cause = f"its worker died with exit status {process.wait()}; -9 usually means too little memory"

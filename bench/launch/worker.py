@@ -13,6 +13,7 @@ from pydantic import BaseModel
 from bench.jobs.tasks import Context, Task
 
 STOP = "stop\n"
+RESTART = "restart\n"
 
 
 class Order(BaseModel):
@@ -36,7 +37,7 @@ def main() -> None:
     import torch  # only now, since it takes seconds
 
     from bench.jobs.perform import perform
-    from bench.system.workplace import Stopped, Workplace
+    from bench.system.workplace import Restart, Stopped, Workplace
 
     while True:
         order = orders.get()
@@ -47,6 +48,9 @@ def main() -> None:
         try:
             cause = perform(order.task, order.context, place, place.check_stop)
         except Stopped:
+            os._exit(0)
+        except Restart:
+            print(RESTART, end="", file=replies, flush=True)
             os._exit(0)
         sys.stdout.flush()
         print(json.dumps(cause), file=replies, flush=True)

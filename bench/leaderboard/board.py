@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from bench.schema.alarms import worst_accuracy
-from bench.schema.columns import DIAGNOSTICS, is_attack, strongest
+from bench.schema.columns import DIAGNOSTICS, earned_title, is_attack, strongest
 from bench.schema.records import Failure, Measurement, Row, Score, Spec, Timing, Training
 
 WORST = "worst"
@@ -151,6 +151,10 @@ class Board:
     def scores(self, column: str) -> list[Score]:
         """Return every run's score in a column."""
         return [result.scores[column] for entry in self.entries for result in entry.results if column in result.scores]
+
+    def title(self, column: str) -> str:
+        """Return what a column is headed."""
+        return "Worst" if column == WORST else earned_title(column, self.scores(column), self.columns)
 
     def fair_seconds(self, entry: Entry) -> float | None:
         """If it was timed with the code that it was trained with."""

@@ -126,13 +126,16 @@ def _columns(view: str, runs: list[_Run]) -> dict[str, Measurement]:
 
 
 def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score | None:
-    """The very measurement, or the first images of a larger one: a column never mixes sets of images."""
-    if wanted in scores:
-        return scores[wanted]
+    """Return a score that answers `wanted`, or the first images of a larger one. A column has one set of images."""
+    answers = wanted.answered_by
+    for answer in answers:
+        if answer in scores:
+            return scores[answer]
     for measurement, score in scores.items():
-        if measurement.size > wanted.size and measurement.model_copy(update={"size": wanted.size}) == wanted:
+        cut = measurement.model_copy(update={"size": wanted.size})
+        if measurement.size > wanted.size and cut in answers:
             first = {field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values")}
-            return score.model_copy(update=first | {"measurement": wanted})
+            return score.model_copy(update=first | {"measurement": cut})
     return None
 
 

@@ -9,7 +9,7 @@ from bench.common.validation import flattened
 from bench.leaderboard.board import Board, Entry
 from bench.schema.alarms import alarms
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP, column_title
-from bench.schema.records import Spec
+from bench.schema.records import AUDITED, Spec
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
 NAMED_KEYS = {"model.name"} | {
@@ -71,8 +71,21 @@ def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
     if entry.row.method in mixed:
         codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
         notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")
+    notes += [note for result in results for score in result.scores.values() for note in score.notes]
+    notes += _full_aa_notes(entry, board) if AUDITED in board.columns else []
     notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores)]
     return notes + ([entry.row.caveat] if entry.row.caveat else [])
+
+
+def exact_passes_note(entry: Entry) -> list[str]:
+    """Return a note on the row's time if some of its passes ran in fp32 while the others ran in bf16."""
+    for training in entry.trainings:
+        if training.exact_cost:
+            return [
+                "Some of its passes need fp32 and get no help from bf16 hardware, so its time is longer than its "
+                "cost suggests."
+            ]
+    return []
 
 
 def show_settings(settings: dict[str, object]) -> str:
@@ -133,7 +146,7 @@ def _selection(board: Board) -> str:
 def _scoring(board: Board) -> str:
     by_size, clean = defaultdict(list), board.columns[CLEAN]
     for name, measurement in board.columns.items():
-        by_size[measurement.size].append(column_title(name))
+        by_size[measurement.size].append(board.title(name))
     kind = "test" if clean.split == "test" else "held-out training"
     sizes = "; ".join(f"{_listed(titles)} on {size:,} {kind} images" for size, titles in by_size.items())
     line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
@@ -143,10 +156,36 @@ def _scoring(board: Board) -> str:
         if m.pgd_step and m.pgd_step != USUAL_PGD_STEP
     }
     line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
+    return line + _searches(board) + _audits(board)
+
+
+def _searches(board: Board) -> str:
+    """Say where attacks did search in reduced precision, whatever was asked for."""
+    line = ""
     for search, words in SEARCHES.items():
-        if titles := [column_title(name) for name, m in board.columns.items() if m.search == search]:
-            line += f" {_listed(titles)} searched {words}, judged in fp32."
+        columns = [name for name in board.columns if any(search in score.searches for score in board.scores(name))]
+        everywhere = all(score.searches == {search} for name in columns for score in board.scores(name))
+        if columns:
+            extent = "" if everywhere else " in some runs and in fp32 in others"
+            line += f" {_listed(map(board.title, columns))} searched {words}{extent}, judged in fp32."
     return line
+
+
+def _audits(board: Board) -> str:
+    bounds = [score.audit_bound for score in board.scores(AUDITED) if not score.is_full_aa]
+    if not bounds:
+        return ""
+    return (
+        f" {board.title(AUDITED)} is APGD-CE and APGD-T on all images, where FAB and Square broke none of a sample of "
+        f"the survivors. For each run, with 95% confidence, AA is at most {max(bounds):.2f} points lower."
+    )
+
+
+def _full_aa_notes(entry: Entry, board: Board) -> list[str]:
+    if board.title(AUDITED) == column_title("aa"):
+        return []
+    full = [r.spec.seed for r in entry.results if AUDITED in r.scores and r.scores[AUDITED].is_full_aa]
+    return [f"{board.title(AUDITED)} is full AutoAttack for seed {_listed(full)}."] if full else []
 
 
 def _timing(board: Board) -> str:

@@ -8,6 +8,7 @@ from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.intervals import paired_difference
 from bench.leaderboard.views import published_figures
 from bench.schema.columns import CLEAN, PAPER_COLUMNS, column_key
+from bench.schema.records import AUDITED, Score
 
 DIGITS = 4
 
@@ -18,6 +19,9 @@ def lines(board: Board) -> list[dict[str, Any]]:
     records = []
     for entry in board.entries:
         summaries = {column_key(column): entry.summary(column) for column in columns}
+        audits = [result.scores[AUDITED] for result in entry.results if AUDITED in result.scores]
+        if audits and "aa" not in board.columns and all(score.is_full_aa for score in audits):
+            summaries["aa"] = entry.summary(AUDITED)
         clean = summaries[CLEAN]
         fair = {"fair_train_seconds": board.fair_seconds(entry)} if board.timing else {}
         records.append(
@@ -26,6 +30,7 @@ def lines(board: Board) -> list[dict[str, Any]]:
             | {"train_seconds": _mean(entry.train_seconds), **fair, "cost": _mean(entry.cost)}
             | {f"{key}_sd": _rounded(summary.sd) if summary else None for key, summary in summaries.items()}
             | {f"{column_key(name)}_images": measurement.size for name, measurement in board.columns.items()}
+            | _audit_bound(board, audits)
             | {
                 "worst_images": board.worst_images,
                 "steps": entry.row.steps,
@@ -58,6 +63,7 @@ def _details(entry: Entry, board: Board) -> dict[str, Any]:
         "runs": [
             {"seed": result.spec.seed, "collapse_epoch": result.collapse_epoch}
             | {column_key(column): _rounded(result.value(column)) for column in board.columns}
+            | {"passes": {column_key(column): score.passes for column, score in result.scores.items()}}
             for result in entry.results
         ],
         "qub_change": {
@@ -67,6 +73,12 @@ def _details(entry: Entry, board: Board) -> dict[str, Any]:
         },
         "published": {column_key(column): value for column, value in published_figures(entry, board).items()},
     }
+
+
+def _audit_bound(board: Board, audits: list[Score]) -> dict[str, float | None]:
+    if AUDITED not in board.columns:
+        return {}
+    return {f"{column_key(AUDITED)}_bound": _rounded(max((score.audit_bound for score in audits), default=None))}
 
 
 def _status(entry: Entry, board: Board) -> str:

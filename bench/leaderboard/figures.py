@@ -26,7 +26,7 @@ from bench.render.plotting import (
     label_points,
     wrapped,
 )
-from bench.schema.columns import CLEAN, column_title
+from bench.schema.columns import CLEAN
 
 OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "plain": ("without QUB", BLUE, "o", "-"),
@@ -122,7 +122,7 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
         colour = OBJECTIVES[end.entry.row.objective][1]
         arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
         axes.annotate("", end.xy, start.xy, arrowprops=arrow)
-    axes.set_ylabel(f"{column_title(board.strongest)} accuracy (%)")
+    axes.set_ylabel(f"{board.title(board.strongest)} accuracy (%)")
     axes.margins(0.1)
     axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
     if below := [f"{point.entry.row.title} ({point.y:.1f})" for point in points if point not in shown]:

@@ -7,7 +7,7 @@ from typing import Any
 from bench.common.errors import BadInput, unknown
 from bench.leaderboard.board import WORST, Board, Entry
 from bench.leaderboard.describe import heading, mixed_code, row_notes
-from bench.leaderboard.views import score_cells, title_of
+from bench.leaderboard.views import score_cells
 from bench.render.table import Cell, Table
 from bench.schema.columns import CLEAN, column_key
 
@@ -30,7 +30,7 @@ def paper_table(
         by_name, mixed = {entry.row.name: entry for entry in board.entries}, mixed_code(board)
         entries, shown = [by_name.get(row) for row in rows], _columns(board, columns)
         table.groups.append((board.name, len(shown)))
-        table.header += map(title_of, shown)
+        table.header += map(board.title, shown)
         lines = heading(board)
         table.caption.append(" ".join([f"{board.name}.", *lines.training, lines.scoring]))
         for column in shown:

@@ -3,18 +3,14 @@
 from collections.abc import Sequence
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
-from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_notes, show_settings
+from bench.leaderboard.describe import all_conditions, exact_passes_note, heading, mixed_code, row_notes, show_settings
 from bench.leaderboard.intervals import Interval, paired_difference
 from bench.render.table import Cell, Table
-from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key, column_title
+from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key
 from bench.schema.published import table1
 from bench.schema.records import Epoch, Training
 
 NOTHING = Cell("-")
-
-
-def title_of(column: str) -> str:
-    return "Worst" if column == WORST else column_title(column)
 
 
 def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> list[Cell]:
@@ -44,7 +40,7 @@ def main_table(board: Board) -> Table:
     header = [
         "Method",
         "Step",
-        *map(title_of, columns),
+        *map(board.title, columns),
         f"Time ({unit})",
         *[f"Fair time ({unit})"] * bool(board.timing),
     ]
@@ -53,7 +49,8 @@ def main_table(board: Board) -> Table:
     names, several = _named(board.entries, board, table), len(all_conditions(board)) > 1
     scores = [score_cells(board.entries, column, table) for column in columns]
     for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
-        where = table.note(f"Timed on {conditions}." for conditions in entry.conditions if several)
+        remarks = [f"Timed on {conditions}." for conditions in entry.conditions if several]
+        where = table.note([*remarks, *exact_passes_note(entry)])
         row = [name, Cell(str(entry.row.steps or "-")), *cells]
         row.append(Cell(f"{time.mean / length:.2f}", notes=where) if time else NOTHING)
         if board.timing:
@@ -65,7 +62,7 @@ def main_table(board: Board) -> Table:
 
 def qub_table(board: Board) -> Table:
     columns = list(dict.fromkeys([CLEAN, board.strongest]))
-    header = ["Method", *(f"{title_of(column)} change" for column in columns), "Extra time", "Extra cost"]
+    header = ["Method", *(f"{board.title(column)} change" for column in columns), "Extra time", "Extra cost"]
     caption = "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0."
     table = Table("What QUB changes", header, [caption, "Intervals are not corrected for the number of comparisons."])
     for entry in board.entries:
@@ -81,7 +78,7 @@ def ranked_table(board: Board) -> Table:
     columns = list(dict.fromkeys([column, *[WORST] * (len(board.attacks) > 1), CLEAN]))
     caption = [_about_worst(board)]
     table = Table(
-        f"Ranked by {title_of(column)}", ["Method", "Rank", *map(title_of, columns)], caption * (WORST in columns)
+        f"Ranked by {board.title(column)}", ["Method", "Rank", *map(board.title, columns)], caption * (WORST in columns)
     )
     scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
     scored.sort(key=lambda pair: -pair[0])
@@ -135,7 +132,7 @@ def published_table(board: Board) -> Table:
         ["Method", *["ours", "published", "difference"] * len(columns)],
         ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."]
         + [f"Ours. {line}" for line in (lines.seeds, lines.scoring)],
-        groups=[("", 1), *((title_of(column), 3) for column in columns)],
+        groups=[("", 1), *((board.title(column), 3) for column in columns)],
     )
     for name, (entry, published) in zip(_named([entry for entry, _ in figures], board, table), figures, strict=True):
         row = [name]

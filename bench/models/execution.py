@@ -13,6 +13,9 @@ from torch.fx.experimental.optimization import fuse
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.schema.settings import Layout
+from bench.system.precision import tf32
+
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
@@ -20,20 +23,6 @@ def at_least_fp32(tensor: Tensor) -> Tensor:
 
 def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
     return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
-
-
-@contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Left alone, cuDNN rounds the inputs of fp32 convolutions to TF32."""
-    backends: tuple[Any, ...] = torch.backends.cudnn, torch.backends.cuda.matmul
-    before = [backend.allow_tf32 for backend in backends]
-    try:
-        for backend in backends:
-            backend.allow_tf32 = allowed
-        yield
-    finally:
-        for backend, value in zip(backends, before, strict=True):
-            backend.allow_tf32 = value
 
 
 @contextmanager
@@ -46,8 +35,19 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-def use_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
-    """Switch to the faster layout if the model can take it: `.view` on a feature map cannot. Returns the layout."""
+def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bool) -> torch.memory_format:
+    """Put the model's weights in a memory layout, and return the one that its inputs should have.
+
+    Channels-last is made for tensor cores, so `auto` leaves it out on a GPU unless the precision is `reduced`.
+    """
+    if layout == "contiguous" or (layout == "auto" and example.is_cuda and not reduced):
+        model.to(memory_format=torch.contiguous_format)
+        return torch.contiguous_format
+    return _try_channels_last(model, example)
+
+
+def _try_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
+    """A model that calls `.view` on a feature map cannot take it."""
     pair = example[:1].expand(2, -1, -1, -1).contiguous(memory_format=torch.channels_last)
     try:
         with torch.no_grad(), evaluating(model):

@@ -12,7 +12,7 @@ from bench.schema.columns import (
     is_attack,
     pgd_budget,
 )
-from bench.schema.records import Measurement
+from bench.schema.records import AUDITED, Measurement
 from bench.schema.settings import Eval
 
 
@@ -32,8 +32,10 @@ def plan_measurements(
     if step > 2:
         raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
 
+    limits = {"aa": settings.aa_size, AUDITED: settings.aa_size} | dict.fromkeys(DIAGNOSTICS, settings.diagnostic_size)
+
     def measurement(name: str) -> Measurement:
-        limit = settings.diagnostic_size if name in DIAGNOSTICS else settings.aa_size if name == "aa" else None
+        limit = limits.get(name)
         return Measurement(
             name=name,
             eps=eps,

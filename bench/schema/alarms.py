@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from functools import reduce
 from operator import and_
 
-from bench.schema.columns import CLEAN, column_title, is_attack, pgd_budget
+from bench.schema.columns import CLEAN, ENSEMBLES, column_title, earned_title, is_attack, pgd_budget
 from bench.schema.records import Measurement, Score
 
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
@@ -21,13 +21,13 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
         found.append("the model predicts one class for nearly every image, so its robustness is trivial")
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
     found += filter(None, (short_reach(score.measurement) for score in pgds))
-    for name in ("aa", "apgd"):
+    for name in reversed(ENSEMBLES):
         if pgds and name in scores:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
             gap = min(score.robust[:size].count("1") for score in pgds) - scores[name].robust[:size].count("1")
             if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
                 found.append(
-                    f"{column_title(name)} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
+                    f"{earned_title(name, [scores[name]], scores)} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
                     "a sign of masked gradients"
                 )
     return list(dict.fromkeys(found))

@@ -1,10 +1,11 @@
 """What can be measured, by name. Nothing here imports torch."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from bench.common.errors import BadInput, unknown
 from bench.common.usercode import names_file
+from bench.schema.records import AUDITED, Score
 
 CLEAN = "sa"
 PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
@@ -16,8 +17,11 @@ LIBRARY_ATTACKS = {
     "deepfool": ("DeepFool", 300),
     "cw": ("CW", 1000),
     "apgd": ("APGD", 2000),
+    AUDITED: ("APGD-audited", 2800),
     "aa": ("AA", 9800),
 }
+# The columns that come from AutoAttack, weakest first.
+ENSEMBLES = ("apgd", AUDITED, "aa")
 USUAL_PGD_STEP = 0.25  # in units of eps
 UNKNOWN_COST = 500
 MAX_PGD_STEPS = 1_000_000  # over all restarts
@@ -41,7 +45,7 @@ def canonical_attack(name: str, classes: int) -> str:
         if budget[0] * budget[1] > MAX_PGD_STEPS:
             raise BadInput(f"{name} takes over {MAX_PGD_STEPS:,} steps an image, the limit: use fewer")
         return name.removesuffix("-1")
-    if name in ("aa", "apgd") and classes < MIN_AUTOATTACK_CLASSES:
+    if name in ENSEMBLES and classes < MIN_AUTOATTACK_CLASSES:
         raise BadInput(
             f"{name} needs at least {MIN_AUTOATTACK_CLASSES} classes, and this data has {classes}: "
             "choose other attacks, such as pgd20,pgd50-10"
@@ -65,10 +69,10 @@ def rough_cost(name: str) -> int:
 
 
 def strongest(attacks: Iterable[str]) -> str:
-    """AA, else APGD, else the longest PGD. Others can cost more than PGD and still find less."""
+    """Return the strongest of AutoAttack's columns, else the longest PGD. Others can cost more and find less."""
 
-    def rank(name: str) -> tuple[bool, bool, bool, int]:
-        return name == "aa", name == "apgd", pgd_budget(name) is not None, rough_cost(name)
+    def rank(name: str) -> tuple[bool, bool, int]:
+        return name in ENSEMBLES, pgd_budget(name) is not None, rough_cost(name)
 
     return max(attacks, key=rank, default=CLEAN)
 
@@ -81,6 +85,13 @@ def column_title(name: str) -> str:
     if name in LIBRARY_ATTACKS:
         return LIBRARY_ATTACKS[name][0]
     return name if names_file(name) else DIAGNOSTICS.get(name, name.upper())
+
+
+def earned_title(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:
+    """Return the title of a column of `scores`. An audited one is AA once all are, unless AA stands `beside` it."""
+    if scores and "aa" not in beside and all(score.is_full_aa for score in scores):
+        return column_title("aa")
+    return column_title(name)
 
 
 def column_key(name: str) -> str:

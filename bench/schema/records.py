@@ -13,6 +13,7 @@ from bench.schema.storage import Later, Part, Record
 Stage = Literal["train", "score"]
 # Stands for the harness of work that a release stored without naming it.
 UNRECORDED = "unrecorded"
+AUDITED = "aa-audited"
 
 
 class DataFacts(Part):
@@ -155,6 +156,19 @@ class Measurement(Part):
         return f"{slug(self.name)}-{digest(self.model_dump(exclude_defaults=True), 8)}"
 
     @property
+    def in_fp32(self) -> "Measurement":
+        """The same, with attacks that search in strict fp32."""
+        return self.model_copy(update={"search": "fp32"})
+
+    @property
+    def answered_by(self) -> list["Measurement"]:
+        """The measurements whose scores serve for this one: itself first, then those that take no shortcut of its."""
+        searches = [self, self.in_fp32] if self.search == "tf32" else [self]
+        if self.name != AUDITED:
+            return searches
+        return searches + [measurement.model_copy(update={"name": "aa"}) for measurement in searches]
+
+    @property
     def shards(self) -> list[range]:
         return [range(start, min(start + self.shard, self.size)) for start in range(0, self.size, self.shard)]
 
@@ -170,6 +184,9 @@ class Outcome(Record):
     seconds: float = 0
     devices: list[str] = []
     harnesses: Annotated[list[str], Later()] = []  # the versions of the scoring code that had a part in it
+    passes: Annotated[int | None, Later()] = None  # forward-equivalents, summed over images
+    searched: Annotated[list[Search], Later()] = []  # the precisions in which attacks did search
+    notes: Annotated[list[str], Later()] = []  # what a reader should know, though it is no reason for doubt
 
     @property
     def accuracy(self) -> float:
@@ -181,9 +198,34 @@ class Outcome(Record):
         return sum(known) / len(known) if known else None
 
 
+class Audit(Part):
+    """What FAB and Square did with a sample of the images that survived APGD."""
+
+    survivors: int
+    sampled: int
+    bound: int  # with 95% confidence, full AutoAttack breaks at most this many more images
+    escalated: str | None = None  # why full AutoAttack ran after all
+
+
 class Score(Outcome):
     measurement: Measurement
     versions: dict[str, str] = {}
+    audit: Annotated[Audit | None, Later(2)] = None
+
+    @property
+    def is_full_aa(self) -> bool:
+        """Whether all four attacks of AutoAttack ran on every image that they could break."""
+        return self.measurement.name == "aa" or bool(self.audit and self.audit.escalated)
+
+    @property
+    def audit_bound(self) -> float:
+        """In points, how much lower AA can be than an audited score, with 95% confidence."""
+        return 100 * min(self.audit.bound, self.robust.count("1")) / len(self.robust) if self.audit else 0
+
+    @property
+    def searches(self) -> set[Search]:
+        """The precisions in which attacks did search, which can be higher than the one that was asked for."""
+        return set(self.searched or [self.measurement.search])
 
     @property
     def scored_with(self) -> set[str]:

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from bench.common.errors import BadInput
 from bench.common.usercode import import_function
-from bench.models.execution import tf32
 from bench.schema.columns import pgd_budget
 from bench.schema.records import Measurement
-from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
+from bench.scoring.autoattack import Ensemble
 from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target
+from bench.system.precision import tf32
 
 # From the target, images in [0, 1], their labels, eps and a seed to as many adversarial images.
 Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]
@@ -22,15 +22,13 @@ ROUNDING = 1e-6
 
 
 def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
-    """`files` gives the FILE.py:FUNCTION behind each of the user's own attacks."""
+    """Return any attack but AutoAttack's, which run in stages. `files` has the FILE.py:FUNCTION of the user's own."""
     name = measurement.name
     if budget := pgd_budget(name):
         assert measurement.pgd_step is not None
         if name.startswith("bim"):
             return partial(bim, steps=budget[0], step=measurement.pgd_step)
         return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
-    if name in ("aa", "apgd"):
-        return Ensemble(STANDARD if name == "aa" else SCREENING)
     if name in files:
         function = import_function(files[name])
         return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)

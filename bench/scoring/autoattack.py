@@ -7,18 +7,38 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from pyautoattack import AutoAttack
+from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
 SCREENING = ("apgd-ce", "apgd-t")
-MAX_TARGETS = 9
+AUDITING = ("fab-t", "square")
+LOGGER = logging.getLogger("auto-attack")
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The defaults are the standard version's. Only checks and timings cut them, and never record a score."""
+
+    iterations: int = 100  # of APGD and FAB
+    targets: int = 9
+    queries: int = 5000  # of Square
+
+    def apply(self, ensemble: AutoAttack, classes: int) -> None:
+        for attack in (ensemble.apgd, ensemble.apgd_targeted, ensemble.fab):
+            attack.n_iter = self.iterations
+        for attack in (ensemble.apgd_targeted, ensemble.fab):
+            attack.n_target_classes = min(self.targets, classes - 1)
+        ensemble.square.n_queries = self.queries
+
+
+FULL = Budget()
 
 
 @dataclass(frozen=True)
 class Ensemble:
     attacks: Sequence[str]
-    adjust: Callable[[AutoAttack], object] = lambda _: None  # only the speed benchmark cuts budgets
+    budget: Budget = FULL
 
     def __call__(
         self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, eps: float, seed: int
@@ -26,9 +46,7 @@ class Ensemble:
         """All images are one batch, since Square's results depend on where batches end."""
         ensemble = AutoAttack(model, norm="Linf", eps=eps, seed=seed, version="standard", device=images.device)
         ensemble.attacks_to_run = list(self.attacks)
-        classes = model(images[:1]).shape[1]
-        ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = min(MAX_TARGETS, classes - 1)
-        self.adjust(ensemble)
+        self.budget.apply(ensemble, classes=model(images[:1]).shape[1])
         tracer = sys.gettrace()
         try:
             return ensemble.run_standard_evaluation(images, labels, batch_size=len(images))[0]
@@ -46,12 +64,18 @@ def collecting_warnings() -> Iterator[list[str]]:
             warnings.append(f"AutoAttack warns: {_gist(record.getMessage())}")
         return False
 
-    logger = logging.getLogger("auto-attack")
-    logger.addFilter(collect)
+    LOGGER.addFilter(collect)
     try:
         yield warnings
     finally:
-        logger.removeFilter(collect)
+        LOGGER.removeFilter(collect)
+
+
+def square_warnings(accuracies: dict[str, float]) -> list[str]:
+    """Return the library's warning if Square broke many, given the share of images that stood after each attack."""
+    with collecting_warnings() as warnings:
+        checks.check_square_sr(accuracies, logger=LOGGER)
+    return warnings
 
 
 def _gist(message: str) -> str:

@@ -24,12 +24,14 @@ def _power_iteration(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     images = images.detach().requires_grad_()
     loss = functional.cross_entropy(target.model(images), labels, reduction="sum")
     (gradient,) = torch.autograd.grad(loss, images, create_graph=True)
+    target.tally.passes += 2 * len(images)
     # One start for all, so that an image's value does not depend on its place in the batch.
     direction = torch.randn(images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
     direction = (direction / direction.norm()).expand_as(images)
     value = images.new_zeros(len(images))
     for _ in range(MAX_ITERATIONS):
-        target.on_call()
+        target.place.check_stop()
+        target.tally.passes += 2 * len(images)  # back through the backward pass, then through the forward pass
         (product,) = torch.autograd.grad(gradient, images, direction, retain_graph=True)
         previous, value = value, product.flatten(1).norm(dim=1)
         direction = product / value.clamp_min(torch.finfo(value.dtype).tiny).view(-1, 1, 1, 1)

@@ -1,65 +1,66 @@
-"""Taking one measurement of a model, a shard at a time."""
+"""Measuring one batch of images, and putting the outcomes of several together."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Sequence
+from functools import partial
 from time import perf_counter
+from typing import Any
 
-import torch
 from torch import Tensor
 
 from bench.data.dataset import Images
-from bench.models.execution import tf32
-from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS, is_attack
+from bench.schema.columns import CLEAN, DIAGNOSTICS, ENSEMBLES, LIBRARY_ATTACKS
 from bench.schema.records import UNRECORDED, Measurement, Outcome, Score
-from bench.scoring.attacks import find_attack, survivors
+from bench.scoring.attacks import Attack, survivors
 from bench.scoring.autoattack import collecting_warnings
 from bench.scoring.diagnostics import diagnose
 from bench.scoring.target import WRONG, Target
 from bench.system.hardware import device_name, fixed_kernels
+from bench.system.precision import tf32
 from bench.system.versions import HARNESS, versions
 
 ZERO_GRADIENTS = "some images have a zero or non-finite gradient, so gradient attacks overstate their robustness"
 NAN_LOGITS = "some images give NaN logits, and count as wrong"
 
 
-def measure_shard(
-    target: Target,
-    images: Images,
-    measurement: Measurement,
-    index: int,
-    device: torch.device,
-    attack_files: Mapping[str, str],
-) -> Outcome:
-    """The shard's index is its seed, so no launcher or order of work changes its outcome."""
-    start, shard, name = perf_counter(), measurement.shards[index], measurement.name
-    pixels, labels = images[shard.start : shard.stop].floats(device)
+def measure(target: Target, images: Images, what: str | Attack, eps: float, seed: int) -> Outcome:
+    """Return the outcome on `images` of an attack, or of `sa` or a diagnostic by name."""
+    with fixed_kernels(), tf32(False):
+        return target.within_memory(partial(_measure, target, images, what, eps, seed), len(images))
+
+
+def _measure(target: Target, images: Images, what: str | Attack, eps: float, seed: int) -> Outcome:
+    start = perf_counter()
+    passes_before = target.tally.passes
+    pixels, labels = images.floats(target.place.device)
     values: list[float | None] = []
-    with fixed_kernels(), tf32(False), collecting_warnings() as alarms:
+    with collecting_warnings() as alarms:
         predictions = target.judge(pixels)
         robust = correct = predictions == labels
         if (predictions == WRONG).any():
             alarms.append(NAN_LOGITS)
-        if name in DIAGNOSTICS:
-            robust, values = diagnose(name, target, pixels, labels, measurement.eps, index)
-        elif is_attack(name):
-            robust = survivors(find_attack(measurement, attack_files), target, pixels, labels, measurement.eps, index)
+        if not isinstance(what, str):
+            robust = survivors(what, target, pixels, labels, eps, seed)
             if robust.any() and not _has_gradient(target, pixels[robust], labels[robust]).all():
                 alarms.append(ZERO_GRADIENTS)
+        elif what in DIAGNOSTICS:
+            robust, values = diagnose(what, target, pixels, labels, eps, seed)
     return Outcome(
-        correct=_bits(correct),
-        robust=_bits(robust),
+        correct=bits(correct.tolist()),
+        robust=bits(robust.tolist()),
         values=values,
-        predicted=predictions[predictions != WRONG].bincount().tolist() if name == CLEAN else [],
+        predicted=predictions[predictions != WRONG].bincount().tolist() if what == CLEAN else [],
         alarms=list(dict.fromkeys(alarms)),
         seconds=round(perf_counter() - start, 3),
-        devices=[device_name(device)],
+        devices=[device_name(target.place.device)],
         harnesses=[HARNESS["score"]],
+        passes=target.tally.passes - passes_before,
+        searched=[target.search],
     )
 
 
 def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
+    """Return the score that the outcomes of all of a measurement's shards make, in their order."""
     classes = range(max(len(shard.predicted) for shard in shards))
-    name = measurement.name
-    library = ["pyautoattack"] if name in ("aa", "apgd") else ["foolbox"] if name in LIBRARY_ATTACKS else []
     return Score(
         measurement=measurement,
         correct="".join(shard.correct for shard in shards),
@@ -67,17 +68,40 @@ def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         values=[value for shard in shards for value in shard.values],
         predicted=[sum(sum(shard.predicted[label : label + 1]) for shard in shards) for label in classes],
         alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
-        seconds=round(sum(shard.seconds for shard in shards), 3),
-        devices=sorted({device for shard in shards for device in shard.devices}),
-        harnesses=sorted({harness for shard in shards for harness in shard.harnesses or [UNRECORDED]}),
-        versions=versions("score", "torch", *library),
+        searched=sorted({search for shard in shards for search in shard.searched or [measurement.search]}),
+        notes=sorted({note for shard in shards for note in shard.notes}),
+        versions=versions("score", "torch", *_libraries(measurement.name)),
+        **effort(shards),
     )
+
+
+def effort(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Return the fields of an outcome that say what all of `outcomes` took, and where."""
+    counted = [outcome.passes for outcome in outcomes if outcome.passes is not None]
+    return {
+        "seconds": round(sum(outcome.seconds for outcome in outcomes), 3),
+        "passes": sum(counted) if len(counted) == len(outcomes) else None,
+        "devices": sorted({device for outcome in outcomes for device in outcome.devices}),
+        "harnesses": sorted({harness for outcome in outcomes for harness in outcome.harnesses or [UNRECORDED]}),
+    }
+
+
+def bits(flags: Iterable[bool]) -> str:
+    """Return the flags as a record holds them."""
+    return "".join("1" if flag else "0" for flag in flags)
+
+
+def standing(images: Sequence[int], outcome: Outcome) -> list[int]:
+    """Return those of the numbered `images` that are robust in their `outcome`."""
+    return [image for image, bit in zip(images, outcome.robust, strict=True) if bit == "1"]
+
+
+def _libraries(name: str) -> list[str]:
+    if name in ENSEMBLES:
+        return ["pyautoattack"]
+    return ["foolbox"] if name in LIBRARY_ATTACKS else []
 
 
 def _has_gradient(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     size = target.loss_gradient(images, labels).flatten(1).abs().amax(1)
     return (size > 0) & size.isfinite()
-
-
-def _bits(flags: Tensor) -> str:
-    return "".join("01"[flag] for flag in flags.tolist())

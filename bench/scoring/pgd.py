@@ -9,17 +9,52 @@ from torch import Tensor
 from bench.scoring.target import Target
 from methods.core.threat import to_pixel_range
 
+# An image that is back where it was this many steps ago has a cycle of 1, 2 or 4 steps, which nearly all cycles have.
+PERIOD = 4
+# Each new batch size costs a GPU new kernel plans, so images are dropped only this share at a time or more.
+MIN_DROPPED_SHARE = 1 / 16
+
 
 def ascend(
     target: Target, images: Tensor, labels: Tensor, eps: float | Tensor, start: Tensor, steps: int, step: float
 ) -> Tensor:
-    """The last iterate of `steps` projected sign steps of `step` times eps."""
-    lowest, highest = to_pixel_range(images - eps), to_pixel_range(images + eps)
+    """Return the last iterate of projected sign steps up the cross-entropy, shaped as `images`.
+
+    An image in a cycle takes no more steps once those that are left would only bring it back to where it is
+    (arXiv 2503.19347).
+
+    Args:
+        target: The model.
+        images: The centres of the balls, shaped (n, channels, height, width), in [0, 1].
+        labels: Their true classes, shaped (n,).
+        eps: The radius, for all pixels or shaped as `images`.
+        start: The first iterate, shaped as `images`. It is projected first.
+        steps: How many steps to take.
+        step: The length of each, in units of eps.
+    """
+    lowest = to_pixel_range(images - eps)
+    highest = to_pixel_range(images + eps)
+    stride = step * eps
     current = start.clamp(lowest, highest)
-    for _ in range(steps):
+    found = torch.empty_like(current)
+    active = torch.arange(len(images), device=images.device)
+    earlier = None
+    for left in range(steps, 0, -1):
+        if left % PERIOD == 0:
+            moving = None if earlier is None else (current != earlier).flatten(1).any(1)
+            if moving is not None and int((~moving).sum()) >= MIN_DROPPED_SHARE * len(active):
+                found[active] = current
+                active, current, labels, lowest, highest = (
+                    tensor[moving] for tensor in (active, current, labels, lowest, highest)
+                )
+                stride = stride[moving] if isinstance(stride, Tensor) else stride
+                if not len(active):
+                    break
+            earlier = current.clone()
         ascent = target.loss_gradient(current, labels).sign_().nan_to_num_()
-        current = current.add_(ascent.mul_(step * eps)).clamp_(lowest, highest)
-    return current
+        current.add_(ascent.mul_(stride)).clamp_(lowest, highest)
+    found[active] = current
+    return found
 
 
 def random_starts(images: Tensor, eps: float, seed: int) -> Iterator[Tensor]:

@@ -1,67 +1,89 @@
 """A model under attack: a fast copy for attacks to search on, and the model itself for the verdict."""
 
 import copy
+import gc
 from collections.abc import Callable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from bench.models.execution import (
-    at_least_fp32,
-    folded,
-    frozen_copy,
-    in_bf16,
-    output_layer,
-    tf32,
-    use_channels_last,
-)
+from bench.common.console import say
+from bench.models.execution import at_least_fp32, folded, frozen_copy, in_bf16, output_layer, use_layout
+from bench.schema.settings import Search
+from bench.system.precision import tf32
+from bench.system.workplace import Workplace
 
-Search = Literal["fp32", "tf32", "fast"]
+T = TypeVar("T")
 
 # Activations in one network call, and in all the graphs that an attack holds at once.
-CPU_CALL_BYTES, CPU_GRAPH_BYTES = 2**27, 2**30
-GPU_CALL_SHARE, GPU_GRAPH_SHARE = 0.15, 0.4
+CPU_CALL_BYTES = 2**27
+CPU_GRAPH_BYTES = 2**30
+GPU_CALL_SHARE = 0.15
+GPU_GRAPH_SHARE = 0.4
 WRONG = -1
 
 
+@dataclass
+class Tally:
+    """Forward-equivalents, summed over images. A forward pass counts 1, and so does a backward pass to the images."""
+
+    passes: int = 0
+
+
 class Target(nn.Module):
-    """Calling it gives the logits that attacks see. Large batches go through the network in parts."""
+    """Calling it gives the logits that attacks see. Large batches go through the network in parts.
+
+    Args:
+        model: It takes images in [0, 1] and returns logits. It is copied, and left as it is.
+        example: At least one image, shaped (n, channels, height, width), on the device to work on.
+        search: The precision of the copy that attacks search on.
+        place: It says how many workers share the device, which layout to use, and when to stop.
+    """
 
     def __init__(
-        self, model: nn.Module, example: Tensor, search: Search = "fp32", on_call: Callable[[], None] = lambda: None
+        self, model: nn.Module, example: Tensor, search: Search = "fp32", place: Workplace | None = None
     ) -> None:
         super().__init__()
         example = example[:2]
-        self.search, self.on_call = search, on_call
+        self.search = search
+        self.place = place or Workplace(example.device, torch.get_num_threads())
+        self.tally = Tally()
+        layout = self.place.execution.search_layout
         self.model = frozen_copy(model).to(example.device)
-        self.layout = use_channels_last(self.model, example)
+        self._model_layout = use_layout(self.model, example, layout, reduced=False)
         self.network = folded(self.model, example)
-        use_channels_last(self.network, example)
-        self.call_size, self.graph_size = _images_that_fit(self.network, example)
+        self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
+        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
         if search == "fast":
             self.network = in_bf16(self.network, output_layer(self.network, example))
         self.eval()
 
     def exact(self) -> "Target":
-        """The same target, with attacks searching on the model that judges them."""
+        """Return the same target, with attacks searching on the model that judges them."""
         exact = copy.copy(self)
-        exact._modules, exact.search = {"model": self.model, "network": self.model}, "fp32"
+        exact._modules = {"model": self.model, "network": self.model}
+        exact.search = "fp32"
+        exact.layout = self._model_layout
         return exact
 
     def forward(self, images: Tensor) -> Tensor:
         if len(images) <= self.call_size:
             return self._call(images)
-        parts, outputs = images.split(self.call_size), []
-        for index, part in enumerate(parts):
-            recompute = part.requires_grad and torch.is_grad_enabled() and index * self.call_size >= self.graph_size
-            outputs.append(checkpoint(self._call, part, use_reentrant=False) if recompute else self._call(part))
+        outputs = []
+        for index, part in enumerate(images.split(self.call_size)):
+            keeps_graph = part.requires_grad and torch.is_grad_enabled()
+            if keeps_graph and index * self.call_size >= self.graph_size:
+                outputs.append(checkpoint(self._call, part, use_reentrant=False))
+            else:
+                outputs.append(self._call(part))
         return torch.cat(outputs)
 
     def loss_gradient(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Of each image's cross-entropy."""
+        """Return the gradient of each image's cross-entropy, shaped as `images`."""
         gradients = []
         with torch.enable_grad():
             for part, truth in zip(images.split(self.call_size), labels.split(self.call_size), strict=True):
@@ -72,30 +94,54 @@ class Target(nn.Module):
 
     @torch.no_grad()
     def judge(self, images: Tensor) -> Tensor:
-        """The classes that the model itself predicts. NaN logits give WRONG."""
+        """Return the class that the model itself predicts for each image. NaN logits give WRONG."""
         with tf32(False):
             logits = self.exact()(images)
         return logits.argmax(1).masked_fill(logits.isnan().any(1), WRONG)
 
+    def within_memory(self, work: Callable[[], T], images: int) -> T:
+        """Return what `work` on this many images gives, repeating it in smaller parts while memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.call_size == 1:
+                    raise
+            self.call_size = max(1, min(self.call_size, images) // 2)
+            self.graph_size = min(self.graph_size, images) // 2
+            say(f"The device ran out of memory: trying again with {self.call_size:,} images at a time.")
+            gc.collect()
+
     def _call(self, images: Tensor) -> Tensor:
-        self.on_call()
-        return at_least_fp32(self.network(_Relayout.apply(images, self.layout)))
+        self.place.check_stop()
+        self.tally.passes += len(images)
+        return at_least_fp32(self.network(_Entrance.apply(images, self.layout, self.tally)))
 
 
-class _Relayout(torch.autograd.Function):
-    """Gradients come back contiguous, since attack libraries call `.view` on them."""
+class _Entrance(torch.autograd.Function):
+    """Images enter in the network's layout. Gradients are counted, and leave contiguous: libraries call `.view`."""
 
     @staticmethod
-    def forward(_context: object, images: Tensor, layout: torch.memory_format) -> Tensor:
+    def forward(context: Any, images: Tensor, layout: torch.memory_format, tally: Tally) -> Tensor:
+        context.tally = tally
         return images.clone(memory_format=layout)
 
     @staticmethod
-    def backward(_context: object, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient.contiguous(), None
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        context.tally.passes += len(gradient)
+        return gradient.contiguous(), None, None
 
 
-def _images_that_fit(network: nn.Module, example: Tensor) -> tuple[int, int]:
-    """In one call, and in the graphs of one attack step."""
+def memory_budget(device: torch.device, sharing: int) -> tuple[float, float]:
+    """Return the bytes of activations that one of `sharing` workers may hold: in one call, and in one attack step."""
+    if device.type != "cuda":
+        return CPU_CALL_BYTES, CPU_GRAPH_BYTES
+    memory = torch.cuda.get_device_properties(device).total_memory / sharing
+    return GPU_CALL_SHARE * memory, GPU_GRAPH_SHARE * memory
+
+
+def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple[int, int]:
+    """Return how many images fit in one call, and in the graphs of one attack step."""
     activations: dict[int, int] = {}
     weights = {tensor.data_ptr() for tensor in network.state_dict().values()}
 
@@ -107,9 +153,5 @@ def _images_that_fit(network: nn.Module, example: Tensor) -> tuple[int, int]:
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         network(example.clone().requires_grad_())
     per_image = max(sum(activations.values()), example.nbytes) / len(example)
-    call: float = CPU_CALL_BYTES
-    graph: float = CPU_GRAPH_BYTES
-    if example.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(example.device).total_memory
-        call, graph = GPU_CALL_SHARE * memory, GPU_GRAPH_SHARE * memory
-    return max(1, int(call / per_image)), int(graph / per_image)
+    call_bytes, graph_bytes = memory_budget(example.device, sharing)
+    return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)

@@ -54,6 +54,11 @@ class RunFolder:
         return self.path / "model.py"
 
     @property
+    def no_graphs_file(self) -> Path:
+        """It holds the error of a capture that failed. While it exists, the run trains without graphs."""
+        return self.path / "no-graphs.txt"
+
+    @property
     def log_file(self) -> Path:
         return self.path / "log.txt"
 
@@ -65,10 +70,19 @@ class RunFolder:
         return self.path / f"{checkpoint}.safetensors"
 
     def score_file(self, measurement: Measurement) -> Path:
+        """Return the file of the score that answers `measurement`, or where its own will be if there is none."""
+        files = [self._own_score_file(answer) for answer in measurement.answered_by]
+        return next((file for file in files if file.exists()), files[0])
+
+    def _own_score_file(self, measurement: Measurement) -> Path:
         return self.path / "scores" / f"{measurement.key}.json"
 
     def shard_file(self, measurement: Measurement, index: int) -> Path:
         return self.path / "shards" / measurement.key / f"{index}.json"
+
+    def stage_file(self, key: str) -> Path:
+        """Return the file for a piece of scoring that several measurements can use, such as a stage of AutoAttack."""
+        return self.path / "stages" / f"{key}.json"
 
     def score_files(self) -> list[Path]:
         return sorted(self.path.glob("scores/[!.]*.json"))
@@ -99,6 +113,9 @@ class RunFolder:
 
     def score(self, measurement: Measurement) -> Score | None:
         return Score.read(self.score_file(measurement))
+
+    def save_score(self, score: Score) -> None:
+        score.write(self._own_score_file(score.measurement))
 
     def is_trained(self) -> bool:
         return self.training_file.exists() or self.spec.external is not None

@@ -3,15 +3,12 @@
 import os
 import platform
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Literal
+from contextlib import AbstractContextManager, contextmanager
 
 import psutil
 import torch
 
 from bench.common.errors import BadInput, summary
-
-Precision = Literal["fp32", "bf16"]
 
 
 def default_device() -> torch.device:
@@ -45,31 +42,24 @@ def device_name(device: torch.device) -> str:
     return " ".join(f"CPU {name} {torch.backends.cpu.get_cpu_capability()}".split())
 
 
-def has_fast_bf16(device: torch.device) -> bool:
-    if device.type == "cuda":
-        return torch.cuda.is_bf16_supported(including_emulation=False)
-    capabilities = torch.cpu.get_capabilities()
-    return bool(capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"))
-
-
-def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.device) -> Precision:
-    if requested == "auto":
-        return "bf16" if has_fast_bf16(device) else "fp32"
-    return requested
-
-
 def synchronize(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 @contextmanager
-def fixed_kernels() -> Iterator[None]:
-    """Repeatable ones, chosen without timing: attacks change their batch size all the time."""
+def cudnn_kernels(*, timed: bool, repeatable: bool) -> Iterator[None]:
+    """Say whether cuDNN picks its kernels by timing them, and whether only from those that give equal bits."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.deterministic
-    cudnn.benchmark, cudnn.deterministic = False, True
+    cudnn.benchmark = timed
+    cudnn.deterministic = repeatable
     try:
         yield
     finally:
         cudnn.benchmark, cudnn.deterministic = before
+
+
+def fixed_kernels() -> AbstractContextManager[None]:
+    """Use repeatable kernels, chosen without timing: attacks change their batch size all the time."""
+    return cudnn_kernels(timed=False, repeatable=True)

@@ -12,6 +12,10 @@ class Stopped(BaseException):
     """The worker was asked to stop. It is no Exception, so that no plug-in or library swallows it."""
 
 
+class Restart(BaseException):
+    """The process may be spoilt, and its task is to go on in a new one."""
+
+
 @dataclass
 class Workplace:
     device: torch.device

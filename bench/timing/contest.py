@@ -9,8 +9,8 @@ from time import perf_counter
 import torch
 
 from bench.common.console import say
-from bench.models.execution import tf32
-from bench.system.hardware import Precision, synchronize
+from bench.system.hardware import synchronize
+from bench.system.precision import Precision, tf32
 
 # A turn that is shorter than this is repeated, or the clock and the launch of work would dominate it.
 MIN_TURN_SECONDS = 0.5

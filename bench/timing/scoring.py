@@ -1,85 +1,125 @@
-"""The rivals at scoring. Baseline (c) is stock Foolbox and pyautoattack on the unmodified model."""
+"""The rivals at scoring. The baselines are stock Foolbox and pyautoattack, on the unmodified model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import foolbox
 import torch
 from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
-from bench.models.execution import tf32
+from bench.data.dataset import Images
 from bench.schema.columns import USUAL_PGD_STEP
-from bench.scoring.attacks import Attack, survivors
-from bench.scoring.autoattack import STANDARD, Ensemble, collecting_warnings
-from bench.scoring.pgd import pgd
-from bench.scoring.target import Search, Target
-from bench.system.hardware import Precision, fixed_kernels, has_fast_bf16
+from bench.schema.records import AUDITED, Measurement
+from bench.schema.settings import Execution, Layout, Search
+from bench.scoring.audit import MIN_SAMPLED, SAMPLED_SHARE, audited
+from bench.scoring.autoattack import FULL, Budget, collecting_warnings
+from bench.scoring.measure import joined
+from bench.scoring.scorer import Scorer
+from bench.store.runs import RunFolder
+from bench.system.hardware import fixed_kernels
+from bench.system.precision import has_fast_bf16, has_tf32, tf32
+from bench.system.workplace import Workplace
 from bench.timing.contest import Rival
+
+Attacker = Callable[[Images], int]  # returns how many images survive
+
+SHARD = 1000
 
 
 @dataclass(frozen=True)
-class Budget:
+class Effort:
     pgd_steps: int
     restarts: int
-    iterations: int  # of APGD and FAB
-    targets: int
-    queries: int  # of Square
-
-    def applied(self, ensemble: AutoAttack) -> AutoAttack:
-        ensemble.apgd.n_iter = ensemble.apgd_targeted.n_iter = ensemble.fab.n_iter = self.iterations
-        ensemble.apgd_targeted.n_target_classes = ensemble.fab.n_target_classes = self.targets
-        ensemble.square.n_queries = self.queries
-        return ensemble
+    autoattack: Budget
 
 
-FULL = Budget(pgd_steps=50, restarts=10, iterations=100, targets=9, queries=5000)
+STANDARD = Effort(pgd_steps=50, restarts=10, autoattack=FULL)
 # About the same mix of forward and backward passes.
-CUT = Budget(pgd_steps=8, restarts=3, iterations=5, targets=2, queries=50)
+CUT = Effort(pgd_steps=8, restarts=3, autoattack=Budget(iterations=5, targets=2, queries=50))
 
 
-def scoring_rivals(model: nn.Module, images: Tensor, labels: Tensor, eps: float, budget: Budget) -> list[Rival]:
-    model = model.to(images.device).eval()
+@dataclass(frozen=True)
+class Scene:
+    """What all rivals attack."""
 
-    def stock_pgd(x: Tensor, y: Tensor) -> int:
-        attack = foolbox.attacks.LinfPGD(rel_stepsize=USUAL_PGD_STEP, steps=budget.pgd_steps).repeat(budget.restarts)
-        _, found, _ = attack(foolbox.PyTorchModel(model, (0, 1), x.device), x, y, epsilons=eps)
-        return _standing(model, x, found, y)
+    model: nn.Module
+    images: Images
+    eps: float
+    device: torch.device
+    effort: Effort
 
-    def stock_aa(x: Tensor, y: Tensor) -> int:
-        ensemble = budget.applied(AutoAttack(model, norm="Linf", eps=eps, seed=0, version="standard", device=x.device))
-        return _standing(model, x, ensemble.run_standard_evaluation(x, y, batch_size=len(x))[0], y)
 
-    def ours(attack: Attack, search: Search) -> Callable[[Tensor, Tensor], int]:
-        target = Target(model, images, search)
-        return lambda x, y: int(survivors(attack, target, x, y, eps, 0).sum())
-
-    def rival(work: str, name: str, score: Callable[[Tensor, Tensor], int], search: Search = "fp32") -> Rival:
-        def turn(size: int) -> int:
-            with fixed_kernels(), collecting_warnings():
-                return score(images[:size], labels[:size])
-
-        precision: Precision = "bf16" if search == "fast" else "fp32"
-        return Rival(work, name, partial(turn, len(images)), precision=precision, warm_up=partial(turn, 2))
-
-    our_pgd = partial(pgd, steps=budget.pgd_steps, restarts=budget.restarts, step=USUAL_PGD_STEP)
+def scoring_rivals(scene: Scene, *, layouts: bool) -> list[Rival]:
+    """Return the rivals at PGD and at AutoAttack. With `layouts`, each of our searches runs in both."""
+    scene.model.to(scene.device).eval()
     searches: list[Search] = ["fp32"]
-    searches += ["tf32"] if images.is_cuda else []
-    searches += ["fast"] if has_fast_bf16(images.device) else []
-    contests: list[tuple[str, str, Callable[[Tensor, Tensor], int], Attack]] = [
-        (f"PGD{budget.pgd_steps}-{budget.restarts}", "stock Foolbox", stock_pgd, our_pgd),
-        (
-            "AA" if budget == FULL else "AutoAttack, cut",
-            "stock pyautoattack",
-            stock_aa,
-            Ensemble(STANDARD, budget.applied),
-        ),
-    ]
+    if has_tf32(scene.device):
+        searches.append("tf32")
+    if has_fast_bf16(scene.device):
+        searches.append("fast")
+    chosen: list[Layout] = ["channels-last", "contiguous"] if layouts else ["auto"]
+    # Torch's default lets cuDNN round to TF32, and the stock libraries leave it so.
+    stock_search: Search = "tf32" if has_tf32(scene.device) else "fp32"
+
+    pgd = f"pgd{scene.effort.pgd_steps}-{scene.effort.restarts}"
+    autoattack = "AA" if scene.effort == STANDARD else "AutoAttack, cut"
     rivals = []
-    for work, name, stock, attack in contests:
-        rivals += [rival(work, name, stock), *(rival(work, f"fatbench {s}", ours(attack, s), s) for s in searches)]
+    for work, library, stock, attack in (
+        (pgd.upper(), "Foolbox", _stock_pgd, pgd),
+        (autoattack, "pyautoattack", _stock_autoattack, "aa"),
+    ):
+        rivals.append(_rival(scene, work, f"stock {library} {stock_search}", partial(stock, scene), stock_search))
+        for search in searches:
+            for layout in chosen:
+                name = f"fatbench {search}" if layout == "auto" else f"fatbench {search}, {layout}"
+                rivals.append(_rival(scene, work, name, partial(_ours, scene, attack, search, layout), search))
+    if len(scene.images) * SAMPLED_SHARE >= MIN_SAMPLED:
+        ours = partial(_ours, scene, AUDITED, stock_search, "auto")
+        rivals.append(_rival(scene, autoattack, f"fatbench {AUDITED} {stock_search}", ours, stock_search))
     return rivals
+
+
+def _rival(scene: Scene, work: str, name: str, attacker: Attacker, search: Search) -> Rival:
+    def turn(size: int) -> int:
+        with fixed_kernels(), collecting_warnings():
+            return attacker(scene.images[:size])
+
+    precision = "bf16" if search == "fast" else search
+    return Rival(work, name, partial(turn, len(scene.images)), precision=precision, warm_up=partial(turn, 2))
+
+
+def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Images) -> int:
+    """All that a run's scoring does, with the trial of the search and the saving of stages."""
+    measurement = Measurement(
+        name=attack, eps=scene.eps, size=len(images), shard=SHARD, pgd_step=USUAL_PGD_STEP, search=search
+    )
+    place = Workplace(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
+    with TemporaryDirectory() as folder:
+        scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, budget=scene.effort.autoattack)
+        score = joined(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
+        if attack == AUDITED:
+            score = audited(scorer, score)
+    return score.robust.count("1")
+
+
+def _stock_pgd(scene: Scene, images: Images) -> int:
+    pixels, labels = images.floats(scene.device)
+    attack = foolbox.attacks.LinfPGD(rel_stepsize=USUAL_PGD_STEP, steps=scene.effort.pgd_steps)
+    model = foolbox.PyTorchModel(scene.model, (0, 1), scene.device)
+    _, found, _ = attack.repeat(scene.effort.restarts)(model, pixels, labels, epsilons=scene.eps)
+    return _standing(scene.model, pixels, found, labels)
+
+
+def _stock_autoattack(scene: Scene, images: Images) -> int:
+    pixels, labels = images.floats(scene.device)
+    ensemble = AutoAttack(scene.model, norm="Linf", eps=scene.eps, seed=0, version="standard", device=scene.device)
+    scene.effort.autoattack.apply(ensemble, classes=scene.model(pixels[:1]).shape[1])
+    found, _ = ensemble.run_standard_evaluation(pixels, labels, batch_size=SHARD)
+    return _standing(scene.model, pixels, found, labels)
 
 
 @torch.no_grad()

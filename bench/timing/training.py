@@ -9,12 +9,13 @@ import torch
 from torch import nn
 
 from bench.data.dataset import Dataset, Images, training_size
-from bench.models.execution import forward_flops, tf32
+from bench.models.execution import forward_flops
 from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.schema.records import Spec, Timing
 from bench.schema.settings import Select
-from bench.system.hardware import Precision, device_name, resolve_precision
+from bench.system.hardware import device_name
+from bench.system.precision import Precision, resolve_precision, tf32
 from bench.system.versions import versions
 from bench.system.workplace import Workplace
 from bench.timing.contest import Rival, hold_contest
@@ -105,4 +106,4 @@ def _ours(
         taken += steps
 
     name = f"fatbench {precision}" + ", compiled" * train.compile
-    return Rival(spec.row.title, name, turn, steps, precision, lambda: flops * trainer.learner.passes / taken)
+    return Rival(spec.row.title, name, turn, steps, precision, lambda: flops * trainer.learner.accounts.passes / taken)

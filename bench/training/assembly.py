@@ -1,17 +1,19 @@
-"""A run's trainer, from its spec."""
+"""A run's trainer, from its spec, and the way in which it runs."""
 
-import copy
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import nn
 
 from bench.data.dataset import Dataset
 from bench.schema.records import Spec
-from bench.system.hardware import Precision
+from bench.schema.settings import Execution
+from bench.system.hardware import cudnn_kernels
+from bench.system.precision import Precision, tf32
 from bench.system.workplace import Workplace
 from bench.training.batches import AugmentedBatches
-from bench.training.randomness import NoiseSource, generator_states, restore_generators, seed_globals, stream_seed
+from bench.training.randomness import NoiseSource, seed_globals, stream_seed
 from bench.training.trainer import Trainer
 from methods import Method
 
@@ -27,7 +29,6 @@ def build_trainer(
     """Return a run's trainer at its first step. The model and the method are made here, under the run's seed."""
     device = place.device
     recipe = spec.recipe
-    torch.backends.cudnn.benchmark = True
     seed_globals(stream_seed("weights", spec.seed))
     trainer = Trainer(
         make_model().to(device),
@@ -39,22 +40,35 @@ def build_trainer(
         eps=recipe.threat.eps,
         classes=dataset.classes,
         precision=precision,
+        layout=place.execution.layout,
     )
     # Again, since a method's own modules may have drawn their weights.
     seed_globals(stream_seed("dropout", spec.seed))
     return trainer
 
 
-def rehearse(trainer: Trainer) -> None:
-    """Compile and pick kernels for every shape of batch, outside the timed steps, and leave no trace."""
-    assert isinstance(trainer.noise, NoiseSource)
-    method, state, generators = trainer.method, copy.deepcopy(trainer.state()), generator_states(trainer.noise)
-    attributes = set(vars(method))
-    for index in (0, 1, -1):
-        trainer.position = index % len(trainer.batches)
-        trainer.advance()
-    trainer.drain()
-    for name in vars(method).keys() - attributes:
-        delattr(method, name)
-    trainer.restore(state)
-    restore_generators(generators, trainer.noise)
+@contextmanager
+def training_kernels(execution: Execution) -> Iterator[None]:
+    """Train within this: fp32 is strict, and cuDNN takes its fastest kernels unless they must be repeatable."""
+    repeatable = execution.deterministic
+    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    with tf32(False), cudnn_kernels(timed=not repeatable, repeatable=repeatable):
+        if repeatable:
+            torch.use_deterministic_algorithms(True, warn_only=True)
+        try:
+            yield
+        finally:
+            if repeatable:
+                torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+
+
+def ways_of(trainer: Trainer, execution: Execution) -> list[str]:
+    """Return, in words, how the trainer runs now, where that is not the usual way."""
+    ways = []
+    if trainer.replayer and not trainer.replayer.refusal:
+        ways.append("CUDA graphs")
+    if execution.layout != "auto":
+        ways.append(f"{execution.layout} layout")
+    if execution.deterministic:
+        ways.append("deterministic kernels")
+    return ways

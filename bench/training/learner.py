@@ -2,15 +2,15 @@
 
 from collections.abc import Callable
 from contextlib import nullcontext
-from functools import partial
-from typing import Any
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
 
-from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_channels_last
-from bench.schema.settings import Train
-from bench.system.hardware import Precision
+from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_layout
+from bench.schema.settings import Layout, Train
+from bench.system.precision import Precision
+from bench.training.optimizers import make_optimizer
 from bench.training.second_order import closed_forms
 from methods import Mode
 
@@ -18,21 +18,36 @@ from methods import Mode
 MAX_COMPILED_GRAPHS = 64
 
 
+@dataclass
+class Accounts:
+    """What training has cost and reported. Tensors stay on the device until someone reads them."""
+
+    passes: int = 0  # forward-equivalents, summed over images
+    exact_passes: int = 0  # those of them that a method wanted in fp32 whatever the precision
+    losses: list[Tensor] = field(default_factory=list)
+    logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
+
+    def add_copy(self, other: "Accounts") -> None:
+        self.passes += other.passes
+        self.exact_passes += other.exact_passes
+        self.losses += [loss.clone() for loss in other.losses]
+        self.logged += [(name, value.clone() if isinstance(value, Tensor) else value) for name, value in other.logged]
+
+
 class NetworkLearner:
-    def __init__(self, model: nn.Module, example: Tensor, train: Train, precision: Precision) -> None:
+    def __init__(
+        self, model: nn.Module, example: Tensor, train: Train, precision: Precision, layout: Layout = "auto"
+    ) -> None:
         self.model = model.train()
         self.output_layer = output_layer(model, example)
-        self._layout = use_channels_last(model, example)
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = _optimizer(self._parameters, train)
         self._reduced = precision == "bf16"
+        self._layout = use_layout(model, example, layout, reduced=self._reduced)
+        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        self.optimizer = make_optimizer(self._parameters, train)
         if self._reduced:
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
-
-        self.passes = 0  # forward-equivalents, summed over images
-        self.losses: list[Tensor] = []  # they stay on the device until someone reads them
-        self.logged: list[tuple[str, Tensor | float]] = []
+        self.accounts = Accounts()
         self._backward_cost = 1
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
@@ -70,10 +85,12 @@ class NetworkLearner:
         loss.backward()  # to every leaf, since a method may have weights of its own
         self._backward_cost = 1
         self.optimizer.step()
-        self.losses.append(loss.detach().reshape(()))
+        self.accounts.losses.append(loss.detach().reshape(()))
 
     def log(self, name: str, value: Tensor | float) -> None:
-        self.logged.append((name, at_least_fp32(value.detach()).mean() if isinstance(value, Tensor) else value))
+        if isinstance(value, Tensor):
+            value = at_least_fp32(value.detach()).mean()
+        self.accounts.logged.append((name, value))
 
     def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode, exact: bool = False) -> Tensor:
         if mode not in ("train", "eval"):
@@ -82,27 +99,24 @@ class NetworkLearner:
             self.model.train(mode == "train")
         with autocast(images.device, self._reduced and not exact):
             logits = network(images.contiguous(memory_format=self._layout))
-        self.passes += len(images)
-        return self._counted(at_least_fp32(logits))
+        self._charge(len(images), exact)
+        return self._counted(at_least_fp32(logits), exact)
 
-    def _counted(self, result: Tensor) -> Tensor:
+    def _counted(self, result: Tensor, exact: bool = False) -> Tensor:
         """Charge for every backward pass that comes through `result`."""
+        images = len(result)
         if result.requires_grad:
-            result.register_hook(partial(self._charge, len(result)))
+            result.register_hook(lambda _: self._charge(self._backward_cost * images, exact))
         return result
 
-    def _charge(self, images: int, _gradient: Tensor) -> None:
-        self.passes += self._backward_cost * images
+    def _charge(self, passes: int, exact: bool) -> None:
+        self.accounts.passes += passes
+        if exact:
+            self.accounts.exact_passes += passes
 
     def _set_trainable(self, trainable: bool) -> None:
         for parameter in self._parameters:
             parameter.requires_grad_(trainable)
-
-
-def _optimizer(parameters: list[Any], train: Train) -> torch.optim.Optimizer:
-    if train.optimizer == "adam":
-        return torch.optim.Adam(parameters, train.lr, weight_decay=train.weight_decay)
-    return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay)
 
 
 def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:

@@ -5,7 +5,7 @@ import math
 from pydantic import BaseModel
 
 from bench.schema.records import Epoch, Slice
-from bench.system.hardware import Precision
+from bench.system.precision import Precision
 
 
 class Ledger(BaseModel):

@@ -6,18 +6,24 @@ import torch
 from torch import Tensor
 
 from bench.common.errors import BadInput
+from bench.training.optimizers import load_optimizer
 from methods import Method, Noise, Setup
 
 PLAIN_TYPES = (type(None), bool, int, float, str)
 
 
 def modules_of(method: Method) -> set[str]:
-    """Its attributes that save themselves, such as networks and optimisers."""
+    """Return the names of its attributes that save themselves, such as networks and optimisers."""
     return {name for name, value in vars(method).items() if hasattr(value, "state_dict")}
 
 
+def optimizers_of(method: Method) -> list[torch.optim.Optimizer]:
+    """Return the optimisers that a method has made for weights of its own."""
+    return [value for value in vars(method).values() if isinstance(value, torch.optim.Optimizer)]
+
+
 def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
-    """Only the modules that `prepare` made, `prepared`, will be there to load into."""
+    """Return what to save of a method. Only the modules that `prepare` made, `prepared`, can be loaded into later."""
     return {
         name: {"state_dict": value.state_dict()} if name in prepared else _saved(value, name)
         for name, value in vars(method).items()
@@ -26,9 +32,9 @@ def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
 
 
 def restore_method(method: Method, state: dict[str, Any], device: torch.device) -> None:
-    """Onto a method that has been prepared."""
-    optimizers = [value for value in vars(method).values() if isinstance(value, torch.optim.Optimizer)]
-    held = {tensor for optimizer in optimizers for group in optimizer.param_groups for tensor in group["params"]}
+    """Put a saved state on a method that has been prepared."""
+    groups = [group for optimizer in optimizers_of(method) for group in optimizer.param_groups]
+    held = {tensor for group in groups for tensor in group["params"]}
     for name, saved in state.items():
         setattr(method, name, _restored(saved, getattr(method, name, None), device, held))
 
@@ -57,7 +63,10 @@ def _saved(value: Any, name: str) -> Any:
 
 def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor]) -> Any:
     if isinstance(saved, dict) and saved.keys() == {"state_dict"}:
-        current.load_state_dict(saved["state_dict"])
+        if isinstance(current, torch.optim.Optimizer):
+            load_optimizer(current, saved["state_dict"])
+        else:
+            current.load_state_dict(saved["state_dict"])
         return current
     if isinstance(saved, Tensor):
         if isinstance(current, Tensor) and (current.requires_grad or current in held):

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from bench.common.console import say
 from bench.common.errors import BadInput
-from bench.common.files import remove_leftovers, replacing
+from bench.common.files import remove_leftovers, replacing, write_text
 from bench.data.dataset import Dataset
-from bench.models.execution import tf32
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
 from bench.plugins.identity import code_hash
@@ -17,10 +17,14 @@ from bench.schema.records import UNRECORDED, Progress, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder
-from bench.system.hardware import device_name, resolve_precision, synchronize
+from bench.system.hardware import device_name, synchronize
+from bench.system.precision import emulation_warning, resolve_precision
 from bench.system.versions import HARNESS, versions
-from bench.system.workplace import Stopped, Workplace
-from bench.training.assembly import build_trainer, rehearse
+from bench.system.workplace import Restart, Stopped, Workplace
+from bench.training.assembly import build_trainer, training_kernels, ways_of
+from bench.training.bookmark import rehearse
+from bench.training.graphs.rehearsal import try_graphs
+from bench.training.graphs.replayer import CaptureFailed
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Diverged
@@ -63,10 +67,10 @@ class TrainingStage:
         self.next_save = perf_counter() + save_every
 
     def complete(self) -> None:
-        """Raises Stopped, after saving, if it is asked to stop."""
+        """Train to the end. This raises Stopped, after saving, on request, and Restart if a capture fails."""
         self._report()
         try:
-            with tf32(False):
+            with training_kernels(self.place.execution):
                 self._warm_up()
                 while len(self.ledger.history) < self.trainer.epochs:
                     self._train_epoch()
@@ -74,6 +78,10 @@ class TrainingStage:
         except Stopped:
             self._save()
             raise
+        except CaptureFailed as error:
+            say(f"warning: a CUDA graph could not be captured ({error}). The run goes on without, in a new process.")
+            write_text(self.run.no_graphs_file, f"{error}\n")
+            raise Restart from error
         self._finish()
 
     def _open_ledger(self, saved: dict[str, Any] | None) -> Ledger:
@@ -87,22 +95,34 @@ class TrainingStage:
         if ledger.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
         ledger.slices = [part.model_copy(update={"harness": part.harness or UNRECORDED}) for part in ledger.slices]
-        ledger.slices.append(
-            Slice(
-                device=device_name(device),
-                threads=ledger.threads if device.type == "cpu" else None,
-                sharing=self.place.sharing,
-                train_seconds=0,
-                harness=HARNESS["train"],
-            )
-        )
+        if ledger.precision == "bf16" and (warning := emulation_warning("this run", device)):
+            say(warning)
         return ledger
 
     def _warm_up(self) -> None:
+        start = perf_counter()
         if self.recipe.train.compile or self.place.device.type == "cuda":
-            start = perf_counter()
             rehearse(self.trainer)
             self.ledger.warmup_seconds += perf_counter() - start
+        if self.place.execution.graphs and not self.run.no_graphs_file.exists():
+            start = perf_counter()
+            if refusal := try_graphs(self.trainer, allowed=self.entry.graphs):
+                say(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
+            self.ledger.warmup_seconds += perf_counter() - start
+        self._open_slice()
+
+    def _open_slice(self) -> None:
+        device = self.place.device
+        self.ledger.slices.append(
+            Slice(
+                device=device_name(device),
+                threads=self.ledger.threads if device.type == "cpu" else None,
+                sharing=self.place.sharing,
+                train_seconds=0,
+                harness=HARNESS["train"],
+                ways=ways_of(self.trainer, self.place.execution),
+            )
+        )
 
     def _train_epoch(self) -> None:
         end = (len(self.ledger.history) + 1) * len(self.trainer.batches)
@@ -117,6 +137,9 @@ class TrainingStage:
             synchronize(self.place.device)
             seconds = perf_counter() - start
             self.ledger.add_steps(*self.trainer.drain(), seconds)
+            if self.trainer.replayer and ways_of(self.trainer, self.place.execution) != self.ledger.slices[-1].ways:
+                say(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
+                self._open_slice()
             self._report()
             # State that cannot be saved should fail its run now, not at the first preemption.
             self.trainer.state()
@@ -177,13 +200,16 @@ class TrainingStage:
         self.claim.check()
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
+        accounts = trainer.learner.accounts
+        images = trainer.batches.samples * self.recipe.train.epochs
         Training(
             **ledger.model_dump(include={"code", "precision", "validation_seconds", "warmup_seconds", "best_epoch"}),
             versions=versions("train", "torch"),
             slices=[part for part in ledger.slices if part.train_seconds],
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,
-            cost=trainer.learner.passes / (trainer.batches.samples * self.recipe.train.epochs),
+            cost=accounts.passes / images,
+            exact_cost=accounts.exact_passes / images if ledger.precision == "bf16" else 0,
             history=ledger.history,
         ).write(self.run.training_file)
         self.run.resume_file.unlink(missing_ok=True)

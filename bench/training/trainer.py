@@ -2,17 +2,18 @@
 
 import copy
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.schema.settings import Train
-from bench.system.hardware import Precision
-from bench.training.batches import Batches
-from bench.training.learner import NetworkLearner
-from bench.training.method_state import method_state, modules_of, restore_method
+from bench.schema.settings import Layout, Train
+from bench.system.precision import Precision
+from bench.training.batches import Batch, Batches
+from bench.training.learner import Accounts, NetworkLearner
+from bench.training.method_state import method_state, modules_of, optimizers_of, restore_method
+from bench.training.optimizers import load_optimizer, set_fused
 from bench.training.schedule import learning_rate
 from methods import Method, Noise, Setup, Step
 from methods.core.noise import RandomSource
@@ -21,6 +22,16 @@ from methods.core.objectives import PLAIN, qub_share
 
 class Diverged(ArithmeticError):
     """The loss is no longer finite."""
+
+
+class Updater(Protocol):
+    """Something that does a trainer's updates in its place, as graphs do."""
+
+    refusal: str | None  # why it has gone back to eager updates
+
+    def update(self, batch: Batch, epoch: int, index: int) -> None: ...
+
+    def forget(self) -> None: ...
 
 
 class Trainer:
@@ -36,11 +47,18 @@ class Trainer:
         eps: float,
         classes: int,
         precision: Precision = "fp32",
+        layout: Layout = "auto",
     ) -> None:
-        self.method, self.batches, self.noise = method, batches, noise
-        self.objective, self.train, self.eps = objective, train, eps
+        self.method = method
+        self.batches = batches
+        self.noise = noise
+        self.objective = objective
+        self.train = train
+        self.eps = eps
+        self.replayer: Updater | None = None
+        self._rate_on_device: Tensor | None = None
         self.example = batches.get(0, 0).images
-        self.learner = NetworkLearner(model, self.example, train, precision)
+        self.learner = NetworkLearner(model, self.example, train, precision, layout)
         self.epochs = train.passes(method.replays)
         self.position = 0  # batches done
         # What is probed and kept: the moving average, if the recipe has one.
@@ -64,41 +82,55 @@ class Trainer:
 
     @property
     def length(self) -> int:
-        """Batches in the whole run."""
+        """The number of batches in the whole run."""
         return self.epochs * len(self.batches)
 
     @property
     def lr(self) -> float:
-        return self.learner.optimizer.param_groups[0]["lr"]
+        """The learning rate of the latest update."""
+        return self._rate(self.position * self.method.replays - 1)
 
     def advance(self) -> None:
         """Train on the next batch. The loop itself never waits for the device."""
         epoch, index = divmod(self.position, len(self.batches))
-        batch, replays = self.batches.get(epoch, index), self.method.replays
-        share = qub_share(self.objective, epoch + self.train.qub_counts_from, self.epochs)
+        batch = self.batches.get(epoch, index)
+        replays = self.method.replays
         for update in range(self.position * replays, (self.position + 1) * replays):
-            for group in self.learner.optimizer.param_groups:
-                group["lr"] = learning_rate(self.train, update, self.length * replays, len(self.batches))
-            step = Step(
-                **batch._asdict(),
-                eps=self.eps,
-                epoch=epoch,
-                epochs=self.epochs,
-                batch_index=index,
-                noise=Noise(self.noise, batch.images.shape),
-                _learner=self.learner,
-                _smoothing=self.train.label_smoothing,
-                _qub_share=None if self.objective == PLAIN else share,
-            )
-            self._update(step)
+            self._set_rate(self._rate(update))
+            (self.replayer or self).update(batch, epoch, index)
         self.position += 1
 
+    def update(self, batch: Batch, epoch: int, index: int) -> None:
+        """Do one update, eagerly, on the batch with this `index` in its epoch."""
+        share = qub_share(self.objective, epoch + self.train.qub_counts_from, self.epochs)
+        step = Step(
+            **batch._asdict(),
+            eps=self.eps,
+            epoch=epoch,
+            epochs=self.epochs,
+            batch_index=index,
+            noise=Noise(self.noise, batch.images.shape),
+            _learner=self.learner,
+            _smoothing=self.train.label_smoothing,
+            _qub_share=None if self.objective == PLAIN else share,
+        )
+        if self.objective != PLAIN and self.method.clean_forward == "first":
+            step._clean_forward()
+        losses = self.learner.accounts.losses
+        updates_before = len(losses)
+        self.method.update(step)
+        if len(losses) == updates_before:
+            raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
+        if self.train.weight_averaging:
+            get_ema_multi_avg_fn(self.train.weight_averaging)(*self._averaged, None)
+
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
-        """The losses and the logged values since the last call. This waits for the device."""
-        learner = self.learner
-        losses = torch.stack(learner.losses).tolist() if learner.losses else []
-        logged = [(name, float(value)) for name, value in learner.logged]
-        learner.losses, learner.logged = [], []
+        """Return the losses and the logged values since the last call. This waits for the device."""
+        accounts = self.learner.accounts
+        losses = torch.stack(accounts.losses).tolist() if accounts.losses else []
+        logged = [(name, float(value)) for name, value in accounts.logged]
+        accounts.losses.clear()
+        accounts.logged.clear()
         for update, loss in enumerate(losses, self.position * self.method.replays - len(losses)):
             if not math.isfinite(loss):
                 epoch = update // (len(self.batches) * self.method.replays)
@@ -106,9 +138,11 @@ class Trainer:
         return losses, logged
 
     def state(self) -> dict[str, Any]:
+        """Return all that `restore` needs, but for the random generators. Its tensors are the live ones."""
         return {
             "position": self.position,
-            "passes": self.learner.passes,
+            "passes": self.learner.accounts.passes,
+            "exact_passes": self.learner.accounts.exact_passes,
             "model": self.learner.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
@@ -116,23 +150,29 @@ class Trainer:
         }
 
     def restore(self, state: dict[str, Any]) -> None:
-        self.position, self.learner.passes = state["position"], state["passes"]
+        self.position = state["position"]
+        self.learner.accounts = Accounts(state["passes"], state.get("exact_passes", 0))
         self.learner.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
-        self.learner.optimizer.load_state_dict(state["optimizer"])
+        load_optimizer(self.learner.optimizer, state["optimizer"])
         restore_method(self.method, state["method"], self.example.device)
+        if self.replayer:
+            self.replayer.forget()
 
-    def _update(self, step: Step) -> None:
-        if self.objective != PLAIN and self.method.clean_forward == "first":
-            step._clean_forward()
-        updates_before = len(self.learner.losses)
-        self.method.update(step)
-        if len(self.learner.losses) == updates_before:
-            raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
-        if self.train.weight_averaging:
-            get_ema_multi_avg_fn(self.train.weight_averaging)(*self._averaged, None)
+    def fuse_optimizers(self, fused: bool) -> None:
+        """Keep the learning rate and all optimisers' counts on the device, where a graph can see them change."""
+        self._rate_on_device = torch.zeros((), device=self.example.device) if fused else None
+        for optimizer in (self.learner.optimizer, *optimizers_of(self.method)):
+            set_fused(optimizer, fused)
+
+    def _rate(self, update: int) -> float:
+        return learning_rate(self.train, update, self.length * self.method.replays, len(self.batches))
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self.learner.optimizer.param_groups:
+            group["lr"] = rate if self._rate_on_device is None else self._rate_on_device.fill_(rate)
 
 
 def _floating(model: nn.Module) -> list[Tensor]:
-    """Weights and BatchNorm's statistics."""
+    """Return the weights and BatchNorm's statistics."""
     return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]

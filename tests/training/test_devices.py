@@ -6,20 +6,15 @@ import numpy as np
 import pytest
 import torch
 
-from bench.data.dataset import Images
-from bench.models.execution import tf32
 from bench.models.zoo import build_model
-from bench.plan.grid import registered_rows
-from bench.plugins.registry import load_methods
 from bench.schema.published import table1
-from bench.schema.settings import Model, Train
+from bench.system.precision import tf32
 from bench.system.workplace import Stopped, Workplace
-from bench.training.assembly import build_trainer, rehearse
-from bench.training.batches import AugmentedBatches
-from bench.training.randomness import NoiseSource
-from bench.training.trainer import Trainer
+from bench.training.assembly import build_trainer
+from bench.training.bookmark import rehearse
 from methods import Method
 from tests.support import CPU, finished, tiny_plan, work_here
+from tests.training.trainers import losses_of, trainer_for
 
 METHODS = [row for row in table1() if "+" not in row]
 # Counted by hand from each method's forward and backward passes.
@@ -29,26 +24,6 @@ COSTS = {
 }  # fmt: skip
 
 
-def trainer_for(
-    row, model="digits-cnn", shape=(1, 8, 8), device=CPU, precision="fp32", batch_size=2, method=None, **recipe
-):
-    choice, random = registered_rows(load_methods())[row], np.random.default_rng(0)
-    pixels = random.integers(256, size=(3 * batch_size, *shape[1:], shape[0]), dtype=np.uint8)
-    train = Train(batch_size=batch_size, lr=0.01, **recipe)
-    batches = AugmentedBatches(Images.from_arrays(pixels, np.arange(len(pixels)) % 5), train, 0, device)
-    noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
-    torch.manual_seed(0)
-    network, method = build_model(Model(name=model), shape, 5).to(device), method or choice.entry.method()
-    options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
-    return Trainer(network, method, batches, noise, **options)
-
-
-def losses_of(trainer, batches=2):
-    for _ in range(batches):
-        trainer.advance()
-    return trainer.drain()[0]
-
-
 @pytest.mark.parametrize("row", table1())
 def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
     """Meta tensors have no values, and do not mix with the CPU's."""
@@ -56,7 +31,7 @@ def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
     for _ in range(5 if row.startswith("elle-a") else 2):
         trainer.advance()
     updates = trainer.position * trainer.method.replays
-    assert trainer.learner.passes / (2 * updates) == COSTS[row.partition("+")[0]] + 3 * ("+" in row)
+    assert trainer.learner.accounts.passes / (2 * updates) == COSTS[row.partition("+")[0]] + 3 * ("+" in row)
 
 
 @pytest.mark.parametrize(
@@ -115,7 +90,7 @@ def test_compiled_steps_match_eager_ones(monkeypatch, row):
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     eager, compiled = (trainer_for(row, batch_size=8, compile=choice) for choice in (False, True))
     assert losses_of(compiled) == pytest.approx(losses_of(eager), rel=1e-3)
-    assert compiled.learner.passes == eager.learner.passes
+    assert compiled.learner.accounts.passes == eager.learner.accounts.passes
 
 
 @pytest.mark.parametrize("row", ["fgsm-pgi", "fgsm-uap", "elle-a", "free-at"])
@@ -127,7 +102,9 @@ def test_a_rehearsal_leaves_no_trace(tmp_path, row):
             plan.specs[0], model, partial(plan.method, plan.specs[0]), plan.source.load(), Workplace(CPU, 1), "fp32"
         )
         warm_up(trainer)
-        outcomes.append((losses_of(trainer, 4), trainer.learner.passes, trainer.result.classifier.fc3.bias.tolist()))
+        outcomes.append(
+            (losses_of(trainer, 4), trainer.learner.accounts.passes, trainer.result.classifier.fc3.bias.tolist())
+        )
     assert outcomes[0] == outcomes[1]
 
 

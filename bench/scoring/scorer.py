@@ -1,0 +1,114 @@
+"""One model on one set of images. Every piece of work is saved as it ends, and is never done twice."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from functools import partial
+
+import torch
+from torch import nn
+
+from bench.common.console import say
+from bench.common.hashing import digest
+from bench.data.dataset import Images
+from bench.schema.columns import ENSEMBLES, USUAL_PGD_STEP, is_attack
+from bench.schema.records import Measurement, Outcome
+from bench.schema.settings import Search
+from bench.scoring.attacks import Attack, find_attack
+from bench.scoring.autoattack import FULL, SCREENING, STANDARD, Budget, Ensemble, square_warnings
+from bench.scoring.measure import bits, effort, measure, standing
+from bench.scoring.pgd import pgd
+from bench.scoring.target import Target
+from bench.store.runs import RunFolder
+from bench.system.precision import emulation_warning, has_tf32
+from bench.system.versions import HARNESS
+from bench.system.workplace import Workplace
+
+# A search in reduced precision is given up if this attack breaks over this many points more in fp32.
+TRIAL = partial(pgd, steps=20, restarts=1, step=USUAL_PGD_STEP)
+MAX_WEAKER_POINTS = 0.5
+FELL_BACK = "The reduced-precision search was weaker on a sample, so attacks searched in fp32."
+
+
+@dataclass
+class Scorer:
+    model: nn.Module
+    images: Images
+    folder: RunFolder  # where finished work is kept
+    place: Workplace
+    attack_files: Mapping[str, str] = field(default_factory=dict)
+    before_saving: Callable[[], None] = lambda: None
+    budget: Budget = FULL
+    _targets: dict[Search, Target] = field(default_factory=dict)
+
+    def shard(self, measurement: Measurement, index: int) -> Outcome:
+        """Return a shard's outcome. Its index is its seed, so no launcher or order of work changes it."""
+        name = measurement.name
+        shard = measurement.shards[index]
+        target = self.target_for(measurement)
+        if name in ENSEMBLES:
+            outcome = self.in_stages(measurement, STANDARD if name == "aa" else SCREENING, shard, index)
+        else:
+            what = find_attack(measurement, self.attack_files) if is_attack(name) else name
+            outcome = measure(target, self.images[shard.start : shard.stop], what, measurement.eps, index)
+        if target.search != self._offered(measurement.search):
+            return outcome.model_copy(update={"notes": [FELL_BACK]})
+        return outcome
+
+    def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
+        """Return the outcome of AutoAttack's `attacks` on the numbered `images`, each on the last one's survivors."""
+        target = self.target_for(measurement)
+        left = list(images)
+        outcomes = []
+        accuracies = {}
+        for name in attacks:
+            if left:
+                outcomes.append(self._attack(measurement, target, name, Ensemble([name], self.budget), left, seed))
+                left = standing(left, outcomes[-1])
+                accuracies[name] = len(left) / len(images)
+        alarms = [alarm for outcome in outcomes for alarm in outcome.alarms] + square_warnings(accuracies)
+        survivors = set(left)
+        return Outcome(
+            correct=outcomes[0].correct,
+            robust=bits(image in survivors for image in images),
+            alarms=list(dict.fromkeys(alarms)),
+            searched=[target.search],
+            **effort(outcomes),
+        )
+
+    def target_for(self, measurement: Measurement) -> Target:
+        """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
+        search = self._offered(measurement.search)
+        if search != "fp32":
+            sample = list(measurement.shards[0])
+            reduced, exact = (
+                self._attack(measurement, self._target(each), "trial", TRIAL, sample, 0) for each in (search, "fp32")
+            )
+            if round(reduced.accuracy - exact.accuracy, 6) > MAX_WEAKER_POINTS:
+                search = "fp32"
+        return self._target(search)
+
+    def _offered(self, search: Search) -> Search:
+        """Return what a search comes to on this device."""
+        return "fp32" if search == "tf32" and not has_tf32(self.place.device) else search
+
+    def _target(self, search: Search) -> Target:
+        if search not in self._targets:
+            if search == "fast" and (warning := emulation_warning("the fast search", self.place.device)):
+                say(warning)
+            example, _ = self.images[:2].floats(self.place.device)
+            self._targets[search] = Target(self.model, example, search, self.place)
+        return self._targets[search]
+
+    def _attack(
+        self, measurement: Measurement, target: Target, name: str, attack: Attack, images: list[int], seed: int
+    ) -> Outcome:
+        """Return the saved outcome of an attack on the numbered `images`, running it first if there is none."""
+        setting = [measurement.checkpoint, measurement.split, measurement.eps, target.search]
+        key = digest([setting, images, seed, astuple(self.budget), HARNESS["score"]], 16)
+        file = self.folder.stage_file(f"{name}-{key}")
+        if saved := Outcome.read(file):
+            return saved
+        outcome = measure(target, self.images[torch.tensor(images)], attack, measurement.eps, seed)
+        self.before_saving()
+        outcome.write(file)
+        return outcome

@@ -1,0 +1,1 @@
+"""Replaying whole updates as CUDA graphs, where that provably changes nothing."""
