@@ -17,20 +17,26 @@ def main() -> int:
     from bench.schema.storage import Unreadable
     from bench.slurm.cancel import cancel
     from bench.store.runs import find_runs
-    from bench.store.state import run_state
+    from bench.store.state import state_without_accounting, with_accounting
 
     runs = find_runs(args.results)
     if not runs:
         raise BadInput(f"there are no runs in {args.results}: check --results, or start some with python -m bench.run")
-    for table in dict.fromkeys(run.table for run in runs):
-        if args.cancel:
+    tables = list(dict.fromkeys(run.table for run in runs))
+    if args.cancel:
+        for table in tables:
             cancel(table)
-        states = []
-        for run in (run for run in runs if run.table == table):
-            try:
-                states.append((run.spec, run_state(run)))
-            except Unreadable as error:
-                say(f"warning: skipped a run: {error}")
+    specs = {}
+    found = {}
+    for run in runs:
+        try:
+            specs[run] = run.spec
+            found[run] = state_without_accounting(run)
+        except Unreadable as error:
+            say(f"warning: skipped a run: {error}")
+    found = with_accounting(found)
+    for table in tables:
+        states = [(specs[run], state) for run, state in found.items() if run.table == table]
         tally = Counter(state.name for _, state in states)
         print(f"{table}: {', '.join(f'{number} {name}' for name, number in tally.items())}")
         width = max((len(spec.label) for spec, _ in states), default=0)

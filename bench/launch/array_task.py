@@ -1,6 +1,7 @@
 """One run of a grid, picked by the index of the array task that this process is, as slurm/table1.sbatch does."""
 
 import os
+from contextlib import suppress
 from dataclasses import replace
 
 from bench.common.errors import BadInput
@@ -9,14 +10,17 @@ from bench.jobs.prepare import context_of, missing_work, prepare
 from bench.launch.grid import Options
 from bench.plan.planner import Plan
 from bench.schema.records import Submitted
+from bench.schema.storage import Unreadable
 from bench.slurm import job
 from bench.slurm.manifest import Manifest
 from bench.store.claims import Claim
+from bench.store.ownership import folder_key, origins
+from bench.store.state import has_live_job
 from bench.system import queue
 
 
 def run_array_task(plan: Plan, options: Options) -> int:
-    """Returns the exit status."""
+    """Return the exit status."""
     index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     if not index.isdecimal() or int(index) >= len(plan.specs):
         runs = len(plan.specs)
@@ -34,15 +38,27 @@ def run_array_task(plan: Plan, options: Options) -> int:
         return 0
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
     context = context_of(plan, options.save_every)
-    device, figures = options.profile.device, options.figures
-    return job.work(Manifest(table=plan.table, context=context, device=device, figures=figures, groups=[group]), 0)
+    device = options.profile.device
+    manifest = Manifest(table=plan.table, context=context, device=device, figures=options.figures, groups=[group])
+    return job.work(manifest, 0)
 
 
 def _note_siblings(plan: Plan) -> None:
-    """So that `status` shows the array's other tasks as queued."""
+    """Record the array's waiting tasks, so that `status` shows their runs as queued."""
     known = queue.jobs(fresh=True) or {}
     for index, spec in enumerate(plan.specs):
-        sibling, run = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}", plan.folder(spec)
-        if sibling in known and known[sibling].state == "PENDING" and not run.submitted_file.exists():
-            jobs = {sibling: ""}
-            Submitted(train=jobs, score=jobs, measurements=plan.measurements).write(run.submitted_file, durable=False)
+        sibling = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}"
+        if sibling not in known or known[sibling].state != "PENDING":
+            continue
+        run = plan.folder(spec)
+        jobs = {sibling: ""}
+        with suppress(Unreadable):  # the run's own task sets a damaged record aside
+            if not has_live_job(run):
+                waiting = Submitted(
+                    train=jobs,
+                    score=jobs,
+                    measurements=plan.measurements,
+                    folder=folder_key(plan.table),
+                    origins=origins(jobs),
+                )
+                waiting.write(run.submitted_file, durable=False)

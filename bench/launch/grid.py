@@ -16,7 +16,7 @@ from bench.launch.local import run_locally
 from bench.leaderboard.publish import refresh
 from bench.plan.planner import Plan
 from bench.slurm import sbatch, submit
-from bench.slurm.cancel import cancel_stuck
+from bench.slurm.cancel import cancel_stuck, mention_jobs_from_elsewhere
 from bench.slurm.follow import follow
 from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
@@ -97,6 +97,7 @@ def launch(plan: Plan, options: Options) -> int:
         check_log_folder(options.sbatch_folder or plan.table)
     # One launch at a time, so that the second of two sees what the first has queued.
     with Claim.wait_for(plan.table / "claims", "launch"):
+        mention_jobs_from_elsewhere(plan.table)
         tasks = prepare(plan, redo=options.redo)
         say(
             f"{count(len(plan.specs), 'run')} in {plan.table}: {len(plan.specs) - len(tasks)} done, {len(tasks)} to do."

@@ -220,6 +220,13 @@ class Failure(Record):
     cause: str
 
 
+class Origin(Part):
+    """What tells a job that the user has named from another with the same id."""
+
+    name: str  # as a hash, since it may name a person
+    submitted: str  # in seconds since 1970
+
+
 class Submitted(Record):
     """The SLURM jobs that a run was last handed to, each with its log, relative to the table's folder."""
 
@@ -228,6 +235,8 @@ class Submitted(Record):
     measurements: list[Measurement] = []
     code: str | None = None  # of the method, as it was copied for the training job
     emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
+    folder: Annotated[str | None, Later()] = None  # a hash of the path that the jobs work in
+    origins: Annotated[dict[str, Origin], Later()] = {}  # of the jobs that the user has named
 
 
 class Timing(Record):

@@ -21,7 +21,7 @@ class Array:
 
 
 def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> list[Array]:
-    """The training array comes first. `room` is the number of tasks that may be queued."""
+    """Return the arrays to submit, with the one that trains first. `room` is the number of tasks that may be queued."""
     untrained, unscored, following = _sort_out(tasks)
     for shares in dict.fromkeys((parts, 1)):
         for runs in range(1, len(tasks) + 1):
@@ -41,13 +41,14 @@ def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> 
 
 
 def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]]:
-    """Runs to train and score, to score now, and to score after jobs that are queued. The rest are in good hands."""
+    """Return the runs to train and score, to score now, and to score after queued jobs. The rest have their jobs."""
     untrained: list[Task] = []
     unscored: list[Task] = []
     following: list[Task] = []
     for task in tasks:
         submitted = jobs_of(task.folder)
-        training, scoring = live_jobs(submitted.train), live_jobs(submitted.score)
+        training = live_jobs(task.folder.table, submitted, "train")
+        scoring = live_jobs(task.folder.table, submitted, "score")
         if "train" in task.stages and not training:
             untrained.append(task)
         elif not (scoring and set(task.measurements) <= set(submitted.measurements)):
@@ -56,8 +57,7 @@ def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
 
 
 def _queued(task: Task) -> list[str]:
-    submitted = jobs_of(task.folder)
-    return list(live_jobs(submitted.train | submitted.score))
+    return list(live_jobs(task.folder.table, jobs_of(task.folder)))
 
 
 def _for_stage(groups: list[list[Task]], stage: Stage, part: int = 0, parts: int = 1) -> list[list[Task]]:

@@ -17,6 +17,7 @@ from bench.jobs.tasks import Task
 from bench.schema.records import Submitted
 from bench.slurm.manifest import Manifest
 from bench.store.claims import last_heartbeat
+from bench.store.ownership import folder_key, origins
 from bench.store.state import next_stage, record_lost_jobs
 from bench.system import queue
 
@@ -32,13 +33,13 @@ class _Busy(BaseException):
 
 
 def listen_for_signals() -> None:
-    """Before torch is imported, which takes seconds. The handlers only take note; work stops between steps."""
+    """Call this before importing torch, which takes seconds. The handlers only take note; work stops between steps."""
     for number in (signal.SIGUSR2, signal.SIGTERM):
         signal.signal(number, lambda received, _: _received.add(received))
 
 
 def run_group(manifest: str, index: int) -> None:
-    """What submitit calls. Results are in the run folders, so the exit status is all that is left to say."""
+    """Run one array task, as submitit asks. Results are in the run folders, so only the exit status is left to say."""
     listen_for_signals()
     if status := work(Manifest.model_validate_json(Path(manifest).read_bytes()), index):
         sys.stdout.flush()
@@ -53,11 +54,14 @@ def write_tables(table: str, figures: bool) -> None:
 
 
 def work(manifest: Manifest, index: int) -> int:
-    """Returns the job's exit status."""
+    """Return the job's exit status."""
     from bench.jobs.perform import perform
     from bench.system.hardware import open_device, usable_cores
     from bench.system.workplace import Stopped, Workplace
 
+    if not manifest.table.is_dir():
+        say(f"error: {manifest.table} has been moved or deleted since this job was made: launch again")
+        return 1
     tasks = manifest.groups[index]
     if not queue.own_restarts():
         _begin(tasks)
@@ -83,7 +87,8 @@ def work(manifest: Manifest, index: int) -> int:
             return _requeue()
         before = _progress(task)
         try:
-            failed += perform(task, manifest.context, place, _patience(task, place.check_stop)) is not None
+            if perform(task, manifest.context, place, _patience(task, place.check_stop)) is not None:
+                failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")
         except Stopped:
@@ -94,28 +99,34 @@ def work(manifest: Manifest, index: int) -> int:
 
 
 def _begin(tasks: list[Task]) -> None:
-    """A job that the user submitted retries earlier failures, and is known to `status` only from here on."""
+    """Record a job that the user submitted, which `status` knows only from here on. It retries earlier failures."""
     job = queue.own_job()
     for task in tasks:
         if job and len(task.stages) > 1:
-            run, log = task.folder, queue.log_of(job)
+            run = task.folder
+            log = queue.log_of(job)
             run.failure_file.unlink(missing_ok=True)
             jobs = {job: os.path.relpath(log, run.table) if log else ""}
             announced = Submitted(
-                train=jobs, score=jobs, measurements=task.measurements, emitted=run.submitted().emitted
+                train=jobs,
+                score=jobs,
+                measurements=task.measurements,
+                emitted=run.submitted().emitted,
+                folder=folder_key(run.table),
+                origins=origins(jobs),
             )
             announced.write(run.submitted_file)
 
 
 def _is_given_up(task: Task) -> bool:
-    """Whether the run failed in an earlier time slice, even if it has been handed to another job since."""
+    """Return whether the run failed in an earlier time slice, even if it has been handed to another job since."""
     submitted = task.folder.submitted()
     jobs = submitted.train | submitted.score
     return task.folder.failure() is not None or bool(jobs and queue.own_job() not in jobs)
 
 
 def _is_spoilt(device: str) -> bool:
-    """After a CUDA error, nothing works in this process any more."""
+    """Return whether a CUDA error has left this process unable to use its GPU."""
     from bench.system.hardware import open_device
 
     try:
@@ -126,7 +137,7 @@ def _is_spoilt(device: str) -> bool:
 
 
 def _patience(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
-    """Wait for a claim to go stale, but not for a worker whose heart still beats."""
+    """Return a check that waits for a claim to go stale, but not for a worker whose heart still beats."""
     heartbeats = set()
 
     def between_tries() -> None:
@@ -147,8 +158,9 @@ def _progress(task: Task) -> tuple[object, ...]:
 
 
 def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
-    """After a save. SIGTERM means that SLURM has decided what happens next; a warning alone asks for a requeue."""
-    job, run = queue.own_job(), task.folder
+    """Return the exit status after a save. A warning asks for a requeue; after SIGTERM, SLURM has decided."""
+    job = queue.own_job()
+    run = task.folder
     if signal.SIGTERM in _received or job is None:
         return INTERRUPTED
     tally = run.claims / f"barren-{job}"

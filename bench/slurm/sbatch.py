@@ -10,9 +10,9 @@ from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
 from bench.schema.records import Submitted
-from bench.slurm.cancel import job_name
 from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines
 from bench.slurm.profile import Profile
+from bench.store.ownership import folder_key, job_name
 from bench.store.state import has_live_job
 from bench.system import queue
 
@@ -31,8 +31,9 @@ def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profil
 
 
 def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
-    """Each emission has its own manifest and code, so an array that is already queued is not disturbed."""
-    folder, stamp = folder.absolute(), new_stamp()
+    """Write the script. Each has its own manifest and code, so an array that is already queued is not disturbed."""
+    folder = folder.absolute()
+    stamp = new_stamp()
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     # Both stages, since the script may be run again at any point.
     groups = _groups([task.model_copy(update={"stages": ["train", "score"]}) for task in tasks], profile)
@@ -56,7 +57,10 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
         for task in group:
             if not has_live_job(task.folder):
                 awaited = Submitted(
-                    measurements=task.measurements, code=task.code, emitted=(_name(table, stamp), index)
+                    measurements=task.measurements,
+                    code=task.code,
+                    emitted=(_name(table, stamp), index),
+                    folder=folder_key(table),
                 )
                 awaited.write(task.folder.submitted_file, durable=False)
     say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")

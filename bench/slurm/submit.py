@@ -13,9 +13,10 @@ from bench.jobs.tasks import Context, Task
 from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
-from bench.slurm.cancel import KINDS, cancel_kind, job_name
+from bench.slurm.cancel import cancel_kind
 from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines
 from bench.slurm.profile import Profile
+from bench.store.ownership import KINDS, folder_key, job_name, origins
 from bench.store.state import jobs_of, live_jobs
 from bench.system import queue
 
@@ -33,9 +34,9 @@ def check_cluster() -> None:
 
 
 def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
-    """The sbatch options of each job, with names in place of ids."""
-    arrays, lines = _arrays(table, tasks, profile), []
-    for array in arrays:
+    """Return the sbatch options of each job, with names in place of ids."""
+    lines = []
+    for array in _arrays(table, tasks, profile):
         options = _array_options(table, array, profile, "TRAINING")
         lines.append(
             f"{_described(array)}:\n  sbatch {' '.join(flags(options | _added_by_submitit(table, array, profile)))}"
@@ -52,7 +53,8 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         return
     cancel_kind(table, "tables")  # a new one takes its place, which also waits for the new jobs
     folder = table / "slurm" / new_stamp()
-    context, training = snapshot(folder / "code", context), ""
+    context = snapshot(folder / "code", context)
+    training = ""
     for number, array in enumerate(arrays):
         manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)
         path = str(manifest.write(folder / f"manifest-{number}.json"))
@@ -78,7 +80,7 @@ def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]
 def _working_jobs(table: Path) -> list[str]:
     queue.forget()
     jobs = [job for kind in KINDS if kind != "tables" for job in queue.named(job_name(table, kind))]
-    return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
+    return queue.arrays_of(jobs)
 
 
 def _described(array: Array) -> str:
@@ -156,13 +158,25 @@ def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
         entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
         for task in group:
-            submitted = Submitted(train=entry, code=task.code)
-            if array.stage == "score":
-                before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
-                # Only once all parts are queued are its measurements taken care of.
-                measurements = task.measurements if task.part == task.parts - 1 else []
-                earlier = before.score if task.part else live_jobs(before.score)
-                submitted = Submitted(
-                    train=before.train, score=earlier | entry, measurements=measurements, code=before.code
-                )
+            if array.stage == "train":
+                submitted = Submitted(train=entry, code=task.code, folder=folder_key(task.folder.table))
+            else:
+                submitted = _with_scoring(task, array, entry)
             submitted.write(task.folder.submitted_file, durable=False)
+
+
+def _with_scoring(task: Task, array: Array, entry: dict[str, str]) -> Submitted:
+    """Return the run's record of jobs, with a scoring job added."""
+    table = task.folder.table
+    before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
+    earlier = before.score if task.part else live_jobs(table, before, "score")
+    # Only once all parts are queued are its measurements taken care of.
+    measurements = task.measurements if task.part == task.parts - 1 else []
+    return Submitted(
+        train=before.train,
+        score=earlier | entry,
+        measurements=measurements,
+        code=before.code,
+        folder=folder_key(table),
+        origins=origins(live_jobs(table, before)),
+    )

@@ -40,7 +40,7 @@ class Claim:
 
     @classmethod
     def take(cls, folder: Path, name: str) -> "Claim | None":
-        """None while another worker holds the work."""
+        """Return the claim, or None while another worker holds the work."""
         folder.mkdir(parents=True, exist_ok=True)
         number = _highest(folder).get(name, 0)
         if number and _is_held(folder / f"{name}.{number}"):
@@ -48,7 +48,7 @@ class Claim:
         claim = cls(folder, name, number + 1)
         try:
             with claim._file.open("x") as file:
-                json.dump(_this_worker(), file)
+                json.dump(_this_worker() | _place(claim._file), file)
         except FileExistsError:
             return None
         return claim
@@ -81,7 +81,7 @@ class Claim:
 
 
 def held_claims(folder: Path) -> list[str]:
-    """The names of the work that a live worker holds."""
+    """Return the names of the work that a live worker holds."""
     return [name for name, number in _highest(folder).items() if _is_held(folder / f"{name}.{number}")]
 
 
@@ -106,11 +106,35 @@ def _is_held(file: Path) -> bool:
         owner = json.loads(content)
     except ValueError:
         return age < WRITING_SECONDS
+    if _is_copy(file, owner):
+        return False
     if owner["machine"] == _machine():
         return _is_running(owner["pid"], owner["started"])
-    if owner["job"] == queue.own_job() and queue.own_restarts() > owner["restarts"]:
+    return not (owner["job"] and _job_has_ended(file, owner))
+
+
+def _is_copy(file: Path, owner: dict[str, Any]) -> bool:
+    """Return whether the claim was copied from another folder, which is where its owner works."""
+    # Both must differ: machines may mount one folder at two paths, and some file systems renumber their files.
+    return all(key in owner and owner[key] != value for key, value in _place(file).items())
+
+
+def _place(file: Path) -> dict[str, Any]:
+    return {"path": digest(str(file.resolve())), "inode": file.stat().st_ino}
+
+
+def _job_has_ended(file: Path, owner: dict[str, Any]) -> bool:
+    """Return whether the owner's job is provably over. Its id means nothing on another cluster."""
+    # The first release recorded neither the cluster nor the name.
+    cluster = owner.get("cluster")
+    name = owner.get("name")
+    me = _this_job()
+    is_my_job = owner["job"] == me["job"] and cluster in (None, me["cluster"]) and name in (None, me["name"])
+    if is_my_job and me["restarts"] > owner["restarts"]:
+        return True
+    if not queue.can_see(file) or (cluster and cluster != _hashed(queue.cluster_name())):
         return False
-    return not (owner["job"] and queue.can_see(file) and queue.has_ended(owner["job"], owner["restarts"]))
+    return queue.has_ended(owner["job"], owner["restarts"], name)
 
 
 def _is_running(pid: int, started: float) -> bool:
@@ -124,12 +148,12 @@ def _is_running(pid: int, started: float) -> bool:
 
 
 def _start_time(process: psutil.Process) -> float:
-    """Since boot, so that setting the clock changes nothing. It tells a process from a later one with its pid."""
+    """Return the seconds from boot to its start, which tell it from a later process with its pid."""
     return process.create_time() - psutil.boot_time()
 
 
 def _machine() -> str:
-    """Equal for processes that see each other's pids. Containers on one host do not, and differ in their first."""
+    """Return a hash that is equal for processes that see each other's pids, as containers on one host do not."""
     return digest([socket.gethostname(), round(_start_time(psutil.Process(min(psutil.pids()))))])
 
 
@@ -138,6 +162,19 @@ def _this_worker() -> dict[str, Any]:
         "machine": _machine(),
         "pid": os.getpid(),
         "started": _start_time(psutil.Process()),
+        **_this_job(),
+    }
+
+
+def _this_job() -> dict[str, Any]:
+    return {
         "job": queue.own_job(),
         "restarts": queue.own_restarts(),
+        "cluster": _hashed(os.environ.get("SLURM_CLUSTER_NAME")),
+        "name": _hashed(os.environ.get("SLURM_JOB_NAME")),
     }
+
+
+def _hashed(name: str | None) -> str | None:
+    """Return a name in a form that gives away no site or person."""
+    return digest(name.strip()) if name else None

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,6 +12,7 @@ from bench.common.notation import show_duration
 from bench.schema.records import Measurement, Stage, Submitted
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
+from bench.store.ownership import folder_in, folder_key, is_from_elsewhere, is_own, was_own
 from bench.store.runs import RunFolder, find_runs
 from bench.system import queue
 
@@ -25,6 +26,7 @@ class State:
     name: Literal["queued", "running", "done", "failed", "stopped"]
     detail: str = ""
     log: Path | None = None
+    lost_job: str | None = None  # one that ended without a result
 
     @property
     def is_active(self) -> bool:
@@ -32,11 +34,16 @@ class State:
 
 
 def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None) -> State:
-    """With respect to `measurements`, by default all that were requested."""
+    """Return the run's state with respect to `measurements`, by default all that were requested."""
+    return with_accounting({run: state_without_accounting(run, measurements)})[run]
+
+
+def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement] | None = None) -> State:
+    """Return what `run_state` does, except that a lost job's ending comes from its log alone."""
     wanted = run.requested() if measurements is None else list(measurements)
     # Liveness is read first: a worker writes its result before it lets go.
     submitted = jobs_of(run)
-    waiting = live_jobs(submitted.train | submitted.score)
+    waiting = live_jobs(run.table, submitted)
     held = held_claims(run.claims)
     if run.is_trained() and not run.unscored(wanted):
         return State("done")
@@ -51,12 +58,27 @@ def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None)
         return State("stopped", f"or queued as job {next(iter(jobs))}, which cannot be seen from here")
     if awaited := [job for job in jobs if job in waiting]:
         return _queued(awaited[0], stage)
+    if is_from_elsewhere(run.table, submitted):
+        return State("stopped", "its jobs point at the path that this folder was moved or copied from: launch again")
     if jobs:
-        job = next(iter(jobs))
-        ending = queue.final_state(job) or _slurm_message(log) or "cancelled or killed"
-        return State("failed", f"job {job} ended without a result ({ending})", log)
+        return _lost(next(iter(jobs)), _slurm_message(log) or "cancelled or killed", log)
     progress = run.progress()
     return State("stopped", f"at {progress.detail}" if progress and progress.stage == stage else f"yet to {stage}")
+
+
+def with_accounting(states: Mapping[RunFolder, State]) -> dict[RunFolder, State]:
+    """Return the states with SLURM's own word on how each lost job ended. One call of sacct serves them all."""
+    lost = {run: state.lost_job for run, state in states.items() if state.lost_job}
+    endings = queue.endings(lost.values())
+    explained = dict(states)
+    for run, job in lost.items():
+        if job in endings and was_own(run.table, run.submitted(), job, endings[job].name):
+            explained[run] = _lost(job, endings[job].how, states[run].log)
+    return explained
+
+
+def _lost(job: str, ending: str, log: Path | None) -> State:
+    return State("failed", f"job {job} ended without a result ({ending})", log, lost_job=job)
 
 
 def _queued(job: str, stage: Stage) -> State:
@@ -81,35 +103,45 @@ def doing(run: RunFolder) -> str:
 
 
 def jobs_of(run: RunFolder) -> Submitted:
-    """With the task of an emitted script, if the user has queued it."""
+    """Return the run's recorded jobs, or the task of an emitted script if the user has queued that."""
     submitted = run.submitted()
     with suppress(FileNotFoundError):
         if time.time() - run.submitted_file.stat().st_mtime < queue.CACHE_SECONDS:
             queue.forget()  # its remembered answer may be older than these jobs
-    if submitted.emitted and not live_jobs(submitted.train):
+    if submitted.emitted and not live_jobs(run.table, submitted, "train"):
         name, index = submitted.emitted
-        if queued := {job: "" for job in queue.named(name) if job.endswith(f"_{index}")}:
+        queued = {job: "" for job in queue.named(name) if job.endswith(f"_{index}")}
+        if queued and folder_in(name) == folder_key(run.table):
             return submitted.model_copy(update={"train": queued, "score": queued})
     return submitted
 
 
 def has_live_job(run: RunFolder) -> bool:
-    submitted = jobs_of(run)
-    return bool(live_jobs(submitted.train | submitted.score))
+    """Return whether a job of this folder's is queued or running for the run."""
+    return bool(live_jobs(run.table, jobs_of(run)))
 
 
 def record_lost_jobs(table: Path) -> None:
-    """A job that was killed could not say so itself. Tables read records only, so they need it written down."""
+    """Write down the failures of killed jobs, which could not do so themselves. Tables read records only."""
+    states = {}
     for run in find_runs(table):
         with suppress(Unreadable):
-            if run.submitted_file.exists() and not run.failure() and (state := run_state(run)).name == "failed":
-                run.fail(next_stage(run), state.detail)
+            if run.submitted_file.exists() and not run.failure():
+                states[run] = state_without_accounting(run)
+    for run, state in with_accounting(states).items():
+        if state.name == "failed":
+            run.fail(next_stage(run), state.detail)
 
 
-def live_jobs(jobs: dict[str, str]) -> dict[str, str]:
-    """Those that have not ended; all of them if SLURM gives no answer."""
-    known = queue.jobs() if jobs and queue.is_configured() else {}
-    return {job: log for job, log in jobs.items() if known is None or job in known}
+def live_jobs(table: Path, submitted: Submitted, stage: Stage | None = None) -> dict[str, str]:
+    """Return the recorded jobs, of one stage or both, that are this folder's and have not ended, with their logs."""
+    jobs = {"train": submitted.train, "score": submitted.score, None: submitted.train | submitted.score}[stage]
+    if not jobs or not queue.is_configured():
+        return {}
+    known = queue.jobs()
+    if known is None:  # a silent controller may still have them
+        return {} if is_from_elsewhere(table, submitted) else jobs
+    return {job: log for job, log in jobs.items() if job in known and is_own(table, submitted, job, known[job])}
 
 
 def _slurm_message(log: Path) -> str | None:

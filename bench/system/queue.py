@@ -2,32 +2,42 @@
 
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import time
+from collections.abc import Iterable
 from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
+
+from bench.common.hashing import digest
 
 TIMEOUT_SECONDS = 30
 CACHE_SECONDS = 2
 HOPELESS_REASONS = r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)|PerJob|launch failed"
 CONFIGURATIONS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+# It ends each field of an answer. A job's name may hold any fixed separator, line breaks included.
+SEPARATOR = f"|{secrets.token_hex(4)}|"
 
 
 def ask(*command: str) -> str | None:
-    """A command's output, or None if SLURM gives no answer."""
+    """Return a command's output, or None if SLURM gives no answer."""
     # SQUEUE_PARTITION and its like would hide jobs, which would then pass for ended.
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("SQUEUE_", "SCANCEL_"))}
+    hiding = ("SQUEUE_", "SCANCEL_", "SACCT_")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(hiding)}
+    environment["SLURM_TIME_FORMAT"] = "%s"  # the same in every time zone
     try:
-        answer = subprocess.run(command, capture_output=True, text=True, timeout=TIMEOUT_SECONDS, env=environment)
+        answer = subprocess.run(
+            command, capture_output=True, text=True, errors="replace", timeout=TIMEOUT_SECONDS, env=environment
+        )
     except (OSError, subprocess.TimeoutExpired):
         return None
     return answer.stdout if answer.returncode == 0 else None
 
 
 def is_configured() -> bool:
-    """A client without a configuration would search the network for a controller, so none is started."""
+    """Return whether SLURM is set up here. Without that, a client would search the network for a controller."""
     if not (sbatch := shutil.which("sbatch")):
         return False
     if configuration := os.environ.get("SLURM_CONF"):
@@ -56,15 +66,16 @@ class Job(NamedTuple):
     restarts: int
     reason: str
     name: str
+    submitted: str
 
     @property
     def is_stuck(self) -> bool:
-        """SLURM accepts some requests that it can never meet, and leaves them pending for ever."""
+        """Return whether SLURM has accepted a request that it can never meet, and will leave it pending for ever."""
         return self.state == "PENDING" and re.search(HOPELESS_REASONS, self.reason) is not None
 
 
 def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
-    """Each of this user's jobs that has not ended; None if SLURM gives no answer."""
+    """Return each of this user's jobs that has not ended, or None if SLURM gives no answer."""
     if fresh:
         forget()
     return _jobs(int(time.monotonic() / CACHE_SECONDS))
@@ -72,30 +83,50 @@ def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
 
 def forget() -> None:
     _jobs.cache_clear()
+    script_of.cache_clear()
+    _configuration.cache_clear()
 
 
 @lru_cache(maxsize=1)
 def _jobs(_period: int) -> dict[str, Job] | None:
-    fields = "JobArrayID:|,State:|,RestartCnt:|,Reason:|,Name:|"
+    columns = ("JobArrayID", "State", "RestartCnt", "Reason", "Name", "SubmitTime")
+    fields = ",".join(f"{column}:{SEPARATOR}" for column in columns)
     answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}") if is_configured() else None
     if answer is None:
         return None
-    lines = (map(str.strip, line.split("|")) for line in answer.splitlines())
-    return {job: Job(state, int(restarts), reason, name) for job, state, restarts, reason, name, *_ in lines}
+    return {
+        job: Job(state, int(restarts), reason, name, submitted)
+        for job, state, restarts, reason, name, submitted in _rows(answer, len(columns))
+    }
+
+
+def _rows(answer: str, width: int) -> list[list[str]]:
+    """Return the fields of an answer, in rows of `width`."""
+    fields = [field.strip() for field in answer.split(SEPARATOR)[:-1]]
+    return [fields[start : start + width] for start in range(0, len(fields), width)]
+
+
+def arrays_of(tasks: Iterable[str]) -> list[str]:
+    """Return the id of each task's array, once. A plain job stands for itself."""
+    return list(dict.fromkeys(task.partition("_")[0] for task in tasks))
 
 
 def can_see(file: Path) -> bool:
-    """Whether `jobs` would list a job that this file names: it lists only this user's, and only on a cluster."""
+    """Return whether `jobs` would list a job that this file names: it lists only this user's, on a cluster."""
     return is_configured() and file.stat().st_uid == os.getuid()
 
 
-def has_ended(job: str, restarts: int) -> bool:
-    """Whether that start of a job is provably over."""
+def has_ended(job: str, restarts: int, name_hash: str | None) -> bool:
+    """Return whether that start of a job is provably over. A job of another name says nothing about it."""
 
     def is_over(known: dict[str, Job] | None) -> bool:
-        return known is not None and (
-            job not in known or known[job].state == "PENDING" or known[job].restarts > restarts
-        )
+        if known is None:
+            return False
+        if job not in known:
+            return True
+        if name_hash not in (None, digest(known[job].name)):
+            return False
+        return known[job].state == "PENDING" or known[job].restarts > restarts
 
     # A remembered answer may date from before the job started.
     return is_over(jobs()) and is_over(jobs(fresh=True))
@@ -106,20 +137,68 @@ def named(prefix: str) -> list[str]:
 
 
 def log_of(job: str) -> str | None:
-    found = re.search(r"^\s*StdOut=(.+)$", ask("scontrol", "show", "job", job) or "", re.MULTILINE)
+    return _detail(ask("scontrol", "show", "job", job), "StdOut")
+
+
+class Script(NamedTuple):
+    text: str
+    command: str  # its path and its arguments
+    folder: Path  # where it starts
+
+
+@lru_cache
+def script_of(job: str) -> Script | None:
+    """Return what a job that has not ended runs, or None if SLURM does not say."""
+    text = ask("scontrol", "write", "batch_script", job, "-")
+    details = ask("scontrol", "show", "job", job)
+    folder = _detail(details, "WorkDir")
+    if text is None or folder is None:
+        return None
+    return Script(text, _detail(details, "Command") or "", Path(folder))
+
+
+def _detail(details: str | None, key: str) -> str | None:
+    found = re.search(rf"^\s*{key}=(.+)$", details or "", re.MULTILINE)
     return found[1] if found else None
 
 
-def final_state(job: str) -> str | None:
-    """How a job ended, where there is accounting."""
-    answer = ask("sacct", "--noheader", "--parsable2", "--allocations", f"--jobs={job}", "--format=State,ExitCode")
-    state, _, code = (answer or "").strip().partition("\n")[0].partition("|")
-    if state.partition(" ")[0] in ("", "PENDING", "RUNNING", "REQUEUED"):  # accounting lags
-        return None
-    return f"{state.partition(' ')[0]}, exit code {code}"
+class Ending(NamedTuple):
+    name: str
+    how: str
+
+
+def endings(ended: Iterable[str]) -> dict[str, Ending]:
+    """Return how jobs ended, from one call of sacct. Those that accounting does not know are left out."""
+    # By array, which keeps the command short.
+    arrays = ",".join(arrays_of(ended))
+    if not arrays:
+        return {}
+    columns = ("JobID", "State", "ExitCode", "JobName")
+    layout = ("--noheader", "--parsable", f"--delimiter={SEPARATOR}", f"--format={','.join(columns)}")
+    answer = ask("sacct", "--allocations", f"--jobs={arrays}", *layout)
+    found = {}
+    for job, words, code, name in _rows(answer or "", len(columns)):
+        state = words.partition(" ")[0]  # as in "CANCELLED by 0"
+        if state not in ("", "PENDING", "RUNNING", "REQUEUED"):  # accounting lags
+            found[job] = Ending(name, f"{state}, exit code {code}")
+    return found
 
 
 def max_array_size() -> int | None:
+    size = _setting("MaxArraySize")
+    return int(size) if size else None
+
+
+def cluster_name() -> str | None:
+    return _setting("ClusterName")
+
+
+def _setting(key: str) -> str | None:
+    found = re.search(rf"^{key}\s*=\s*(\S+)", _configuration(), re.MULTILINE)
+    return found[1] if found else None
+
+
+@lru_cache(maxsize=1)
+def _configuration() -> str:
     answer = ask("scontrol", "show", "config") if is_configured() else None
-    found = re.search(r"^MaxArraySize\s*=\s*(\d+)", answer or "", re.MULTILINE)
-    return int(found[1]) if found else None
+    return answer or ""

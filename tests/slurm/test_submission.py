@@ -103,7 +103,7 @@ def test_a_queued_run_with_old_code_is_not_passed_over(tmp_path, monkeypatch, ca
     plan = tiny_plan(tmp_path)
     (task,) = prepare(plan, redo=False)
     Submitted(train={"7_0": "log"}, code="older").write(task.folder.submitted_file)
-    monkeypatch.setattr("bench.store.state.live_jobs", lambda jobs: jobs)
+    monkeypatch.setattr("bench.store.state.live_jobs", lambda _, submitted: submitted.train)
     prepare(plan, redo=False)
     assert "the code of n-fgsm has changed" in capsys.readouterr().err
     with pytest.raises(BadInput, match="stop it before --redo"):
@@ -115,6 +115,6 @@ def test_a_lost_job_s_record_names_no_node(tmp_path, monkeypatch):
     write(plan.table / "log", "slurmstepd: error: *** JOB 7 ON gpu07 CANCELLED AT 12:00 DUE TO NODE FAILURE ***")
     Submitted(train={"7": "log"}).write(task.folder.submitted_file)
     monkeypatch.setattr(queue, "can_see", lambda _: True)
-    monkeypatch.setattr(queue, "final_state", lambda _: None)
+    monkeypatch.setattr(queue, "ask", lambda *_: None)
     record_lost_jobs(plan.table)
     assert task.folder.failure().cause == "job 7 ended without a result (NODE FAILURE)"

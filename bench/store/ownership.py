@@ -1,0 +1,93 @@
+"""Which SLURM jobs are a folder's own.
+
+An id proves nothing: it is copied with the folder, and two clusters give out the same ones. A job is trusted only if
+what SLURM says about it fits the folder.
+"""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from bench.common.hashing import digest
+from bench.schema.records import Origin, Submitted
+from bench.system import queue
+
+# In the order to cancel them: a job that waits for another must go first.
+KINDS = ("tables", "score", "train", "array")
+FATBENCH_NAME = re.compile(rf"fatbench-(?:{'|'.join(KINDS)})-(?P<folder>[0-9a-f]{{8}})")
+
+
+def folder_key(table: Path) -> str:
+    """Return a hash of where the table's folder is, which a copy or a move changes."""
+    return digest(str(table.resolve()), 8)
+
+
+def job_name(table: Path, kind: str) -> str:
+    """Return the name of the folder's jobs of one kind."""
+    return f"fatbench-{kind}-{folder_key(table)}"
+
+
+def folder_in(name: str) -> str | None:
+    """Return the folder key in a job's name, or None if fatbench did not name the job."""
+    found = FATBENCH_NAME.match(name)
+    return found["folder"] if found else None
+
+
+def origins(jobs: Iterable[str]) -> dict[str, Origin]:
+    """Return what to record of jobs that are known to be the folder's, so that those named by the user are found."""
+    known = queue.jobs() or {}
+    return {
+        job: Origin(name=digest(known[job].name), submitted=known[job].submitted)
+        for job in jobs
+        if job in known and folder_in(known[job].name) is None
+    }
+
+
+def is_from_elsewhere(table: Path, submitted: Submitted) -> bool:
+    """Return whether the record's jobs were made for a folder that this one was moved or copied from."""
+    if submitted.folder:
+        return submitted.folder != folder_key(table)
+    # The first release did not record the folder, but named the jobs after it.
+    jobs = submitted.train | submitted.score
+    known = (queue.jobs() or {}) if jobs else {}
+    names = [known[job].name for job in jobs if job in known]
+    if submitted.emitted:
+        names.append(submitted.emitted[0])
+    return any(folder_in(name) not in (None, folder_key(table)) for name in names)
+
+
+def is_own(table: Path, submitted: Submitted, job: str, known: queue.Job) -> bool:
+    """Return whether `known`, which the queue lists under the recorded id `job`, works in this folder."""
+    if key := folder_in(known.name):
+        return key == folder_key(table)
+    if submitted.folder is None:
+        return _script_leads_here(table, submitted, job)
+    if not was_own(table, submitted, job, known.name):
+        return False
+    # A requeue gives a job a new time of submission.
+    return known.restarts > 0 or known.submitted == submitted.origins[job].submitted
+
+
+def was_own(table: Path, submitted: Submitted, job: str, name: str) -> bool:
+    """Return whether `name`, which SLURM gives for the id `job`, is that of the recorded job."""
+    if key := folder_in(name):
+        return key == folder_key(table)
+    origin = submitted.origins.get(job)
+    return submitted.folder == folder_key(table) and origin is not None and origin.name == digest(name)
+
+
+def _script_leads_here(table: Path, submitted: Submitted, job: str) -> bool:
+    """Return whether a job's script works in this folder. The first release recorded no more than the id."""
+    script = queue.script_of(job.partition("_")[0])
+    if script is None:
+        return False
+    if submitted.emitted:
+        stamp = submitted.emitted[0].removeprefix(f"{job_name(table, 'array')}-")
+        if f"manifest-{stamp}.json" in script.text:
+            return True
+    if "--array-task" not in script.text + script.command:
+        return False
+    in_script = re.findall(r"^[^#\n]*--results[= ]+[\"']?([^\s\"']+)", script.text, re.MULTILINE)
+    in_arguments = re.findall(r" --results[= ](.+?)(?= --|$)", script.command)
+    results = ["results", *in_script, *in_arguments][-1]
+    return (script.folder / Path(results).expanduser()).resolve() == table.parent.resolve()
