@@ -92,6 +92,7 @@ def launch(plan: Plan, options: Options) -> int:
     context = context_of(plan, options.save_every)
     if options.launcher == "slurm":
         submit.check_cluster()
+        submit.check_profile(options.profile)
         cancel_stuck(plan.table)
     if options.launcher != "local":
         check_log_folder(options.sbatch_folder or plan.table)

@@ -72,7 +72,8 @@ def work(manifest: Manifest, index: int) -> int:
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
-    threads = min(usable_cores(), int(os.environ.get("SLURM_CPUS_PER_TASK", 1)))
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_PER_GPU") or 1
+    threads = min(usable_cores(), int(cpus))
     place = Workplace(device, threads, stop_requested=lambda: bool(_received))
 
     failed = 0  # runs that are not done

@@ -35,16 +35,36 @@ def new_stamp() -> str:
 
 
 def setup_lines(code: Path, profile: Profile) -> list[str]:
+    """Return the shell lines that run ahead of a job's srun."""
     search_path = f"{shlex.quote(str(code))}:{shlex.quote(str(Path.cwd()))}"
-    return [*profile.setup, f'export PYTHONPATH={search_path}"${{PYTHONPATH:+:$PYTHONPATH}}"']
+    return [
+        *profile.setup,
+        f'export PYTHONPATH={search_path}"${{PYTHONPATH:+:$PYTHONPATH}}"',
+        # srun inherits sbatch's --export, and would then drop all that these lines have set.
+        "export SLURM_EXPORT_ENV=ALL",
+    ]
+
+
+def srun_flags(options: Mapping[str, object]) -> list[str]:
+    """Return srun's flags in a job with these options. A run is one process, however much the job was given."""
+    step: dict[str, object] = {"nodes": 1, "ntasks": 1}
+    if "cpus-per-task" in options:  # some releases do not pass it on
+        step["cpus-per-task"] = options["cpus-per-task"]
+    return flags(step)
+
+
+def escaped(options: Mapping[str, object]) -> dict[str, object]:
+    """Return the options as #SBATCH lines must hold them. sbatch drops a lone backslash there, even in quotes."""
+    return {key: value.replace("\\", "\\\\") if isinstance(value, str) else value for key, value in options.items()}
 
 
 def flags(options: Mapping[str, object]) -> list[str]:
+    """Return the options as words of a command line."""
     return [f"--{key}" if value is True else f"--{key}={shlex.quote(str(value))}" for key, value in options.items()]
 
 
 def dealt(tasks: Sequence[Task], hands: int) -> list[list[Task]]:
-    """Like cards, since neighbouring rows take about as long."""
+    """Return the tasks dealt out like cards, since neighbouring rows take about as long."""
     return [list(tasks[first::hands]) for first in range(min(hands, len(tasks)))]
 
 

@@ -10,7 +10,7 @@ from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
 from bench.schema.records import Submitted
-from bench.slurm.manifest import PYTHON, Manifest, dealt, flags, new_stamp, setup_lines
+from bench.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
 from bench.store.ownership import folder_key, job_name
 from bench.store.state import has_live_job
@@ -27,7 +27,7 @@ def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profil
         "open-mode": "append",
         "output": folder.absolute() / "logs" / "%A_%a.log",
     }
-    return [f"#SBATCH {flag}" for flag in flags(options)]
+    return [f"#SBATCH {flag}" for flag in flags(escaped(options))]
 
 
 def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
@@ -49,7 +49,7 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
         *setup_lines(code, profile),
         "",
         "# Through srun, since the warning before the time limit reaches job steps only.",
-        f"srun --unbuffered --cpus-per-task={profile.cpus_per_task} {PYTHON} -m bench.slurm.job \\",
+        " ".join(["srun --unbuffered", *srun_flags(profile.options()), PYTHON, "-m bench.slurm.job \\"]),
         f"    {shlex.quote(str(manifest))}",
     ]
     write_text(folder / "array.sbatch", "\n".join(lines) + "\n")

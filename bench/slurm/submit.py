@@ -14,7 +14,8 @@ from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
 from bench.slurm.cancel import cancel_kind
-from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines
+from bench.slurm.extra import NO_ANSWER, stands_for
+from bench.slurm.manifest import PYTHON, Manifest, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
 from bench.store.ownership import KINDS, folder_key, job_name, origins
 from bench.store.state import jobs_of, live_jobs
@@ -33,8 +34,26 @@ def check_cluster() -> None:
         raise BadInput("the SLURM controller does not answer: try again later, or use --launcher local")
 
 
+def check_profile(profile: Profile) -> None:
+    """Refuse or warn of options that suit an emitted script, but not the jobs that fatbench submits itself."""
+    for option, value in profile.options().items():
+        if stands_for(option, NO_ANSWER):
+            raise BadInput(
+                f"with extra.{option}, sbatch would not tell fatbench which job it has queued: "
+                "remove it from the profile, or use --emit-sbatch"
+            )
+        if stands_for(option, ["clusters"]) and value != queue.cluster_name():
+            say(
+                f"warning: extra.{option} sends jobs to another cluster. From here, status shows them as failed, "
+                "--cancel misses them and a second launch queues them again: use a login node of that cluster."
+            )
+        if stands_for(option, ["kill-on-invalid-dep"]) and value != "yes":
+            say(f"warning: extra.{option} does not hold for scoring jobs, which must end if their training fails")
+
+
 def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
     """Return the sbatch options of each job, with names in place of ids."""
+    check_profile(profile)
     lines = []
     for array in _arrays(table, tasks, profile):
         options = _array_options(table, array, profile, "TRAINING")
@@ -74,7 +93,10 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
 def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
     others = len(queue.jobs() or {}) - len(queue.named(job_name(table, "tables")))
     max_size = queue.max_array_size() or profile.max_queued
-    return plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
+    arrays = plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
+    if arrays and arrays[-1].groups[0][0].parts < profile.scoring_tasks:
+        say(f"warning: max_queued leaves no room for {profile.scoring_tasks} scoring_tasks, so each run gets one")
+    return arrays
 
 
 def _working_jobs(table: Path) -> list[str]:
@@ -127,18 +149,19 @@ def _sbatch(
     import submitit
 
     executor = submitit.SlurmExecutor(folder, python=PYTHON)
+    written = escaped(options)
     # Given by name where submitit has a default of its own, which would otherwise stand beside ours.
-    named = {key.replace("-", "_"): options[key] for key in ("job-name", "time", "nodes")}
+    named = {key.replace("-", "_"): written.get(key) for key in ("job-name", "time", "nodes")}
     executor.update_parameters(
         **named,
         wckey=None,
-        additional_parameters={key: value for key, value in options.items() if key.replace("-", "_") not in named},
+        additional_parameters={key: value for key, value in written.items() if key.replace("-", "_") not in named},
         array_parallelism=profile.parallelism or len(calls),
         signal_delay_s=profile.warning,
         stderr_to_stdout=True,
         setup=setup_lines(folder / "code", profile),
         teardown=list(teardown),
-        srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],  # some releases do not pass it on
+        srun_args=srun_flags(options),
     )
     configuration = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
     try:
@@ -146,6 +169,11 @@ def _sbatch(
         with submitit.helpers.clean_env():
             os.environ.update(configuration)
             return [queued.job_id for queued in executor.map_array(function, *zip(*calls, strict=True))]
+    except submitit.core.utils.FailedSubmissionError:
+        raise BadInput(
+            "sbatch did not name the job that it was given. End any that is queued with python -m bench.status "
+            "--cancel, and use --emit-sbatch at this site."
+        ) from None
     except submitit.core.utils.FailedJobError as error:
         reason = " ".join(str(error).replace("sbatch: error: ", "").split())
         raise BadInput(

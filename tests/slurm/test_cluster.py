@@ -1,6 +1,7 @@
 """On a real SLURM."""
 
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -154,7 +155,15 @@ def test_an_unusable_gpu_fails_at_once_and_cancel_spares_other_jobs(cluster, tmp
     assert "can never start (PartitionTimeLimit)" in stuck.stderr
 
     cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN", "MaxTime=60")
-    other = cluster.run("sbatch", "--parsable", "--wrap=true").stdout.strip()
+    other = cluster.run("sbatch", "--parsable", "--job-name=two\nlines|and a bar", "--wrap=true").stdout.strip()
     cluster.bench("run", *flags(tmp_path, "no-at,gat"))
-    assert "2 stopped" in cluster.bench("status", "--cancel").stdout
-    assert cluster.jobs() == [other]
+    originals = set(cluster.jobs())
+    shutil.copytree(tmp_path / "results", tmp_path / "backup")
+    assert "Cancelled 0 jobs" in cluster.bench("status", "--results", "backup", "--cancel").stderr
+
+    (tmp_path / "results").rename(tmp_path / "moved")
+    again = cluster.bench("run", *flags(tmp_path, "no-at,gat"), "--results", "moved").stderr
+    assert "was moved or copied" in again
+    assert "2 tasks to train 2 runs" in again
+    assert "2 stopped" in cluster.bench("status", "--results", "moved", "--cancel").stdout
+    assert set(cluster.jobs()) == originals > {other}

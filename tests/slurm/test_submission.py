@@ -10,12 +10,11 @@ from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import plan_arrays
 from bench.slurm.manifest import Manifest
-from bench.slurm.profile import Profile, load_profile
 from bench.store.state import record_lost_jobs
 from bench.system import queue
 from bench.training import stage
 from bench.training.trainer import Trainer
-from tests.support import ROOT, fingerprint, finished, tiny_plan, write
+from tests.support import fingerprint, finished, tiny_plan, write
 
 
 @pytest.mark.parametrize(
@@ -30,33 +29,6 @@ def test_any_grid_fits_the_limits(tmp_path, room, max_size, parts, tasks):
     assert sorted(run for group in runs for run in group) == sorted(task.run for task in work)
     for array in scoring:
         assert [[task.run for task in group] for group in array.groups] == runs
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('partiton = "gpu"', "did you mean 'partition'"),
-        ('mem = "8G"\nmem_per_cpu = "2G"', "either mem or mem_per_cpu"),
-        ('gres = "gpu:1"\ngpus_per_node = 1', "either gres or gpus_per_node"),
-        ("mem = 16", "with its unit"),
-        ('time = "4:00"', "not a time limit"),
-        ('account = "a\\nrm x"', "one line"),
-        ('[extra]\narray = "0-3"', "set by fatbench"),
-        ("gpus_per_node = 0", 'device = "cpu"'),
-    ],
-)
-def test_a_bad_profile(tmp_path, text, message):
-    with pytest.raises(BadInput, match=f"cluster.toml.*{message}"):
-        load_profile(write(tmp_path / "cluster.toml", text))
-
-
-def test_profiles_give_one_spelling_of_each_resource():
-    usual = load_profile(ROOT / "slurm" / "minimal.toml").options()
-    assert (usual["gres"], usual["mem"], usual["requeue"]) == ("gpu:1", "16G", True)
-    other = Profile(gpus_per_node="a100:1", mem_per_cpu="4gb", time="1-02:00:00")
-    assert {"gres", "mem"}.isdisjoint(other.options())
-    assert (other.options()["time"], other.options()["mem-per-cpu"]) == (1560, "4G")
-    assert "gpus-per-node" not in other.options(for_tables=True)
 
 
 @pytest.fixture

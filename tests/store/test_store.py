@@ -1,6 +1,7 @@
 import getpass
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -38,6 +39,13 @@ def test_a_claim_from_another_machine_holds_until_it_is_stale(tmp_path):
     assert Claim.take(tmp_path, "train")
     with pytest.raises(ClaimLost):
         theirs.check()
+
+
+def test_a_copy_of_a_live_claim_holds_nothing(tmp_path):
+    with Claim.take(tmp_path / "original", "train"):
+        shutil.copytree(tmp_path / "original", tmp_path / "copy")
+        assert held_claims(tmp_path / "original") == ["train"]
+        assert held_claims(tmp_path / "copy") == []
 
 
 def test_a_restarted_job_takes_over_from_itself(tmp_path, monkeypatch):
