@@ -13,9 +13,11 @@ from bench.jobs.tasks import Context, Task
 from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
-from bench.slurm.cancel import KINDS, cancel_kind, job_name
-from bench.slurm.manifest import PYTHON, Manifest, flags, new_stamp, setup_lines
+from bench.slurm.cancel import cancel_kind
+from bench.slurm.extra import NO_ANSWER, stands_for
+from bench.slurm.manifest import PYTHON, Manifest, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
+from bench.store.ownership import KINDS, folder_key, job_name, origins
 from bench.store.state import jobs_of, live_jobs
 from bench.system import queue
 
@@ -32,10 +34,28 @@ def check_cluster() -> None:
         raise BadInput("the SLURM controller does not answer: try again later, or use --launcher local")
 
 
+def check_profile(profile: Profile) -> None:
+    """Refuse or warn of options that suit an emitted script, but not the jobs that fatbench submits itself."""
+    for option, value in profile.options().items():
+        if stands_for(option, NO_ANSWER):
+            raise BadInput(
+                f"with extra.{option}, sbatch would not tell fatbench which job it has queued: "
+                "remove it from the profile, or use --emit-sbatch"
+            )
+        if stands_for(option, ["clusters"]) and value != queue.cluster_name():
+            say(
+                f"warning: extra.{option} sends jobs to another cluster. From here, status shows them as failed, "
+                "--cancel misses them and a second launch queues them again: use a login node of that cluster."
+            )
+        if stands_for(option, ["kill-on-invalid-dep"]) and value != "yes":
+            say(f"warning: extra.{option} does not hold for scoring jobs, which must end if their training fails")
+
+
 def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
-    """The sbatch options of each job, with names in place of ids."""
-    arrays, lines = _arrays(table, tasks, profile), []
-    for array in arrays:
+    """Return the sbatch options of each job, with names in place of ids."""
+    check_profile(profile)
+    lines = []
+    for array in _arrays(table, tasks, profile):
         options = _array_options(table, array, profile, "TRAINING")
         lines.append(
             f"{_described(array)}:\n  sbatch {' '.join(flags(options | _added_by_submitit(table, array, profile)))}"
@@ -52,7 +72,8 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         return
     cancel_kind(table, "tables")  # a new one takes its place, which also waits for the new jobs
     folder = table / "slurm" / new_stamp()
-    context, training = snapshot(folder / "code", context), ""
+    context = snapshot(folder / "code", context)
+    training = ""
     for number, array in enumerate(arrays):
         manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)
         path = str(manifest.write(folder / f"manifest-{number}.json"))
@@ -72,13 +93,16 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
 def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
     others = len(queue.jobs() or {}) - len(queue.named(job_name(table, "tables")))
     max_size = queue.max_array_size() or profile.max_queued
-    return plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
+    arrays = plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
+    if arrays and arrays[-1].groups[0][0].parts < profile.scoring_tasks:
+        say(f"warning: max_queued leaves no room for {profile.scoring_tasks} scoring_tasks, so each run gets one")
+    return arrays
 
 
 def _working_jobs(table: Path) -> list[str]:
     queue.forget()
     jobs = [job for kind in KINDS if kind != "tables" for job in queue.named(job_name(table, kind))]
-    return list(dict.fromkeys(job.partition("_")[0] for job in jobs))
+    return queue.arrays_of(jobs)
 
 
 def _described(array: Array) -> str:
@@ -125,18 +149,19 @@ def _sbatch(
     import submitit
 
     executor = submitit.SlurmExecutor(folder, python=PYTHON)
+    written = escaped(options)
     # Given by name where submitit has a default of its own, which would otherwise stand beside ours.
-    named = {key.replace("-", "_"): options[key] for key in ("job-name", "time", "nodes")}
+    named = {key.replace("-", "_"): written.get(key) for key in ("job-name", "time", "nodes")}
     executor.update_parameters(
         **named,
         wckey=None,
-        additional_parameters={key: value for key, value in options.items() if key.replace("-", "_") not in named},
+        additional_parameters={key: value for key, value in written.items() if key.replace("-", "_") not in named},
         array_parallelism=profile.parallelism or len(calls),
         signal_delay_s=profile.warning,
         stderr_to_stdout=True,
         setup=setup_lines(folder / "code", profile),
         teardown=list(teardown),
-        srun_args=[f"--cpus-per-task={options['cpus-per-task']}"],  # some releases do not pass it on
+        srun_args=srun_flags(options),
     )
     configuration = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
     try:
@@ -144,6 +169,11 @@ def _sbatch(
         with submitit.helpers.clean_env():
             os.environ.update(configuration)
             return [queued.job_id for queued in executor.map_array(function, *zip(*calls, strict=True))]
+    except submitit.core.utils.FailedSubmissionError:
+        raise BadInput(
+            "sbatch did not name the job that it was given. End any that is queued with python -m bench.status "
+            "--cancel, and use --emit-sbatch at this site."
+        ) from None
     except submitit.core.utils.FailedJobError as error:
         reason = " ".join(str(error).replace("sbatch: error: ", "").split())
         raise BadInput(
@@ -156,13 +186,25 @@ def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
         entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
         for task in group:
-            submitted = Submitted(train=entry, code=task.code)
-            if array.stage == "score":
-                before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
-                # Only once all parts are queued are its measurements taken care of.
-                measurements = task.measurements if task.part == task.parts - 1 else []
-                earlier = before.score if task.part else live_jobs(before.score)
-                submitted = Submitted(
-                    train=before.train, score=earlier | entry, measurements=measurements, code=before.code
-                )
+            if array.stage == "train":
+                submitted = Submitted(train=entry, code=task.code, folder=folder_key(task.folder.table))
+            else:
+                submitted = _with_scoring(task, array, entry)
             submitted.write(task.folder.submitted_file, durable=False)
+
+
+def _with_scoring(task: Task, array: Array, entry: dict[str, str]) -> Submitted:
+    """Return the run's record of jobs, with a scoring job added."""
+    table = task.folder.table
+    before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
+    earlier = before.score if task.part else live_jobs(table, before, "score")
+    # Only once all parts are queued are its measurements taken care of.
+    measurements = task.measurements if task.part == task.parts - 1 else []
+    return Submitted(
+        train=before.train,
+        score=earlier | entry,
+        measurements=measurements,
+        code=before.code,
+        folder=folder_key(table),
+        origins=origins(live_jobs(table, before)),
+    )

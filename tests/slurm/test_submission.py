@@ -10,12 +10,11 @@ from bench.schema.records import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import plan_arrays
 from bench.slurm.manifest import Manifest
-from bench.slurm.profile import Profile, load_profile
 from bench.store.state import record_lost_jobs
 from bench.system import queue
 from bench.training import stage
 from bench.training.trainer import Trainer
-from tests.support import ROOT, fingerprint, finished, tiny_plan, write
+from tests.support import fingerprint, finished, tiny_plan, write
 
 
 @pytest.mark.parametrize(
@@ -30,33 +29,6 @@ def test_any_grid_fits_the_limits(tmp_path, room, max_size, parts, tasks):
     assert sorted(run for group in runs for run in group) == sorted(task.run for task in work)
     for array in scoring:
         assert [[task.run for task in group] for group in array.groups] == runs
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ('partiton = "gpu"', "did you mean 'partition'"),
-        ('mem = "8G"\nmem_per_cpu = "2G"', "either mem or mem_per_cpu"),
-        ('gres = "gpu:1"\ngpus_per_node = 1', "either gres or gpus_per_node"),
-        ("mem = 16", "with its unit"),
-        ('time = "4:00"', "not a time limit"),
-        ('account = "a\\nrm x"', "one line"),
-        ('[extra]\narray = "0-3"', "set by fatbench"),
-        ("gpus_per_node = 0", 'device = "cpu"'),
-    ],
-)
-def test_a_bad_profile(tmp_path, text, message):
-    with pytest.raises(BadInput, match=f"cluster.toml.*{message}"):
-        load_profile(write(tmp_path / "cluster.toml", text))
-
-
-def test_profiles_give_one_spelling_of_each_resource():
-    usual = load_profile(ROOT / "slurm" / "minimal.toml").options()
-    assert (usual["gres"], usual["mem"], usual["requeue"]) == ("gpu:1", "16G", True)
-    other = Profile(gpus_per_node="a100:1", mem_per_cpu="4gb", time="1-02:00:00")
-    assert {"gres", "mem"}.isdisjoint(other.options())
-    assert (other.options()["time"], other.options()["mem-per-cpu"]) == (1560, "4G")
-    assert "gpus-per-node" not in other.options(for_tables=True)
 
 
 @pytest.fixture
@@ -103,7 +75,7 @@ def test_a_queued_run_with_old_code_is_not_passed_over(tmp_path, monkeypatch, ca
     plan = tiny_plan(tmp_path)
     (task,) = prepare(plan, redo=False)
     Submitted(train={"7_0": "log"}, code="older").write(task.folder.submitted_file)
-    monkeypatch.setattr("bench.store.state.live_jobs", lambda jobs: jobs)
+    monkeypatch.setattr("bench.store.state.live_jobs", lambda _, submitted: submitted.train)
     prepare(plan, redo=False)
     assert "the code of n-fgsm has changed" in capsys.readouterr().err
     with pytest.raises(BadInput, match="stop it before --redo"):
@@ -115,6 +87,6 @@ def test_a_lost_job_s_record_names_no_node(tmp_path, monkeypatch):
     write(plan.table / "log", "slurmstepd: error: *** JOB 7 ON gpu07 CANCELLED AT 12:00 DUE TO NODE FAILURE ***")
     Submitted(train={"7": "log"}).write(task.folder.submitted_file)
     monkeypatch.setattr(queue, "can_see", lambda _: True)
-    monkeypatch.setattr(queue, "final_state", lambda _: None)
+    monkeypatch.setattr(queue, "ask", lambda *_: None)
     record_lost_jobs(plan.table)
     assert task.folder.failure().cause == "job 7 ended without a result (NODE FAILURE)"
