@@ -19,7 +19,9 @@ def main() -> int:
     parser = command_parser("speed", __doc__)
     add_protocol(parser, "default: cifar10")
     add_data(parser)
-    parser.add_argument("--only", choices=["training", "scoring", *CONTESTS], help="one half, or one method's training")
+    parser.add_argument(
+        "--only", choices=["training", *CONTESTS, "scoring", "pgd", "aa"], help="one half, or one contest"
+    )
     parser.add_argument("--rounds", type=positive_int, default=3, metavar="N", help="default: 3")
     parser.add_argument("--images", type=positive_int, metavar="N", help="to attack; default: 64, or 500 on a GPU")
     parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")

@@ -1,5 +1,6 @@
 """Errors that are the user's to fix, and so are shown without a traceback."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -19,3 +20,8 @@ def summary(error: BaseException) -> str:
     """An exception in one line."""
     first_line = str(error).strip().partition("\n")[0]
     return first_line if isinstance(error, BadInput) else f"{type(error).__name__}: {first_line}".rstrip(": ")
+
+
+def without_folders(text: str) -> str:
+    """Return the text with each absolute path cut down to its last part."""
+    return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\'\"\n:]+)+[/\\]", "", text)

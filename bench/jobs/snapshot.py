@@ -10,11 +10,17 @@ from bench.common.usercode import split_reference
 from bench.jobs.tasks import Context
 
 
-def snapshot(folder: Path, context: Context) -> Context:
-    """Copy the code into `folder`. Returns the context with the copies of the user's files."""
+def copy_packages(folder: Path) -> list[Path]:
+    """Copy `bench` and `methods` into `folder`, and return where they were copied from."""
     packages = [Path(package.__path__[0]).resolve() for package in (bench, methods)]
     for package in packages:
         shutil.copytree(package, folder / package.name, ignore=shutil.ignore_patterns("__pycache__"))
+    return packages
+
+
+def snapshot(folder: Path, context: Context) -> Context:
+    """Copy the code into `folder`. Returns the context with the copies of the user's files."""
+    packages = copy_packages(folder)
 
     def copied(file: Path) -> Path:
         place = folder / "user" / secrets.token_hex(4)

@@ -4,33 +4,31 @@ from functools import partial
 
 from bench.common.console import say
 from bench.common.errors import BadInput
-from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.system.hardware import default_device
 from bench.system.precision import resolve_precision
 from bench.system.workplace import Workplace
-from bench.training.assembly import build_trainer
+from bench.training.assembly import build_trainer, training_kernels
 
 STEPS = 5
 
 
 def check_one_row(plan: Plan) -> None:
-    if len({spec.row.name for spec in plan.specs}) > 1:
+    if len(plan.rows) > 1:
         raise BadInput(f"--debug runs one row: name it, as in --grid {plan.specs[0].row.name}")
 
 
 def debug(plan: Plan) -> None:
-    spec, device = plan.specs[0], default_device()
-    precision = resolve_precision(spec.recipe.train.precision, device)
-    make_model = partial(build_model, plan.protocol.settings.model, spec.data.shape, spec.data.classes)
-    trainer = build_trainer(
-        spec, make_model, partial(plan.method, spec), plan.source.load(), Workplace(device, 1), precision
-    )
-    say(f"Debugging {spec.label} on the {device.type.upper()} in {precision}. Nothing is recorded.")
+    spec = plan.specs[0]
+    place = Workplace(default_device(), 1, execution=plan.protocol.settings.execution)
+    precision = resolve_precision(spec.recipe.train.precision, place.device)
+    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), place, precision)
+    say(f"Debugging {spec.label} on the {place.device.type.upper()} in {precision}. Nothing is recorded.")
     images = 0
     for step in range(min(STEPS, trainer.length)):
         images += len(trainer.batches.get(*divmod(step, len(trainer.batches))).labels)
-        trainer.advance()
+        with training_kernels(place.execution):
+            trainer.advance()
         losses, logged = trainer.drain()
         print(f"step {step + 1}: loss {losses[-1]:.4f}" + "".join(f", {k} {v:.4g}" for k, v in dict(logged).items()))
     trainer.state()  # raises if the method's state cannot be saved

@@ -1,6 +1,7 @@
 """Launching a plan, from the check of its data to its tables."""
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -11,8 +12,10 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.prepare import context_of, missing_work, prepare
+from bench.jobs.tasks import Task
 from bench.launch.estimate import estimate
 from bench.launch.local import run_locally
+from bench.launch.speeds import stored_speeds
 from bench.leaderboard.publish import refresh
 from bench.plan.planner import Plan
 from bench.slurm import sbatch, submit
@@ -22,6 +25,7 @@ from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
 from bench.store.claims import Claim
 from bench.system import queue
+from bench.system.build import check_build
 
 Launcher = Literal["local", "slurm", "sbatch"]
 
@@ -57,13 +61,13 @@ def default_protocol(launcher: Launcher) -> tuple[str, str]:
     """Its name, and why."""
     if launcher != "local":
         return "cifar10", "this goes to a cluster"
-    return ("cifar10", "there is a GPU") if torch.cuda.is_available() else ("digits", "there is no GPU")
+    return ("cifar10", "there is a GPU") if torch.cuda.is_available() else ("digits", "there is no usable GPU")
 
 
 def confirm(plan: Plan, options: Options) -> None:
     """Ask before a large launch that nobody named."""
     if sys.stdin.isatty() and sys.stderr.isatty() and (tasks := missing_work(plan, redo=options.redo)):
-        say(f"{count(len(tasks), 'run')} to do. {estimate(plan, tasks, len(tasks))}\nGo on? [y/N]")
+        say(f"{count(len(tasks), 'run')} to do. {_estimate(plan, tasks, options)}\nGo on? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise BadInput("nothing was started: try --protocol digits first, or a narrower --grid")
 
@@ -76,15 +80,31 @@ def dry_run(plan: Plan, options: Options) -> None:
         print(f"{spec.label}: {stages.get(path, 'done')} ({path.name})")
     if not plan.source.is_present:
         say(f"{plan.source.name} would be downloaded to {plan.source.path.parent}; run names depend on its content.")
-    at_once = options.profile.parallelism or len(tasks)
-    if options.launcher == "local":
-        at_once = options.workers or max(1, torch.cuda.device_count() or torch.get_num_threads())
-    elif tasks and options.sbatch_folder:
+    if tasks and options.sbatch_folder:
         say("\n".join(sbatch.directives(options.sbatch_folder, plan.table, tasks, options.profile, "STAMP")))
-    elif tasks:
+    elif tasks and options.launcher == "slurm":
         say(submit.preview(plan.table, tasks, options.profile))
     if tasks:
-        say(estimate(plan, tasks, at_once))
+        say(_estimate(plan, tasks, options))
+
+
+def runs_at_once(options: Options, tasks: int) -> int:
+    """Return how many of this many runs may be training at one time."""
+    if options.launcher == "local":
+        return options.workers or torch.cuda.device_count() or torch.get_num_threads()
+    return options.profile.parallelism or tasks
+
+
+def device_kind(options: Options) -> Literal["cpu", "cuda"]:
+    """Return the kind of device that the launch's runs will have."""
+    if options.launcher != "local":
+        return options.profile.device
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _estimate(plan: Plan, tasks: Sequence[Task], options: Options) -> str:
+    speeds = stored_speeds(plan, device_kind(options))
+    return estimate(plan, tasks, runs_at_once(options, len(tasks)), speeds).text
 
 
 def launch(plan: Plan, options: Options) -> int:
@@ -94,7 +114,9 @@ def launch(plan: Plan, options: Options) -> int:
         submit.check_cluster()
         submit.check_profile(options.profile)
         cancel_stuck(plan.table)
-    if options.launcher != "local":
+    if options.launcher == "local":
+        check_build()
+    else:
         check_log_folder(options.sbatch_folder or plan.table)
     # One launch at a time, so that the second of two sees what the first has queued.
     with Claim.wait_for(plan.table / "claims", "launch"):

@@ -35,12 +35,16 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bool) -> torch.memory_format:
-    """Put the model's weights in a memory layout, and return the one that its inputs should have.
+def resolve_layout(layout: Layout, device_type: str, *, reduced: bool) -> Layout:
+    """Return what `auto` means. Channels-last is made for tensor cores, so a GPU has it only at `reduced` precision."""
+    if layout != "auto":
+        return layout
+    return "contiguous" if device_type == "cuda" and not reduced else "channels-last"
 
-    Channels-last is made for tensor cores, so `auto` leaves it out on a GPU unless the precision is `reduced`.
-    """
-    if layout == "contiguous" or (layout == "auto" and example.is_cuda and not reduced):
+
+def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bool) -> torch.memory_format:
+    """Put the model's weights in a memory layout, and return the one that its inputs should have."""
+    if resolve_layout(layout, example.device.type, reduced=reduced) == "contiguous":
         model.to(memory_format=torch.contiguous_format)
         return torch.contiguous_format
     return _try_channels_last(model, example)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from torch import nn
+
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.hashing import code_digest
@@ -51,6 +53,11 @@ class Plan:
         name = self.protocol.settings.model.name
         return split_reference(name)[0] if names_file(name) else None
 
+    def network(self) -> nn.Module:
+        """Return a new instance of the protocol's network, on the CPU."""
+        facts = self.specs[0].data
+        return build_model(self.protocol.settings.model, facts.shape, facts.classes)
+
     def method(self, spec: Spec) -> Method:
         """Return a new instance of a run's method."""
         return build_method(self.registry[spec.row.method], spec.row)
@@ -58,6 +65,11 @@ class Plan:
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
         return code_hash(self.registry[spec.row.method].method)
+
+    @property
+    def rows(self) -> list[Spec]:
+        """One run of each row."""
+        return [spec for spec in self.specs if spec.seed == self.specs[0].seed]
 
     def folder(self, spec: Spec) -> RunFolder:
         return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)

@@ -26,8 +26,9 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
             gap = min(score.robust[:size].count("1") for score in pgds) - scores[name].robust[:size].count("1")
             if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
+                title = earned_title(name, [scores[name]], scores)
                 found.append(
-                    f"{earned_title(name, [scores[name]], scores)} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
+                    f"{title} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
                     "a sign of masked gradients"
                 )
     return list(dict.fromkeys(found))

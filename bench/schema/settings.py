@@ -19,6 +19,7 @@ Checkpoint = Literal["best", "last"]
 Search = Literal["fp32", "tf32", "fast"]
 Layout = Literal["auto", "channels-last", "contiguous"]
 
+LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
 TRAIN_PREFIX = "train."
 

@@ -19,7 +19,7 @@ from bench.scoring.measure import bits, effort, measure, standing
 from bench.scoring.pgd import pgd
 from bench.scoring.target import Target
 from bench.store.runs import RunFolder
-from bench.system.precision import emulation_warning, has_tf32
+from bench.system.precision import emulation_warning, resolve_search
 from bench.system.versions import HARNESS
 from bench.system.workplace import Workplace
 
@@ -50,7 +50,7 @@ class Scorer:
         else:
             what = find_attack(measurement, self.attack_files) if is_attack(name) else name
             outcome = measure(target, self.images[shard.start : shard.stop], what, measurement.eps, index)
-        if target.search != self._offered(measurement.search):
+        if target.search != resolve_search(measurement.search, self.place.device):
             return outcome.model_copy(update={"notes": [FELL_BACK]})
         return outcome
 
@@ -77,7 +77,7 @@ class Scorer:
 
     def target_for(self, measurement: Measurement) -> Target:
         """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
-        search = self._offered(measurement.search)
+        search = resolve_search(measurement.search, self.place.device)
         if search != "fp32":
             sample = list(measurement.shards[0])
             reduced, exact = (
@@ -86,10 +86,6 @@ class Scorer:
             if round(reduced.accuracy - exact.accuracy, 6) > MAX_WEAKER_POINTS:
                 search = "fp32"
         return self._target(search)
-
-    def _offered(self, search: Search) -> Search:
-        """Return what a search comes to on this device."""
-        return "fp32" if search == "tf32" and not has_tf32(self.place.device) else search
 
     def _target(self, search: Search) -> Target:
         if search not in self._targets:

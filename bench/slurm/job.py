@@ -56,8 +56,8 @@ def write_tables(table: str, figures: bool) -> None:
 def work(manifest: Manifest, index: int) -> int:
     """Return the job's exit status."""
     from bench.jobs.perform import perform
-    from bench.system.hardware import open_device, usable_cores
-    from bench.system.workplace import Stopped, Workplace
+    from bench.system.hardware import job_threads, open_device
+    from bench.system.workplace import Restart, Stopped, Workplace
 
     if not manifest.table.is_dir():
         say(f"error: {manifest.table} has been moved or deleted since this job was made: launch again")
@@ -72,9 +72,7 @@ def work(manifest: Manifest, index: int) -> int:
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
-    cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_PER_GPU") or 1
-    threads = min(usable_cores(), int(cpus))
-    place = Workplace(device, threads, stop_requested=lambda: bool(_received))
+    place = Workplace(device, job_threads(), stop_requested=lambda: bool(_received))
 
     failed = 0  # runs that are not done
     for task in tasks:
@@ -92,6 +90,8 @@ def work(manifest: Manifest, index: int) -> int:
                 failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")
+        except Restart:
+            return _requeue()
         except Stopped:
             return _hand_back(task, _progress(task) != before, task is not tasks[-1])
         if "score" in task.stages:
@@ -155,7 +155,8 @@ def _progress(task: Task) -> tuple[object, ...]:
     run = task.folder
     progress = run.progress()
     trained = progress.fraction if progress and progress.stage == "train" else 0
-    return run.is_trained(), trained, len(run.score_files()), len(list(run.path.glob("shards/*/*.json")))
+    pieces = [*run.path.glob("shards/*/*.json"), *run.path.glob("stages/*.json")]
+    return run.is_trained(), trained, len(run.score_files()), len(pieces)
 
 
 def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:

@@ -80,13 +80,15 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         calls = [(path, index) for index in range(len(array.groups))]
         # However a task with several runs ends, those that it has trained must still be scored.
         teardown = ["exit 0"] if array.stage == "train" and len(array.groups[0]) > 1 else []
-        jobs = _sbatch(folder, profile, _array_options(table, array, profile, training), job.run_group, calls, teardown)
+        jobs = queue_calls(
+            folder, profile, _array_options(table, array, profile, training), job.run_group, calls, teardown
+        )
         _record(array, jobs, folder.relative_to(table))
         name = jobs[0].partition("_")[0]
         training = name if array.stage == "train" else training
         say(f"Queued job {name}: {_described(array)}.")
     options = _tables_options(table, profile, _working_jobs(table))
-    (last,) = _sbatch(folder, profile, options, job.write_tables, [(str(table), figures)])
+    (last,) = queue_calls(folder, profile, options, job.write_tables, [(str(table), figures)])
     say(f"Queued job {last}: writes the tables in {table} when those have ended.")
 
 
@@ -110,7 +112,7 @@ def _described(array: Array) -> str:
 
 
 def _array_options(table: Path, array: Array, profile: Profile, training: str) -> Options:
-    options = _base_options(table, array.stage, profile)
+    options = job_options(job_name(table, array.stage), profile)
     if array.after == "training":
         # An array of one is submitted as a plain job, which has no index to match.
         kind = "aftercorr" if len(array.groups) > 1 else "afterok"
@@ -119,12 +121,13 @@ def _array_options(table: Path, array: Array, profile: Profile, training: str) -
 
 
 def _tables_options(table: Path, profile: Profile, jobs: Sequence[str]) -> Options:
-    return _base_options(table, "tables", profile) | _after_any(jobs)
+    return job_options(job_name(table, "tables"), profile, for_tables=True) | _after_any(jobs)
 
 
-def _base_options(table: Path, kind: str, profile: Profile) -> Options:
+def job_options(name: str, profile: Profile, *, for_tables: bool = False) -> Options:
+    """Return the sbatch options that the site and the profile give to a job."""
     site = {key: value for key in SITE_DEFAULTS if (value := os.environ.get(f"SBATCH_{key.upper()}"))}
-    return {"job-name": job_name(table, kind), **site, **profile.options(for_tables=kind == "tables")}
+    return {"job-name": name, **site, **profile.options(for_tables=for_tables)}
 
 
 def _after_any(jobs: Sequence[str]) -> Options:
@@ -138,7 +141,7 @@ def _added_by_submitit(table: Path, array: Array | None, profile: Profile) -> Op
     return {**indices, "signal": f"USR2@{profile.warning}", "open-mode": "append", "output": str(log)}
 
 
-def _sbatch(
+def queue_calls(
     folder: Path,
     profile: Profile,
     options: Options,
@@ -146,6 +149,7 @@ def _sbatch(
     calls: Sequence[tuple[Any, ...]],
     teardown: Sequence[str] = (),
 ) -> list[str]:
+    """Queue a task for each call of `function`, to run the code that is copied in `folder`. Return their ids."""
     import submitit
 
     executor = submitit.SlurmExecutor(folder, python=PYTHON)

@@ -1,12 +1,11 @@
 """Where each file of a run lives: RESULTS/TABLE/runs/RUN/."""
 
-import re
 import time
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from bench.common.errors import BadInput
+from bench.common.errors import BadInput, without_folders
 from bench.common.notation import show_eps
 from bench.schema.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Submitted, Training, slug
 from bench.schema.settings import Checkpoint
@@ -128,8 +127,7 @@ class RunFolder:
         Request(time=time.time(), measurements=measurements).write(self.path / "requests" / f"{name}.json")
 
     def fail(self, stage: Stage, cause: str) -> None:
-        without_folders = re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\'\"\n:]+)+[/\\]", "", cause)
-        Failure(stage=stage, cause=without_folders[:500]).write(self.failure_file)
+        Failure(stage=stage, cause=without_folders(cause)[:500]).write(self.failure_file)
 
     def supersede(self) -> None:
         """Move the run out of its leaderboard, and keep it."""

@@ -9,21 +9,26 @@ import psutil
 import torch
 
 from bench.common.errors import BadInput, summary
+from bench.system.build import OTHER_BUILD, build_name, card_problem, check_build, driver_problem
 
 
 def default_device() -> torch.device:
+    """Return the GPU if there is one, and otherwise the CPU. This refuses a GPU that torch has no code for."""
+    check_build()
     return torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 
 def open_device(kind: str) -> torch.device:
-    """A GPU that does not work is an error: falling back to the CPU would waste the allocation."""
+    """Return a job's device. A GPU that does not work is an error: falling back would waste the allocation."""
     device = torch.device(kind)
     try:
         torch.ones(1, device=device).add(1).item()
     except (RuntimeError, AssertionError) as error:
+        if problem := card_problem() or driver_problem():
+            raise BadInput(f"{problem} {OTHER_BUILD}") from None
         raise BadInput(
-            f"this job was to run on a GPU and cannot use one ({summary(error)}). Check the GPU request and the "
-            'set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
+            f"this job was to run on a GPU and cannot use one with {build_name()} ({summary(error)}). Check the GPU "
+            'request and the set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
         ) from None
     return device
 
@@ -32,6 +37,12 @@ def usable_cores() -> int:
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Two hardware threads of one core still run two single-threaded workers faster than one.
     return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
+
+
+def job_threads() -> int:
+    """Return how many threads a SLURM job may run: one for each CPU that it was given."""
+    cpus = os.environ.get("SLURM_CPUS_PER_TASK") or os.environ.get("SLURM_CPUS_PER_GPU") or 1
+    return min(usable_cores(), int(cpus))
 
 
 def device_name(device: torch.device) -> str:

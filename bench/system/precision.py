@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 import torch
 
+from bench.schema.settings import Search
+
 Precision = Literal["fp32", "bf16"]
 
 FIRST_WITH_TF32 = (8, 0)
@@ -29,6 +31,11 @@ def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.
     if requested == "auto":
         return "bf16" if has_fast_bf16(device) else "fp32"
     return requested
+
+
+def resolve_search(requested: Search, device: torch.device) -> Search:
+    """Return what `eval.search` comes to on the device."""
+    return "fp32" if requested == "tf32" and not has_tf32(device) else requested
 
 
 def emulation_warning(what: str, device: torch.device) -> str | None:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
+from typing import Literal
 
 import torch
 
@@ -23,7 +24,7 @@ class Rival:
     name: str
     turn: Callable[[], int | None]  # returns how many images survived, if it is an attack
     steps: int = 1  # in a turn
-    precision: Precision = "fp32"
+    precision: Precision | Literal["tf32"] = "fp32"
     flops: Callable[[], float] | None = None  # of a step, once one has run
     warm_up: Callable[[], object] | None = None  # if a whole turn is too long for that
     seconds: list[float] = field(default_factory=list)
@@ -60,7 +61,7 @@ def hold_contest(rivals: Sequence[Rival], rounds: int, device: torch.device) -> 
             rival.seconds.append(timed(rival, times) / rival.steps)
 
 
-def matmul_rate(device: torch.device, precision: Precision) -> float:
+def matmul_rate(device: torch.device, precision: str) -> float:
     """The device's own ceiling, in FLOP/s."""
     side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, device=device, dtype=torch.bfloat16 if precision == "bf16" else torch.float32)

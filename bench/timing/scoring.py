@@ -1,6 +1,6 @@
 """The rivals at scoring. The baselines are stock Foolbox and pyautoattack, on the unmodified model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from bench.data.dataset import Images
 from bench.schema.columns import USUAL_PGD_STEP
 from bench.schema.records import AUDITED, Measurement
-from bench.schema.settings import Execution, Layout, Search
+from bench.schema.settings import LAYOUTS, Execution, Layout, Search
 from bench.scoring.audit import MIN_SAMPLED, SAMPLED_SHARE, audited
 from bench.scoring.autoattack import FULL, Budget, collecting_warnings
 from bench.scoring.measure import joined
@@ -53,33 +53,36 @@ class Scene:
     effort: Effort
 
 
-def scoring_rivals(scene: Scene, *, layouts: bool) -> list[Rival]:
-    """Return the rivals at PGD and at AutoAttack. With `layouts`, each of our searches runs in both."""
+def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Rival]:
+    """Return the rivals in the `contests`, "pgd" and "aa"."""
     scene.model.to(scene.device).eval()
     searches: list[Search] = ["fp32"]
     if has_tf32(scene.device):
         searches.append("tf32")
     if has_fast_bf16(scene.device):
         searches.append("fast")
-    chosen: list[Layout] = ["channels-last", "contiguous"] if layouts else ["auto"]
     # Torch's default lets cuDNN round to TF32, and the stock libraries leave it so.
-    stock_search: Search = "tf32" if has_tf32(scene.device) else "fp32"
+    stock: Search = "tf32" if has_tf32(scene.device) else "fp32"
 
-    pgd = f"pgd{scene.effort.pgd_steps}-{scene.effort.restarts}"
-    autoattack = "AA" if scene.effort == STANDARD else "AutoAttack, cut"
+    def ours(work: str, attack: str, search: Search, layout: Layout = "auto") -> Rival:
+        name = f"fatbench {search}"
+        if layout != "auto":
+            name += f", {layout} layout"
+        if attack == AUDITED:
+            name += f", {AUDITED}"
+        return _rival(scene, work, name, partial(_ours, scene, attack, search, layout), search)
+
     rivals = []
-    for work, library, stock, attack in (
-        (pgd.upper(), "Foolbox", _stock_pgd, pgd),
-        (autoattack, "pyautoattack", _stock_autoattack, "aa"),
-    ):
-        rivals.append(_rival(scene, work, f"stock {library} {stock_search}", partial(stock, scene), stock_search))
-        for search in searches:
-            for layout in chosen:
-                name = f"fatbench {search}" if layout == "auto" else f"fatbench {search}, {layout}"
-                rivals.append(_rival(scene, work, name, partial(_ours, scene, attack, search, layout), search))
-    if len(scene.images) * SAMPLED_SHARE >= MIN_SAMPLED:
-        ours = partial(_ours, scene, AUDITED, stock_search, "auto")
-        rivals.append(_rival(scene, autoattack, f"fatbench {AUDITED} {stock_search}", ours, stock_search))
+    if "pgd" in contests:
+        pgd = f"pgd{scene.effort.pgd_steps}-{scene.effort.restarts}"
+        rivals.append(_rival(scene, pgd.upper(), f"stock Foolbox {stock}", partial(_stock_pgd, scene), stock))
+        rivals += [ours(pgd.upper(), pgd, search, layout) for search in searches for layout in ("auto", *LAYOUTS)]
+    if "aa" in contests:
+        work = "AA" if scene.effort == STANDARD else "AutoAttack, cut"
+        rivals.append(_rival(scene, work, f"stock pyautoattack {stock}", partial(_stock_autoattack, scene), stock))
+        rivals += [ours(work, "aa", search) for search in searches]
+        if len(scene.images) * SAMPLED_SHARE >= MIN_SAMPLED:
+            rivals.append(ours(work, AUDITED, stock))
     return rivals
 
 

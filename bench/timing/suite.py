@@ -14,36 +14,40 @@ from bench.common.notation import count
 from bench.data.dataset import Dataset, Images
 from bench.leaderboard.publish import refresh
 from bench.models.weights import load_weights
-from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.schema.records import Timing
 from bench.schema.settings import Model
+from bench.scoring.target import Target
 from bench.store.runs import find_runs, timing_file
 from bench.system.hardware import default_device, device_name
 from bench.timing.contest import Rival, hold_contest, matmul_rate
-from bench.timing.scoring import CUT, FULL, scoring_rivals
+from bench.timing.scoring import CUT, STANDARD, Scene, scoring_rivals
 from bench.timing.training import time_grid, training_rivals
 
 # No robust ResNet-18 ships with any dependency. Under this eps, about half the images survive on a natural one.
 NATURAL_EPS = 0.5 / 255
+SCORING_CONTESTS = {"scoring": ("pgd", "aa"), "pgd": ("pgd",), "aa": ("aa",)}
 
 
 def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compiled: bool) -> dict[str, Any]:
     device, dataset, rivals = default_device(), _data(plan), []
     about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
-    if only != "scoring":
+    if only not in SCORING_CONTESTS:
         rivals += training_rivals(plan, dataset, device, compiled=compiled)
         hold_contest(rivals, rounds, device)
-    if only in (None, "scoring"):
-        on_gpu, (model, is_trained) = device.type == "cuda", _model_to_attack(plan)
-        pixels, labels = dataset.test[: images or (500 if on_gpu else 64)].floats(device)
+    if only is None or only in SCORING_CONTESTS:
+        on_gpu = device.type == "cuda"
+        model, is_trained = _model_to_attack(plan)
+        attacked = dataset.test[: images or (500 if on_gpu else 64)]
         if not (is_trained and plan.source.is_present):
             # Or nearly all images would be wrong when clean, and we would win by skipping them.
-            labels = model.to(device).eval()(pixels).argmax(1)
-        attacks = scoring_rivals(model, pixels, labels, NATURAL_EPS, FULL if on_gpu else CUT)
+            pixels, _ = attacked.floats(device)
+            attacked = Images(attacked.pixels, Target(model, pixels).judge(pixels).cpu())
+        scene = Scene(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else CUT)
+        attacks = scoring_rivals(scene, SCORING_CONTESTS[only or "scoring"])
         hold_contest(attacks, rounds, device)
         rivals += attacks
-        about |= {"attacked_images": len(labels), "eps": NATURAL_EPS, "trained": is_trained}
+        about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
     return _report(rivals, device, rounds) | about | {"data": plan.source.name if plan.source.is_present else "noise"}
 
 
@@ -111,9 +115,9 @@ def _data(plan: Plan) -> Dataset:
 
 def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
     """pyautoattack's example ResNet-18 where it fits, and otherwise the protocol's network, untrained."""
-    settings, facts = plan.protocol.settings, plan.specs[0].data
+    settings = plan.protocol.settings
     torch.manual_seed(0)
-    model = build_model(settings.model, facts.shape, facts.classes)
+    model = plan.network()
     if fits := (settings.model, plan.source.name) == (Model(), "cifar10"):
         load_weights(model, Path(str(files("pyautoattack") / "examples" / "model_test.pt")))
     return model, fits

@@ -8,15 +8,15 @@ from bench.render.table import Cell, Table
 
 def as_table(report: dict[str, Any]) -> Table:
     ceilings = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in report["matmul_flops"].items())
+    machine = f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
     caption = [
-        f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
-        + f" Matrix products: {ceilings}." * bool(ceilings),
+        f"{machine} Matrix products: {ceilings}." if ceilings else machine,
         f"{report['model']} on {report['data']}. Seconds are for a training step at batch {report['batch_size']}"
         + (_about_attacks(report) if "eps" in report else "."),
-        *["The baselines keep cuDNN's default, TF32 convolutions. Our fp32 does not."]
-        * (report["device"][:3] != "CPU"),
         f"Medians of {count(report['rounds'], 'interleaved round')}, after warm-up.",
     ]
+    if any(line["precision"] == "tf32" for line in report["results"]):
+        caption.append("The baselines keep cuDNN's default, TF32 convolutions. Our fp32 is strict.")
     header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Survivors"]
     table = Table("Speed", header, caption)
     for line in report["results"]:

@@ -1,60 +1,92 @@
 """The rivals at training, and the fair Time column of a grid. Ours are built as `bench.run` builds them."""
 
 import math
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Literal
 
 import torch
-from torch import nn
 
-from bench.data.dataset import Dataset, Images, training_size
+from bench.common.console import say
+from bench.data.dataset import Dataset, training_size
 from bench.models.execution import forward_flops
-from bench.models.zoo import build_model
 from bench.plan.planner import Plan
 from bench.schema.records import Spec, Timing
-from bench.schema.settings import Select
+from bench.schema.settings import LAYOUTS, Execution
 from bench.system.hardware import device_name
-from bench.system.precision import Precision, resolve_precision, tf32
+from bench.system.precision import Precision, has_tf32, resolve_precision
 from bench.system.versions import versions
 from bench.system.workplace import Workplace
 from bench.timing.contest import Rival, hold_contest
 from bench.timing.plain_loops import plain_step
+from bench.timing.samples import on_few_images, repeated
 from bench.timing.toolbox import TRAINERS, toolbox_steps
-from bench.training.assembly import build_trainer
+from bench.training.assembly import build_trainer, training_kernels, ways_of
+from bench.training.bookmark import rehearse
+from bench.training.graphs.rehearsal import try_graphs
 from methods.core.objectives import PLAIN
 
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
 BATCHES = 16
+# Graphs are captured once an epoch, so their epoch has about as many batches as CIFAR-10's.
+GRAPHED_BATCHES = 384
 ROWS_AT_ONCE = 16
 
 
 def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Rival]:
+    """Return each row's baselines, and then our own ways to train it."""
     rivals = []
+    execution = plan.protocol.settings.execution
     for spec in plan.specs:
-        work, train = spec.row.title, spec.recipe.train
-        images, precision = _some_batches(dataset, train.batch_size), resolve_precision(train.precision, device)
-        if spec.row.objective == PLAIN:
-            rivals.append(Rival(work, "plain loop", plain_step(_model(plan), images, spec, device)))
-            if name := TRAINERS.get(spec.row.method):
-                steps = BATCHES if device.type == "cuda" else 1
-                fit = toolbox_steps(_model(plan), images[: steps * train.batch_size], spec, device)
-                rivals.append(Rival(work, name, fit, steps))
-        if (spec.row.method, spec.row.objective) == ("n-fgsm", PLAIN) and precision != "fp32":
-            rivals.append(_ours(plan, spec, dataset, device, "fp32"))
-        rivals.append(_ours(plan, spec, dataset, device, precision))
+        rivals += _baselines(plan, spec, dataset, device)
+        precision = resolve_precision(spec.recipe.train.precision, device)
+        ours = partial(_ours, plan, dataset, device)
+        if (spec.row.method, spec.row.objective) == ("n-fgsm", PLAIN):
+            rivals += [
+                ours(spec, each, execution.model_copy(update={"layout": layout}))
+                for each in dict.fromkeys(("fp32", precision))
+                for layout in LAYOUTS
+            ]
+        ways = [execution]
+        if device.type == "cuda" and not execution.graphs:
+            ways.append(execution.model_copy(update={"graphs": True}))
+        specs = [spec]
         if compiled:
-            compiling = spec.model_copy(update={"shared": spec.shared.with_train({"compile": True})})
-            rivals.append(_ours(plan, compiling, dataset, device, precision))
+            specs.append(spec.model_copy(update={"shared": spec.shared.with_train({"compile": True})}))
+        rivals += [ours(each, precision, way) for each in specs for way in ways]
+    # A row that graphs refuse comes out under the name of its eager twin.
+    return list({(rival.work, rival.name): rival for rival in rivals}.values())
+
+
+def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -> list[Rival]:
+    if spec.row.objective != PLAIN:
+        return []
+    batch_size = spec.recipe.train.batch_size
+    images = repeated(dataset.train, BATCHES * batch_size)
+    # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
+    precision: Literal["tf32", "fp32"] = "tf32" if has_tf32(device) else "fp32"
+    rivals = [Rival(spec.row.title, "plain loop", plain_step(plan.network(), images, spec, device), 1, precision)]
+    if name := TRAINERS.get(spec.row.method):
+        steps = BATCHES if device.type == "cuda" else 1
+        fit = toolbox_steps(plan.network(), images[: steps * batch_size], spec, device)
+        rivals.append(Rival(spec.row.title, name, fit, steps, precision))
     return rivals
 
 
 def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Rival]]:
-    specs, seconds, timed = list({spec.row.name: spec for spec in plan.specs}.values()), {}, []
+    """Return every row's training time, extrapolated from a few steps, and the rivals that gave it."""
+    specs = plan.rows
+    seconds = {}
+    timed = []
+    # Not every row can have graphs, and a fair time is taken in one way for all.
+    execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
     torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
     for first in range(0, len(specs), ROWS_AT_ONCE):
-        some: Sequence[Spec] = specs[first : first + ROWS_AT_ONCE]
-        rivals = [_ours(plan, s, dataset, device, resolve_precision(s.recipe.train.precision, device), 2) for s in some]
+        some = specs[first : first + ROWS_AT_ONCE]
+        rivals = [
+            _ours(plan, dataset, device, spec, resolve_precision(spec.recipe.train.precision, device), execution, 2)
+            for spec in some
+        ]
         hold_contest(rivals, rounds, device)
         for spec, rival in zip(some, rivals, strict=True):
             train = spec.recipe.train
@@ -75,35 +107,37 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
     return timing, timed
 
 
-def _model(plan: Plan) -> nn.Module:
-    facts = plan.specs[0].data
-    return build_model(plan.protocol.settings.model, facts.shape, facts.classes)
-
-
-def _some_batches(dataset: Dataset, batch_size: int) -> Images:
-    return dataset.train[torch.arange(BATCHES * batch_size) % len(dataset.train)]
-
-
 def _ours(
-    plan: Plan, spec: Spec, dataset: Dataset, device: torch.device, precision: Precision, steps: int = 1
+    plan: Plan,
+    dataset: Dataset,
+    device: torch.device,
+    spec: Spec,
+    precision: Precision,
+    execution: Execution,
+    steps: int = 1,
 ) -> Rival:
-    """Two steps a turn cover methods whose odd and even batches differ."""
+    """Two `steps` a turn cover methods whose odd and even batches differ."""
     train = spec.recipe.train
-    whole = {"data": spec.shared.data.model_copy(update={"train_size": None}), "select": Select()}
-    spec = spec.model_copy(update={"shared": spec.shared.model_copy(update=whole)})
-    dataset = replace(dataset, train=_some_batches(dataset, train.batch_size))
-    trainer = build_trainer(
-        spec, partial(_model, plan), partial(plan.method, spec), dataset, Workplace(device, 1), precision
-    )
-    flops, taken = forward_flops(_model(plan), spec.data.shape), 0
+    images = (GRAPHED_BATCHES if execution.graphs else BATCHES) * train.batch_size
+    spec, dataset = on_few_images(spec, dataset, images)
+    place = Workplace(device, 1, execution=execution)
+    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
+    if execution.graphs:
+        with training_kernels(execution):
+            rehearse(trainer)
+            if refusal := try_graphs(trainer, allowed=plan.registry[spec.row.method].graphs):
+                say(f"{spec.row.name} trains without CUDA graphs: {refusal}.")
+    flops = forward_flops(plan.network(), spec.data.shape)
+    taken = 0
 
     def turn() -> None:
         nonlocal taken
-        with tf32(False):
+        with training_kernels(execution):
             for _ in range(steps):
                 trainer.position %= trainer.length
                 trainer.advance()
         taken += steps
 
-    name = f"fatbench {precision}" + ", compiled" * train.compile
+    ways = ["compiled"] if train.compile else []
+    name = ", ".join([f"fatbench {precision}", *ways, *ways_of(trainer, execution)])
     return Rival(spec.row.title, name, turn, steps, precision, lambda: flops * trainer.learner.accounts.passes / taken)

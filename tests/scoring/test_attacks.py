@@ -9,6 +9,7 @@ from bench.common.errors import BadInput
 from bench.data.standard import read_digits
 from bench.schema.records import Measurement
 from bench.scoring.attacks import find_attack, survivors
+from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.measure import NAN_LOGITS, ZERO_GRADIENTS
 from bench.scoring.pgd import ascend, pgd
 from bench.scoring.target import Target
@@ -23,6 +24,8 @@ def scene(trained):
 
 
 def attack_named(name, eps=EPS):
+    if name in ("aa", "apgd"):
+        return Ensemble(STANDARD if name == "aa" else SCREENING)
     return find_attack(Measurement(name=name, eps=eps, size=1, shard=1, pgd_step=0.25), {})
 
 

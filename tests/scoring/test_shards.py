@@ -12,14 +12,15 @@ SHARDED = "eval.shard=10", "eval.attacks=pgd3-2,pgd2"
 @pytest.fixture
 def measured(monkeypatch):
     """The shards that have been measured, in order."""
-    shards, measure = [], stage.measure_shard
+    shards = []
+    take = stage.take_shard
 
-    def noted(target, images, measurement, index, *rest):
-        outcome = measure(target, images, measurement, index, *rest)
+    def noted(scorer, measurement, index):
+        outcome = take(scorer, measurement, index)
         shards.append((measurement.name, index))
         return outcome
 
-    monkeypatch.setattr(stage, "measure_shard", noted)
+    monkeypatch.setattr(stage, "take_shard", noted)
     return shards
 
 

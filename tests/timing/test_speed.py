@@ -9,7 +9,7 @@ import torch
 
 from bench.models.zoo import build_model
 from bench.plugins.registry import load_methods
-from bench.schema.settings import Model, Train
+from bench.schema.settings import LAYOUTS, Model, Train
 from bench.timing import contest
 from bench.timing.plain_loops import LOSSES
 from bench.training.learner import NetworkLearner
@@ -57,9 +57,11 @@ def test_the_whole_benchmark(cli):
         results[key]
         for key in [("N-FGSM", "plain loop"), ("N-FGSM", "fatbench fp32"), ("N-FGSM + QUB-static", "fatbench fp32")]
     )
+    for work in ("N-FGSM", "PGD8-3"):
+        assert {(work, f"fatbench fp32, {layout} layout") for layout in LAYOUTS} < results.keys()
     assert ours["speedup"] == plain["median"] / ours["median"]
     assert qub["flops"] * qub["median"] == pytest.approx(8 / 5 * ours["flops"] * ours["median"])
-    for work, stock in (("PGD8-3", "stock Foolbox"), ("AutoAttack, cut", "stock pyautoattack")):
+    for work, stock in (("PGD8-3", "stock Foolbox fp32"), ("AutoAttack, cut", "stock pyautoattack fp32")):
         assert results[work, stock]["survivors"] == results[work, "fatbench fp32"]["survivors"]
 
 

@@ -131,7 +131,7 @@ class Misbehaving(Method):
     def prepare(self, setup):
         self.count = 0
         self.recent = [setup.zeros()]
-        self.first = self.second = setup.zeros()
+        self.longer = setup.zeros(1)
 
     def perturb(self, step):
         return step.images * (1 + 0.01 * (self.misdeed(self, step) or 0))
@@ -144,7 +144,7 @@ class Misbehaving(Method):
         (lambda self, step: len(step.labels[step.labels > 1]), "needs the host"),
         (lambda self, step: setattr(self, "count", self.count + 1), "changes self.count"),
         (lambda self, step: self.recent.append(step.images.mean()), "changes self.recent"),
-        (lambda self, step: setattr(self, "first", self.first + 1), "changes self.first"),
+        (lambda self, step: setattr(self, "longer", self.longer.repeat(2)), "changes self.longer"),
         (lambda self, step: random.random(), "Python's random generator"),
         (lambda self, step: np.random.rand(), "NumPy's random generator"),
         (lambda self, step: step.batch_index > 300, "step.batch_index"),

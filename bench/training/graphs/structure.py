@@ -47,7 +47,7 @@ class HostWatch(TorchDispatchMode):
 
 def host_state(method: Method, model: nn.Module, device: torch.device) -> dict[str, Any]:
     """Return all that Python knows of a method and its model, by description. A tensor is known by its address."""
-    state = {f"self.{name}": _described(value) for name, value in vars(method).items()}
+    state: dict[str, Any] = {f"self.{name}": _described(value) for name, value in vars(method).items()}
     algorithm, keys, *position = np.random.get_state()
     state["an attribute of the model"] = _described(model)
     state["Python's random generator"] = random.getstate()

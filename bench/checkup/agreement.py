@@ -1,0 +1,149 @@
+"""Checking a row or an attack on the device against the same steps in float64 on the CPU."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from itertools import count
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from bench.checkup.patient import FEW_IMAGES, Patient
+from bench.checkup.report import Finding
+from bench.checkup.tape import OutOfStep, Tape
+from bench.common.errors import summary
+from bench.plan.planner import Plan
+from bench.schema.columns import ENSEMBLES, is_attack
+from bench.schema.records import Measurement, Spec
+from bench.scoring.attacks import find_attack, survivors
+from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble, collecting_warnings
+from bench.scoring.target import Target
+from bench.system.hardware import fixed_kernels
+from bench.system.precision import resolve_search, tf32
+from bench.training.assembly import training_kernels
+from bench.training.trainer import Trainer
+
+CPU = torch.device("cpu")
+UPDATES = 3
+# AutoAttack's own checks take about ten before an attack begins.
+NETWORK_CALLS = 24
+# The largest relative errors that pass; docs/doctor.md gives those that were measured. A gradient's is the larger,
+# since rounding turns some ReLUs on or off. A wrong kernel gives about 1.
+VALUE_TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "bf16": 0.15}
+GRADIENT_TOLERANCES = {"fp32": 0.05, "tf32": 0.3, "bf16": 0.6}
+CURE = (
+    "Do not trust results from here. Try {setting}, or another build of torch. If a plug-in, model or attack of your "
+    "own is at fault, look for code that depends on the device or on the type of its tensors."
+)
+
+
+class _Enough(BaseException):
+    """The attack has taken its few steps."""
+
+
+def check_row(patient: Patient, spec: Spec) -> Finding:
+    """Check a few updates of a row, in the precision and the layout that it will train in."""
+    tape = Tape()
+    network = patient.new_network()
+    precision = patient.precision(spec)
+    with tape.recording(), training_kernels(patient.place.execution):
+        _train(patient.small_trainer(spec, copy.deepcopy(network)), tape)
+
+    def follow() -> None:
+        _train(patient.on_cpu().small_trainer(spec, network.double(), "fp32"), tape)
+
+    cure = CURE.format(setting="--set train.precision=fp32 or another execution.layout")
+    return _judged("row", spec.row.name, tape, follow, precision, cure)
+
+
+def attacks_of(plan: Plan) -> Iterator[tuple[str, Measurement]]:
+    """Yield each attack's name with a measurement that runs it. AutoAttack has four."""
+    for measurement in plan.measurements:
+        if measurement.name in ENSEMBLES:
+            for stage in SCREENING if measurement.name == "apgd" else STANDARD:
+                yield stage, measurement
+        elif is_attack(measurement.name):
+            yield measurement.name, measurement
+
+
+def check_attack(patient: Patient, name: str, measurement: Measurement) -> Finding:
+    """Check the first steps of an attack on an untrained network, in the precision that it will search in."""
+    device = patient.place.device
+    attack = Ensemble([name]) if name in STANDARD else find_attack(measurement, patient.plan.attack_files)
+    network = patient.new_network()
+    images, _ = patient.dataset.test[:FEW_IMAGES].floats(device)
+    search = resolve_search(measurement.search, device)
+    tape = Tape()
+
+    def run(target: Target, images: Tensor) -> None:
+        target.call_size = target.graph_size = len(images)
+        for watched in {target.model, target.network}:
+            tape.watch(watched)
+        _stop_after(NETWORK_CALLS, {target.model, target.network})
+        with suppress(_Enough), fixed_kernels(), tf32(False), collecting_warnings():
+            survivors(attack, target, images, target.judge(images), measurement.eps, seed=0)
+
+    target = Target(network, images, search, patient.place)
+    reference = Target(network.double(), images.to(CPU, torch.float64)).exact()
+    with tape.recording():
+        run(target, images)
+    follow = partial(run, reference, images.to(CPU, torch.float64))
+    cure = CURE.format(setting="--set eval.search=fp32 or another execution.search_layout")
+    return _judged("attack", name, tape, follow, "bf16" if search == "fast" else search, cure)
+
+
+def _train(trainer: Trainer, tape: Tape) -> None:
+    weights = list(trainer.learner.model.parameters())
+
+    def meet_gradients(*_: object) -> None:
+        tape.meet_in_place("weight gradients", [weight.grad for weight in weights if weight.grad is not None])
+
+    tape.watch(trainer.learner.model)
+    trainer.learner.optimizer.register_step_pre_hook(meet_gradients)
+    for _ in range(min(trainer.length, math.ceil(UPDATES / trainer.method.replays))):
+        trainer.advance()
+    trainer.drain()  # raises if a loss is not finite
+    tape.meet_in_place(
+        "weights", [tensor for tensor in trainer.result.state_dict().values() if tensor.is_floating_point()]
+    )
+
+
+def _stop_after(calls: int, networks: set[nn.Module]) -> None:
+    counter = count(1)
+
+    def check(*_: object) -> None:
+        if next(counter) > calls:
+            raise _Enough
+
+    for network in networks:
+        network.register_forward_pre_hook(check, prepend=True)
+
+
+def _judged(
+    check: Literal["row", "attack"], subject: str, tape: Tape, follow: Callable[[], None], precision: str, cure: str
+) -> Finding:
+    found = partial(Finding, check=check, subject=subject)
+    try:
+        with tape.following():
+            follow()
+    except OutOfStep as error:
+        return found(outcome="failed", detail=str(error), cure=cure)
+    except Exception as error:
+        detail = f"it runs on the device, but not in float64 on the CPU, so it was not compared ({summary(error)})"
+        return found(outcome="warning", detail=detail)
+
+    def tolerance(kind: str) -> float:
+        return (GRADIENT_TOLERANCES if "gradients" in kind else VALUE_TOLERANCES)[precision]
+
+    worst = max(tape.errors, key=lambda kind: tape.errors[kind] / tolerance(kind))
+    detail = f"{precision} {worst} are {tape.errors[worst]:.2g} from float64, of {tolerance(worst):g} allowed"
+    import os
+
+    if os.environ.get("DBG"):
+        detail += str({k: float(f"{v:.2g}") for k, v in tape.errors.items()})
+    if tape.errors[worst] > tolerance(worst):
+        return found(outcome="failed", detail=detail, cure=cure)
+    return found(outcome="ok", detail=detail)

@@ -1,0 +1,133 @@
+"""All of the doctor's checks, in order. A check is left out once an earlier one has shown that it must fail."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Literal
+
+import torch
+
+from bench.checkup import agreement, machine, ways
+from bench.checkup.report import Finding, Report
+from bench.checkup.resume import check_resume
+from bench.checkup.stopwatch import Timed, time_row, time_search
+from bench.checkup.ward import Mishap, Referral, Ward
+from bench.common.console import say
+from bench.common.notation import show_duration
+from bench.jobs.prepare import missing_work
+from bench.jobs.tasks import Task
+from bench.launch.estimate import estimate
+from bench.launch.speeds import Speeds, pass_key, step_key, store_speeds
+from bench.plan.planner import Plan
+from bench.system.hardware import device_name
+from bench.system.versions import versions
+
+ROW_SECONDS = 0.5
+RAISED_CURE = "Find the cause with bench.run --debug for a row, or with bench.evaluate for an attack."
+
+
+@dataclass
+class Examination:
+    referral: Referral
+    plan: Plan
+    at_once: int  # how many runs may train at one time
+
+    def __post_init__(self) -> None:
+        software = versions("train", "fatbench", "torch", "pyautoattack")
+        self.report = Report(protocol=self.plan.protocol.name, runs=len(self.plan.specs), versions=software)
+
+    def carry_out(self) -> Report:
+        """Run the checks, say each finding as it comes, and store the speeds for `--dry-run`."""
+        self._check_machine()
+        if not self.report.passed:
+            return self.report
+        self._check_steps()
+        if not self.report.passed:
+            return self.report
+        fastest = ways.fastest_training(self.referral, self.plan, self._note)
+        fastest += ways.fastest_search(self.referral, self.plan, self._note)
+        if self.report.passed and self._time_grid([]) and fastest:
+            self._time_grid(fastest)
+        return self.report
+
+    def _note(self, finding: Finding) -> None:
+        self.report.findings.append(finding)
+        say(f"{finding.outcome}: {finding.check} {finding.subject}: {finding.detail}")
+
+    def _check_machine(self) -> None:
+        device = torch.device(self.referral.device)
+        self._note(machine.check_build(self.plan, device))
+        if self.report.passed:
+            self.report.device = device_name(device)
+        self._note(machine.check_data(self.plan))
+        needed = estimate(self.plan, missing_work(self.plan, redo=False), self.at_once).disk_bytes
+        self._note(machine.check_disk(self.referral.results, needed))
+
+    def _check_steps(self) -> None:
+        with Ward(self.referral) as ward:
+
+            def passes(
+                kind: Literal["row", "resume", "attack"],
+                subject: str,
+                check: Callable[..., Finding],
+                *arguments: object,
+            ) -> bool:
+                try:
+                    finding = ward.run(check, *arguments)
+                except Mishap as mishap:
+                    finding = Finding(
+                        check=kind, subject=subject, outcome="failed", detail=str(mishap), cure=RAISED_CURE
+                    )
+                self._note(finding)
+                return finding.outcome != "failed"
+
+            for spec in self.plan.rows:
+                if passes("row", spec.row.name, agreement.check_row, spec):
+                    passes("resume", spec.row.name, check_resume, spec)
+            for name, measurement in dict(agreement.attacks_of(self.plan)).items():
+                passes("attack", name, agreement.check_attack, name, measurement)
+
+    def _time_grid(self, settings: list[str]) -> bool:
+        """Time every row and the attacks, and return whether all ran. The report takes the faster `settings`."""
+        referral = self.referral.with_settings(settings)
+        plan = referral.plan() if settings else self.plan
+        way = " ".join(settings) or "as the protocol sets it"
+        say(f"Timing every row, {way}")
+        rows: dict[str, Timed] = {}
+        with Ward(referral) as ward:
+            try:
+                for spec in plan.rows:
+                    subject = spec.row.name
+                    rows[subject] = ward.run(time_row, spec, ROW_SECONDS, ward.is_warm)
+                subject = "attacks"
+                search = ward.run(time_search, ROW_SECONDS)
+            except Mishap as mishap:
+                failed = partial(Finding, check="speed", subject=f"{subject}, {way}", detail=str(mishap))
+                if settings:
+                    self._note(failed(outcome="warning", cure="So this way is not recommended."))
+                else:
+                    self._note(failed(outcome="failed", cure=ways.FULL_SIZE_CURE))
+                return False
+
+        seconds = {step_key(plan, spec): rows[spec.row.name].seconds for spec in plan.rows}
+        speeds = Speeds(device=str(self.report.device), seconds=seconds | {pass_key(plan): search.seconds})
+        store_speeds(plan, referral.device, speeds)
+        whole = estimate(plan, _whole_grid(plan), self.at_once, speeds)
+        hours = whole.training_hours + whole.scoring_hours
+        self._note(Finding(check="speed", subject=f"the grid, {way}", outcome="ok", detail=show_duration(3600 * hours)))
+        report = self.report
+        if not settings or hours < (report.training_hours or 0) + (report.scoring_hours or 0):
+            report.settings = settings
+            report.step_seconds = {name: timed.seconds for name, timed in rows.items()}
+            report.training_hours = whole.training_hours
+            report.scoring_hours = whole.scoring_hours
+            report.peak_bytes = max(timed.peak_bytes for timed in (*rows.values(), search))
+        return True
+
+
+def _whole_grid(plan: Plan) -> list[Task]:
+    """Finished runs too, so that two ways to run are compared on the same work."""
+    return [
+        Task(run=plan.folder(spec).path, stages=["train", "score"], measurements=plan.measurements)
+        for spec in plan.specs
+    ]

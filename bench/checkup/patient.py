@@ -1,0 +1,53 @@
+"""A plan with its data and its device, as the doctor's checks use it."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from torch import nn
+
+from bench.data.dataset import Dataset
+from bench.plan.planner import Plan
+from bench.schema.records import Spec
+from bench.system.precision import Precision, resolve_precision
+from bench.system.workplace import Workplace
+from bench.timing.samples import on_few_images
+from bench.training.assembly import build_trainer
+from bench.training.randomness import seed_globals
+from bench.training.trainer import Trainer
+
+# Float64 is slow, so its batches are small. An epoch has two, so that three steps reach the next epoch.
+FEW_IMAGES = 4
+FEW_BATCHES = 2
+
+
+@dataclass(frozen=True)
+class Patient:
+    plan: Plan
+    dataset: Dataset
+    place: Workplace
+
+    def on_cpu(self) -> "Patient":
+        """Return the same plan on the CPU, in the usual way to run."""
+        return replace(self, place=Workplace(torch.device("cpu"), self.place.threads))
+
+    def precision(self, spec: Spec) -> Precision:
+        return resolve_precision(spec.recipe.train.precision, self.place.device)
+
+    def new_network(self) -> nn.Module:
+        """Return the untrained network, with the same weights each time."""
+        seed_globals(0)
+        return self.plan.network()
+
+    def trainer(self, spec: Spec) -> Trainer:
+        """Return the run's trainer, as a launch would build it."""
+        method = partial(self.plan.method, spec)
+        return build_trainer(spec, self.plan.network, method, self.dataset, self.place, self.precision(spec))
+
+    def small_trainer(self, spec: Spec, network: nn.Module, precision: Precision | None = None) -> Trainer:
+        """Return the run's trainer for `network`, uncompiled and on a few small batches."""
+        changes = spec.row.changes | {"train.batch_size": FEW_IMAGES, "train.compile": False}
+        spec = spec.model_copy(update={"row": spec.row.model_copy(update={"changes": changes})})
+        spec, dataset = on_few_images(spec, self.dataset, FEW_BATCHES * FEW_IMAGES)
+        method = partial(self.plan.method, spec)
+        return build_trainer(spec, lambda: network, method, dataset, self.place, precision or self.precision(spec))

@@ -1,0 +1,129 @@
+"""Following a device's computation in float64 on the CPU.
+
+Two free runs of a sign-gradient attack part ways at the first gradient that rounds to the other sign, so their ends
+say little. Here the device runs first, and a tape keeps what passes in and out of its network. The float64 run then
+computes each of those values itself, notes how far off the device was, and goes on from the device's value.
+"""
+
+import math
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+DRAWS = {
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal, torch.bernoulli, torch.multinomial),
+    *(torch.rand_like, torch.randn_like, torch.randint_like),
+    *(Tensor.uniform_, Tensor.normal_, Tensor.bernoulli_, Tensor.random_),
+    *(nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_),
+}
+DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d}
+DRAW = "random numbers"
+LOSS_SLOPES = "slopes of the loss"
+# Those can be a difference of nearly equal numbers, as where TRADES starts. Shorter ones are held to this length.
+SHORTEST_SLOPES = 0.01
+
+
+class OutOfStep(Exception):
+    """The float64 run has taken another path than the device."""
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.errors: dict[str, float] = {}  # the largest relative error of each kind of value
+        self._values: deque[tuple[str, Tensor]] = deque()
+        self._is_following = False
+
+    @contextmanager
+    def recording(self) -> Iterator[None]:
+        """Run on the device within this."""
+        with _SharedChance(self):
+            yield
+
+    @contextmanager
+    def following(self) -> Iterator[None]:
+        """Then run the same code on the CPU within this, where new tensors are float64."""
+        self._is_following = True
+        torch.set_default_dtype(torch.float64)
+        try:
+            with _SharedChance(self):
+                yield
+        finally:
+            torch.set_default_dtype(torch.float32)
+        if self._values:
+            raise OutOfStep(f"the device went on to {self._values[0][0]} where float64 stopped")
+
+    def meet(self, kind: str, value: Tensor) -> Tensor:
+        """Return the device's value, with the graph of `value`."""
+        if not self._is_following:
+            self._values.append((kind, value.detach().to("cpu", copy=True)))
+            return value
+        kept_kind, kept = self._values.popleft() if self._values else ("its end", value)
+        if (kept_kind, kept.shape) != (kind, value.shape):
+            raise OutOfStep(f"the device came to {kept_kind} where float64 came to {kind}")
+        if kind == DRAW:
+            return kept
+        kept = kept.double()
+        own = value.detach()
+        error = relative_error(kept, own, SHORTEST_SLOPES if kind == LOSS_SLOPES else 0)
+        self.errors[kind] = max(self.errors.get(kind, 0), error)
+        return kept + (value - own)
+
+    def watch(self, network: nn.Module) -> None:
+        """Meet at the network's images, its logits and the gradients in both."""
+
+        def enter(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            images = self.meet("images", inputs[0])
+            if images.requires_grad and torch.is_grad_enabled():
+                images = images.view_as(images)  # so that each call has a hook of its own
+                images.register_hook(partial(self.meet, "input gradients"))
+            return images
+
+        def leave(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+            logits = self.meet("logits", logits)
+            if logits.requires_grad:
+                logits.register_hook(partial(self.meet, LOSS_SLOPES))
+            return logits
+
+        network.register_forward_pre_hook(enter)
+        network.register_forward_hook(leave)
+
+    @torch.no_grad()
+    def meet_in_place(self, kind: str, tensors: list[Tensor]) -> None:
+        """Meet at all of `tensors` as one value, and overwrite them with the device's."""
+        met = self.meet(kind, torch.cat([tensor.flatten() for tensor in tensors]))
+        for tensor, part in zip(tensors, met.split([tensor.numel() for tensor in tensors]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def relative_error(found: Tensor, expected: Tensor, shortest: float = 0) -> float:
+    """Return the Euclidean distance as a share of the larger length, or infinity if either holds NaN."""
+    if found.equal(expected):
+        return 0
+    length = torch.maximum(found.norm(), expected.norm()).clamp(min=shortest)
+    error = float((found - expected).norm() / length)
+    return error if math.isfinite(error) else math.inf
+
+
+class _SharedChance(TorchFunctionMode):
+    """Gives the float64 run the device's random numbers. Dropout draws its own inside its kernel, so it is left out."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self._tape = tape
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in DROPOUTS:
+            return args[0]
+        if func is Tensor.float:  # as FAB calls it
+            return args[0].to(torch.get_default_dtype())
+        result = func(*args, **(kwargs or {}))
+        if func in DRAWS:
+            result.data.copy_(self._tape.meet(DRAW, result))
+        return result

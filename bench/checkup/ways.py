@@ -1,0 +1,108 @@
+"""Finding the fastest way to run. Each way is timed in a process of its own, on one row of the grid."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import torch
+
+from bench.checkup.patient import Patient
+from bench.checkup.report import Finding
+from bench.checkup.stopwatch import Timed, time_row, time_search
+from bench.checkup.ward import Mishap, Referral, Ward
+from bench.common.notation import show_value
+from bench.models.execution import resolve_layout
+from bench.plan.planner import Plan
+from bench.schema.settings import Layout
+from bench.system.precision import resolve_precision, resolve_search
+
+TRIAL_SECONDS = 3.0
+# A way must save this share of the time to be recommended. Less is within the noise of so short a trial.
+MIN_SAVING = 0.1
+# Another way's first loss may be this far from the protocol's way's. Compiled dropout draws other masks.
+LOSS_TOLERANCE = 0.1
+FULL_SIZE_CURE = (
+    "If memory ran out, lower train.batch_size or eval.shard, or ask for a larger device. Otherwise turn off "
+    "train.compile and execution.graphs, or find the cause with bench.run --debug."
+)
+
+Note = Callable[[Finding], None]
+
+
+def fastest_training(referral: Referral, plan: Plan, note: Note) -> list[str]:
+    """Return the `--set` assignments that make training fastest, as tried on a row of middling cost."""
+    # Graphs are judged on a row that allows them, if there is one.
+    rows = [spec for spec in plan.rows if plan.registry[spec.row.method].graphs] or plan.rows
+    spec = sorted(rows, key=lambda spec: spec.row.steps)[len(rows) // 2]
+    settings = plan.protocol.settings
+    precision = resolve_precision(spec.recipe.train.precision, torch.device(referral.device))
+    layout = resolve_layout(settings.execution.layout, referral.device, reduced=precision == "bf16")
+    ways = [f"execution.layout={_other(layout)}", f"train.compile={show_value(not settings.train.compile)}"]
+    if referral.device == "cuda":
+        ways.append(f"execution.graphs={show_value(not settings.execution.graphs)}")
+    trial = partial(_time_named_row, name=spec.row.name, seconds=TRIAL_SECONDS)
+    return _fastest(referral, spec.row.name, trial, ways, note)
+
+
+def fastest_search(referral: Referral, plan: Plan, note: Note) -> list[str]:
+    """Return the `--set` assignments that make attacks fastest without changing their precision."""
+    settings = plan.protocol.settings
+    search = resolve_search(settings.eval.search, torch.device(referral.device))
+    layout = resolve_layout(settings.execution.search_layout, referral.device, reduced=search != "fp32")
+    trial = partial(time_search, seconds=TRIAL_SECONDS)
+    return _fastest(referral, "attacks", trial, [f"execution.search_layout={_other(layout)}"], note)
+
+
+def _other(layout: Layout) -> Layout:
+    return "contiguous" if layout == "channels-last" else "channels-last"
+
+
+def _time_named_row(patient: Patient, name: str, seconds: float) -> Timed:
+    """By name, since the patient's own spec has the settings of the way."""
+    spec = next(spec for spec in patient.plan.rows if spec.row.name == name)
+    return time_row(patient, spec, seconds)
+
+
+def _fastest(
+    referral: Referral, work: str, trial: Callable[[Patient], Timed], ways: list[str], note: Note
+) -> list[str]:
+    """Each way is tried on top of those that have won so far, so the answer has been timed as a whole."""
+    usual = _tried(referral, [], work, trial, None, note)
+    if usual is None:
+        return []
+    chosen: dict[str, str] = {}
+    best = usual
+    for way in ways:
+        candidate = chosen | {way.partition("=")[0]: way}
+        timed = _tried(referral, list(candidate.values()), work, trial, usual, note)
+        if timed and timed.seconds < (1 - MIN_SAVING) * best.seconds:
+            chosen = candidate
+            best = timed
+    return list(chosen.values())
+
+
+def _tried(
+    referral: Referral, way: list[str], work: str, trial: Callable[[Patient], Timed], usual: Timed | None, note: Note
+) -> Timed | None:
+    found = partial(Finding, check="way", subject=f"{work}, {' '.join(way) or 'as the protocol sets it'}")
+    try:
+        with Ward(referral.with_settings(way)) as ward:
+            timed = ward.run(trial)
+    except Mishap as mishap:
+        if way:
+            note(found(outcome="warning", detail=str(mishap), cure="Do not use this way here."))
+        else:
+            note(found(outcome="failed", detail=str(mishap), cure=FULL_SIZE_CURE))
+        return None
+    if usual and timed.refusal:
+        note(found(outcome="warning", detail=f"it would train without graphs, since {timed.refusal}"))
+        return None
+    if usual and usual.loss and timed.loss and not math.isclose(timed.loss, usual.loss, rel_tol=LOSS_TOLERANCE):
+        detail = f"its first loss is {timed.loss:.4g}, not {usual.loss:.4g}"
+        note(found(outcome="warning", detail=detail, cure="Do not use this way here."))
+        return None
+    detail = f"{1000 * timed.seconds:,.4g} ms {'a pass of an image' if timed.loss is None else 'a batch'}"
+    if usual:
+        detail += f", {usual.seconds / timed.seconds:.2f}x as fast"
+    note(found(outcome="ok", detail=detail))
+    return timed

@@ -1,0 +1,92 @@
+"""What one run of a row takes, counted on shapes without data."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from bench.data.dataset import training_size
+from bench.plan.planner import Plan
+from bench.schema.records import Spec
+from bench.scoring import probe
+from bench.training.batches import Batch
+from bench.training.randomness import NoiseSource
+from bench.training.trainer import Trainer
+
+META = torch.device("meta")
+COUNTED_IMAGES = 2
+# Counting runs every step, so a row with more than this many in a batch is priced by a rule of thumb.
+MAX_COUNTED_STEPS = 1000
+
+
+@dataclass(frozen=True)
+class Counts:
+    """Passes are forward-equivalents, summed over images."""
+
+    batches: int
+    passes: float
+    exact_passes: float  # those of them that run in fp32 whatever the precision
+    probe_passes: float
+    state_bytes: int  # of the method
+
+
+@dataclass
+class _EmptyBatches:
+    samples: int
+    shape: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return 1
+
+    def get(self, epoch: int, index: int) -> Batch:
+        labels = torch.zeros(self.shape[0], dtype=torch.long, device=META)
+        return Batch(torch.zeros(self.shape, device=META), labels, labels)
+
+
+def count_run(plan: Plan, spec: Spec) -> Counts:
+    """Return the counts for the whole of a run's training."""
+    recipe = spec.recipe
+    samples = training_size(spec.data, recipe)
+    replays = plan.method(spec).replays
+    epochs = recipe.train.passes(replays)
+    passes, exact_passes, state_bytes = _count_batch(plan, spec) or (replays * (3 + 2 * spec.row.steps), 0, 0)
+    probed = (recipe.select.size or spec.data.test_images) * (1 + math.ceil((epochs - 1) / recipe.select.every))
+    return Counts(
+        batches=epochs * math.ceil(samples / recipe.train.batch_size),
+        passes=epochs * samples * passes,
+        exact_passes=epochs * samples * exact_passes,
+        probe_passes=2 * probe.STEPS * probed,
+        state_bytes=state_bytes,
+    )
+
+
+def size_in_bytes(state: object) -> int:
+    """Return the size of all tensors in a nest of lists and dicts."""
+    return sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+
+
+def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
+    """Return the passes and the exact passes for each image of a batch, and the size of the method's state."""
+    facts = spec.data
+    method = plan.method(spec)
+    if method.replays * max(1, method.steps) > MAX_COUNTED_STEPS:
+        return None
+    try:
+        trainer = Trainer(
+            nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META)),
+            method,
+            _EmptyBatches(training_size(facts, spec.recipe), (COUNTED_IMAGES, *facts.shape)),
+            NoiseSource(torch.Generator(), META),
+            objective=spec.row.objective,
+            train=spec.recipe.train.model_copy(update={"compile": False}),
+            eps=spec.recipe.threat.eps,
+            classes=facts.classes,
+        )
+        trainer.advance()
+        state = size_in_bytes(trainer.state()["method"])
+    except Exception:  # a plug-in may need real values
+        return None
+    accounts = trainer.learner.accounts
+    return accounts.passes / COUNTED_IMAGES, accounts.exact_passes / COUNTED_IMAGES, state
