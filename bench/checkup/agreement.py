@@ -31,9 +31,9 @@ UPDATES = 3
 # AutoAttack's own checks take about ten before an attack begins.
 NETWORK_CALLS = 24
 # The largest relative errors that pass; docs/doctor.md gives those that were measured. A gradient's is the larger,
-# since rounding turns some ReLUs on or off. A wrong kernel gives about 1.
-VALUE_TOLERANCES = {"fp32": 1e-3, "tf32": 2e-2, "bf16": 0.15}
-GRADIENT_TOLERANCES = {"fp32": 0.05, "tf32": 0.3, "bf16": 0.6}
+# since a network may have kinks that the tape does not know. A wrong kernel gives about 1.
+VALUE_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "bf16": 0.15}
+GRADIENT_TOLERANCES = {"fp32": 0.02, "tf32": 0.1, "bf16": 0.3}
 CURE = (
     "Do not trust results from here. Try {setting}, or another build of torch. If a plug-in, model or attack of your "
     "own is at fault, look for code that depends on the device or on the type of its tensors."
@@ -102,6 +102,8 @@ def _train(trainer: Trainer, tape: Tape) -> None:
         tape.meet_in_place("weight gradients", [weight.grad for weight in weights if weight.grad is not None])
 
     tape.watch(trainer.learner.model)
+    if last := trainer.learner.output_layer:
+        last.register_forward_pre_hook(lambda _, inputs: tape.meet("features", inputs[0]))
     trainer.learner.optimizer.register_step_pre_hook(meet_gradients)
     for _ in range(min(trainer.length, math.ceil(UPDATES / trainer.method.replays))):
         trainer.advance()
@@ -140,10 +142,6 @@ def _judged(
 
     worst = max(tape.errors, key=lambda kind: tape.errors[kind] / tolerance(kind))
     detail = f"{precision} {worst} are {tape.errors[worst]:.2g} from float64, of {tolerance(worst):g} allowed"
-    import os
-
-    if os.environ.get("DBG"):
-        detail += str({k: float(f"{v:.2g}") for k, v in tape.errors.items()})
     if tape.errors[worst] > tolerance(worst):
         return found(outcome="failed", detail=detail, cure=cure)
     return found(outcome="ok", detail=detail)

@@ -38,16 +38,9 @@ class Examination:
 
     def carry_out(self) -> Report:
         """Run the checks, say each finding as it comes, and store the speeds for `--dry-run`."""
-        self._check_machine()
-        if not self.report.passed:
-            return self.report
-        self._check_steps()
-        if not self.report.passed:
-            return self.report
-        fastest = ways.fastest_training(self.referral, self.plan, self._note)
-        fastest += ways.fastest_search(self.referral, self.plan, self._note)
-        if self.report.passed and self._time_grid([]) and fastest:
-            self._time_grid(fastest)
+        for check in (self._check_machine, self._check_steps, self._check_space, self._check_speed):
+            if self.report.passed:
+                check()
         return self.report
 
     def _note(self, finding: Finding) -> None:
@@ -60,8 +53,18 @@ class Examination:
         if self.report.passed:
             self.report.device = device_name(device)
         self._note(machine.check_data(self.plan))
+        self._note(machine.check_writable(self.referral.results))
+
+    def _check_space(self) -> None:
+        """Only after the rows have passed, since counting their state runs their code in this process."""
         needed = estimate(self.plan, missing_work(self.plan, redo=False), self.at_once).disk_bytes
-        self._note(machine.check_disk(self.referral.results, needed))
+        self._note(machine.check_space(self.referral.results, needed))
+
+    def _check_speed(self) -> None:
+        fastest = ways.fastest_training(self.referral, self.plan, self._note)
+        fastest += ways.fastest_search(self.referral, self.plan, self._note)
+        if self.report.passed and self._time_grid([]) and fastest:
+            self._time_grid(fastest)
 
     def _check_steps(self) -> None:
         with Ward(self.referral) as ward:

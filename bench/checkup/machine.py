@@ -1,6 +1,7 @@
 """The checks that need no training: torch's build, the data and the disk."""
 
 import shutil
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -42,17 +43,22 @@ def check_data(plan: Plan) -> Finding:
     return Finding(check="data", subject=name, outcome="ok", detail=detail)
 
 
-def check_disk(results: Path, needed: int) -> Finding:
-    """Check that `needed` bytes can be written under `results`."""
+def check_writable(results: Path) -> Finding:
+    """Check that files can be made under `results`."""
+    found = partial(Finding, check="disk", subject="--results")
     try:
         results.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=results).close()
     except OSError as error:
-        detail = f"it cannot be written ({error.strerror})"
-        return Finding(check="disk", subject="--results", outcome="failed", detail=detail, cure="Choose another.")
+        return found(outcome="failed", detail=f"it cannot be written ({error.strerror})", cure="Choose another.")
+    return found(outcome="ok", detail="it can be written")
+
+
+def check_space(results: Path, needed: int) -> Finding:
+    """Check that there is room for `needed` bytes under `results`."""
+    found = partial(Finding, check="disk", subject="--results")
     free = shutil.disk_usage(results).free
     detail = f"the grid needs up to {show_bytes(needed)}, and {show_bytes(free)} is free, quotas aside"
     if needed > free:
-        cure = "Free some space, choose another --results, or run fewer rows at once."
-        return Finding(check="disk", subject="--results", outcome="failed", detail=detail, cure=cure)
-    return Finding(check="disk", subject="--results", outcome="ok", detail=detail)
+        return found(outcome="failed", detail=detail, cure="Free some space, choose another, or run fewer at once.")
+    return found(outcome="ok", detail=detail)

@@ -37,7 +37,12 @@ class Patient:
     def new_network(self) -> nn.Module:
         """Return the untrained network, with the same weights each time."""
         seed_globals(0)
-        return self.plan.network()
+        network = self.plan.network()
+        # A last layer that starts at zero would make every gradient zero, and every check pass.
+        for weight in network.parameters():
+            if weight.dim() > 1 and not weight.any():
+                nn.init.normal_(weight, std=0.01)
+        return network
 
     def trainer(self, spec: Spec) -> Trainer:
         """Return the run's trainer, as a launch would build it."""

@@ -24,10 +24,18 @@ DRAWS = {
     *(nn.init.uniform_, nn.init.normal_, nn.init.kaiming_uniform_),
 }
 DROPOUTS = {functional.dropout, functional.dropout1d, functional.dropout2d, functional.dropout3d}
+RELUS = {functional.relu, functional.leaky_relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
+TINY = 1e-30
+
+# These kinds of value are taken over without being compared.
 DRAW = "random numbers"
+GATES = "a ReLU"
+WINNERS = "a max-pool"
 LOSS_SLOPES = "slopes of the loss"
 # Those can be a difference of nearly equal numbers, as where TRADES starts. Shorter ones are held to this length.
 SHORTEST_SLOPES = 0.01
+# A saturated softmax gives gradients that are too small for fp32.
+UNDERFLOW = 1e-20
 
 
 class OutOfStep(Exception):
@@ -39,11 +47,12 @@ class Tape:
         self.errors: dict[str, float] = {}  # the largest relative error of each kind of value
         self._values: deque[tuple[str, Tensor]] = deque()
         self._is_following = False
+        self._is_in_network = False
 
     @contextmanager
     def recording(self) -> Iterator[None]:
         """Run on the device within this."""
-        with _SharedChance(self):
+        with _SameChoices(self):
             yield
 
     @contextmanager
@@ -52,7 +61,7 @@ class Tape:
         self._is_following = True
         torch.set_default_dtype(torch.float64)
         try:
-            with _SharedChance(self):
+            with _SameChoices(self):
                 yield
         finally:
             torch.set_default_dtype(torch.float32)
@@ -67,11 +76,11 @@ class Tape:
         kept_kind, kept = self._values.popleft() if self._values else ("its end", value)
         if (kept_kind, kept.shape) != (kind, value.shape):
             raise OutOfStep(f"the device came to {kept_kind} where float64 came to {kind}")
-        if kind == DRAW:
+        if kind in (DRAW, GATES, WINNERS):
             return kept
         kept = kept.double()
         own = value.detach()
-        error = relative_error(kept, own, SHORTEST_SLOPES if kind == LOSS_SLOPES else 0)
+        error = relative_error(kept, own, SHORTEST_SLOPES if kind == LOSS_SLOPES else UNDERFLOW)
         self.errors[kind] = max(self.errors.get(kind, 0), error)
         return kept + (value - own)
 
@@ -79,6 +88,7 @@ class Tape:
         """Meet at the network's images, its logits and the gradients in both."""
 
         def enter(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+            self._is_in_network = True
             images = self.meet("images", inputs[0])
             if images.requires_grad and torch.is_grad_enabled():
                 images = images.view_as(images)  # so that each call has a hook of its own
@@ -86,6 +96,7 @@ class Tape:
             return images
 
         def leave(_: nn.Module, __: object, logits: Tensor) -> Tensor:
+            self._is_in_network = False
             logits = self.meet("logits", logits)
             if logits.requires_grad:
                 logits.register_hook(partial(self.meet, LOSS_SLOPES))
@@ -93,6 +104,21 @@ class Tape:
 
         network.register_forward_pre_hook(enter)
         network.register_forward_hook(leave)
+
+    def align_gates(self, inputs: Tensor) -> None:
+        """Open the same ReLUs as the device did. Rounding flips a few, which moves a bf16 gradient by a third."""
+        if self._is_in_network:
+            is_open = self.meet(GATES, inputs > 0)
+            if self._is_following:
+                inputs.data[is_open & (inputs <= 0)] = TINY
+                inputs.data[~is_open & (inputs > 0)] = -TINY
+
+    def align_winners(self, inputs: Tensor, pooled: Tensor, winners: Tensor) -> Tensor:
+        """Return what a max-pool gives if the same pixels win as on the device."""
+        if not self._is_in_network:
+            return pooled
+        winners = self.meet(WINNERS, winners)
+        return inputs.flatten(-2).gather(-1, winners.flatten(-2)).view_as(winners) if self._is_following else pooled
 
     @torch.no_grad()
     def meet_in_place(self, kind: str, tensors: list[Tensor]) -> None:
@@ -102,7 +128,7 @@ class Tape:
             tensor.copy_(part.view(tensor.shape))
 
 
-def relative_error(found: Tensor, expected: Tensor, shortest: float = 0) -> float:
+def relative_error(found: Tensor, expected: Tensor, shortest: float) -> float:
     """Return the Euclidean distance as a share of the larger length, or infinity if either holds NaN."""
     if found.equal(expected):
         return 0
@@ -111,8 +137,8 @@ def relative_error(found: Tensor, expected: Tensor, shortest: float = 0) -> floa
     return error if math.isfinite(error) else math.inf
 
 
-class _SharedChance(TorchFunctionMode):
-    """Gives the float64 run the device's random numbers. Dropout draws its own inside its kernel, so it is left out."""
+class _SameChoices(TorchFunctionMode):
+    """Gives the float64 run the device's random numbers and kinks. Dropout draws in its kernel, so it is left out."""
 
     def __init__(self, tape: Tape) -> None:
         super().__init__()
@@ -121,9 +147,14 @@ class _SharedChance(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func in DROPOUTS:
             return args[0]
+        if func in RELUS:
+            self._tape.align_gates(args[0])
         if func is Tensor.float:  # as FAB calls it
             return args[0].to(torch.get_default_dtype())
         result = func(*args, **(kwargs or {}))
+        if func is functional.max_pool2d:
+            _, winners = func(*args, **kwargs | {"return_indices": True})
+            return self._tape.align_winners(args[0], result, winners)
         if func in DRAWS:
             result.data.copy_(self._tape.meet(DRAW, result))
         return result

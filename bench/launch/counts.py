@@ -1,6 +1,8 @@
 """What one run of a row takes, counted on shapes without data."""
 
 import math
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 
 import torch
@@ -84,7 +86,8 @@ def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             eps=spec.recipe.threat.eps,
             classes=facts.classes,
         )
-        trainer.advance()
+        with redirect_stdout(sys.stderr):
+            trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
     except Exception:  # a plug-in may need real values
         return None

@@ -1,0 +1,69 @@
+"""Cards that the installed build of torch cannot use, played by mocks."""
+
+import pytest
+import torch
+
+from bench.common.errors import BadInput
+from bench.system.build import card_problem
+from bench.system.hardware import open_device
+from bench.system.precision import emulation_warning, resolve_precision, resolve_search
+from tests.support import TINY_FLAGS
+
+CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+CUDA = torch.device("cuda")
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def insert(capability, built_for=CUDA_13, starts=True):
+        monkeypatch.setattr(torch.cuda, "is_available", lambda: starts)
+        monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+        monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: built_for)
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+        monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: capability >= (8, 0))
+
+    return insert
+
+
+@pytest.mark.parametrize(
+    ("capability", "built_for", "fits"),
+    [
+        ((7, 0), CUDA_13, False),
+        ((7, 5), CUDA_13, True),
+        ((8, 9), CUDA_13, True),
+        ((11, 0), CUDA_13, False),
+        ((12, 0), ["sm_50", "sm_90a"], False),
+        ((12, 0), ["sm_90", "compute_90"], True),
+        ((7, 0), ["compute_90"], False),
+    ],
+)
+def test_which_cards_a_build_fits(card, capability, built_for, fits):
+    card(capability, built_for)
+    assert (card_problem() is None) == fits
+
+
+def test_a_local_launch_refuses_a_card_without_code_before_any_run(card, cli, tmp_path):
+    card((7, 0))
+    status, _, err = cli("run", "--grid", "no-at", *TINY_FLAGS)
+    assert status == 2
+    assert all(word in err for word in (torch.__version__, "V100 (sm_70)", "cu126"))
+    assert not (tmp_path / "results").exists()
+    status, out, _ = cli("doctor", "--protocol", "digits")
+    assert (status, "cu126" in out) == (1, True)
+
+
+def test_an_old_driver_is_named(card, cli, monkeypatch):
+    card((9, 0), starts=False)
+    monkeypatch.setattr("bench.launch.grid.run_locally", lambda *_: 0)
+    assert "driver is probably too old" in cli("run", "--grid", "no-at", *TINY_FLAGS).err
+    monkeypatch.setattr(torch, "ones", lambda *_, **__: (_ for _ in ()).throw(RuntimeError("too old")))
+    with pytest.raises(BadInput, match=r"driver.*cu126"):
+        open_device("cuda")
+
+
+@pytest.mark.parametrize(("capability", "precision", "search"), [((7, 0), "fp32", "fp32"), ((8, 0), "bf16", "tf32")])
+def test_reduced_precision_is_for_cards_that_have_it(card, capability, precision, search):
+    card(capability)
+    assert (resolve_precision("auto", CUDA), resolve_search("tf32", CUDA)) == (precision, search)
+    assert ("constraint" in (emulation_warning("this run", CUDA) or "")) == (precision == "fp32")
