@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
+DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: run test lint install
+.PHONY: run test lint gpu-check install
 
 run: install
 	$(BIN)/python -m bench.run --grid all --protocol digits --launcher local
@@ -15,6 +16,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+# It installs nothing, since a GPU machine often has its own torch and no network.
+gpu-check:
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check --data "$(DATA)" $(if $(REHEARSE),--rehearse) $(PIECES)
 
 install: $(VENV)/installed
 

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import torch
 
+from bench.checkup.examination import Examination
 from bench.common.validation import keys_of
 from bench.data.sources import Source
 from bench.jobs.perform import perform
@@ -68,7 +69,11 @@ def reader_s_folder(tmp_path, monkeypatch):
     def in_this_process(_plan, tasks, context, _workers):
         return sum(perform(task, context, Workplace(CPU, 1), print) is not None for task in tasks)
 
+    def no_checks(examination):  # tests/checkup and tests/slurm run them
+        return examination.report
+
     monkeypatch.setattr(grid, "run_locally", in_this_process)
+    monkeypatch.setattr(Examination, "carry_out", no_checks)
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     shutil.copy(ROOT / "slurm" / "minimal.toml", "cluster.toml")
     (tmp_path / "models/cifar10/Linf").mkdir(parents=True)
@@ -87,6 +92,8 @@ def shrunk(line):
     if "--protocol mnist" in line:
         line += " --set data.train_size=64 --set eval.size=8 --set eval.aa_size=1"
     line = line.replace(",n-fgsm@train.compile=true", "")  # tests/training compiles
+    if line.startswith("doctor"):
+        line = line.replace("--cluster cluster.toml", "")
     if "--cluster" in line and "--emit-sbatch" not in line:
         line += " --launcher local"  # tests/slurm has the real thing
     words = []

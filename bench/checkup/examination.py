@@ -35,6 +35,7 @@ class Examination:
     def __post_init__(self) -> None:
         software = versions("train", "fatbench", "torch", "pyautoattack")
         self.report = Report(protocol=self.plan.protocol.name, runs=len(self.plan.specs), versions=software)
+        self._timed: dict[str, Timed] = {}  # by key, so that what a setting cannot change is timed once
 
     def carry_out(self) -> Report:
         """Run the checks, say each finding as it comes, and store the speeds for `--dry-run`."""
@@ -96,36 +97,38 @@ class Examination:
         plan = referral.plan() if settings else self.plan
         way = " ".join(settings) or "as the protocol sets it"
         say(f"Timing every row, {way}")
-        rows: dict[str, Timed] = {}
+        trials: dict[str, tuple[str, Callable[..., Timed]]] = {
+            step_key(plan, spec): (spec.row.name, partial(time_row, spec=spec)) for spec in plan.rows
+        }
+        trials[pass_key(plan)] = "attacks", time_search
         with Ward(referral) as ward:
-            try:
-                for spec in plan.rows:
-                    subject = spec.row.name
-                    rows[subject] = ward.run(time_row, spec, ROW_SECONDS, ward.is_warm)
-                subject = "attacks"
-                search = ward.run(time_search, ROW_SECONDS)
-            except Mishap as mishap:
-                failed = partial(Finding, check="speed", subject=f"{subject}, {way}", detail=str(mishap))
-                if settings:
-                    self._note(failed(outcome="warning", cure="So this way is not recommended."))
-                else:
-                    self._note(failed(outcome="failed", cure=ways.FULL_SIZE_CURE))
-                return False
+            for key, (subject, trial) in trials.items():
+                try:
+                    if key not in self._timed:
+                        self._timed[key] = ward.run(partial(trial, seconds=ROW_SECONDS))
+                except Mishap as mishap:
+                    found = partial(Finding, check="speed", subject=f"{subject}, {way}", detail=str(mishap))
+                    if settings:
+                        self._note(found(outcome="warning", cure="So this way is not recommended."))
+                    else:
+                        self._note(found(outcome="failed", cure=ways.FULL_SIZE_CURE))
+                    return False
+        self._sum_up(plan, settings, way, {key: self._timed[key] for key in trials})
+        return True
 
-        seconds = {step_key(plan, spec): rows[spec.row.name].seconds for spec in plan.rows}
-        speeds = Speeds(device=str(self.report.device), seconds=seconds | {pass_key(plan): search.seconds})
-        store_speeds(plan, referral.device, speeds)
+    def _sum_up(self, plan: Plan, settings: list[str], way: str, timed: dict[str, Timed]) -> None:
+        report = self.report
+        speeds = Speeds(device=str(report.device), seconds={key: each.seconds for key, each in timed.items()})
+        store_speeds(plan, self.referral.device, speeds)
         whole = estimate(plan, _whole_grid(plan), self.at_once, speeds)
         hours = whole.training_hours + whole.scoring_hours
         self._note(Finding(check="speed", subject=f"the grid, {way}", outcome="ok", detail=show_duration(3600 * hours)))
-        report = self.report
         if not settings or hours < (report.training_hours or 0) + (report.scoring_hours or 0):
             report.settings = settings
-            report.step_seconds = {name: timed.seconds for name, timed in rows.items()}
+            report.step_seconds = {spec.row.name: timed[step_key(plan, spec)].seconds for spec in plan.rows}
             report.training_hours = whole.training_hours
             report.scoring_hours = whole.scoring_hours
-            report.peak_bytes = max(timed.peak_bytes for timed in (*rows.values(), search))
-        return True
+            report.peak_bytes = max(each.peak_bytes for each in timed.values())
 
 
 def _whole_grid(plan: Plan) -> list[Task]:

@@ -21,11 +21,12 @@ FEW_IMAGES = 4
 FEW_BATCHES = 2
 
 
-@dataclass(frozen=True)
+@dataclass
 class Patient:
     plan: Plan
     dataset: Dataset
     place: Workplace
+    is_warm: bool = False  # whether this process has trained the network at its full batch size
 
     def on_cpu(self) -> "Patient":
         """Return the same plan on the CPU, in the usual way to run."""

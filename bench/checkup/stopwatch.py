@@ -35,8 +35,8 @@ class Timed:
     refusal: str | None = None  # of graphs
 
 
-def time_row(patient: Patient, spec: Spec, seconds: float, warm: bool = False) -> Timed:
-    """Time a row for at least `seconds`. A process is `warm` if it has trained the network in this way before."""
+def time_row(patient: Patient, spec: Spec, seconds: float) -> Timed:
+    """Time a row's batches for at least `seconds`."""
     place = patient.place
     _forget_peak(place.device)
     trainer = patient.trainer(spec)
@@ -52,10 +52,11 @@ def time_row(patient: Patient, spec: Spec, seconds: float, warm: bool = False) -
             rehearse(trainer)
         if place.execution.graphs:
             refusal = try_graphs(trainer, allowed=patient.plan.registry[spec.row.method].graphs)
-        if place.device.type == "cuda" or not warm:
+        if place.device.type == "cuda" or not patient.is_warm:
             for _ in range(WARM_UP_BATCHES):
                 advance()
         taken = _typical_seconds(advance, seconds, place.device)
+    patient.is_warm = True
     losses, _ = trainer.drain()
     return Timed(taken, _peak_bytes(place.device), losses[0], refusal)
 

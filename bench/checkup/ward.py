@@ -62,11 +62,6 @@ class Ward:
     def __exit__(self, *_: object) -> None:
         self._close()
 
-    @property
-    def is_warm(self) -> bool:
-        """Whether the next check will run in a process that has passed one."""
-        return self._process is not None
-
     def run(self, check: Callable[..., T], *arguments: object) -> T:
         """Return `check(patient, *arguments)`, or raise Mishap."""
         process = self._process or self._open()

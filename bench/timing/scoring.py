@@ -80,7 +80,7 @@ def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Rival]:
     if "aa" in contests:
         work = "AA" if scene.effort == STANDARD else "AutoAttack, cut"
         rivals.append(_rival(scene, work, f"stock pyautoattack {stock}", partial(_stock_autoattack, scene), stock))
-        rivals += [ours(work, "aa", search) for search in searches]
+        rivals += [ours(work, "aa", search) for search in searches if search in (stock, "fast")]
         if len(scene.images) * SAMPLED_SHARE >= MIN_SAMPLED:
             rivals.append(ours(work, AUDITED, stock))
     return rivals

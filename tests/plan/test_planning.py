@@ -72,7 +72,9 @@ def test_a_dry_run_lists_the_runs_and_writes_nothing(cli, tmp_path):
 
 
 def test_the_default_protocol_is_named_in_the_first_line(cli):
-    assert cli("run", "--grid", "no-at", "--dry-run").err.startswith("Protocol digits, since there is no GPU. Choose")
+    assert cli("run", "--grid", "no-at", "--dry-run").err.startswith(
+        "Protocol digits, since there is no usable GPU. Choose"
+    )
     assert cli("run", "--grid", "no-at", "--dry-run", "--launcher", "slurm").err.startswith("Protocol cifar10")
 
 

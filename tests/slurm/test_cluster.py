@@ -1,5 +1,6 @@
 """On a real SLURM."""
 
+import json
 import os
 import shutil
 import sys
@@ -167,3 +168,19 @@ def test_an_unusable_gpu_fails_at_once_and_cancel_spares_other_jobs(cluster, tmp
     assert "2 tasks to train 2 runs" in again
     assert "2 stopped" in cluster.bench("status", "--results", "moved", "--cancel").stdout
     assert set(cluster.jobs()) == originals > {other}
+
+
+def test_the_doctor_as_one_job_on_a_node_without_its_gpu_and_in_a_full_partition(cluster, tmp_path):
+    def doctor(profile):
+        arguments = [word for word in flags(tmp_path, "n-fgsm", profile) if word != "--no-figures"]
+        done = cluster.bench("doctor", *arguments, "--json", check=False)
+        assert (done.returncode, len(cluster.jobs())) == (1, 0)
+        return [finding for finding in json.loads(done.stdout)["findings"] if finding["outcome"] != "ok"]
+
+    (failure,) = doctor(PROFILE.replace('device = "cpu"', 'setup = ["export CUDA_VISIBLE_DEVICES="]'))
+    assert (failure["check"], "cannot use one" in failure["detail"]) == ("build", True)
+    (failure,) = doctor(PROFILE + 'setup = ["exit 3"]')
+    assert "without a report" in failure["detail"]
+    cluster.run("scontrol", "update", "PartitionName=gpu", "MaxTime=10")
+    (failure,) = doctor(PROFILE)
+    assert failure["detail"].startswith("it can never start (Partition")

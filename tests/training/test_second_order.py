@@ -120,3 +120,31 @@ def test_one_graph_gives_two_gradients_and_is_then_freed():
         del images, gradients, losses
         assert alive() is None
     assert error(*results) < 1e-9
+
+
+def test_the_branch_for_cudnn_s_batch_norm():
+    """CPU kernels stand in for cuDNN's, under its real autograd node."""
+    aten = torch.ops.aten
+
+    def forward(x, weight, bias, running_mean, running_var, training, momentum, eps):
+        result = aten.native_batch_norm(x, weight, bias, running_mean, running_var, training, momentum, eps)
+        return *result, torch.empty(0, dtype=torch.uint8)
+
+    def backward(x, above, weight, running_mean, running_var, mean, inverse_sd, eps, _reserve):
+        statistics = running_mean, running_var, mean, inverse_sd
+        return aten.native_batch_norm_backward(above, x, weight, *statistics, True, eps, [True] * 3)
+
+    class CudnnBatchNorm(nn.BatchNorm2d):
+        def forward(self, x):
+            result = torch.cudnn_batch_norm(x, self.weight, self.bias, None, None, True, 0.1, self.eps)[0]
+            assert result.grad_fn.name() == "CudnnBatchNormBackward0"
+            return result
+
+    def make():  # with no convolution, so that only this branch can differ from autograd
+        return nn.Sequential(CudnnBatchNorm(3), nn.Tanh(), CudnnBatchNorm(3), nn.Flatten(), nn.Linear(192, 5))
+
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("cudnn_batch_norm", forward, "CPU")
+        library.impl("cudnn_batch_norm_backward", backward, "CPU")
+        ours, stock = (penalty_gradients(make, way) for way in (closed_forms, nullcontext))
+    assert 0 < error(ours, stock) < 1e-12

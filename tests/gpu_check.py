@@ -1,0 +1,131 @@
+"""All that should be run once on a real GPU, in pieces that each end within 9 minutes. A finished piece is skipped."""
+
+import argparse
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tarfile
+import time
+from pathlib import Path
+
+from bench.common.console import exit_with, say
+from bench.common.errors import BadInput, unknown
+from bench.common.files import write_text
+
+ROOT = Path(__file__).parent.parent
+PIECE_SECONDS = 480
+SAVING_SECONDS = 45
+# For a CPU: the same commands on the real data, with a small network and few images.
+REHEARSAL = (
+    "model.name=tiny-cnn", "data.train_size=256", "train.epochs=2", "train.batch_size=32", "select.size=32",
+    "eval.size=8",
+)  # fmt: skip
+
+
+def pieces(folder, data, rehearse, settings):
+    """Return each piece's command, after `python -m`. `settings` are those that the doctor has recommended."""
+    plan = ["--protocol", "cifar10", "--data", data, "--results", folder / "work"]
+    plan += [f"--set={setting}" for setting in REHEARSAL if rehearse]
+    tests = ["pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda", ROOT / "tests", "-k"]
+    doctor = ["bench.doctor", *plan, "--set=seeds=0", "--json", "--grid"]
+    speed = ["bench.speed", *plan, "--json", "--only"]
+    attacked = ["--rounds", 1, "--images", 8 if rehearse else 1000]
+    plain_rows = "no-at,nuat,gat,trades,free-at,fgsm-rs,fgsm-ckpt,fgsm-ga,fgsm-pgi,n-fgsm,fgsm-uap,elle-a,pgd-at"
+    run = ["bench.run", *plan, "--launcher=local", "--seeds=0", "--no-figures", "--grid=n-fgsm,n-fgsm+qub-static"]
+    run += [f"--set={setting}" for setting in ("eval.attacks=pgd10,pgd20,pgd50-10,aa-audited", *settings)]
+    return {
+        "tests": [*tests, "not graphs"],
+        "tests-graphs": [*tests, "graphs"],
+        "doctor": [*doctor, plain_rows],
+        "doctor-qub": [*doctor, "*+qub-*"],
+        "speed-training": [*speed, "training"],
+        "speed-pgd": [*speed, "pgd", *attacked],
+        "speed-aa": [*speed, "aa", *attacked],
+        "run": run,
+    }
+
+
+def attempt(command, log):
+    """Run a piece, and return what to record of it. At the time limit it gets Ctrl-C, on which a run saves."""
+    start = time.monotonic()
+    words = [sys.executable, "-m", *map(str, command)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, stderr=log, text=True, start_new_session=True) as process:
+        try:
+            out, _ = process.communicate(timeout=PIECE_SECONDS)
+            status = "failed" if process.returncode else "done"
+        except subprocess.TimeoutExpired:
+            out = interrupt(process)
+            status = "unfinished"
+        except KeyboardInterrupt:
+            interrupt(process)
+            raise
+    log.write(out)
+    result = json.loads(out) if "--json" in command and out.endswith("}\n") else out.splitlines()[-1:]
+    return {"status": status, "seconds": round(time.monotonic() - start), "result": result}
+
+
+def interrupt(process):
+    os.killpg(process.pid, signal.SIGINT)
+    try:
+        return process.communicate(timeout=SAVING_SECONDS)[0]
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        return process.communicate()[0]
+
+
+def pack_runs(folder):
+    """Keep the records of the real runs, from which `bench.report` makes their tables, and the main table."""
+    work = folder / "work"
+    with tarfile.open(folder / "records.tar.gz", "w:gz") as archive:
+        for pattern in ("spec.json", "train.json", "scores/*.json", "requests/*.json"):
+            for file in sorted(work.glob(f"*/runs/*/{pattern}")):
+                entry = tarfile.TarInfo(str(file.relative_to(work)))  # with no owner's name
+                entry.size = file.stat().st_size
+                with file.open("rb") as content:
+                    archive.addfile(entry, content)
+    for table in work.glob("*/leaderboard.md"):
+        shutil.copyfile(table, folder / table.name)
+
+
+def recommended(summary):
+    doctor = summary.get("doctor", {})
+    return doctor["result"]["settings"] if doctor.get("status") == "done" else []
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="make gpu-check", description=__doc__)
+    parser.add_argument("pieces", nargs="*", help="default: all")
+    parser.add_argument("--data", type=Path, default="data")
+    parser.add_argument("--rehearse", action="store_true", help="on a CPU, with a small network")
+    args = parser.parse_args()
+    folder = Path("results", "gpu-check-rehearsal" if args.rehearse else "gpu-check").absolute()
+    known = list(pieces(folder, args.data, args.rehearse, []))
+    for name in args.pieces:
+        if name not in known:
+            raise unknown("piece", name, known)
+    has_gpu = subprocess.run([sys.executable, "-c", "import torch; exit(not torch.cuda.is_available())"])
+    if has_gpu.returncode and not args.rehearse:
+        raise BadInput("torch finds no GPU: run python -m bench.doctor for the cause, or add REHEARSE=1")
+
+    file = folder / "summary.json"
+    summary = json.loads(file.read_bytes()) if file.exists() else {}
+    folder.mkdir(parents=True, exist_ok=True)
+    for name in args.pieces or known:
+        if summary.get(name, {}).get("status") != "done":
+            say(f"Running {name}")
+            with (folder / "log.txt").open("a", buffering=1) as log:
+                log.write(f"\n==== {name}\n")
+                summary[name] = attempt(pieces(folder, args.data, args.rehearse, recommended(summary))[name], log)
+            write_text(file, json.dumps(summary, indent=1) + "\n")
+            if name == "run":
+                pack_runs(folder)
+        print(f"{name}: {summary[name]['status']}, {summary[name]['seconds']} s", flush=True)
+    say(f"The files are in {folder}. The same command goes on with what is not done.")
+    return int(any(summary[name]["status"] != "done" for name in args.pieces or known))
+
+
+if __name__ == "__main__":
+    exit_with(main)

@@ -1,0 +1,33 @@
+import sys
+
+from bench.plan.planner import make_plan
+from bench.schema.published import table1
+from tests import gpu_check
+
+
+def test_the_two_doctor_pieces_cover_table_1_once(tmp_path):
+    commands = gpu_check.pieces(tmp_path, "data", False, [])
+    grids = [commands[piece][-1] for piece in ("doctor", "doctor-qub")]
+    rows = [spec.row.name for grid in grids for spec in make_plan("digits", grid).rows]
+    assert sorted(rows) == sorted(table1())
+
+
+def test_only_what_is_not_done_runs_again_and_the_run_takes_the_doctor_s_settings(monkeypatch, tmp_path):
+    commands = []
+
+    def attempt(command, _log):
+        commands.append(command)
+        status = "unfinished" if len(commands) == 2 else "done"
+        return {"status": status, "seconds": 1, "result": {"settings": ["execution.graphs=true"]}}
+
+    monkeypatch.setattr(gpu_check, "attempt", attempt)
+    monkeypatch.setattr(sys, "argv", ["gpu-check", "doctor", "run", "--rehearse"])
+    assert [gpu_check.main(), gpu_check.main()] == [1, 0]
+    assert [command[0] for command in commands] == ["bench.doctor", "bench.run", "bench.run"]
+    assert "--set=execution.graphs=true" in commands[-1]
+
+
+def test_a_piece_is_interrupted_at_its_limit(monkeypatch, tmp_path):
+    monkeypatch.setattr(gpu_check, "PIECE_SECONDS", 0.5)
+    with (tmp_path / "log").open("w") as log:
+        assert gpu_check.attempt(["timeit", "import time; time.sleep(600)"], log)["status"] == "unfinished"
