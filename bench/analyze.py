@@ -6,8 +6,9 @@ from functools import partial
 from pathlib import Path
 
 from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, up_to, user_path
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_EPOCHS, MAX_IMAGES, MAX_STEPS
 
 ANALYSES = {
     "landscape": "the loss around one test image, for models side by side",
@@ -38,8 +39,10 @@ def parser() -> argparse.ArgumentParser:
         add_subject_flags(sub[name])
     sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
     for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
-        sub[name].add_argument("--size", type=positive_int, default=size, metavar="N", help=f"images; default: {size}")
-    sub["transfer"].add_argument("--steps", type=positive_int, default=20, metavar="K", help="of PGD; default: 20")
+        sub[name].add_argument(
+            "--size", type=up_to(MAX_IMAGES), default=size, metavar="N", help=f"images; default: {size}"
+        )
+    sub["transfer"].add_argument("--steps", type=up_to(MAX_STEPS), default=20, metavar="K", help="of PGD; default: 20")
 
     tradeoff = sub["tradeoff"]
     tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
@@ -53,7 +56,7 @@ def parser() -> argparse.ArgumentParser:
 
     tightness = sub["tightness"]
     tightness.add_argument("--lambdas", type=positive_numbers, default="2,3,4,5", help="default: %(default)s")
-    tightness.add_argument("--epochs", type=positive_int, default=30, metavar="N", help="default: 30")
+    tightness.add_argument("--epochs", type=up_to(MAX_EPOCHS), default=30, metavar="N", help="default: 30")
     add_data(tightness)
     for each in sub.values():
         each.add_argument("--out", type=user_path, metavar="DIR", help="default: results/analysis")
@@ -64,7 +67,8 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     """An ordinary sweep, waited for."""
     from bench.analysis.tradeoff import tradeoff
     from bench.launch.grid import Options, choose_launcher, launch
-    from bench.plan.planner import make_plan, warn_of_caveats, with_data
+    from bench.plan.caveats import warn_of_caveats
+    from bench.plan.planner import make_plan, with_data
     from bench.plan.protocol import load_protocol
     from bench.schema.columns import pgd_budget
 

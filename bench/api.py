@@ -18,14 +18,17 @@ from bench.leaderboard.board import Board
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
 from bench.models.zoo import check_model
+from bench.plan.caveats import warn_of_caveats
 from bench.plan.measurements import plan_measurements
-from bench.plan.planner import make_plan, warn_of_caveats, with_data
+from bench.plan.planner import make_plan, with_data
 from bench.schema.settings import Eval, Threat
 from bench.store.runs import RunFolder
+from bench.system.generators import generators_kept
 
 __all__ = ["BadInput", "evaluate", "leaderboards", "load_model", "run"]
 
 
+@generators_kept()
 def run(
     grid: str,
     *,
@@ -59,11 +62,13 @@ def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
     return {board.name: _frame(board) for board in publish.read([*map(user_path, results or ["results"])])}
 
 
+@generators_kept()
 def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") -> nn.Module:
     """A run's model, on the CPU and in eval mode. It takes images in [0, 1]."""
     return trained_model(RunFolder(user_path(run)), checkpoint)
 
 
+@generators_kept(uses_gpu=True)
 def evaluate(
     model: nn.Module,
     *,

@@ -23,7 +23,7 @@ def main() -> int:
     from bench.checkup.presentation import as_text
     from bench.checkup.ward import Referral
     from bench.launch import grid
-    from bench.plan.planner import warn_of_caveats
+    from bench.plan.caveats import warn_of_caveats
 
     launcher, profile = grid.choose_launcher("slurm" if args.cluster else "local", args.cluster, None)
     options = grid.Options(launcher, profile)

@@ -4,8 +4,9 @@ import argparse
 import json
 
 from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
-from bench.common.console import command_parser, exit_with, positive_int, say, user_path
+from bench.common.console import command_parser, exit_with, say, up_to, user_path
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_IMAGES
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
 
@@ -15,13 +16,13 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("subject", metavar="CHECKPOINT", help=MODEL_HELP)
     add_subject_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
-    parser.add_argument("--size", type=positive_int, metavar="N", help="the first N test images; default: all")
+    parser.add_argument("--size", type=up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
     parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: the run's, else eps/4")
     parser.add_argument(
         "--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: the run's, else fp32"
     )
     parser.add_argument(
-        "--shard", type=positive_int, metavar="N", help="images attacked together; default: the run's, else 500"
+        "--shard", type=up_to(MAX_IMAGES), metavar="N", help="images attacked together; default: the run's, else 500"
     )
     parser.add_argument(
         "--work", type=user_path, metavar="DIR", help="keeps finished work, to resume; default: ~/.cache/fatbench"

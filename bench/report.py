@@ -1,5 +1,7 @@
 """Write the leaderboards of results folders, from their records alone."""
 
+import errno
+
 from bench.common.console import command_parser, exit_with, user_path
 from bench.common.errors import BadInput
 
@@ -22,10 +24,17 @@ def main() -> int:
     from bench.leaderboard import publish
 
     folders = args.results or [user_path("results")]
-    if args.paper:
-        publish.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
-    else:
-        publish.report(folders, args.out, figures=not args.no_figures)
+    try:
+        if args.paper:
+            publish.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
+        else:
+            publish.report(folders, args.out, figures=not args.no_figures)
+    except OSError as error:
+        if error.errno not in (errno.EROFS, errno.EACCES) or str(error.filename).endswith(".json"):
+            raise
+        raise BadInput(
+            f"the tables cannot be written in {args.out or folders[0]} ({error.strerror}): choose a folder with --out"
+        ) from None
     return 0
 
 

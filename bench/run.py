@@ -9,12 +9,13 @@ from bench.common.console import (
     add_protocol,
     command_parser,
     exit_with,
-    positive_int,
     say,
     seconds,
+    up_to,
     user_path,
 )
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_WORKERS
 from bench.common.notation import count
 
 
@@ -34,7 +35,9 @@ def parser() -> argparse.ArgumentParser:
     how.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
     how.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
     how.add_argument("--wait", action="store_true", help="follow SLURM jobs until they end")
-    how.add_argument("--workers", type=positive_int, metavar="N", help="local processes; default: one a GPU or core")
+    how.add_argument(
+        "--workers", type=up_to(MAX_WORKERS), metavar="N", help="local processes; default: one a GPU or core"
+    )
     how.add_argument("--save-every", type=seconds, default=60, metavar="SECONDS", help="for resuming; default: 60")
 
     instead = parser.add_argument_group("instead of launching").add_mutually_exclusive_group()
@@ -55,7 +58,8 @@ def main() -> int:
 
         listen_for_signals()
     from bench.launch import debug, grid
-    from bench.plan.planner import make_plan, warn_of_caveats, with_data
+    from bench.plan.caveats import warn_of_caveats
+    from bench.plan.planner import make_plan, with_data
 
     here = args.debug or args.fetch or args.array_task
     launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)

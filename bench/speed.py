@@ -3,8 +3,9 @@
 import json
 from functools import partial
 
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, positive_int, user_path
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, up_to, user_path
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_IMAGES, MAX_ROUNDS
 
 # The rows that are timed against a plain loop.
 CONTESTS = {
@@ -22,8 +23,8 @@ def main() -> int:
     parser.add_argument(
         "--only", choices=["training", *CONTESTS, "scoring", "pgd", "aa"], help="one half, or one contest"
     )
-    parser.add_argument("--rounds", type=positive_int, default=3, metavar="N", help="default: 3")
-    parser.add_argument("--images", type=positive_int, metavar="N", help="to attack; default: 64, or 500 on a GPU")
+    parser.add_argument("--rounds", type=up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
+    parser.add_argument("--images", type=up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU")
     parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--grid", help="time these rows, for the Fair time column of their leaderboard")

@@ -1,8 +1,8 @@
-"""Show each run as queued, running, done, failed or stopped."""
+"""Show each run as queued, running, done, failed, stopped or damaged."""
 
 from collections import Counter
 
-from bench.common.console import command_parser, exit_with, say, user_path
+from bench.common.console import command_parser, exit_with, user_path
 from bench.common.errors import BadInput
 
 
@@ -14,10 +14,9 @@ def main() -> int:
     parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
     args = parser.parse_args()
 
-    from bench.schema.storage import Unreadable
     from bench.slurm.cancel import cancel
+    from bench.store.overview import overview
     from bench.store.runs import find_runs
-    from bench.store.state import state_without_accounting, with_accounting
 
     runs = find_runs(args.results)
     if not runs:
@@ -26,22 +25,12 @@ def main() -> int:
     if args.cancel:
         for table in tables:
             cancel(table)
-    specs = {}
-    found = {}
-    for run in runs:
-        try:
-            specs[run] = run.spec
-            found[run] = state_without_accounting(run)
-        except Unreadable as error:
-            say(f"warning: skipped a run: {error}")
-    found = with_accounting(found)
-    for table in tables:
-        states = [(specs[run], state) for run, state in found.items() if run.table == table]
-        tally = Counter(state.name for _, state in states)
+    for table, lines in overview(runs).items():
+        tally = Counter(state.name for _, state in lines)
         print(f"{table}: {', '.join(f'{number} {name}' for name, number in tally.items())}")
-        width = max((len(spec.label) for spec, _ in states), default=0)
-        for spec, state in sorted(states, key=lambda pair: (pair[0].row.order, pair[0].row.name, pair[0].seed)):
-            print(f"  {spec.label:{width}}  {state.name:7}  {state.detail}".rstrip())
+        width = max(len(label) for label, _ in lines)
+        for label, state in lines:
+            print(f"  {label:{width}}  {state.name:7}  {state.detail}".rstrip())
             if state.name == "failed" and state.log and state.log.exists():
                 print(f"    log: {state.log}")
     return 0

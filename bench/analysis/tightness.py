@@ -15,10 +15,11 @@ from bench.render.table import Cell, Table
 from bench.schema.settings import Train
 from bench.scoring.pgd import ascend
 from bench.scoring.target import Target
+from bench.system.generators import seed_globals
 from bench.system.hardware import default_device
 from bench.system.precision import tf32
 from bench.training.batches import AugmentedBatches
-from bench.training.randomness import NoiseSource, seed_globals
+from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from methods import Method, Step
 from methods.core.objectives import PLAIN

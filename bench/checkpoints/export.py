@@ -2,8 +2,9 @@
 
 import inspect
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -11,12 +12,13 @@ from bench.checkpoints.subject import Subject
 from bench.common.errors import BadInput
 from bench.common.files import replacing, write_text
 from bench.common.notation import show_eps
-from bench.common.usercode import names_file
 from bench.models.weights import copy_weights, model_settings
 from bench.models.zoo import Normalized, constructor
 from bench.schema.columns import CLEAN
 from bench.schema.records import Score
 from bench.store.runs import RunFolder
+from bench.usercode.references import names_file
+from bench.usercode.sources import UserCode, imports_file, relative_file
 
 FILES = ("model.py", "weights.pt", "entry.json")
 LOADER = '''
@@ -36,23 +38,47 @@ def load_model():
 def check_export(subject: Subject, folder: Path) -> None:
     if subject.run is None:
         raise BadInput("--export takes a run of this harness: give the run's folder")
-    if taken := [name for name in FILES if (folder / name).exists()]:
+    helpers = _helpers(subject.run)
+    if Path("model.py") in helpers:
+        raise BadInput("the model imports a file model.py, which is the name of the exported one: rename it")
+    if taken := [name for name in (*map(Path, FILES), *helpers) if (folder / name).exists()]:
         raise BadInput(f"{folder / taken[0]} exists: export to a new folder")
 
 
 def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
     assert subject.run
     write_text(folder / "model.py", _standalone_source(subject.run))
+    for name, text in _helpers(subject.run).items():
+        write_text(folder / name, text)
     with replacing(folder / "weights.pt") as file:
         torch.save(copy_weights(subject.model), file)
     write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
+
+
+def _helpers(run: RunFolder) -> dict[Path, str]:
+    """Return the text of each file that must stand beside the exported one."""
+    if not imports_file(run.model_file).exists():
+        return {}
+    code = UserCode.read_saved(run.model_file)
+    imported = {name for own, module in code.modules.items() for name in module.imports(own)}
+    needed = {name: module for name, module in code.modules.items() if name in imported or "." in name}
+    return {relative_file(name, module): module.text for name, module in needed.items()}
+
+
+def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
+    if run.spec.model_code is None:
+        return Path(inspect.getfile(factory)).read_text(encoding="utf-8")
+    code = UserCode.read_saved(run.model_file)
+    if "." in code.main:  # it imports relative to its package
+        return f"from {code.main} import {run.spec.shared.model.name.rpartition(':')[2]}\n"
+    return code.modules[code.main].text
 
 
 def _standalone_source(run: RunFolder) -> str:
     settings, facts = model_settings(run), run.spec.data
     make = constructor(settings, facts.shape, facts.classes)
     own = names_file(settings.name)
-    source = (run.model_file if own else Path(inspect.getfile(make.func))).read_text(encoding="utf-8-sig")
+    source = _network_source(run, make.func)
     arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
     call = f"{settings.name.rpartition(':')[2] if own else make.func.__name__}({', '.join(arguments)})"
     if not settings.mean:

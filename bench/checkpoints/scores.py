@@ -17,10 +17,11 @@ from bench.schema.columns import CLEAN, DIAGNOSTICS, column_key, column_title, e
 from bench.schema.records import AUDITED, Measurement, Score
 from bench.scoring.scorer import Scorer
 from bench.scoring.shards import join_if_whole, take_shard
-from bench.store.damage import set_aside_damaged_scores
+from bench.store.damage import set_aside_damage
 from bench.store.runs import RunFolder, table_name
 from bench.system.hardware import default_device
 from bench.system.workplace import Workplace
+from bench.usercode.loading import UserFunction
 
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
@@ -45,7 +46,7 @@ def score_model(
     model: nn.Module,
     dataset: Dataset,
     measurements: Sequence[Measurement],
-    attack_files: Mapping[str, str],
+    attack_files: Mapping[str, UserFunction],
     folder: Path | None = None,
 ) -> dict[str, Score]:
     """Return the model's scores on the test images, by name. `folder` holds the work that is done of this model."""
@@ -54,7 +55,7 @@ def score_model(
             return score_model(model, dataset, measurements, attack_files, Path(temporary))
     place = Workplace(default_device(), torch.get_num_threads())
     scorer = Scorer(model, dataset.test, RunFolder(folder), place, attack_files)
-    set_aside_damaged_scores(scorer.folder)
+    set_aside_damage(scorer.folder)
     scores = {}
     for measurement in measurements:
         score = scores[measurement.name] = _scored(scorer, measurement)

@@ -9,7 +9,6 @@ from torch import nn
 
 from bench.checkpoints.robustbench import PREFIX, load_zoo_model
 from bench.common.errors import BadInput
-from bench.common.usercode import without_folder
 from bench.common.validation import validate
 from bench.data.dataset import Dataset
 from bench.data.sources import Source
@@ -17,6 +16,7 @@ from bench.models.weights import load_weights, trained_model
 from bench.models.zoo import build_model, check_model
 from bench.schema.settings import Checkpoint, Model, Threat
 from bench.store.runs import RunFolder
+from bench.usercode.references import without_folder
 
 USUAL_EPS = {"mnist": 0.3, "digits": 0.2}
 

@@ -11,7 +11,7 @@ from bench.checkup.report import Finding, Report
 from bench.checkup.ward import Referral
 from bench.common.console import say
 from bench.common.files import write_text
-from bench.jobs.snapshot import copy_packages
+from bench.jobs.snapshot import snapshot
 from bench.launch.speeds import doctor_folder
 from bench.plan.planner import Plan
 from bench.slurm import submit
@@ -30,7 +30,7 @@ def examine_in_a_job(referral: Referral, plan: Plan, profile: Profile, at_once: 
     submit.check_profile(profile)
     folder = doctor_folder(plan) / new_stamp()
     check_log_folder(folder)
-    copy_packages(folder / "code")
+    snapshot(folder / "code")
     options = submit.job_options("fatbench-doctor", profile) | {"time": min(profile.time or JOB_MINUTES, JOB_MINUTES)}
     options.pop("time-min", None)
     file = folder / "report.json"

@@ -9,11 +9,12 @@ from torch import nn
 from bench.data.dataset import Dataset
 from bench.plan.planner import Plan
 from bench.schema.records import Spec
+from bench.schema.settings import Execution
+from bench.system.generators import seed_globals
 from bench.system.precision import Precision, resolve_precision
 from bench.system.workplace import Workplace
 from bench.timing.samples import on_few_images
 from bench.training.assembly import build_trainer
-from bench.training.randomness import seed_globals
 from bench.training.trainer import Trainer
 
 # Float64 is slow, so its batches are small. An epoch has two, so that three steps reach the next epoch.
@@ -29,8 +30,9 @@ class Patient:
     is_warm: bool = False  # whether this process has trained the network at its full batch size
 
     def on_cpu(self) -> "Patient":
-        """Return the same plan on the CPU, in the usual way to run."""
-        return replace(self, place=Workplace(torch.device("cpu"), self.place.threads))
+        """Return the same plan on the CPU, with plain autograd."""
+        place = Workplace(torch.device("cpu"), self.place.threads, execution=Execution(closed_forms=False))
+        return replace(self, place=place)
 
     def precision(self, spec: Spec) -> Precision:
         return resolve_precision(spec.recipe.train.precision, self.place.device)

@@ -24,10 +24,15 @@ def user_path(text: str | Path) -> Path:
     return Path(text).expanduser()
 
 
-def positive_int(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of at least 1")
-    return int(text)
+def up_to(limit: int) -> Callable[[str], int]:
+    """Return the type of a flag that takes a whole number from 1 to `limit`."""
+
+    def count(text: str) -> int:
+        if not text.isdecimal() or not 1 <= float(text) <= limit:
+            raise argparse.ArgumentTypeError(f"{text[:30]!r} is not a whole number from 1 to {limit:,}")
+        return int(text)
+
+    return count
 
 
 def seconds(text: str) -> float:

@@ -11,7 +11,9 @@ class BadInput(ValueError):
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     names = list(known)
-    if nearest := get_close_matches(name.lower(), names, n=1, cutoff=0.5):
+    # A key may be in the wrong section.
+    moved = [known for known in names if known.rpartition(".")[2] == name.rpartition(".")[2]]
+    if nearest := get_close_matches(name.lower(), moved or names, n=1, cutoff=0 if moved else 0.5):
         return BadInput(f"unknown {kind} {name!r}: did you mean {nearest[0]!r}?")
     return BadInput(f"unknown {kind} {name!r}: choose from {', '.join(names) or 'none'}")
 

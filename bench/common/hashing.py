@@ -4,7 +4,18 @@ import ast
 import hashlib
 import json
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+
+class Hashes(NamedTuple):
+    """The two hashes of a user's code. They are equal unless the code needs more than its main files."""
+
+    main: str  # of the main files, which is all that the first release hashed
+    whole: str
+
+    @classmethod
+    def of(cls, main: str, rest: Any) -> "Hashes":
+        return cls(main, digest([main, rest]) if rest else main)
 
 
 def digest(value: Any, length: int = 10) -> str:

@@ -1,6 +1,9 @@
 """How quantities are typed and shown."""
 
+import json
 import math
+import re
+from contextlib import suppress
 from typing import Any
 
 
@@ -27,6 +30,8 @@ def show_value(value: Any) -> str:
     """A setting as it would be typed."""
     if isinstance(value, list | tuple):
         return "+".join(map(show_value, value))
+    if isinstance(value, str) and (value != value.strip() or set(value) & set(',@"')):
+        return json.dumps(value, ensure_ascii=False)
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
@@ -44,3 +49,19 @@ def count(number: int, noun: str) -> str:
 
 def show_bytes(size: float) -> str:
     return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
+
+
+def split_outside_quotes(text: str, separator: str) -> list[str]:
+    """Return the parts of `text` that are not blank, stripped. A separator within double quotes is text."""
+    parts = re.findall(rf'(?:"(?:\\.|[^"\\])*"|[^{separator}])+', text)
+    return [part.strip() for part in parts if part.strip()]
+
+
+def unquoted(text: str) -> str:
+    """Return a setting's text without the quotes that `show_value` may have put around it."""
+    if len(text) > 1 and text[0] == text[-1] == '"':
+        with suppress(ValueError):
+            return json.loads(text)
+        if text.count('"') == 2:
+            return text[1:-1]
+    return text

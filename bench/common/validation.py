@@ -1,13 +1,16 @@
 """Reading the settings that users type, with errors that name the key and the fix."""
 
+import re
+import reprlib
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar, get_args
+from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from bench.common.errors import BadInput, unknown
+from bench.common.limits import MAX_INTEGER
 from bench.common.notation import parse_eps
 
 MAX_FILE_BYTES = 1_000_000
@@ -37,8 +40,24 @@ class Settings(BaseModel):
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and annotation in (int, float):
             raise ValueError("give a number, not true or false")
+        if isinstance(value, str) and _is_list_of_numbers(annotation):
+            return _split(re.sub(r"(?<=[\d.])\+", ",", value))  # a row's name joins them with plus signs
         # TOML has no null.
         return None if value == "none" and type(None) in get_args(annotation) else value
+
+    @field_validator("*")
+    @classmethod
+    def _fits_a_tensor(cls, value: Any) -> Any:
+        if isinstance(value, int) and abs(value) > MAX_INTEGER:
+            raise ValueError(f"the most is {MAX_INTEGER:,}: lower it")
+        return value
+
+
+def _is_list_of_numbers(annotation: Any) -> bool:
+    if get_origin(annotation) not in (tuple, list):
+        return False
+    item = get_args(annotation)[0]
+    return (get_args(item)[0] if get_origin(item) is Annotated else item) in (int, float)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -52,6 +71,8 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise BadInput(f"{path} is not UTF-8 text: save it again as UTF-8") from None
     except tomllib.TOMLDecodeError as error:
         raise BadInput(f'{path} is not valid TOML: {error}. Text and fractions go in quotes, as in "8/255".') from None
+    except ValueError:
+        raise BadInput(f"{path} holds a number with thousands of digits: lower it") from None
     if not values:
         raise BadInput(f"{path} sets nothing: check that it was saved")
     return values
@@ -71,7 +92,7 @@ def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
     if error["type"] == "model_type":
         inner = [known for known in keys_of(model) if known.startswith(f"{key}.")]
         raise BadInput(f"{prefix}{key} is a section, not a value: set one of {', '.join(inner)}")
-    raise BadInput(f"{prefix}{key} = {error['input']!r}: {error['msg'][0].lower()}{error['msg'][1:]}")
+    raise BadInput(f"{prefix}{key} = {reprlib.repr(error['input'])}: {error['msg'][0].lower()}{error['msg'][1:]}")
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:

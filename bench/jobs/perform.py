@@ -5,19 +5,19 @@ import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
-from pathlib import Path
 
 from bench.common.console import say
-from bench.common.errors import summary
+from bench.common.errors import BadInput, summary
 from bench.data.sources import Source, load_matching
 from bench.jobs.tasks import Context, Task
-from bench.plugins.registry import Registry, load_methods
+from bench.plugins.identity import code_hashes
+from bench.plugins.registry import load_methods
 from bench.schema.records import Stage
 from bench.scoring.stage import score_run
 from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
 from bench.system.workplace import Workplace
 from bench.training.stage import TrainingStage
+from methods.core.registry import Entry
 
 
 def perform(task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None]) -> str | None:
@@ -43,12 +43,6 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
     return None
 
 
-@cache
-def _load_once(code: str | None, *plugins: Path) -> Registry:
-    """Once for each `code`, so that an edit in the middle of a launch does not change what a worker trains."""
-    return load_methods(plugins)
-
-
 def _is_split_otherwise(task: Task) -> bool:
     """Whether workers that divide the shards in another way are scoring the run."""
     return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_claims(task.folder.claims))
@@ -65,7 +59,15 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
     if stage == "train":
-        entry = _load_once(task.code, *context.plugins)[run.spec.row.method]
-        TrainingStage(run, entry, dataset, place, claim, context.save_every).complete()
+        entry = load_methods(context.plugins)[run.spec.row.method]
+        TrainingStage(run, entry, _code_of(task, entry), dataset, place, claim, context.save_every).complete()
     else:
         score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts)
+
+
+def _code_of(task: Task, entry: Entry) -> str:
+    """Return the hash that the launch gave the method. An installed one is not copied, and may have changed since."""
+    hashes = code_hashes(entry.method)
+    if task.code in (*hashes, None):
+        return task.code or hashes.whole
+    raise BadInput(f"the code of {entry.name} has changed since this run was launched: launch it again")

@@ -1,21 +1,28 @@
 """Finding the work that a plan still needs, and laying out its run folders."""
 
-import shutil
-
 from bench.common.console import say
 from bench.common.errors import BadInput
-from bench.common.files import replacing
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
+from bench.models.weights import save_weights
+from bench.plan.adoption import adopted_in
 from bench.plan.planner import Plan
-from bench.schema.records import UNRECORDED, Measurement, Progress, Spec, Stage, Submitted, Training
-from bench.schema.storage import Unreadable
+from bench.schema.records import UNRECORDED, Adopted, Measurement, Spec
 from bench.store.claims import held_claims
-from bench.store.damage import set_aside_damaged_scores
-from bench.store.runs import RunFolder
+from bench.store.damage import (
+    damaged_files,
+    damaged_model_files,
+    holds_weights,
+    is_readable,
+    needs_training_again,
+    set_aside,
+    set_aside_damage,
+)
+from bench.store.runs import RunFolder, adopted_file, start_file
 from bench.store.state import has_live_job
 from bench.system import queue
 from bench.system.versions import HARNESS
+from bench.training.resume_file import saved_code
 
 
 def context_of(plan: Plan, save_every: float) -> Context:
@@ -30,33 +37,38 @@ def context_of(plan: Plan, save_every: float) -> Context:
 
 
 def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
-    """What `prepare` would return, with nothing written."""
+    """Return what `prepare` would, with nothing written."""
     tasks = []
     for spec in plan.specs:
         run = plan.folder(spec)
-        afresh = not run.training_file.exists() or (redo and _is_outdated(run, plan.code(spec)))
-        stages: list[Stage] = ["train", "score"] if afresh else ["score"]
-        if measurements := plan.measurements if afresh else run.unscored(plan.measurements):
-            tasks.append(Task(run=run.path, stages=stages, measurements=measurements, code=plan.code(spec)))
+        damaged = damaged_files(run)
+        afresh = not run.training_file.exists() or needs_training_again(run, damaged)
+        if afresh or (redo and _is_outdated(run, plan.code(spec))):
+            tasks.append(
+                Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=plan.code(spec))
+            )
+        elif unscored := [m for m in plan.measurements if run.score_file(m) in damaged or run.unscored([m])]:
+            tasks.append(Task(run=run.path, stages=["score"], measurements=unscored, code=plan.code(spec)))
     return tasks
 
 
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
-    """Write each run's spec and request, and clear the way for another try of those that failed."""
+    """Write each run's spec and request, clear the way for another try of those that failed, and return the work."""
     queue.forget()
+    _record_adoption(plan)
+    _save_start(plan)
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, _ in runs:
-        _set_aside_damage(run, plan)
+        set_aside_damage(run)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
-        if not run.spec_file.exists():
-            if plan.model_file:
-                with replacing(run.model_file) as copy, plan.model_file.open("rb") as original:
-                    shutil.copyfileobj(original, copy)
+        # The method's defaults may have been edited.
+        is_new = not run.spec_file.exists() or (_is_unstarted(run) and plan.folder(spec).spec != spec)
+        if plan.start and (is_new or damaged_model_files(run)):
+            plan.start.code.save(run.model_file)
+        if is_new:
             spec.write(run.spec_file)
-        elif _is_unstarted(run) and run.spec != spec:
-            spec.write(run.spec_file)  # the method's defaults may have been edited
         run.request(plan.measurements)
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
@@ -65,14 +77,40 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     return missing_work(plan, redo=False)
 
 
+def _record_adoption(plan: Plan) -> None:
+    file = adopted_file(plan.table)
+    if not is_readable(Adopted, file):
+        set_aside(file)
+    known = adopted_in(plan.table)
+    if plan.adopted.keys() - known.keys():
+        say(
+            "warning: an earlier release stored work here under a hash of your main files alone. What they import and "
+            "load is taken to be unchanged since then, and is watched from now on."
+        )
+        Adopted(wholes=known | plan.adopted).write(file)
+
+
+def _save_start(plan: Plan) -> None:
+    file = start_file(plan.table)
+    if plan.start and plan.start.weights and not holds_weights(file):
+        if file.exists():
+            set_aside(file)
+        save_weights(plan.start.weights, file)
+
+
 def _is_unstarted(run: RunFolder) -> bool:
     return not (run.training_file.exists() or run.resume_file.exists() or held_claims(run.claims) or has_live_job(run))
 
 
 def _is_outdated(run: RunFolder, todays_code: str) -> bool:
     """Whether the run was trained, begun or queued with other code for its method."""
-    begun = run.training() or (run.progress() if run.resume_file.exists() else None)
-    code = begun.code if begun else run.submitted().code if has_live_job(run) else None
+    if training := run.training():
+        code: str | None = training.code
+    elif run.resume_file.exists():
+        progress = run.progress()
+        code = progress.code if progress and progress.code else saved_code(run)
+    else:
+        code = run.submitted().code if has_live_job(run) else None
     return code not in (None, todays_code)
 
 
@@ -119,22 +157,3 @@ def _trained_with(run: RunFolder) -> set[str]:
 def _scored_with(run: RunFolder, measurements: list[Measurement]) -> set[str]:
     scores = filter(None, map(run.score, measurements))
     return {harness for score in scores for harness in score.scored_with}
-
-
-def _set_aside_damage(run: RunFolder, plan: Plan) -> None:
-    """A torn record, from a copy that was cut short for instance, is renamed so that its work is done again."""
-    set_aside_damaged_scores(run)
-    records = [
-        (Spec, run.spec_file),
-        (Training, run.training_file),
-        (Progress, run.progress_file),
-        (Submitted, run.submitted_file),
-    ]
-    for kind, file in records:
-        try:
-            kind.read(file)  # type: ignore[attr-defined]
-        except Unreadable as error:
-            say(f"warning: {error}: it is set aside and made again")
-            if kind is Training:
-                return run.supersede()  # its scores belong to weights that are about to be replaced
-            file.replace(file.with_suffix(".damaged"))

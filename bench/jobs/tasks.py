@@ -7,15 +7,17 @@ from pydantic import BaseModel
 from bench.schema.records import Measurement, Stage
 from bench.schema.settings import Execution
 from bench.store.runs import RunFolder
+from bench.usercode.loading import UserFunction
+from bench.usercode.sources import UserCode
 
 
 class Context(BaseModel):
-    """What all tasks of a launch share. Unlike a record, it holds paths."""
+    """What all tasks of a launch share. It holds the user's code as it was at launch, and unlike a record, paths."""
 
     data_name: str
     data_path: Path
-    plugins: list[Path]
-    attack_files: dict[str, str]
+    plugins: list[UserCode]
+    attack_files: dict[str, UserFunction]
     save_every: float
     execution: Execution = Execution()
 

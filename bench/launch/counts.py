@@ -19,8 +19,8 @@ from bench.training.trainer import Trainer
 
 META = torch.device("meta")
 COUNTED_IMAGES = 2
-# Counting runs every step, so a row with more than this many in a batch is priced by a rule of thumb.
-MAX_COUNTED_STEPS = 1000
+# Counting runs every pass, so a row with more than this many for a batch is priced by a rule of thumb.
+MAX_COUNTED_CALLS = 200
 
 
 @dataclass(frozen=True)
@@ -72,13 +72,17 @@ def size_in_bytes(state: object) -> int:
 def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
     """Return the passes and the exact passes for each image of a batch, and the size of the method's state."""
     facts = spec.data
-    method = plan.method(spec)
-    if method.replays * max(1, method.steps) > MAX_COUNTED_STEPS:
-        return None
+    network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META))
+    calls = iter(range(MAX_COUNTED_CALLS))
+
+    def count_call(*_: object) -> None:
+        next(calls)  # raises when they are used up
+
+    network.register_forward_pre_hook(count_call)
     try:
         trainer = Trainer(
-            nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META)),
-            method,
+            network,
+            plan.method(spec),
             _EmptyBatches(training_size(facts, spec.recipe), (COUNTED_IMAGES, *facts.shape)),
             NoiseSource(torch.Generator(), META),
             objective=spec.row.objective,

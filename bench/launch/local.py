@@ -9,6 +9,7 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import psutil
 import torch
@@ -16,6 +17,7 @@ import torch
 from bench.common.console import say
 from bench.common.notation import count
 from bench.jobs.monitor import Monitor
+from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
 from bench.launch.worker import RESTART, STOP, Order
 from bench.plan.planner import Plan
@@ -53,9 +55,16 @@ def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
 
 
 def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: int | None) -> int:
-    """Returns the number of runs that failed. Ctrl-C makes the workers save before it is passed on."""
-    idle = [Worker(slot) for slot in share_machine(plan, len(tasks), workers)]
-    everyone, slot = list(idle), idle[0].slot
+    """Return the number of runs that failed. Ctrl-C makes the workers save before it is passed on."""
+    with TemporaryDirectory(prefix="fatbench-code-", ignore_cleanup_errors=True) as code:
+        snapshot(Path(code))
+        idle = [Worker(slot, Path(code)) for slot in share_machine(plan, len(tasks), workers)]
+        return _work_through(plan, tasks, context, idle)
+
+
+def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: list["Worker"]) -> int:
+    everyone = list(idle)
+    slot = idle[0].slot
     say(f"{count(len(idle), 'worker')} on the {'GPU' if slot.gpu else 'CPU'}, {count(slot.threads, 'thread')} each.")
     # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
     seeds = plan.protocol.settings.seeds
@@ -89,14 +98,15 @@ def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: in
 
 
 class Worker:
-    def __init__(self, slot: Slot) -> None:
+    def __init__(self, slot: Slot, code: Path) -> None:
         self.slot = slot
+        self._code = code
         self._process: subprocess.Popen[str] | None = None
         self._stopping = False
 
     def give(self, task: Task, context: Context) -> None:
         slot = self.slot
-        self._process = self._process or _start(slot)
+        self._process = self._process or _start(slot, self._code)
         device = "cuda" if slot.gpu else "cpu"
         order = Order(task=task, context=context, device=device, threads=slot.threads, sharing=slot.sharing)
         self._send(order.model_dump_json() + "\n")
@@ -141,8 +151,9 @@ class Worker:
                 process.stdin.flush()
 
 
-def _start(slot: Slot) -> subprocess.Popen[str]:
-    search_path = [path or str(Path.cwd()) for path in sys.path]  # so that it imports what this process does
+def _start(slot: Slot, code: Path) -> subprocess.Popen[str]:
+    # The snapshot comes first. For the rest, it imports what this process does.
+    search_path = [str(code), *(path or str(Path.cwd()) for path in sys.path)]
     own = {"OMP_NUM_THREADS": str(slot.threads), "PYTHONPATH": os.pathsep.join(search_path)}
     environment = KEEP_FREED_MEMORY | dict(os.environ) | own
     if slot.gpu:

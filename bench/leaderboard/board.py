@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
+from bench.common.hashing import digest
 from bench.schema.alarms import worst_accuracy
 from bench.schema.columns import DIAGNOSTICS, earned_title, is_attack, strongest
 from bench.schema.records import Failure, Measurement, Row, Score, Spec, Timing, Training
@@ -157,11 +158,19 @@ class Board:
         return "Worst" if column == WORST else earned_title(column, self.scores(column), self.columns)
 
     def fair_seconds(self, entry: Entry) -> float | None:
-        """If it was timed with the code that it was trained with."""
-        name = entry.row.name
-        if not self.timing or any(training.code != self.timing.code.get(name) for training in entry.trainings):
+        """Return the row's fair time, if it was timed with the settings and the code that it was trained with."""
+        timing = self.timing
+        if not timing:
             return None
-        return self.timing.train_seconds.get(name)
+        identity = digest(entry.results[0].spec.row_identity)
+        names = [name for name, timed in timing.identities.items() if timed == identity]
+        # The first release kept only the name.
+        name = names[0] if names else entry.row.name
+        if timing.identities.get(name, identity) != identity:
+            return None
+        if any(training.code != timing.code.get(name) for training in entry.trainings):
+            return None
+        return timing.train_seconds.get(name)
 
     def base_of(self, entry: Entry) -> Entry | None:
         """The same row without QUB, or failing that the method's usual plain row."""

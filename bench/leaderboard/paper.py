@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from bench.common.errors import BadInput, unknown
+from bench.common.notation import split_outside_quotes
 from bench.leaderboard.board import WORST, Board, Entry
 from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.views import score_cells
@@ -55,7 +56,7 @@ def _numbers(board: Board, entry: Entry | None, column: str) -> dict[str, Any]:
 
 
 def _items(text: str) -> list[str]:
-    if items := [item.strip() for item in text.split(",") if item.strip()]:
+    if items := split_outside_quotes(text, ","):
         return list(dict.fromkeys(items))
     raise BadInput(f"{text!r} names nothing: give names, separated by commas")
 

@@ -14,6 +14,7 @@ from bench.leaderboard.board import Board
 from bench.leaderboard.collect import collect
 from bench.leaderboard.paper import paper_table
 from bench.render import formats
+from bench.render.latex_text import beyond_pdflatex
 from bench.schema.records import Measurement
 from bench.store.claims import Claim
 from bench.store.runs import table_name
@@ -113,5 +114,7 @@ def _show(board: Board, folder: Path) -> None:
 
 def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, Any]], document: object) -> None:
     texts = {"md": markdown, "tex": latex, "csv": formats.csv(lines), "json": json.dumps(document, indent=1) + "\n"}
+    if symbols := beyond_pdflatex(latex):
+        say(f"warning: pdflatex cannot set {symbols!r} in {stem.name}.tex: change the title, or compile with XeLaTeX")
     for suffix, text in texts.items():
         write_text(stem.with_name(f"{stem.name}.{suffix}"), text, durable=False)

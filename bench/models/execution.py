@@ -3,7 +3,7 @@
 import copy
 import gc
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -63,15 +63,51 @@ def _try_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format
 
 
 def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
-    """The linear layer that runs last."""
-    called: list[nn.Module] = []
-    linears = [module for module in model.modules() if isinstance(module, nn.Linear)]
-    hooks = [linear.register_forward_pre_hook(lambda module, _: called.append(module)) for linear in linears]
-    with torch.no_grad(), evaluating(model):
-        model(example[:1])
-    for hook in hooks:
-        hook.remove()
-    return next((linear for linear in linears if called and linear is called[-1]), None)
+    """Return the linear layer from whose output alone the logits are made, or None if there is none.
+
+    The one that runs last need not be it: that may be a gate, or a head whose output is not used.
+    """
+    called: list[tuple[nn.Module, torch.Size]] = []
+    with ExitStack() as hooks, torch.no_grad(), evaluating(model):
+        for module in model.modules():
+            if isinstance(module, nn.Linear):
+                hooks.enter_context(
+                    module.register_forward_hook(lambda layer, _, out: called.append((layer, out.shape)))
+                )
+        logits = model(example[:1])
+    for layer, shape in reversed(called):
+        is_used, is_bypassed = _paths(model, layer, example)
+        if is_used:
+            is_classifier = shape.numel() == logits.numel() and not is_bypassed
+            return layer if is_classifier and isinstance(layer, nn.Linear) else None
+    return None
+
+
+def _paths(model: nn.Module, layer: nn.Module, example: Tensor) -> tuple[bool, bool]:
+    """Return whether the logits depend on the output of `layer`, and whether the images reach them around it."""
+    images = example[:1].detach().clone().requires_grad_()
+    cuts: list[Tensor] = []
+
+    def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
+        cuts.append(output.detach().requires_grad_())
+        return cuts[-1].clone()
+
+    with layer.register_forward_hook(cut), torch.enable_grad(), evaluating(model):
+        logits = model(images.clone())
+    sources = {id(node.variable) for node in graph_nodes(logits) if hasattr(node, "variable")}
+    return id(cuts[-1]) in sources, id(images) in sources
+
+
+def graph_nodes(result: Tensor) -> set[Any]:
+    """Return every node of the autograd graph behind `result`."""
+    found = set()
+    waiting = [result.grad_fn]
+    while waiting:
+        node = waiting.pop()
+        if node is not None and node not in found:
+            found.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return found
 
 
 def keep_logits_exact(layer: nn.Linear | None) -> None:

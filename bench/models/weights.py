@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from bench.common.errors import BadInput, summary
 from bench.common.files import replacing
-from bench.common.usercode import names_file
+from bench.models.start import starting_point, tensors_of
 from bench.models.zoo import build_model, unwrapped
 from bench.schema.settings import Checkpoint, Model
-from bench.store.runs import RunFolder
+from bench.store.damage import damaged_model_files
+from bench.store.runs import RunFolder, start_file
+from bench.usercode.references import names_file
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
@@ -43,26 +45,55 @@ def model_settings(run: RunFolder) -> Model:
 
 
 def new_model(run: RunFolder) -> nn.Module:
-    """A run's network, with fresh weights."""
-    return build_model(model_settings(run), run.spec.data.shape, run.spec.data.classes)
+    """Return a run's network before training. Weights that its factory loads are as they were at launch."""
+    model = _built(run)
+    inputs = run.spec.model_inputs
+    if inputs and inputs.weights:
+        tensors = tensors_of(model)
+        for name, tensor in _read_own(start_file(run.table)).items():
+            tensors[name].copy_(tensor)
+    return model
 
 
 def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
-    """On the CPU, in eval mode."""
-    if not run.weights_file(checkpoint).exists():
+    """Return a run's network with the weights of a checkpoint, on the CPU and in eval mode."""
+    file = run.weights_file(checkpoint)
+    if not file.exists():
         fix = "only its records were kept, so train it again elsewhere" if run.is_trained() else "finish training it"
         raise BadInput(f"{run.path} has no weights: {fix}")
-    model = new_model(run)
-    load_weights(model, run.weights_file(checkpoint))
+    model = _built(run)
+    _load(model, _read_own(file), file)
     return model.eval()
 
 
+def _built(run: RunFolder) -> nn.Module:
+    spec = run.spec
+    settings = model_settings(run)
+    if damaged := damaged_model_files(run):
+        raise BadInput(f"{damaged[0]} is damaged or missing: the launch command makes it again")
+    inputs = spec.model_inputs
+    if inputs and inputs.settings and starting_point(settings, spec.data).inputs.settings != inputs.settings:
+        raise BadInput("a settings file that the model reads has changed since this run was launched: restore it")
+    return build_model(settings, spec.data.shape, spec.data.classes)
+
+
+def _read_own(path: Path) -> Weights:
+    try:
+        return safetensors.torch.load_file(path)
+    except safetensors.SafetensorError:
+        raise BadInput(f"{path} is damaged: restore it, or let the launch command make it again") from None
+
+
 def load_weights(model: nn.Module, path: Path) -> None:
-    """Strictly, once the usual wrappings are off."""
+    """Load a file of weights from anywhere. That is strict, once the usual wrappings are off."""
+    _load(model, _read(path), path)
+
+
+def _load(model: nn.Module, weights: Mapping[str, Tensor], path: Path) -> None:
     network = unwrapped(model)
     wanted = network.state_dict()
     names = {_bare(name): name for name in wanted}
-    found = {_bare(name): tensor for name, tensor in _read(path).items()}
+    found = {_bare(name): tensor for name, tensor in weights.items()}
     found = {name: tensor for name, tensor in found.items() if name in names or not name.startswith(UNUSED_PREFIX)}
     # Old checkpoints lack this counter, which evaluation never reads.
     found = {bare: wanted[name] for bare, name in names.items() if name.endswith("num_batches_tracked")} | found

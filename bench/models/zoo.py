@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from bench.common.errors import BadInput, summary, unknown
-from bench.common.usercode import import_function, names_file
 from bench.models import small
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
 from bench.schema.settings import Model
+from bench.usercode.loading import UserFunction
+from bench.usercode.references import names_file
 
 RESNETS = {"resnet18": ResNet18, "preact-resnet18": PreActResNet18}
 SMALL_NETWORKS = {
@@ -78,7 +79,7 @@ def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
     if name in SMALL_NETWORKS:
         return partial(SMALL_NETWORKS[name], shape, classes)
     if names_file(name):
-        factory = import_function(name)
+        factory = UserFunction.read(name).load()
         offered = {"num_classes": classes, "in_channels": shape[0], "image_shape": shape}
         return partial(
             factory, **{key: offered[key] for key in inspect.signature(factory).parameters if key in offered}

@@ -8,6 +8,8 @@ from itertools import product
 from typing import Any
 
 from bench.common.errors import BadInput, unknown
+from bench.common.limits import MAX_RUNS
+from bench.common.notation import split_outside_quotes, unquoted
 from bench.plan.protocol import ROW_PREFIX, split_assignment
 from bench.plugins.registry import refuse_unloadable
 from bench.schema.published import table1
@@ -15,8 +17,6 @@ from bench.schema.settings import TRAIN_PREFIX
 from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN
 from methods.core.registry import Entry
-
-MAX_RUNS = 10_000
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
 
 
 def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int) -> list[Choice]:
-    chosen = [choice for item in grid.split(",") if item.strip() for choice in _expand(item.strip(), rows)]
+    chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows)]
     if not chosen:
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
     swept = _parse_sweeps(sweeps)
@@ -80,12 +80,12 @@ def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], se
 
 
 def _expand(item: str, rows: Mapping[str, Choice]) -> list[Choice]:
-    pattern, *assignments = item.split("@")
+    pattern, _, changes = item.partition("@")
     if pattern == "table1":
         matches = [find_row(name, rows) for name in table1()]
     else:
         matches = [choice for name, choice in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
-    settings = dict(map(split_assignment, assignments))
+    settings = dict(split_assignment(change, unquoted) for change in split_outside_quotes(changes, "@"))
     return [replace(choice, settings=settings) for choice in matches or [find_row(pattern, rows)]]
 
 

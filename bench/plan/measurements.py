@@ -1,8 +1,6 @@
 """From the `eval.*` settings to what is measured of each run."""
 
 from bench.common.errors import BadInput
-from bench.common.hashing import code_digest
-from bench.common.usercode import import_function, names_file, split_reference, without_folder
 from bench.schema.columns import (
     CLEAN,
     DIAGNOSTICS,
@@ -14,18 +12,24 @@ from bench.schema.columns import (
 )
 from bench.schema.records import AUDITED, Measurement
 from bench.schema.settings import Eval
+from bench.usercode.loading import UserFunction
+from bench.usercode.references import names_file, told_apart
 
 
 def plan_measurements(
     settings: Eval, eps: float, images: int, classes: int
-) -> tuple[list[Measurement], dict[str, str]]:
-    """The measurements, cheapest first, and the FILE.py:FUNCTION behind each of the user's own attacks."""
+) -> tuple[list[Measurement], dict[str, UserFunction]]:
+    """Return the measurements, cheapest first, and the user's own attacks by the names of their columns.
+
+    Args:
+        settings: The `eval` keys.
+        eps: The radius in pixel units, unless `settings` has its own.
+        images: How many there are to score.
+        classes: How many the data has.
+    """
     attacks = [canonical_attack(attack, classes) for attack in settings.attacks]
-    files = {}
-    for reference in filter(names_file, attacks):
-        import_function(reference)
-        file, function = split_reference(reference)
-        files[without_folder(reference)] = f"{file.absolute()}:{function}"
+    columns = told_apart(filter(names_file, attacks))
+    files = {name: UserFunction.read(reference) for reference, name in columns.items()}
 
     eps = settings.eps or eps
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP
@@ -45,8 +49,8 @@ def plan_measurements(
             split=settings.split,
             pgd_step=step if pgd_budget(name) else None,
             search=settings.search if is_attack(name) else "fp32",
-            code=code_digest(split_reference(files[name])[0]) if name in files else None,
+            code=files[name].code.hashes.whole if name in files else None,
         )
 
-    names = {CLEAN, *map(without_folder, attacks), *settings.diagnostics}
+    names = {CLEAN, *(columns.get(attack, attack) for attack in attacks), *settings.diagnostics}
     return [measurement(name) for name in sorted(names, key=column_order)], files

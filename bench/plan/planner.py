@@ -1,35 +1,34 @@
 """From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 
 from torch import nn
 
-from bench.common.console import say
 from bench.common.errors import BadInput
-from bench.common.hashing import code_digest
-from bench.common.notation import count
-from bench.common.usercode import names_file, split_reference, without_folder
 from bench.data.dataset import training_size
 from bench.data.sources import Source
+from bench.models.start import Start, model_hashes, starting_point
 from bench.models.zoo import build_model, check_model
+from bench.plan.adoption import has_scored_with, has_trained_with, stored_hash
 from bench.plan.grid import Choice, choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import check_row_settings, resolve_row
+from bench.plan.tables import any_spec, table_folder
 from bench.plugins.build import build_method
-from bench.plugins.identity import code_hash
-from bench.plugins.registry import Registry, load_methods
-from bench.schema.alarms import short_reach
+from bench.plugins.identity import code_hashes
+from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.schema.published import table1
-from bench.schema.records import DataFacts, Measurement, Row, Spec, slug, table_id
+from bench.schema.records import DataFacts, Measurement, Row, Spec, table_id
 from bench.schema.settings import Recipe
-from bench.schema.storage import Unreadable
 from bench.store.runs import RunFolder, run_paths
+from bench.usercode.loading import UserFunction
+from bench.usercode.references import names_file, without_folder
+from bench.usercode.sources import UserCode
 from methods import Method
 
 PAPER_PROTOCOL = "cifar10"
@@ -44,14 +43,10 @@ class Plan:
     table: Path
     specs: list[Spec]
     measurements: list[Measurement]
-    plugins: list[Path]
-    attack_files: dict[str, str]
+    plugins: list[UserCode]
+    attack_files: dict[str, UserFunction]
     registry: Registry
-
-    @property
-    def model_file(self) -> Path | None:
-        name = self.protocol.settings.model.name
-        return split_reference(name)[0] if names_file(name) else None
+    start: Start | None  # of a user's model
 
     def network(self) -> nn.Module:
         """Return a new instance of the protocol's network, on the CPU."""
@@ -64,7 +59,16 @@ class Plan:
 
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
-        return code_hash(self.registry[spec.row.method].method)
+        return self._codes[spec.row.method]
+
+    @property
+    def adopted(self) -> dict[str, str]:
+        """The whole hash of any code that goes by the hash of its main files, by that hash."""
+        named = [(self._codes[name], code_hashes(self.registry[name].method)) for name in self._codes]
+        named += [(m.code or "", self.attack_files[m.name].code.hashes) for m in self.measurements if m.code]
+        if self.start:
+            named.append((self.specs[0].model_code or "", model_hashes(self.start)))
+        return {hashes.main: hashes.whole for name, hashes in named if name == hashes.main != hashes.whole}
 
     @property
     def rows(self) -> list[Spec]:
@@ -73,6 +77,14 @@ class Plan:
 
     def folder(self, spec: Spec) -> RunFolder:
         return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
+
+    @cached_property
+    def _codes(self) -> dict[str, str]:
+        hashes = {spec.row.method: code_hashes(self.registry[spec.row.method].method) for spec in self.rows}
+        return {
+            name: stored_hash(each, self.table, partial(has_trained_with, self.table, each.main))
+            for name, each in hashes.items()
+        }
 
     @cached_property
     def _existing(self) -> dict[str, Path]:
@@ -93,7 +105,8 @@ def make_plan(
     """Data that is still to be downloaded is planned from the catalogue: plan again once it is there."""
     loaded = load_protocol(protocol, assignments)
     settings, seeds = loaded.settings, list(dict.fromkeys(loaded.settings.seeds))
-    registry = load_methods(plugins)
+    plugin_code = read_plugins(plugins)
+    registry = load_methods(plugin_code)
     known = registered_rows(registry)
     check_row_settings(loaded, known)
     choices = choose_rows(grid, sweeps, known, len(seeds))
@@ -110,7 +123,8 @@ def make_plan(
     check_model(build_model(settings.model, facts.shape, facts.classes), model, facts.shape, facts.classes)
 
     shared = _as_recorded(settings.recipe, source, facts)
-    code = code_digest(split_reference(model)[0]) if names_file(model) else None
+    start = starting_point(settings.model, facts) if names_file(model) else None
+    code = _model_code(start, results.absolute(), loaded, shared, facts) if start else None
     published = _published_rows(shared, known)
     specs = [
         Spec(
@@ -120,14 +134,19 @@ def make_plan(
             shared=shared,
             data=facts,
             model_code=code,
+            model_inputs=start.inputs if start else None,
             as_published=row.name in published and row.changes == published[row.name].changes,
         )
         for seed in seeds
         for row in rows.values()
     ]
-    table = _table_folder(results.absolute(), loaded, table_id(shared, facts, code))
-    plugin_files = [path.absolute() for path in plugins]
-    return Plan(loaded, source, table, specs, measurements, plugin_files, attack_files, registry)
+    table = table_folder(results.absolute(), loaded, table_id(shared, facts, code))
+    for index, measurement in enumerate(measurements):
+        if function := attack_files.get(measurement.name):
+            hashes = function.code.hashes
+            stored = stored_hash(hashes, table, partial(has_scored_with, table, hashes.main))
+            measurements[index] = measurement.model_copy(update={"code": stored})
+    return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start)
 
 
 def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
@@ -137,42 +156,6 @@ def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
         return plan
     plan.source.fetch()
     return make()
-
-
-def warn_of_caveats(plan: Plan) -> None:
-    """Reasons to think again, which stop nothing."""
-    found = list(_row_caveats(plan))
-    settings, facts = plan.protocol.settings, plan.specs[0].data
-    updates = settings.train.epochs * math.ceil(training_size(facts, settings) / settings.train.batch_size)
-    if (left := settings.train.weight_averaging**updates) > 0.01:
-        found.append(
-            f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
-            "Lower train.weight_averaging for so short a schedule."
-        )
-    found += [
-        f"{alarm}. Raise eval.pgd_step, or take more steps." for m in plan.measurements if (alarm := short_reach(m))
-    ]
-    for caveat in dict.fromkeys([*found, *_done_elsewhere(plan)]):
-        say(f"warning: {caveat}")
-
-
-def _row_caveats(plan: Plan) -> Iterator[str]:
-    caveats = {spec.row.name: spec.row.caveat for spec in plan.specs if spec.row.caveat}
-    for caveat in dict.fromkeys(caveats.values()):
-        first, *others = (name for name in caveats if caveats[name] == caveat)
-        yield f"{first} and {count(len(others), 'more row')}: {caveat}" if others else f"{first}: {caveat}"
-
-
-def _done_elsewhere(plan: Plan) -> Iterator[str]:
-    """A protocol file under a new name gets a new folder, even if it only adds a row to an old one."""
-    wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
-    for table in sorted(plan.table.parent.glob("*/")):
-        found = [RunFolder(path) for key, path in run_paths(table).items() if key in wanted]
-        if same := [run for run in found if run.training_file.exists()]:
-            yield (
-                f"{table} already has {count(len(same), 'run')} that this would train again. To use that folder, "
-                f"name your protocol file {same[0].spec.protocol}.toml."
-            )
 
 
 def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:
@@ -191,17 +174,8 @@ def _published_rows(recipe: Recipe, known: dict[str, Choice]) -> dict[str, Row]:
     return {name: resolve_row(known[name], paper) for name in table1() if name in known}
 
 
-def _table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
-    """NAME, unless --set changed the recipe or NAME holds runs under other settings: then NAME-HASH."""
-    plain = results / slug(protocol.name)
-    hashed = results / f"{plain.name}-{identity}"
-    holder = _identity_in(plain)
-    is_free = holder is None and not protocol.changed and not hashed.exists()
-    return plain if is_free or holder == identity else hashed
-
-
-def _identity_in(table: Path) -> str | None:
-    for file in table.glob("runs/*/spec.json"):
-        with suppress(Unreadable):
-            return RunFolder(file.parent).spec.table_id
-    return None
+def _model_code(start: Start, results: Path, protocol: LoadedProtocol, shared: Recipe, facts: DataFacts) -> str:
+    hashes = model_hashes(start)
+    table = table_folder(results, protocol, table_id(shared, facts, hashes.main))
+    stored = any_spec(table)
+    return stored_hash(hashes, table, lambda: stored is not None and stored.model_inputs is None)

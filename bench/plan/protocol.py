@@ -1,15 +1,15 @@
 """Finding a protocol, following its `extends`, and applying `--set`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench.common.errors import BadInput, unknown
-from bench.common.usercode import names_file
 from bench.common.validation import flattened, nested, read_toml, validate
 from bench.data.catalog import CATALOG
 from bench.schema.settings import Protocol
+from bench.usercode.references import names_file
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
 ROW_PREFIX = "methods."
@@ -44,12 +44,18 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     return LoadedProtocol(path.stem, settings, settings.recipe != original.recipe, row_settings, row_overrides)
 
 
-def split_assignment(assignment: str) -> tuple[str, str]:
+def _bare(value: str) -> str:
+    """Return a value without its quotes. Backslashes stay, since it may be a path."""
+    is_quoted = len(value) > 1 and value[0] == value[-1] == '"' and value.count('"') == 2
+    return value[1:-1] if is_quoted else value
+
+
+def split_assignment(assignment: str, unquote: Callable[[str], str] = _bare) -> tuple[str, str]:
+    """Return the key and the value of KEY=VALUE."""
     key, equals, value = (part.strip() for part in assignment.partition("="))
     if not equals or not key:
         raise BadInput(f"{assignment!r} is not a setting: write KEY=VALUE, as in train.epochs=30")
-    quoted = len(value) > 1 and value[0] == value[-1] == '"' and value.count('"') == 2
-    return key, value[1:-1] if quoted else value
+    return key, unquote(value)
 
 
 def _locate(name: str, folder: Path) -> Path:

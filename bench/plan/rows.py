@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from bench.common.errors import BadInput
+from bench.common.limits import MAX_STEPS
 from bench.common.notation import show_value
 from bench.common.validation import validate
 from bench.plan.grid import Choice, find_row
@@ -16,6 +18,7 @@ from bench.schema.records import Row
 from bench.schema.settings import TRAIN_PREFIX, Train
 from methods import Method
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
+from methods.core.registry import Entry
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
@@ -32,6 +35,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
     method = entry.method(**dict(validated_settings(entry.method, settings)))
+    _refuse_endless(entry, method, settings)
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
     train.refuse_inert(own)
     caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
@@ -53,6 +57,16 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
         own=own,
         built_in=is_later_built_in(entry),
     )
+
+
+def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
+    """All whole numbers of a packaged method are counts. Of a plug-in's, only steps and replays are known to be."""
+    counts = {"steps": method.steps, "replays": method.replays}
+    if entry.method.__module__.startswith("methods."):
+        counts |= {key: value for key, value in settings.items() if isinstance(value, int)}
+    for key, value in counts.items():
+        if value > MAX_STEPS:
+            raise BadInput(f"{ROW_PREFIX}{entry.name}.{key} = {value:,} is over the limit of {MAX_STEPS:,}: lower it")
 
 
 def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:

@@ -2,10 +2,16 @@
 
 import ast
 import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
+from typing import NamedTuple
 
 from bench.common.errors import BadInput
-from bench.common.hashing import syntax_digest
+from bench.common.hashing import Hashes, syntax_digest
+from bench.usercode.loading import origin_of
+from bench.usercode.sources import Module, UserCode, read_module
 from methods import Method
 
 # An edit to a packaged file that changes no result is listed here: the file's hash today, and the text in earlier/
@@ -17,16 +23,30 @@ SAME_RESULTS_AS = {
 LATER_BUILT_INS: set[str] = set()
 
 
-_hashes: dict[type, str] = {}
+_hashes: dict[type, Hashes] = {}
 
 
-def code_hash(method: type) -> str:
-    """Return a hash of the files that define `method` and its ancestors, as they were when it was first asked for."""
+def code_hashes(method: type) -> Hashes:
+    """Return the hashes of the files that define `method` and its ancestors, and of all that these import.
+
+    Installed packages and `methods/core` are left out. Files count as they were when this was first asked for.
+    """
     if method not in _hashes:
-        ancestors = [cls for cls in method.__mro__ if cls not in (Method, object)]
-        files = dict.fromkeys(map(file_of, ancestors))
-        _hashes[method] = syntax_digest(*map(_as_hashed, files))
+        _hashes[method] = _hashed_now(method)
     return _hashes[method]
+
+
+def _hashed_now(method: type) -> Hashes:
+    ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
+    main = {source.module.file: _as_hashed(source.module) for source in ancestors}
+    helpers: dict[Path, str] = {}
+    waiting = list(ancestors)
+    while waiting:
+        for source in _imported_by(waiting.pop()):
+            if source.module.file not in main.keys() | helpers.keys():
+                helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
+                waiting.append(source)
+    return Hashes.of(syntax_digest(*main.values()), sorted(helpers.values()))
 
 
 def file_of(cls: type) -> Path:
@@ -37,8 +57,32 @@ def file_of(cls: type) -> Path:
     return Path(file).resolve()
 
 
-def _as_hashed(file: Path) -> ast.Module:
-    module = ast.parse(file.read_bytes())
+class _Source(NamedTuple):
+    name: str
+    module: Module
+    code: UserCode | None  # the user's code that it is part of
+
+
+def _source_of(cls: type) -> _Source:
+    file = file_of(cls)
+    if origin := origin_of(sys.modules[cls.__module__]):
+        code, name = origin
+        return _Source(name, code.modules[name], code)
+    return _Source(cls.__module__, read_module(file), None)
+
+
+def _imported_by(source: _Source) -> Iterator[_Source]:
+    for name in source.module.imports(source.name):
+        if source.code and name in source.code.modules:
+            yield _Source(name, source.code.modules[name], source.code)
+        elif name.startswith("methods.") and name.split(".")[1] != "core":
+            with suppress(ModuleNotFoundError):  # it names something in a module
+                if (spec := find_spec(name)) and spec.origin:
+                    yield _Source(name, read_module(Path(spec.origin).resolve()), None)
+
+
+def _as_hashed(source: Module) -> ast.Module:
+    module = source.tree
     # Allowing graphs changes how a method runs, not what it computes.
     for node in ast.walk(module):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):

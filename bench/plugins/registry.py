@@ -10,8 +10,9 @@ from types import ModuleType
 
 import methods
 from bench.common.errors import BadInput
-from bench.common.usercode import import_file, importing
-from bench.plugins.identity import LATER_BUILT_INS, code_hash, file_of
+from bench.plugins.identity import LATER_BUILT_INS, code_hashes, file_of
+from bench.usercode.loading import importing, load, read_and_load
+from bench.usercode.sources import UserCode
 from methods.core.registry import REGISTERED, Entry
 
 ENTRY_POINT_GROUP = "fatbench.methods"
@@ -22,7 +23,20 @@ Registry = dict[str, Entry]
 _brought_by: dict[ModuleType, list[Entry]] = {}
 
 
-def load_methods(plugins: Iterable[Path] = ()) -> Registry:
+def read_plugins(paths: Iterable[Path]) -> list[UserCode]:
+    """Return the code of the `--plugin` files, less those that are in `methods/` or are installed."""
+    present = {file_of(entry.method) for entry in load_methods().values()}
+    codes = []
+    for path in paths:
+        if path.resolve() not in present:
+            known = len(REGISTERED)
+            code = read_and_load(path)
+            _brought_by.setdefault(load(code), REGISTERED[known:])
+            codes.append(code)
+    return codes
+
+
+def load_methods(plugins: Iterable[UserCode] = ()) -> Registry:
     """Return the methods by name. Nothing of `plugins` reaches the registry of another plan."""
     registry: Registry = {}
     for module in pkgutil.iter_modules(methods.__path__):
@@ -31,12 +45,10 @@ def load_methods(plugins: Iterable[Path] = ()) -> Registry:
     for entry_point in entry_points(group=ENTRY_POINT_GROUP):
         with importing(f"the entry point {entry_point.value}"):
             _add(registry, _entries(partial(importlib.import_module, entry_point.module)))
-    for path in plugins:
-        if any(file_of(entry.method) == path.resolve() for entry in registry.values()):
-            continue  # it is in `methods/`, is installed, or was named twice
-        entries = _entries(partial(import_file, path))
+    for code in plugins:
+        entries = _entries(partial(load, code))
         if not entries:
-            raise BadInput(f'{path} registers no method: put @register("my-method") above the class')
+            raise BadInput(f'{code.file} registers no method: put @register("my-method") above the class')
         _add(registry, entries)
     return registry
 
@@ -55,9 +67,9 @@ def refuse_unloadable(name: str) -> None:
         )
 
 
-def _entries(load: Callable[[], ModuleType]) -> list[Entry]:
+def _entries(import_it: Callable[[], ModuleType]) -> list[Entry]:
     known = len(REGISTERED)
-    module = load()
+    module = import_it()
     if module not in _brought_by:
         # The user's own script may have imported it first.
         own = [entry for entry in REGISTERED if f"{entry.method.__module__}.".startswith(f"{module.__name__}.")]
@@ -68,12 +80,15 @@ def _entries(load: Callable[[], ModuleType]) -> list[Entry]:
 def _add(registry: Registry, entries: Iterable[Entry]) -> None:
     for entry in entries:
         holder = registry.get(entry.name, entry)
-        if holder != entry and is_later_built_in(entry):
-            continue
-        if holder != entry and not is_later_built_in(holder):
+        # Hashed now, so that an edit made later is not taken for the code that this process runs.
+        is_same = (
+            code_hashes(entry.method) == code_hashes(holder.method) and holder.method.__name__ == entry.method.__name__
+        )
+        if is_same:
+            registry[entry.name] = holder
+        elif is_later_built_in(holder):
+            registry[entry.name] = entry
+        elif not is_later_built_in(entry):
             raise BadInput(
                 f"{file_of(entry.method).name}: the name {entry.name!r} is already taken: register it under another"
             )
-        registry[entry.name] = entry
-        # Hashed now, so that an edit made later is not taken for the code that this process runs.
-        code_hash(entry.method)

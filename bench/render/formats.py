@@ -10,24 +10,9 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
+from bench.render.latex_text import latex_text
 from bench.render.table import Cell, Table
 
-LATEX_SYMBOLS = {
-    **{symbol: f"\\{symbol}" for symbol in "&%$#_{}"},
-    **{symbol: f"{{{symbol}}}" for symbol in "[]*"},  # after \\ they would be its options
-    "\\": r"\textbackslash{}",
-    "~": r"\textasciitilde{}",
-    "^": r"\textasciicircum{}",
-    "<": r"\textless{}",
-    ">": r"\textgreater{}",
-    "|": r"\textbar{}",
-    '"': r"\texttt{\char34}",
-    "±": r"$\pm$",
-    **{
-        letter: f"$\\{name}$"
-        for letter, name in zip("αβγδελ", ["alpha", "beta", "gamma", "delta", "epsilon", "lambda"], strict=True)
-    },
-}
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
 UNLIMITED_WIDTH = 10_000
 
@@ -35,11 +20,6 @@ UNLIMITED_WIDTH = 10_000
 def markdown_text(text: str) -> str:
     escaped = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", " ".join(text.split()))
     return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
-
-
-def latex_text(text: str) -> str:
-    escaped = "".join(LATEX_SYMBOLS.get(symbol, symbol) for symbol in " ".join(text.split()))
-    return re.sub(r"(?<![\w.-])-(?=\d)", "$-$", escaped).replace("--", "-{}-")
 
 
 def markdown(table: Table, level: int = 2) -> str:

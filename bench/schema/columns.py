@@ -4,8 +4,9 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 
 from bench.common.errors import BadInput, unknown
-from bench.common.usercode import names_file
+from bench.common.limits import MAX_STEPS
 from bench.schema.records import AUDITED, Score
+from bench.usercode.references import names_file
 
 CLEAN = "sa"
 PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
@@ -24,14 +25,13 @@ LIBRARY_ATTACKS = {
 ENSEMBLES = ("apgd", AUDITED, "aa")
 USUAL_PGD_STEP = 0.25  # in units of eps
 UNKNOWN_COST = 500
-MAX_PGD_STEPS = 1_000_000  # over all restarts
 # Targeted DLR compares the four largest logits.
 MIN_AUTOATTACK_CLASSES = 4
 
 
 def pgd_budget(name: str) -> tuple[int, int] | None:
     """The steps and restarts of pgdK, pgdK-R or bimK, which is PGD from the clean image."""
-    number = "([1-9][0-9]{0,8})"
+    number = "([1-9][0-9]{0,99})"
     found = re.fullmatch(f"pgd{number}(?:-{number})?|bim{number}", name)
     return (int(found[1] or found[3]), int(found[2] or 1)) if found else None
 
@@ -42,8 +42,8 @@ def canonical_attack(name: str, classes: int) -> str:
         return name
     name = name.lower()
     if budget := pgd_budget(name):
-        if budget[0] * budget[1] > MAX_PGD_STEPS:
-            raise BadInput(f"{name} takes over {MAX_PGD_STEPS:,} steps an image, the limit: use fewer")
+        if budget[0] * budget[1] > MAX_STEPS:
+            raise BadInput(f"{name} takes over {MAX_STEPS:,} steps an image, the limit: use fewer")
         return name.removesuffix("-1")
     if name in ENSEMBLES and classes < MIN_AUTOATTACK_CLASSES:
         raise BadInput(

@@ -41,6 +41,14 @@ class Row(Part):
     built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
 
 
+class ModelInputs(Part):
+    """Hashes of all that a user's model is built from."""
+
+    code: str
+    weights: str | None = None  # that its factory loads
+    settings: str | None = None  # of the files that it reads
+
+
 class Spec(Record):
     """What a run is. It is written at launch, and never changes once training has begun."""
 
@@ -49,7 +57,8 @@ class Spec(Record):
     seed: int
     shared: Recipe
     data: DataFacts
-    model_code: str | None = None  # a hash of the user's model file
+    model_code: str | None = None  # one hash of all that a user's model is built from
+    model_inputs: Annotated[ModelInputs | None, Later()] = None
     as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
 
@@ -290,6 +299,13 @@ class Timing(Record):
     versions: dict[str, str]
     train_seconds: dict[str, float]  # by row
     code: dict[str, str]  # of each row's method
+    identities: Annotated[dict[str, str], Later()] = {}  # a hash of each row's settings, which its name may not show
+
+
+class Adopted(Record):
+    """For code that the first release knew by its main files alone, the whole that it was next launched with."""
+
+    wholes: dict[str, str]  # by the hash of the main files
 
 
 def slug(name: str) -> str:

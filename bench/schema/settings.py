@@ -4,15 +4,19 @@ A run's identity leaves out every key that has its default, so that keys can be 
 For the same reason a default never changes. A key that is added to the recipe is annotated with `Later(2)`.
 """
 
+import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
 
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_EPOCHS, MAX_IMAGES
 from bench.common.validation import Eps, Listed, Settings
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Images = Annotated[int, Field(ge=1, le=MAX_IMAGES)]
+Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Split = Literal["test", "val"]
 Checkpoint = Literal["best", "last"]
@@ -26,7 +30,7 @@ TRAIN_PREFIX = "train."
 
 class Data(Settings):
     name: str = "cifar10"
-    train_size: PositiveInt | None = None
+    train_size: Images | None = None
 
 
 class Model(Settings):
@@ -47,8 +51,8 @@ class Threat(Settings):
 
 
 class Train(Settings):
-    epochs: PositiveInt = 100
-    batch_size: PositiveInt = 128
+    epochs: Epochs = 100
+    batch_size: Images = 128
     optimizer: Literal["sgd", "adam"] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Share = 0.9
@@ -79,8 +83,8 @@ class Train(Settings):
 
 class Select(Settings):
     split: Split = "test"
-    size: PositiveInt | None = None
-    every: PositiveInt = 5
+    size: Images | None = None
+    every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
 
     @model_validator(mode="after")
@@ -96,16 +100,16 @@ class Select(Settings):
 
 class Eval(Settings):
     attacks: Listed[str] = ("pgd10", "pgd20", "pgd50-10", "aa")
-    size: PositiveInt | None = None
-    aa_size: PositiveInt | None = None
-    shard: PositiveInt = 500
+    size: Images | None = None
+    aa_size: Images | None = None
+    shard: Images = 500
     pgd_step: Eps | None = None
     eps: Eps | None = None
     checkpoint: Checkpoint = "best"
     split: Split = "test"
     search: Search = "fp32"
     diagnostics: Listed[Literal["eigenvalue", "sparsity"]] = ()
-    diagnostic_size: PositiveInt = 100
+    diagnostic_size: Images = 100
 
 
 class Execution(Settings):
@@ -115,6 +119,10 @@ class Execution(Settings):
     layout: Layout = "auto"
     search_layout: Layout = "auto"
     deterministic: bool = False
+    closed_forms: bool = True
+
+
+USUAL_WAY = Execution()
 
 
 class Recipe(Settings):
@@ -140,6 +148,13 @@ class Protocol(Recipe):
     seeds: Annotated[Listed[Seed], Field(min_length=1)] = (0,)
     eval: Eval = Eval()
     execution: Execution = Execution()
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _no_range(cls, seeds: Any) -> Any:
+        if re.search(r"\d\s*(-|\.\.|:)\s*\d", str(seeds)):
+            raise ValueError("a range is not understood: list each seed, as in 0,1,2")
+        return seeds
 
     @model_validator(mode="after")
     def _val_is_held_out(self) -> Self:

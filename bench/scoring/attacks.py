@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from bench.common.errors import BadInput
-from bench.common.usercode import import_function
 from bench.schema.columns import pgd_budget
 from bench.schema.records import Measurement
 from bench.scoring.autoattack import Ensemble
 from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target
 from bench.system.precision import tf32
+from bench.usercode.loading import UserFunction
 
 # From the target, images in [0, 1], their labels, eps and a seed to as many adversarial images.
 Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]
@@ -21,8 +21,8 @@ Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]
 ROUNDING = 1e-6
 
 
-def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
-    """Return any attack but AutoAttack's, which run in stages. `files` has the FILE.py:FUNCTION of the user's own."""
+def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> Attack:
+    """Return any attack but AutoAttack's, which run in stages. `files` has the user's own, by name."""
     name = measurement.name
     if budget := pgd_budget(name):
         assert measurement.pgd_step is not None
@@ -30,7 +30,7 @@ def find_attack(measurement: Measurement, files: Mapping[str, str]) -> Attack:
             return partial(bim, steps=budget[0], step=measurement.pgd_step)
         return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
     if name in files:
-        function = import_function(files[name])
+        function = files[name].load()
         return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)
     from bench.scoring.foolbox_attacks import foolbox_attack  # slow to import, and seldom needed
 

@@ -22,6 +22,7 @@ from bench.store.runs import RunFolder
 from bench.system.precision import emulation_warning, resolve_search
 from bench.system.versions import HARNESS
 from bench.system.workplace import Workplace
+from bench.usercode.loading import UserFunction
 
 # A search in reduced precision is given up if this attack breaks over this many points more in fp32.
 TRIAL = partial(pgd, steps=20, restarts=1, step=USUAL_PGD_STEP)
@@ -35,7 +36,7 @@ class Scorer:
     images: Images
     folder: RunFolder  # where finished work is kept
     place: Workplace
-    attack_files: Mapping[str, str] = field(default_factory=dict)
+    attack_files: Mapping[str, UserFunction] = field(default_factory=dict)
     before_saving: Callable[[], None] = lambda: None
     budget: Budget = FULL
     _targets: dict[Search, Target] = field(default_factory=dict)

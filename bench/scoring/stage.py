@@ -15,6 +15,7 @@ from bench.scoring.shards import as_begun, join_if_whole, take_shard
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder
 from bench.system.workplace import Workplace
+from bench.usercode.loading import UserFunction
 
 
 def score_run(
@@ -23,7 +24,7 @@ def score_run(
     place: Workplace,
     claim: Claim,
     measurements: Sequence[Measurement],
-    attack_files: Mapping[str, str],
+    attack_files: Mapping[str, UserFunction],
     part: int = 0,
     parts: int = 1,
 ) -> None:

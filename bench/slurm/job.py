@@ -166,7 +166,7 @@ def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
     if signal.SIGTERM in _received or job is None:
         return INTERRUPTED
     tally = run.claims / f"barren-{job}"
-    barren = 0 if progressed else 1 + (int(tally.read_text()) if tally.exists() else 0)
+    barren = 0 if progressed else 1 + (int(tally.read_text() or 0) if tally.exists() else 0)
     write_text(tally, str(barren))
     if barren >= MAX_BARREN_SLICES:
         run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the profile's time")

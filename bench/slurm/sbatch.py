@@ -38,9 +38,9 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
     # Both stages, since the script may be run again at any point.
     groups = _groups([task.model_copy(update={"stages": ["train", "score"]}) for task in tasks], profile)
     code = folder / f"code-{stamp}"
-    manifest = Manifest(
-        table=table, context=snapshot(code, context), device=profile.device, figures=figures, groups=groups
-    ).write(folder / f"manifest-{stamp}.json")
+    snapshot(code)
+    contents = Manifest(table=table, context=context, device=profile.device, figures=figures, groups=groups)
+    manifest = contents.write(folder / f"manifest-{stamp}.json")
     lines = [
         "#!/bin/bash",
         f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",

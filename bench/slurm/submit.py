@@ -72,7 +72,7 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         return
     cancel_kind(table, "tables")  # a new one takes its place, which also waits for the new jobs
     folder = table / "slurm" / new_stamp()
-    context = snapshot(folder / "code", context)
+    snapshot(folder / "code")
     training = ""
     for number, array in enumerate(arrays):
         manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)

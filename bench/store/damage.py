@@ -1,35 +1,104 @@
-"""Finding damaged files, from a copy that was cut short for instance, so that their work is done again."""
+"""Finding damaged files, from a copy that was cut short for instance, so that their work is done again.
 
-from collections.abc import Iterator
+`status` and `run` both ask here, so they agree.
+"""
+
+import zipfile
+from contextlib import suppress
 from pathlib import Path
 
+import safetensors
+
 from bench.common.console import say
-from bench.schema.records import Outcome, Score
+from bench.common.errors import BadInput
+from bench.common.hashing import syntax_digest
+from bench.schema.records import Failure, Outcome, Progress, Request, Score, Spec, Submitted, Training
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder
+from bench.usercode.sources import UserCode, imports_file, read_module
 
-SCORING_RECORDS: dict[str, type[Record]] = {
+RECORDS: dict[str, type[Record]] = {
+    "spec.json": Spec,
+    "train.json": Training,
+    "progress.json": Progress,
+    "failure.json": Failure,
+    "jobs.json": Submitted,
+    "requests/[!.]*.json": Request,
     "scores/[!.]*.json": Score,
     "shards/*/[!.]*.json": Outcome,
     "stages/[!.]*.json": Outcome,
 }
 
 
-def set_aside_damaged_scores(run: RunFolder) -> None:
-    """Rename each damaged score, shard or stage, and say so."""
-    for file in _unreadable(run, SCORING_RECORDS):
-        _set_aside(file)
+def damaged_files(run: RunFolder) -> list[Path]:
+    """Return the run's files that are there, but cannot be read."""
+    damaged = []
+    for pattern, kind in RECORDS.items():
+        damaged += [file for file in sorted(run.path.glob(pattern)) if not is_readable(kind, file)]
+    damaged += [file for file in _weights_files(run) if file.exists() and not holds_weights(file)]
+    if run.resume_file.exists() and not zipfile.is_zipfile(run.resume_file):
+        damaged.append(run.resume_file)
+    if run.spec_file.exists() and run.spec_file not in damaged:
+        damaged += [file for file in damaged_model_files(run) if file.exists()]
+    return damaged
 
 
-def _unreadable(run: RunFolder, records: dict[str, type[Record]]) -> Iterator[Path]:
-    for pattern, kind in records.items():
-        for file in sorted(run.path.glob(pattern)):
-            try:
-                kind.read(file)
-            except Unreadable:
-                yield file
+def needs_training_again(run: RunFolder, damaged: list[Path]) -> bool:
+    """Return whether the damage has taken something that only a whole new training gives back."""
+    return run.training_file.exists() and any(file in damaged for file in (run.training_file, *_weights_files(run)))
 
 
-def _set_aside(file: Path) -> None:
+def set_aside_damage(run: RunFolder) -> None:
+    """Rename each damaged file, and say so. If the run must be trained again, all of it goes to superseded/."""
+    damaged = damaged_files(run)
+    if needs_training_again(run, damaged):
+        # Its scores belong to weights that are about to be replaced.
+        names = ", ".join(map(str, damaged))
+        say(f"warning: {names} is damaged: the run is set aside in superseded/, and trained again")
+        run.supersede()
+        return
+    for file in damaged:
+        set_aside(file)
+
+
+def set_aside(file: Path) -> None:
+    """Rename a damaged file, and say so."""
     say(f"warning: {file} is damaged: it is set aside and made again")
-    file.replace(file.with_suffix(".damaged"))
+    file.replace(file.with_name(f"{file.name}.damaged"))
+
+
+def damaged_model_files(run: RunFolder) -> list[Path]:
+    """Return the files of the run's copy of a user's model, if they do not have the hash that its spec gives."""
+    spec = run.spec
+    if spec.model_code is None or spec.external:
+        return []
+    with suppress(BadInput, FileNotFoundError):
+        if spec.model_inputs is None:
+            is_whole = syntax_digest(read_module(run.model_file).tree) == spec.model_code
+        else:
+            is_whole = UserCode.read_saved(run.model_file).hashes.whole == spec.model_inputs.code
+        if is_whole:
+            return []
+    return [run.model_file, imports_file(run.model_file)]
+
+
+def is_readable(kind: type[Record], file: Path) -> bool:
+    """Return whether the file is a whole record of this kind, or is not there."""
+    try:
+        kind.read(file)
+    except Unreadable:
+        return False
+    return True
+
+
+def holds_weights(file: Path) -> bool:
+    """Return whether a safetensors file is there and whole. Only its header and its length are read."""
+    try:
+        with safetensors.safe_open(file, "numpy"):
+            return True
+    except (safetensors.SafetensorError, FileNotFoundError):
+        return False
+
+
+def _weights_files(run: RunFolder) -> list[Path]:
+    return [run.weights_file("best"), run.weights_file("last")]

@@ -159,3 +159,12 @@ def find_runs(folder: Path) -> list[RunFolder]:
     """The runs in a results folder, or in one table's folder."""
     specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
     return [RunFolder(spec.parent) for spec in sorted(specs)]
+
+
+def start_file(table: Path) -> Path:
+    """Return the file of the weights that the factory of the table's model loads."""
+    return table / "start.safetensors"
+
+
+def adopted_file(table: Path) -> Path:
+    return table / "adopted.json"

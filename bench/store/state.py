@@ -23,7 +23,7 @@ ENDINGS = "CANCELLED|TIME LIMIT|PREEMPTION|NODE FAILURE|Out Of Memory|oom.kill|K
 
 @dataclass(frozen=True)
 class State:
-    name: Literal["queued", "running", "done", "failed", "stopped"]
+    name: Literal["queued", "running", "done", "failed", "stopped", "damaged"]
     detail: str = ""
     log: Path | None = None
     lost_job: str | None = None  # one that ended without a result

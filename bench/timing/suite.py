@@ -18,6 +18,7 @@ from bench.plan.planner import Plan
 from bench.schema.records import Timing
 from bench.schema.settings import Model
 from bench.scoring.target import Target
+from bench.store.damage import is_readable, set_aside
 from bench.store.runs import find_runs, timing_file
 from bench.system.hardware import default_device, device_name
 from bench.timing.contest import Rival, hold_contest, matmul_rate
@@ -55,8 +56,10 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     """They join earlier ones from the same device, and the leaderboard shows them."""
     device, file = default_device(), timing_file(plan.table)
     timing, rivals = time_grid(plan, plan.source.load(), device, rounds)
+    if not is_readable(Timing, file):
+        set_aside(file)
     earlier = Timing.read(file)
-    by_row = {"train_seconds", "code"}
+    by_row = {"train_seconds", "code", "identities"}
     if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
         timing = timing.model_copy(update={key: getattr(earlier, key) | getattr(timing, key) for key in by_row})
     elif earlier and (dropped := earlier.train_seconds.keys() - timing.train_seconds.keys()):

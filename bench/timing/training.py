@@ -8,6 +8,7 @@ from typing import Literal
 import torch
 
 from bench.common.console import say
+from bench.common.hashing import digest
 from bench.data.dataset import Dataset, training_size
 from bench.models.execution import forward_flops
 from bench.plan.planner import Plan
@@ -103,6 +104,7 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         versions=versions("train", "torch"),
         train_seconds=seconds,
         code=code,
+        identities={spec.row.name: digest(spec.row_identity) for spec in specs},
     )
     return timing, timed
 

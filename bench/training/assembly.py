@@ -9,11 +9,12 @@ from torch import nn
 from bench.data.dataset import Dataset
 from bench.schema.records import Spec
 from bench.schema.settings import Execution
+from bench.system.generators import seed_globals
 from bench.system.hardware import cudnn_kernels
 from bench.system.precision import Precision, tf32
 from bench.system.workplace import Workplace
 from bench.training.batches import AugmentedBatches
-from bench.training.randomness import NoiseSource, seed_globals, stream_seed
+from bench.training.randomness import NoiseSource, stream_seed
 from bench.training.trainer import Trainer
 from methods import Method
 
@@ -40,7 +41,7 @@ def build_trainer(
         eps=recipe.threat.eps,
         classes=dataset.classes,
         precision=precision,
-        layout=place.execution.layout,
+        execution=place.execution,
     )
     # Again, since a method's own modules may have drawn their weights.
     seed_globals(stream_seed("dropout", spec.seed))
@@ -71,4 +72,6 @@ def ways_of(trainer: Trainer, execution: Execution) -> list[str]:
         ways.append(f"{execution.layout} layout")
     if execution.deterministic:
         ways.append("deterministic kernels")
+    if not execution.closed_forms:
+        ways.append("no closed forms")
     return ways

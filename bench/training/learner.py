@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_layout
-from bench.schema.settings import Layout, Train
+from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
 from bench.training.optimizers import make_optimizer
-from bench.training.second_order import closed_forms
+from bench.training.second_order import closed_forms, closed_forms_work
 from methods import Mode
 
 # A graph for each mode, batch size and use of gradients.
@@ -36,17 +36,18 @@ class Accounts:
 
 class NetworkLearner:
     def __init__(
-        self, model: nn.Module, example: Tensor, train: Train, precision: Precision, layout: Layout = "auto"
+        self, model: nn.Module, example: Tensor, train: Train, precision: Precision, execution: Execution = USUAL_WAY
     ) -> None:
         self.model = model.train()
         self.output_layer = output_layer(model, example)
         self._reduced = precision == "bf16"
-        self._layout = use_layout(model, example, layout, reduced=self._reduced)
+        self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)
         self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
         self.optimizer = make_optimizer(self._parameters, train)
         if self._reduced:
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
+        self._allows_closed_forms = execution.closed_forms and not example.is_meta
         self.accounts = Accounts()
         self._backward_cost = 1
 
@@ -73,7 +74,8 @@ class NetworkLearner:
         return at_least_fp32(seen[-1])
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
-        with closed_forms(loss) if differentiable else nullcontext():
+        is_closed = differentiable and self._allows_closed_forms and closed_forms_work(images.device.type)
+        with closed_forms(loss) if is_closed else nullcontext():
             (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
         return self._counted(gradient).contiguous()
 

@@ -16,13 +16,6 @@ def stream_seed(*names: str | int) -> int:
     return int(digest(names, 8), 16)
 
 
-def seed_globals(seed: int) -> None:
-    """The generators that initialisation, dropout and careless plug-ins draw from."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 @dataclass(frozen=True)
 class NoiseSource:
     generator: torch.Generator

@@ -5,14 +5,20 @@ dozens of separate sums and products. Both have short closed forms in the kernel
 value is torch's own: only the graph behind it is replaced, and any other layer keeps torch's.
 """
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+import math
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils.checkpoint import CheckpointError
+
+from bench.common.console import say
+from bench.common.errors import summary
+from bench.models.execution import graph_nodes
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
@@ -22,7 +28,7 @@ Gradients = tuple[Tensor | None, ...]
 def closed_forms(loss: Tensor) -> Iterator[None]:
     """Within this, take the gradient of `loss` in the images, with `create_graph`."""
     with ExitStack() as hooks:
-        for node in _nodes(loss):
+        for node in graph_nodes(loss):
             if node.name() == "ConvolutionBackward0":
                 hooks.enter_context(node.register_hook(partial(_rewire, _Convolution, node)))
             elif node.name() in ("NativeBatchNormBackward0", "CudnnBatchNormBackward0") and node._saved_training:
@@ -30,13 +36,34 @@ def closed_forms(loss: Tensor) -> Iterator[None]:
         yield
 
 
-def _nodes(loss: Tensor) -> set[Any]:
-    found, waiting = set(), [loss.grad_fn]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in found:
-            found.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return found
+@cache
+def closed_forms_work(device_type: str) -> bool:
+    """Return whether they agree with autograd here, and warn if not. They read fields that torch keeps private."""
+    try:
+        ours, stock = (_trial_gradient(way, device_type) for way in (closed_forms, nullcontext))
+        if torch.allclose(ours, stock, rtol=1e-6, atol=1e-9):
+            return True
+        reason = "they give another result"
+    except (AttributeError, RuntimeError, TypeError) as error:
+        reason = summary(error)
+    say(f"warning: the closed forms for second derivatives fail under this torch ({reason}): plain autograd is used.")
+    return False
+
+
+@torch.enable_grad()
+def _trial_gradient(way: Callable[[Tensor], AbstractContextManager[object]], device_type: str) -> Tensor:
+    """Return the gradients of a penalty on a tiny network's input gradient. It draws no random numbers."""
+
+    def fixed(*shape: int) -> Tensor:
+        values = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=device_type).square().sin()
+        return values.view(shape).requires_grad_()
+
+    leaves = images, kernel, scale, shift = fixed(3, 2, 4, 4), fixed(2, 2, 3, 3), fixed(2), fixed(2)
+    hidden = functional.batch_norm(functional.conv2d(images, kernel), None, None, scale, shift, training=True)
+    loss = hidden.tanh().sum()
+    with way(loss):
+        (gradient,) = torch.autograd.grad(loss, images, create_graph=True)
+    return torch.cat([each.flatten() for each in torch.autograd.grad(gradient.norm(), leaves)])
 
 
 def _rewire(form: Any, node: Any, results: Gradients, arrived: Gradients) -> Gradients | None:

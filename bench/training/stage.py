@@ -12,7 +12,6 @@ from bench.common.files import remove_leftovers, replacing, write_text
 from bench.data.dataset import Dataset
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
-from bench.plugins.identity import code_hash
 from bench.schema.records import UNRECORDED, Progress, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
@@ -27,6 +26,7 @@ from bench.training.graphs.rehearsal import try_graphs
 from bench.training.graphs.replayer import CaptureFailed
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
+from bench.training.resume_file import saved_state
 from bench.training.trainer import Diverged
 from methods.core.registry import Entry
 
@@ -38,7 +38,14 @@ MAX_SAVING_SHARE = 0.05
 
 class TrainingStage:
     def __init__(
-        self, run: RunFolder, entry: Entry, dataset: Dataset, place: Workplace, claim: Claim, save_every: float
+        self,
+        run: RunFolder,
+        entry: Entry,
+        code: str,
+        dataset: Dataset,
+        place: Workplace,
+        claim: Claim,
+        save_every: float,
     ) -> None:
         self.run = run
         self.entry = entry
@@ -48,8 +55,8 @@ class TrainingStage:
         self.recipe = run.spec.recipe
         self.probe_images = dataset.split(self.recipe.select.split, self.recipe)[: self.recipe.select.size]
         remove_leftovers(run.resume_file)
-        saved = torch.load(run.resume_file, "cpu", weights_only=True) if run.resume_file.exists() else None
-        self.ledger = self._open_ledger(saved)
+        saved = saved_state(run)
+        self.ledger = self._open_ledger(saved, code)
         torch.set_num_threads(self.ledger.threads)
 
         method = partial(build_method, entry, run.spec.row)
@@ -84,8 +91,7 @@ class TrainingStage:
             raise Restart from error
         self._finish()
 
-    def _open_ledger(self, saved: dict[str, Any] | None) -> Ledger:
-        code = code_hash(self.entry.method)
+    def _open_ledger(self, saved: dict[str, Any] | None, code: str) -> Ledger:
         device = self.place.device
         if saved:
             ledger = Ledger(**saved["ledger"])

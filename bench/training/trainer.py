@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.schema.settings import Layout, Train
+from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
 from bench.training.batches import Batch, Batches
 from bench.training.learner import Accounts, NetworkLearner
@@ -47,7 +47,7 @@ class Trainer:
         eps: float,
         classes: int,
         precision: Precision = "fp32",
-        layout: Layout = "auto",
+        execution: Execution = USUAL_WAY,
     ) -> None:
         self.method = method
         self.batches = batches
@@ -58,7 +58,7 @@ class Trainer:
         self.replayer: Updater | None = None
         self._rate_on_device: Tensor | None = None
         self.example = batches.get(0, 0).images
-        self.learner = NetworkLearner(model, self.example, train, precision, layout)
+        self.learner = NetworkLearner(model, self.example, train, precision, execution)
         self.epochs = train.passes(method.replays)
         self.position = 0  # batches done
         # What is probed and kept: the moving average, if the recipe has one.

@@ -1,4 +1,5 @@
 import json
+import random
 import runpy
 import shutil
 import socket
@@ -6,12 +7,14 @@ from dataclasses import fields
 from importlib.resources import files
 from importlib.util import find_spec
 
+import numpy as np
 import pytest
 import torch
 
 from bench import api
 from bench.checkpoints.robustbench import import_robustbench
 from bench.data.sources import Source
+from bench.system.generators import seed_globals
 from tests.support import CPU, ROOT, finished, read_csv, require, tiny_plan
 
 CROWN = ROOT / "docs" / "examples" / "crown_resnets.py"
@@ -155,3 +158,16 @@ def test_a_file_of_weights_has_no_other_checkpoint(cli, trained):
     for command in (["evaluate"], ["analyze", "eigenvalue"]):
         status, _, err = cli(*command, *flags, "--dataset", "digits", "--checkpoint", "last")
         assert (status, "--checkpoint chooses" in err) == (2, True)
+
+
+def test_the_api_leaves_the_caller_s_generators_and_model_as_they_were(trained):
+    def draws(with_calls):
+        seed_globals(5)
+        if with_calls:
+            model = api.load_model(trained["no-at"].path).train()
+            api.evaluate(model, dataset="digits", eps=0.3, attacks=["pgd2", "apgd", "fgsm"], size=8)
+            assert model.training
+            assert all(weight.requires_grad and weight.grad is None for weight in model.parameters())
+        return random.random(), np.random.rand(), torch.rand(1).item()
+
+    assert draws(True) == draws(False)

@@ -1,3 +1,4 @@
+import errno
 import json
 import shutil
 import subprocess
@@ -227,3 +228,20 @@ def test_the_api_expands_the_home_folder(monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path))
     fabricate(plan_for())
     assert list(api.leaderboards("~/results")) == ["digits"]
+
+
+def test_a_title_that_pdflatex_cannot_set_gets_a_warning(cli, tmp_path):
+    source = "from methods import register\nfrom methods.n_fgsm import NFGSM\n"
+    plugin = write(tmp_path / "mine.py", source + "@register('mine', title='方法 (μ=1)')\nclass Mine(NFGSM): pass\n")
+    fabricate(plan_for("mine", plugins=[plugin]))
+    assert "pdflatex cannot set '方法' in leaderboard.tex" in cli("report", "--no-figures").err
+
+
+def test_results_that_cannot_be_written_lead_to_out(cli, monkeypatch):
+    def read_only(path, *_, **__):
+        raise OSError(errno.EROFS, "Read-only file system", f".{path.name}.tmp")
+
+    fabricate(plan_for("gat"))
+    monkeypatch.setattr("bench.leaderboard.publish.write_text", read_only)
+    status, _, err = cli("report", "--no-figures")
+    assert (status, "choose a folder with --out" in err, ".tmp" in err) == (2, True, False)

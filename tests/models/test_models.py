@@ -1,10 +1,11 @@
 import pytest
 import safetensors.torch
 import torch
+from torch import nn
 
 from bench import api
 from bench.common.errors import BadInput
-from bench.models.execution import folded
+from bench.models.execution import folded, output_layer
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model, check_model
 from bench.schema.settings import Model
@@ -94,3 +95,29 @@ def test_a_user_s_model_is_known_by_content_and_kept_with_its_run(tmp_path):
     assert len(api.load_model(run.path)) == 3
     with pytest.raises(BadInput, match="10 logits"):
         plan_with("wrong.py", OWN_MODEL.replace("144, num_classes", "144, 3"))
+
+
+class Headed(nn.Module):
+    def __init__(self, forward):
+        super().__init__()
+        self.hidden, self.classifier, self.gate = nn.Linear(4, 4), nn.Linear(4, 4), nn.Linear(4, 4)
+        self.combine = forward
+
+    def forward(self, images):
+        return self.combine(self, self.hidden(images.flatten(1)).relu())
+
+
+@pytest.mark.parametrize(
+    ("forward", "found"),
+    [
+        (lambda self, x: self.classifier(x), "classifier"),
+        (lambda self, x: self.classifier(x).div_(2).log_softmax(1), "classifier"),
+        (lambda self, x: (self.classifier(x), self.gate(x))[0], "classifier"),
+        (lambda self, x: self.classifier(x * self.gate(x).sigmoid()), "classifier"),
+        (lambda self, x: self.classifier(x) * self.gate(x).sigmoid(), None),
+        (lambda self, x: (x * self.gate(x).sigmoid()) @ self.classifier.weight, None),
+    ],
+)
+def test_the_output_layer_is_never_a_gate_or_an_unused_head(forward, found):
+    model = Headed(forward)
+    assert output_layer(model, torch.rand(2, 1, 2, 2)) is (found and getattr(model, found))

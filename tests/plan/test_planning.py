@@ -22,7 +22,7 @@ def names(plan):
         (["--grid", " , "], "the grid is empty"),
         (["--grid", "trades@bta=3"], "did you mean 'methods.trades.beta'?"),
         (["--set", "train.epoch=3"], "did you mean 'train.epochs'?"),
-        (["--set", "train.epochs=0"], "greater than 0"),
+        (["--set", "train.epochs=0"], "greater than or equal to 1"),
         (["--set", "train.epochs"], "write KEY=VALUE"),
         (["--set", "train=3"], "train"),
         (["--set", "train.lr=nan"], "finite"),

@@ -10,7 +10,7 @@ import methods
 from bench import api
 from bench.common.errors import BadInput
 from bench.plan.grid import registered_rows
-from bench.plugins.registry import load_methods
+from bench.plugins.registry import load_methods, read_plugins
 from bench.schema.published import table1
 from bench.schema.settings import Train
 from bench.training.learner import NetworkLearner
@@ -50,7 +50,7 @@ def test_zerograd_is_what_its_paper_says():
         noise=Noise(NoiseSource.seeded(0, CPU), images.shape),
         _learner=NetworkLearner(model, images, Train(), "fp32"), _smoothing=0, _qub_share=None,
     )  # fmt: skip
-    found = load_methods([ZEROGRAD])["zerograd"].method().perturb(step)
+    found = load_methods(read_plugins([ZEROGRAD]))["zerograd"].method().perturb(step)
 
     start = (images + eps * (2 * NoiseSource.seeded(0, CPU).rand(images.shape) - 1)).clamp(0, 1).requires_grad_()
     gradient = torch.autograd.grad(cross_entropy(model(start), labels), start)[0].flatten(1)
@@ -96,7 +96,7 @@ def test_an_entry_point_joins(tmp_path, monkeypatch):
 )
 def test_a_bad_plugin_is_refused(tmp_path, source, message):
     with pytest.raises(BadInput, match=message):
-        load_methods([write(tmp_path / "mine.py", source)])
+        load_methods(read_plugins([write(tmp_path / "mine.py", source)]))
 
 
 @pytest.mark.parametrize(
@@ -124,7 +124,7 @@ def test_two_plans_may_have_two_methods_of_one_name(tmp_path):
     plans = [tiny_plan(tmp_path / file.stem, "zerograd", plugins=[file]) for file in (ZEROGRAD, other)]
     assert [finished(plan)[0].training().cost for plan in plans] == [5, 3]
     with pytest.raises(BadInput, match="already taken"):
-        load_methods([ZEROGRAD, other])
+        load_methods(read_plugins([ZEROGRAD, other]))
 
 
 def test_a_method_of_the_calling_script_is_refused_with_the_reason(tmp_path):

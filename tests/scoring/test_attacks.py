@@ -165,6 +165,7 @@ def test_a_model_that_calls_view_is_scored(scene):
         def forward(self, x):
             return self.out(self.conv(x).view(len(x), -1))
 
+    torch.manual_seed(0)
     scores = api.evaluate(Viewing(), dataset="digits", eps=0.5, attacks=["pgd10"], size=50)
     assert scores["pgd10"] == 0 < scores["sa"]
 

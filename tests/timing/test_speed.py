@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from bench import api
 from bench.models.zoo import build_model
 from bench.plugins.registry import load_methods
 from bench.schema.settings import LAYOUTS, Model, Train
@@ -14,7 +15,7 @@ from bench.timing import contest
 from bench.timing.plain_loops import LOSSES
 from bench.training.learner import NetworkLearner
 from methods import Noise, Step
-from tests.support import CPU, ROOT, TINY, finished, read_csv, tiny_plan
+from tests.support import CPU, ROOT, TINY, finished, read_csv, tiny_plan, write
 
 FLAGS = "--protocol", "digits", "--rounds", 1, "--json", *(f"--set={setting}" for setting in TINY)
 
@@ -95,3 +96,15 @@ def test_times_under_other_conditions_are_not_mixed(cli):
 def test_a_flag_that_would_do_nothing_is_refused(cli, flags):
     status, _, err = cli("speed", *FLAGS, *flags)
     assert (status, flags[0] in err) == (2, True)
+
+
+def test_a_time_stays_with_the_settings_that_it_was_taken_under(cli, tmp_path):
+    def protocol(steps):
+        return write(tmp_path / "mine.toml", f'extends = "digits"\nmethods.pgd-at.steps = {steps}')
+
+    assert cli("speed", *FLAGS, "--grid", "pgd-at", "--protocol", protocol(1)).status == 0
+    times = []
+    for steps in (2, 1):
+        finished(tiny_plan("results", "pgd-at", protocol=protocol(steps)))
+        times.append(api.leaderboards("results").popitem()[1].fair_train_seconds.notna().to_dict())
+    assert times == [{"pgd-at": False}, {"pgd-at@steps=1": True, "pgd-at@steps=2": False}]

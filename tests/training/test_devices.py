@@ -12,7 +12,7 @@ from bench.system.precision import tf32
 from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer
 from bench.training.bookmark import rehearse
-from methods import Method
+from methods import Method, Step
 from tests.support import CPU, finished, tiny_plan, work_here
 from tests.training.trainers import losses_of, trainer_for
 
@@ -48,7 +48,7 @@ def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
 )
 def test_every_method_trains_on_every_model(model, shape):
     for method in METHODS:
-        trainer = trainer_for(method, model, shape)
+        trainer = trainer_for(method, model, shape, weight_decay=0)
         trainer.method.steps = trainer.method.replays = 1
         before = trainer.learner.output_layer.bias.detach().clone()
         assert np.isfinite(losses_of(trainer, 1)).all(), method
@@ -75,13 +75,19 @@ def test_bf16_follows_fp32_and_keeps_fp32_weights(row):
     assert not logits.equal(logits.bfloat16().float())
 
 
-def test_bf16_leaves_elle_s_linearity_error_alone():
-    errors = []
-    for precision in ("fp32", "bf16"):
+def test_bf16_leaves_elle_s_linearity_error_alone(monkeypatch):
+    def first_error(precision):
         trainer = trainer_for("elle-a", precision=precision, batch_size=32)
         trainer.advance()
-        errors.append(dict(trainer.drain()[1])["linearity_error"])
-    assert errors[0] == errors[1] > 0
+        return dict(trainer.drain()[1])["linearity_error"]
+
+    expected = first_error("fp32")
+    assert first_error("bf16") == expected > 0
+    # Without its exact passes it would be far off.
+    monkeypatch.setattr(
+        Step, "logits", lambda step, images, mode="train", exact=False: step._learner.logits(images, mode)
+    )
+    assert first_error("bf16") != pytest.approx(expected, rel=0.1)
 
 
 @pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])

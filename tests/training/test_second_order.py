@@ -2,6 +2,7 @@
 
 import weakref
 from contextlib import nullcontext
+from functools import cache
 
 import pytest
 import torch
@@ -11,7 +12,10 @@ from torch.utils.checkpoint import checkpoint
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
 from bench.schema.settings import Model
+from bench.training import second_order
 from bench.training.second_order import closed_forms
+from tests.support import finished, tiny_plan
+from tests.training.trainers import losses_of, trainer_for
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)]
 
@@ -148,3 +152,21 @@ def test_the_branch_for_cudnn_s_batch_norm():
         library.impl("cudnn_batch_norm_backward", backward, "CPU")
         ours, stock = (penalty_gradients(make, way) for way in (closed_forms, nullcontext))
     assert 0 < error(ours, stock) < 1e-12
+
+
+@pytest.mark.parametrize("fault", [lambda *_: None.missing_field, lambda *arguments: (2 * arguments[2][0], None, None)])
+def test_plain_autograd_takes_over_if_they_fail_their_own_check(monkeypatch, capsys, fault):
+    expected = losses_of(trainer_for("fgsm-ga"), 3)
+    monkeypatch.setattr(second_order, "_rewire", fault)
+    monkeypatch.setattr("bench.training.learner.closed_forms_work", cache(second_order.closed_forms_work.__wrapped__))
+    assert losses_of(trainer_for("fgsm-ga"), 3) == pytest.approx(expected, rel=1e-4)
+    assert capsys.readouterr().err.count("plain autograd is used") == 1
+
+
+def test_they_are_on_unless_switched_off(monkeypatch, tmp_path):
+    calls = []
+    monkeypatch.setattr("bench.training.learner.closed_forms", lambda loss: calls.append(1) or closed_forms(loss))
+    (run,) = finished(tiny_plan(tmp_path / "off", "fgsm-ga", "execution.closed_forms=false"))
+    assert (calls, run.training().slices[0].ways) == ([], ["no closed forms"])
+    finished(tiny_plan(tmp_path, "fgsm-ga"))
+    assert len(calls) == 2 * 12  # two input gradients in each step

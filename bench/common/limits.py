@@ -1,0 +1,10 @@
+"""The most that a count may be; docs/protocols.md lists them. Anything more is a slip, and is refused at once."""
+
+MAX_IMAGES = 1_000_000_000
+MAX_EPOCHS = 1_000_000
+MAX_STEPS = 1_000_000  # of an attack on one image, or of a method on one batch
+MAX_WORKERS = 1024
+MAX_ROUNDS = 1000
+MAX_RUNS = 10_000
+# Any other whole number, such as a plug-in's setting, must fit in a tensor.
+MAX_INTEGER = 2**63 - 1

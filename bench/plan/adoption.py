@@ -1,0 +1,50 @@
+"""Going on with what the first release stored under the hash of a user's main file alone.
+
+Such work keeps that hash for as long as the other files stay as they were when this release first saw them.
+"""
+
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from bench.common.hashing import Hashes, digest
+from bench.schema.records import Adopted, Score
+from bench.schema.storage import Unreadable
+from bench.store.runs import adopted_file, find_runs
+
+
+def stored_hash(hashes: Hashes, table: Path, is_in_use: Callable[[], bool]) -> str:
+    """Return the hash under which `table` knows the code. `is_in_use` says whether the release used the main one."""
+    adopted = adopted_in(table).get(hashes.main)
+    if adopted is None:
+        return hashes.main if hashes.main != hashes.whole and is_in_use() else hashes.whole
+    if adopted == hashes.whole:
+        return hashes.main
+    return digest([hashes.whole]) if hashes.whole == hashes.main else hashes.whole
+
+
+def adopted_in(table: Path) -> dict[str, str]:
+    """Return the whole hash that each main one stands for in the table."""
+    with suppress(Unreadable):
+        if record := Adopted.read(adopted_file(table)):
+            return record.wholes
+    return {}
+
+
+def has_trained_with(table: Path, code: str) -> bool:
+    """Return whether a run of the table was begun with a method that has this hash."""
+    for run in find_runs(table):
+        with suppress(Unreadable):
+            if code in (record.code for record in (run.training(), run.progress(), run.submitted()) if record):
+                return True
+    return False
+
+
+def has_scored_with(table: Path, code: str) -> bool:
+    """Return whether a run of the table was asked for a score by an attack that has this hash."""
+    for run in find_runs(table):
+        with suppress(Unreadable):
+            scores = filter(None, map(Score.read, run.path.glob("scores/*.py_*.json")))
+            if code in (m.code for m in (*run.requested(), *(score.measurement for score in scores))):
+                return True
+    return False

@@ -1,0 +1,59 @@
+"""Reasons to think again about a plan. They stop nothing."""
+
+import math
+from collections.abc import Iterator
+
+from bench.common.console import say
+from bench.common.notation import count
+from bench.data.dataset import training_size
+from bench.plan.planner import Plan
+from bench.plan.tables import any_spec
+from bench.schema.alarms import short_reach
+from bench.store.runs import RunFolder, run_paths
+
+MAX_INITIAL_SHARE = 0.01
+
+
+def warn_of_caveats(plan: Plan) -> None:
+    """Say each caveat once."""
+    caveats = [*_of_rows(plan), *_of_averaging(plan), *_of_attacks(plan), *_done_elsewhere(plan)]
+    for caveat in dict.fromkeys(caveats):
+        say(f"warning: {caveat}")
+
+
+def _of_rows(plan: Plan) -> Iterator[str]:
+    caveats = {spec.row.name: spec.row.caveat for spec in plan.specs if spec.row.caveat}
+    for caveat in dict.fromkeys(caveats.values()):
+        first, *others = (name for name in caveats if caveats[name] == caveat)
+        yield f"{first} and {count(len(others), 'more row')}: {caveat}" if others else f"{first}: {caveat}"
+
+
+def _of_averaging(plan: Plan) -> Iterator[str]:
+    settings = plan.protocol.settings
+    batches = math.ceil(training_size(plan.specs[0].data, settings) / settings.train.batch_size)
+    updates = settings.train.epochs * batches
+    left = settings.train.weight_averaging**updates
+    if left > MAX_INITIAL_SHARE:
+        yield (
+            f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
+            "Lower train.weight_averaging for so short a schedule."
+        )
+
+
+def _of_attacks(plan: Plan) -> Iterator[str]:
+    for measurement in plan.measurements:
+        if alarm := short_reach(measurement):
+            yield f"{alarm}. Raise eval.pgd_step, or take more steps."
+
+
+def _done_elsewhere(plan: Plan) -> Iterator[str]:
+    """A protocol file under a new name gets a new folder, even if it only adds a row to an old one."""
+    wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
+    for table in sorted(plan.table.parent.glob("*/")):
+        found = [RunFolder(path) for key, path in run_paths(table).items() if key in wanted]
+        same = [run for run in found if run.training_file.exists()]
+        if same and (spec := any_spec(table)):
+            yield (
+                f"{table} already has {count(len(same), 'run')} that this would train again. To use that folder, "
+                f"name your protocol file {spec.protocol}.toml."
+            )

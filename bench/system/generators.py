@@ -1,0 +1,36 @@
+"""The global random generators of Python, NumPy and torch."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+
+
+def seed_globals(seed: int) -> None:
+    """Seed the generators that initialisation, dropout and careless plug-ins draw from."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextmanager
+def generators_kept(*, uses_gpu: bool = False) -> Iterator[None]:
+    """Put the generators back afterwards. Those of GPUs are left out if that would start CUDA for nothing."""
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
+    with_gpus = torch.cuda.is_initialized() or (uses_gpu and torch.cuda.is_available())
+    try:
+        with torch.random.fork_rng(range(torch.cuda.device_count()) if with_gpus else []):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+def seed_cpu(seed: int) -> None:
+    """Seed all but the generators of GPUs, which `generators_kept` may not put back."""
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.default_generator.manual_seed(seed)

@@ -1,0 +1,40 @@
+"""Reading the state that a run has saved in order to resume."""
+
+import pickle
+import zipfile
+from typing import Any
+
+import torch
+
+from bench.store.damage import set_aside
+from bench.store.runs import RunFolder
+
+KEYS = {"trainer", "generators", "ledger", "best"}
+
+
+def saved_state(run: RunFolder) -> dict[str, Any] | None:
+    """Return the run's saved state, on the CPU. A file that does not hold one is set aside, and gives None."""
+    if not run.resume_file.exists():
+        return None
+    state = _load(run)
+    if state is None:
+        set_aside(run.resume_file)
+    return state
+
+
+def saved_code(run: RunFolder) -> str | None:
+    """Return the hash of the method's code that wrote the run's saved state, if there is one."""
+    state = _load(run) if run.resume_file.exists() else None
+    return state["ledger"]["code"] if state else None
+
+
+def _load(run: RunFolder) -> dict[str, Any] | None:
+    if not zipfile.is_zipfile(run.resume_file):
+        return None
+    try:
+        state = torch.load(run.resume_file, "cpu", weights_only=True)
+    except (RuntimeError, pickle.UnpicklingError) as error:
+        if "allocate memory" in str(error):
+            raise
+        return None
+    return state if isinstance(state, dict) and state.keys() >= KEYS else None

@@ -1,0 +1,196 @@
+"""A file of the user's, read together with all of the user's files that it imports.
+
+They are read once. That text is what is hashed and what workers run, so no later edit can come between the two.
+"""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.machinery import ModuleSpec, PathFinder
+from importlib.metadata import packages_distributions
+from importlib.util import decode_source, resolve_name
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bench.common.errors import BadInput, summary
+from bench.common.files import write_text
+from bench.common.hashing import Hashes, syntax_digest
+
+MAX_FILES = 1000
+MAX_FILE_BYTES = 5_000_000
+# The name of a main file that no import statement could reach.
+UNREACHABLE = "_main_"
+HARNESS_PACKAGES = ("bench", "methods")
+
+
+class Module(BaseModel):
+    file: Path  # for a package without an __init__.py, where that would be
+    text: str
+
+    @property
+    def is_package(self) -> bool:
+        return self.file.name == "__init__.py"
+
+    @property
+    def tree(self) -> ast.Module:
+        """Its syntax. A broken module counts as its text, since it may never be imported."""
+        try:
+            return ast.parse(self.text)
+        except (SyntaxError, ValueError):
+            return ast.Module([ast.Assert(ast.Constant(self.text))], [])
+
+    def imports(self, own_name: str) -> Iterator[str]:
+        """Yield the full name of all that may be a module that it needs, in functions too."""
+        package = own_name if self.is_package else own_name.rpartition(".")[0]
+        names = [package]
+        for node in ast.walk(self.tree):
+            if isinstance(node, ast.Import):
+                names += [alias.name for alias in node.names]
+            elif isinstance(node, ast.ImportFrom):
+                with suppress(ImportError):  # importing it will say so
+                    base = resolve_name("." * node.level + (node.module or ""), package)
+                    names += [f"{base}.{alias.name}" for alias in node.names]
+        for name in filter(None, names):
+            parts = name.split(".")
+            yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+
+
+class UserCode(BaseModel):
+    main: str
+    modules: dict[str, Module]  # by the names under which they import each other
+
+    @classmethod
+    def read(cls, path: Path) -> "UserCode":
+        """Return the code of the file at `path`, or the code that `save` has put there."""
+        if not path.is_file() or path.suffix != ".py":
+            raise BadInput(f"{path} is not a Python file: check the path")
+        path = path.absolute()
+        if imports_file(path).exists():
+            return cls.read_saved(path)
+        module = read_module(path)
+        main, root = _name_and_root(module)
+        modules = {main: module}
+        waiting = [main]
+        while waiting:
+            importer = waiting.pop()
+            for name in modules[importer].imports(importer):
+                is_main_package = name == main.partition(".")[0]
+                if name not in modules and (found := _find(name, modules, root, is_main_package)):
+                    modules[name] = found
+                    waiting.append(name)
+            if len(modules) > MAX_FILES:
+                raise BadInput(f"{path} imports over {MAX_FILES:,} files of yours, the limit: install them with pip")
+        return cls(main=main, modules=modules)
+
+    @property
+    def file(self) -> Path:
+        return self.modules[self.main].file
+
+    @property
+    def hashes(self) -> Hashes:
+        """They ignore comments, docstrings, layout and paths."""
+        others = {name: syntax_digest(module.tree) for name, module in self.modules.items() if name != self.main}
+        return Hashes.of(syntax_digest(self.modules[self.main].tree), others)
+
+    def save(self, path: Path) -> None:
+        """Write the main file at `path`, and any others into one file beside it that names no folder."""
+        if len(self.modules) > 1:
+            moved = {
+                name: Module(file=relative_file(name, module), text=module.text)
+                for name, module in self.modules.items()
+            }
+            write_text(imports_file(path), UserCode(main=self.main, modules=moved).model_dump_json(indent=1))
+        write_text(path, self.modules[self.main].text)
+
+    @classmethod
+    def read_saved(cls, path: Path) -> "UserCode":
+        """Return the code that `save` has put at `path`, without looking for any other."""
+        if not imports_file(path).exists():
+            return cls(main=UNREACHABLE, modules={UNREACHABLE: read_module(path)})
+        try:
+            code = cls.model_validate_json(imports_file(path).read_bytes())
+        except ValueError:
+            raise BadInput(f"{imports_file(path)} is damaged: the launch command makes it again") from None
+        for module in code.modules.values():
+            module.file = path.parent / module.file
+        code.modules[code.main] = read_module(path)
+        return code
+
+
+def imports_file(path: Path) -> Path:
+    """Return where the imports of a saved main file are."""
+    return path.with_suffix(".imports.json")
+
+
+def relative_file(name: str, module: Module) -> Path:
+    """Return where Python would look for the module, from a folder on its path."""
+    place = Path(*name.split("."))
+    return place / "__init__.py" if module.is_package else place.with_suffix(".py")
+
+
+def read_module(file: Path) -> Module:
+    """Return a Python file as it is now."""
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise BadInput(f"{file} is over {MAX_FILE_BYTES // 10**6} MB, the limit for a Python file: check the path")
+    try:
+        return Module(file=file, text=decode_source(file.read_bytes()))
+    except (SyntaxError, UnicodeDecodeError) as error:
+        raise BadInput(f"{file} does not import: {summary(error)}. Save it again as UTF-8.") from error
+
+
+def _name_and_root(main: Module) -> tuple[str, Path]:
+    """Return the main file's module name, and the folder that this name starts from."""
+    file = main.file
+    depth = max((node.level for node in ast.walk(main.tree) if isinstance(node, ast.ImportFrom)), default=0)
+    if not depth:
+        found = _find(file.stem, {}, file.parent, False) if file.stem.isidentifier() else None
+        return (file.stem if found and found.file.samefile(file) else UNREACHABLE), file.parent
+    depth = min(depth, len(file.parents) - 1)
+    while depth < len(file.parents) - 1 and (file.parents[depth] / "__init__.py").exists():
+        depth += 1
+    root = file.parents[depth]
+    return ".".join(file.relative_to(root).with_suffix("").parts).removesuffix(".__init__"), root
+
+
+def _find(name: str, known: dict[str, Module], root: Path, root_first: bool) -> Module | None:
+    """Return the module if it is the user's. As for any import, what is on Python's path hides what is in `root`."""
+    package, _, leaf = name.rpartition(".")
+    if package:
+        parent = known.get(package)
+        spec = PathFinder.find_spec(leaf, [str(parent.file.parent)]) if parent and parent.is_package else None
+    elif root_first:
+        spec = PathFinder.find_spec(name, [str(root)])
+    elif name in sys.stdlib_module_names or name in HARNESS_PACKAGES:
+        return None
+    else:
+        spec = PathFinder.find_spec(name, [*sys.path, str(root)])
+        if spec and _is_installed(spec, root):
+            return None
+    if spec is None:
+        return None
+    if spec.origin is None:
+        return Module(file=_place(spec) / "__init__.py", text="")
+    return read_module(Path(spec.origin).absolute()) if spec.origin.endswith(".py") else None
+
+
+def _place(spec: ModuleSpec) -> Path:
+    """Return a package's folder, or a module's file."""
+    return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).absolute()
+
+
+def _is_installed(spec: ModuleSpec, root: Path) -> bool:
+    """Return whether pip put the module there. A project that is worked in counts as the user's, even if installed."""
+    folder = _place(spec).parent
+    if folder == Path.cwd():
+        return False
+    if folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info")):
+        return True
+    return spec.name in _installed_names() and not root.is_relative_to(_place(spec))
+
+
+@cache
+def _installed_names() -> set[str]:
+    return set(packages_distributions())

@@ -1,0 +1,35 @@
+import shutil
+import subprocess
+
+import pytest
+
+from bench.render.latex_text import beyond_pdflatex, latex_text
+from tests.support import require, write
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("FGSM (μ=0.3)", r"FGSM ($\mu$=0.3)"),
+        ("\u03c3 Δ Ω ς ϵ", r"$\sigma$ $\Delta$ $\Omega$ $\varsigma$ $\epsilon$"),
+        ("\u2113∞ ≤ \u22121²", r"$\ell$$\infty$ $\leq$ $-$1$^2$"),
+        ("e\u0301", "é"),
+    ],
+)
+def test_greek_letters_and_signs(text, expected):
+    assert latex_text(text) == expected
+
+
+def test_all_that_gets_no_warning_compiles(tmp_path):
+    require(shutil.which("pdflatex"), "pdflatex is not installed")
+    escaped = [latex_text(chr(code)) for code in range(0x3000)]
+    passed = [text for text in escaped if not beyond_pdflatex(text)]
+    assert len(passed) > 330
+    body = "\n\n".join(rf"x{text}{text} \textbf{{{text}}}" for text in passed)
+    write(tmp_path / "main.tex", rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}")
+    compiled = subprocess.run(["pdflatex", "-halt-on-error", "main"], capture_output=True, stdin=subprocess.DEVNULL)
+    assert compiled.returncode == 0, compiled.stdout[-1000:]
+
+
+def test_other_scripts_are_named():
+    assert beyond_pdflatex(latex_text("Müller's 方法 方 ð")) == "方法ð"
