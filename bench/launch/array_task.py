@@ -9,7 +9,7 @@ from bench.common.notation import count
 from bench.jobs.prepare import context_of, missing_work, prepare
 from bench.launch.grid import Options
 from bench.plan.planner import Plan
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.schema.storage import Unreadable
 from bench.slurm import job
 from bench.slurm.manifest import Manifest

@@ -7,8 +7,9 @@ from functools import cached_property
 
 from bench.common.hashing import digest
 from bench.schema.alarms import worst_accuracy
+from bench.schema.bookkeeping import Failure
 from bench.schema.columns import DIAGNOSTICS, earned_title, is_attack, strongest
-from bench.schema.records import Failure, Measurement, Row, Score, Spec, Timing, Training
+from bench.schema.records import Measurement, Row, Score, Spec, Timing, Training
 
 WORST = "worst"
 # A run has collapsed when its probe ends below this share of its peak, and at least this many points below it.

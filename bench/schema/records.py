@@ -255,41 +255,6 @@ class Request(Record):
     measurements: list[Measurement] = Field(min_length=1)
 
 
-class Progress(Record):
-    stage: Stage
-    detail: str
-    fraction: float
-    seconds_left: float | None = None
-    code: str | None = None
-    train_seconds: float = 0
-    lost_seconds: float = 0
-    harness: Annotated[str | None, Later()] = None
-
-
-class Failure(Record):
-    stage: Stage
-    cause: str
-
-
-class Origin(Part):
-    """What tells a job that the user has named from another with the same id."""
-
-    name: str  # as a hash, since it may name a person
-    submitted: str  # in seconds since 1970
-
-
-class Submitted(Record):
-    """The SLURM jobs that a run was last handed to, each with its log, relative to the table's folder."""
-
-    train: dict[str, str] = {}
-    score: dict[str, str] = {}
-    measurements: list[Measurement] = []
-    code: str | None = None  # of the method, as it was copied for the training job
-    emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
-    folder: Annotated[str | None, Later()] = None  # a hash of the path that the jobs work in
-    origins: Annotated[dict[str, Origin], Later()] = {}  # of the jobs that the user has named
-
-
 class Timing(Record):
     """Training times of a table's rows, all extrapolated from a few steps on one device."""
 

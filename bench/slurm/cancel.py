@@ -7,7 +7,7 @@ from pathlib import Path
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.schema.storage import Unreadable
 from bench.store.ownership import KINDS, folder_in, folder_key, is_from_elsewhere, is_own, job_name
 from bench.store.runs import find_runs

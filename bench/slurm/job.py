@@ -14,7 +14,7 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.files import write_text
 from bench.jobs.tasks import Task
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import Manifest
 from bench.store.claims import last_heartbeat
 from bench.store.ownership import folder_key, origins

@@ -9,7 +9,7 @@ from bench.common.files import write_text
 from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
 from bench.store.ownership import folder_key, job_name

@@ -10,7 +10,7 @@ from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
 from bench.jobs.tasks import Context, Task
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
 from bench.slurm.cancel import cancel_kind

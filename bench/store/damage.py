@@ -12,7 +12,8 @@ import safetensors
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.hashing import syntax_digest
-from bench.schema.records import Failure, Outcome, Progress, Request, Score, Spec, Submitted, Training
+from bench.schema.bookkeeping import Failure, Progress, Submitted
+from bench.schema.records import Outcome, Request, Score, Spec, Training
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder
 from bench.usercode.sources import UserCode, imports_file, read_module

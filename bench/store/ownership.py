@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from bench.common.hashing import digest
-from bench.schema.records import Origin, Submitted
+from bench.schema.bookkeeping import Origin, Submitted
 from bench.system import queue
 
 # In the order to cancel them: a job that waits for another must go first.

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bench.common.errors import BadInput, without_folders
 from bench.common.notation import show_eps
-from bench.schema.records import Failure, Measurement, Progress, Request, Score, Spec, Stage, Submitted, Training, slug
+from bench.schema.bookkeeping import Failure, Progress, Submitted
+from bench.schema.records import Measurement, Request, Score, Spec, Stage, Training, slug
 from bench.schema.settings import Checkpoint
 
 

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Literal
 
 from bench.common.notation import show_duration
-from bench.schema.records import Measurement, Stage, Submitted
+from bench.schema.bookkeeping import Submitted
+from bench.schema.records import Measurement, Stage
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.ownership import folder_in, folder_key, is_from_elsewhere, is_own, was_own

@@ -12,7 +12,8 @@ from bench.common.files import remove_leftovers, replacing, write_text
 from bench.data.dataset import Dataset
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
-from bench.schema.records import UNRECORDED, Progress, Slice, Training
+from bench.schema.bookkeeping import Progress
+from bench.schema.records import UNRECORDED, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder

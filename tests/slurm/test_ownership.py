@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from bench.jobs.prepare import prepare
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.store.claims import Claim, held_claims
 from bench.store.ownership import folder_key, job_name, origins
 from bench.store.runs import find_runs

@@ -6,7 +6,7 @@ import pytest
 
 from bench.common.errors import BadInput
 from bench.jobs.prepare import context_of, prepare
-from bench.schema.records import Submitted
+from bench.schema.bookkeeping import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import plan_arrays
 from bench.slurm.manifest import Manifest
