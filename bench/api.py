@@ -40,11 +40,29 @@ def run(
     results: str | Path = "results",
     redo: bool = False,
 ) -> pd.DataFrame:
-    """Train and score on this machine, as `bench.run` does, and return the leaderboard. `settings` is `--set`.
+    """Train and score on this machine, as `bench.run` does, and return the leaderboard.
 
-    A run that fails raises nothing: its row's `status` says so.
+    Work that is already in `results` is not done again. A run that fails raises nothing: its row's `status` says so.
+
+    Args:
+        grid: The rows, as `--grid` takes them: "all", "table1", or names and patterns joined by commas.
+        protocol: The name of a packaged protocol, such as "digits", or the path of a TOML file.
+        seeds: Each row is trained once for each of these, from 0 to 2**32 - 1. The default is the protocol's.
+        settings: Changes to the protocol by dotted key, as with `--set`: `{"train.epochs": 30}`, for example.
+        plugins: Python files that register further methods.
+        data: The folder that data sets are looked for in and downloaded to.
+        results: The folder that runs and tables are written to.
+        redo: Whether to train a finished run again if its method's code has changed since.
+
+    Returns:
+        The leaderboard, with the columns of its CSV file, indexed by the name of the row.
+
+    Raises:
+        BadInput: An argument cannot be used. The message names the cause and the fix.
     """
-    changes = {**(settings or {}), **({} if seeds is None else {"seeds": list(seeds)})}
+    changes = dict(settings or {})
+    if seeds is not None:
+        changes["seeds"] = list(seeds)
     assignments = [f"{key}={_typed(value)}" for key, value in changes.items()]
     paths: dict[str, Any] = {
         "plugins": [*map(user_path, plugins)],
@@ -58,13 +76,32 @@ def run(
 
 
 def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
-    """The leaderboards in results folders, by name. Each has the columns of its CSV file, indexed by row."""
-    return {board.name: _frame(board) for board in publish.read([*map(user_path, results or ["results"])])}
+    """Return the leaderboards that are stored in results folders.
+
+    Args:
+        *results: The folders to read. The default is "results".
+
+    Returns:
+        Each leaderboard by its name. It has the columns of its CSV file, and is indexed by the name of the row.
+    """
+    folders = [user_path(folder) for folder in results or ["results"]]
+    return {board.name: _frame(board) for board in publish.read(folders)}
 
 
 @generators_kept()
 def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") -> nn.Module:
-    """A run's model, on the CPU and in eval mode. It takes images in [0, 1]."""
+    """Return a run's trained model, on the CPU and in eval mode.
+
+    Args:
+        run: The run's folder, RESULTS/TABLE/runs/RUN.
+        checkpoint: "best" for the weights that the protocol's selection rule chose, or "last" for the final ones.
+
+    Returns:
+        A model that takes images shaped (n, channels, height, width) in [0, 1], and gives logits shaped (n, classes).
+
+    Raises:
+        BadInput: The folder is not a run, or its weights are missing or damaged.
+    """
     return trained_model(RunFolder(user_path(run)), checkpoint)
 
 
@@ -78,8 +115,27 @@ def evaluate(
     size: int | None = None,
     data: str | Path = "data",
 ) -> dict[str, Any]:
-    """Score a model that takes images in [0, 1]. Returns what `bench.evaluate --json` prints."""
-    settings, radius = validate(Eval, {"attacks": attacks, "size": size}), validate(Threat, {"eps": eps}).eps
+    """Score a model on the test images of a data set, on the GPU if there is one.
+
+    Args:
+        model: It takes images shaped (n, channels, height, width) in [0, 1], and gives logits shaped (n, classes).
+            It is copied, and left as it is.
+        dataset: The name of a known data set, such as "cifar10", or the path of an .npz file or a folder of images.
+        eps: The L-infinity radius in pixel units, above 0 and below 1: a number, or a fraction such as "8/255".
+        attacks: The attacks, as `eval.attacks` names them. Clean accuracy is always measured too.
+        size: How many of the test images to score, at least 1. The default is all of them.
+        data: The folder that data sets are looked for in and downloaded to.
+
+    Returns:
+        What `bench.evaluate --json` prints. Accuracies are in percent: "sa" is the clean one, each attack has its own
+        key, such as "pgd50_10", and "worst" counts the images that survive every attack. "alarms" lists reasons to
+        doubt them.
+
+    Raises:
+        BadInput: An argument cannot be used, or the model does not fit the data.
+    """
+    settings = validate(Eval, {"attacks": attacks, "size": size})
+    radius = validate(Threat, {"eps": eps}).eps
     source = Source.find(str(dataset), user_path(data))
     source.fetch()
     loaded = source.load()
@@ -90,6 +146,7 @@ def evaluate(
 
 
 def _typed(value: object) -> str:
+    """Return a setting's value as it would be typed after `--set`."""
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return "none" if value is None else str(value)

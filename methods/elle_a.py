@@ -41,6 +41,7 @@ class ELLEA(Method):
         return loss
 
     def linearity_error(self, step: Step) -> Tensor:
+        """Return the mean squared gap between the loss and its linear interpolation, on random lines in the ball."""
         first = self.clipped(step.images + step.noise.uniform(step.eps))
         second = self.clipped(step.images + step.noise.uniform(step.eps))
         share = step.noise.unit(step.labels.shape)
@@ -51,6 +52,7 @@ class ELLEA(Method):
         return (at_between - at_first.lerp(at_second, share)).square().mean()
 
     def adapt(self, error: Tensor) -> None:
+        """Set the weight to its maximum if `error` has jumped, or else decay it. Then add `error` to the statistics."""
         usual = self.mean + self.sensitivity * (self.squared_deviations / self.count).sqrt()
         jumped = (self.count > 2) & (error > usual)
         self.weight = (self.decay * self.weight).masked_fill(jumped, self.max_weight)

@@ -14,7 +14,7 @@ from methods import Method, Step, register, to_pixel_range
 
 
 def misalignment(first: Tensor, second: Tensor) -> Tensor:
-    """One minus the cosine of each pair of rows, averaged over the pairs that have one; 0 if none has."""
+    """Return one minus the cosine of each pair of rows, averaged over the pairs that have one; 0 if none has."""
     lengths = first.norm(dim=1) * second.norm(dim=1)
     # Lengths whose square underflows would overflow in the backward pass.
     defined = lengths > math.sqrt(torch.finfo(lengths.dtype).tiny)
@@ -23,6 +23,7 @@ def misalignment(first: Tensor, second: Tensor) -> Tensor:
 
 
 def loss_gradient(step: Step, images: Tensor) -> Tensor:
+    """Return the attack loss's gradient in `images`, shaped (batch, pixels). It can be differentiated again."""
     images = images.detach().requires_grad_()
     return step.gradient(step.attack_loss(step.logits(images)), images, differentiable=True).flatten(1)
 

@@ -45,6 +45,7 @@ class FGSMUAP(Method):
         self.move_patterns(chosen, unit_l1(gradient + start.grad), self.pattern_size * step.eps)
 
     def choose_patterns(self, step: Step, images: Tensor) -> Tensor:
+        """Return the index of each image's pattern, shaped (batch,), and train the head for one step."""
         scores = self.head[0](step.features(images))
         self.head_optimizer.zero_grad()
         step.attack_loss(self.head[1:](scores)).backward()
@@ -52,6 +53,7 @@ class FGSMUAP(Method):
         return scores.argmax(1)
 
     def move_patterns(self, chosen: Tensor, gradient: Tensor, size: float) -> None:
+        """Step each chosen pattern by the sign of the momentum of its images' mean gradient, within `size`."""
         members = (torch.arange(self.patterns, device=chosen.device)[:, None] == chosen).to(gradient.dtype)
         counts = members.sum(1).view(-1, 1, 1, 1)
         mean = torch.tensordot(members, gradient, dims=1) / counts.clamp_min(1)

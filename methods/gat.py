@@ -12,6 +12,7 @@ from methods import Method, Step, register
 
 
 def softmax_distance(first: Tensor, second: Tensor) -> Tensor:
+    """Return the mean squared distance between the probabilities of two sets of (batch, classes) logits."""
     return (first.softmax(1) - second.softmax(1)).square().sum(1).mean()
 
 

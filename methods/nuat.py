@@ -12,7 +12,7 @@ from methods import Method, Step, register, to_pixel_range
 
 
 def nuclear_norm(difference: Tensor) -> Tensor:
-    """The sum of the singular values of the whole (batch, classes) matrix, per image."""
+    """Return the sum of the singular values of the whole (batch, classes) matrix, divided by the batch size."""
     # The SVD raises on NaN. The last term hands a NaN on to the loss, so that divergence is reported as such.
     return torch.linalg.svdvals(difference.nan_to_num(0, 0, 0)).sum() / len(difference) + 0 * difference.sum()
 

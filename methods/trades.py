@@ -18,7 +18,7 @@ START_STD = 0.001
 
 
 def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
-    """KL(clean || adversarial) from logits, with gradient through both."""
+    """Return the mean KL(clean || adversarial) of (batch, classes) logits, with gradient through both."""
     return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
 
 

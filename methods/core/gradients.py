@@ -5,5 +5,6 @@ from torch import Tensor
 
 
 def unit_l1(gradient: Tensor) -> Tensor:
-    """Divide by one L1 norm over the whole batch. A zero gradient stays zero."""
-    return gradient / gradient.abs().sum().clamp_min(torch.finfo(gradient.dtype).tiny)
+    """Return the gradient divided by one L1 norm over the whole batch. A zero gradient stays zero."""
+    norm = gradient.abs().sum()
+    return gradient / norm.clamp_min(torch.finfo(gradient.dtype).tiny)

@@ -12,27 +12,50 @@ from methods.core.step import Step
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """What a method needs in order to make its state."""
+    """What a method needs in order to make its state. `Method.prepare` is given one.
+
+    Attributes:
+        samples: The number of training images. `Step.indices` are below it.
+        batch_size: The number of images in a full batch. An epoch's last batch may have fewer.
+        image_shape: The (channels, height, width) of one image.
+        classes: The number of classes, and so of logits for each image.
+        features: The width of `Step.features`, or None if the network does not end in a linear layer.
+        eps: The L-infinity radius in pixel units, between 0 and 1.
+        noise: The method's random numbers. A draw is shaped as a full batch unless it is given a shape.
+        device: The device that the batches are on.
+        dtype: The floating-point type of the images.
+    """
 
     samples: int
     batch_size: int
     image_shape: tuple[int, ...]
     classes: int
-    features: int | None  # the width of `Step.features`; None if the network does not end in a linear layer
+    features: int | None
     eps: float
     noise: Noise
     device: torch.device
     dtype: torch.dtype
 
     def zeros(self, *shape: int) -> Tensor:
+        """Return a tensor of zeros on the run's device, of the images' floating-point type.
+
+        Args:
+            *shape: The size of each dimension. With none, the tensor is a scalar.
+        """
         return torch.zeros(shape, device=self.device, dtype=self.dtype)
 
 
 class Method:
-    """A training algorithm. Override `perturb`; for more control `loss`; for all of it `update`.
+    """A training algorithm.
+
+    A subclass overrides at least one of three hooks. By default `update` calls `loss`, and `loss` calls `perturb`.
+    Override `perturb` to choose the attack, `loss` to choose the loss too, or `update` to control the whole update.
 
     Annotated class attributes are the method's settings, with sizes in units of eps. Whatever else it assigns to
     `self` is its state, which is saved and restored with the run.
+
+    Args:
+        **settings: Values for any of the settings, by name. The others keep their defaults.
     """
 
     # Where a QUB row's clean forward pass goes. It moves BatchNorm's statistics, so its place matters.
@@ -49,26 +72,51 @@ class Method:
         vars(self).update(settings)
 
     def prepare(self, setup: Setup) -> None:
-        """Make the method's state, before the first step."""
+        """Make the method's state and assign it to `self`, before the first step.
+
+        A resumed run calls this too, and then puts the saved state in place of the new one.
+
+        Args:
+            setup: The run's sizes, eps, device and random numbers.
+        """
 
     def perturb(self, step: Step) -> Tensor:
-        """The adversarial images to train on."""
+        """Return the adversarial images to train on, shaped as `step.images`.
+
+        They are used as they are. To keep them within eps and in [0, 1], pass them through `step.project`.
+
+        Args:
+            step: The batch, and the network to attack.
+        """
         raise NotImplementedError(f"{type(self).__name__} must define perturb, loss or update")
 
     def loss(self, step: Step) -> Tensor:
-        """The scalar to minimise."""
-        return step.objective(step.logits(self.perturb(step).detach()))
+        """Return the scalar to minimise. By default it is the row's objective on the images from `perturb`.
+
+        Args:
+            step: The batch, and the network to train.
+        """
+        adversarial = self.perturb(step).detach()
+        return step.objective(step.logits(adversarial))
 
     def update(self, step: Step) -> None:
-        """One update of the weights, and of the method's state."""
+        """Update the weights and the method's state, once. An override must call `step.descend`.
+
+        Args:
+            step: The batch, and the network to train.
+        """
         step.descend(self.loss(step))
 
     def caveat(self, eps: float) -> str | None:
-        """A reason to doubt these settings at this eps. It is shown at launch and under the table."""
+        """Return a reason to doubt these settings at this eps, or None. It is shown at launch and under the table.
+
+        Args:
+            eps: The protocol's L-infinity radius in pixel units, between 0 and 1.
+        """
         return None
 
 
 def setting_types(method: type[Method]) -> dict[str, Any]:
-    """The names and types of a method's settings."""
+    """Return the names and types of a method's settings."""
     hints = get_type_hints(method, include_extras=True)
     return {name: hint for name, hint in hints.items() if ClassVar not in (hint, get_origin(hint))}

@@ -14,6 +14,8 @@ GRID_NAMES = ("all", "table1")
 
 @dataclass(frozen=True)
 class Entry:
+    """A registered method: its class, and the arguments that `register` was given."""
+
     name: str
     title: str
     source: str
@@ -38,6 +40,9 @@ def register(
         qub: Whether it also gets the two QUB rows.
         graphs: Whether its updates may be replayed as CUDA graphs. That needs all its state in tensors, and no
             branch on anything but its settings, the epoch and the parity of the batch.
+
+    Returns:
+        The decorator. It takes a subclass of `Method` whose settings all have defaults, and returns it unchanged.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"{name!r} cannot name a method: use lower-case letters, digits and hyphens")
