@@ -10,6 +10,7 @@ class BadInput(ValueError):
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+    """Return the error for a name that is not among `known`. It suggests the nearest one, or lists them all."""
     names = list(known)
     # A key may be in the wrong section.
     moved = [known for known in names if known.rpartition(".")[2] == name.rpartition(".")[2]]
@@ -19,9 +20,11 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
 
 
 def summary(error: BaseException) -> str:
-    """An exception in one line."""
+    """Return an exception as one line of text."""
     first_line = str(error).strip().partition("\n")[0]
-    return first_line if isinstance(error, BadInput) else f"{type(error).__name__}: {first_line}".rstrip(": ")
+    if isinstance(error, BadInput):
+        return first_line
+    return f"{type(error).__name__}: {first_line}".rstrip(": ")
 
 
 def without_folders(text: str) -> str:

@@ -12,7 +12,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 @contextmanager
 def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """A temporary file that takes the place of `path` once it is whole. A durable one survives a power cut."""
+    """Yield a temporary file that takes the place of `path` once it is whole. A durable one survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
     try:
@@ -27,6 +27,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
+    """Replace `path` with the text in UTF-8, wholly or not at all."""
     with replacing(path, durable=durable) as file:
         file.write(text.encode())
 

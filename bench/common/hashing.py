@@ -15,10 +15,12 @@ class Hashes(NamedTuple):
 
     @classmethod
     def of(cls, main: str, rest: Any) -> "Hashes":
+        """Return the hashes of code whose main files hash to `main`. `rest` stands for whatever else it needs."""
         return cls(main, digest([main, rest]) if rest else main)
 
 
 def digest(value: Any, length: int = 10) -> str:
+    """Return the first `length` hexadecimal digits of a hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 

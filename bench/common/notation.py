@@ -8,7 +8,7 @@ from typing import Any
 
 
 def parse_eps(value: Any) -> float:
-    """A radius in pixel units, from a number or a fraction such as "8/255"."""
+    """Return a radius in pixel units, from a number or a fraction such as "8/255"."""
     numerator, slash, denominator = str(value).partition("/")
     try:
         eps = float(numerator) / (float(denominator) if slash else 1)
@@ -22,12 +22,16 @@ def parse_eps(value: Any) -> float:
 
 
 def show_eps(eps: float) -> str:
+    """Return a radius as a decimal, or as a fraction such as 8/255 if it is one and its decimal is long."""
     levels = round(eps * 255)
-    return f"{levels}/255" if len(f"{eps:g}") > 6 and math.isclose(eps * 255, levels) else f"{eps:g}"
+    decimal = f"{eps:g}"
+    if len(decimal) > 6 and math.isclose(eps * 255, levels):
+        return f"{levels}/255"
+    return decimal
 
 
 def show_value(value: Any) -> str:
-    """A setting as it would be typed."""
+    """Return a setting as it would be typed."""
     if isinstance(value, list | tuple):
         return "+".join(map(show_value, value))
     if isinstance(value, str) and (value != value.strip() or set(value) & set(',@"')):
@@ -38,16 +42,21 @@ def show_value(value: Any) -> str:
 
 
 def show_duration(seconds: float) -> str:
+    """Return a duration in seconds, minutes or hours, whichever reads best."""
     if seconds < 100:
         return f"{seconds:.0f} s"
-    return f"{seconds / 60:.0f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
+    if seconds < 6000:
+        return f"{seconds / 60:.0f} min"
+    return f"{seconds / 3600:.1f} h"
 
 
 def count(number: int, noun: str) -> str:
+    """Return a number with its noun, as in "1 run" and "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def show_bytes(size: float) -> str:
+    """Return a number of bytes in MB or GB."""
     return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
 
 

@@ -32,6 +32,8 @@ Listed = Annotated[tuple[T, ...], BeforeValidator(_split)]  # also from "a,b", a
 
 
 class Settings(BaseModel):
+    """The base of all that users set. It is frozen, refuses unknown keys, and reads values that are given as text."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     @field_validator("*", mode="before")
@@ -57,10 +59,13 @@ def _is_list_of_numbers(annotation: Any) -> bool:
     if get_origin(annotation) not in (tuple, list):
         return False
     item = get_args(annotation)[0]
-    return (get_args(item)[0] if get_origin(item) is Annotated else item) in (int, float)
+    if get_origin(item) is Annotated:
+        item = get_args(item)[0]
+    return item in (int, float)
 
 
 def read_toml(path: Path) -> dict[str, Any]:
+    """Return the contents of a settings file. One that is missing, empty, too large or not TOML is refused."""
     if not path.is_file():
         raise BadInput(f"there is no file {path}: check the path")
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -79,6 +84,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
+    """Return `values` as a `model`, or raise BadInput for the first bad key, which is named after `prefix`."""
     try:
         return model.model_validate(values)
     except ValidationError as invalid:
@@ -96,6 +102,7 @@ def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
 
 
 def keys_of(model: type[BaseModel]) -> list[str]:
+    """Return every key of a model, with dots between a section and its keys."""
     keys = []
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
@@ -106,7 +113,7 @@ def keys_of(model: type[BaseModel]) -> list[str]:
 
 
 def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Nested tables as one, with dotted keys."""
+    """Return nested tables as one, with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -117,7 +124,7 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """The inverse of `flattened`."""
+    """Return a table with dotted keys as nested tables. This is the inverse of `flattened`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, leaf = key.split(".")

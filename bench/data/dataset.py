@@ -25,7 +25,7 @@ class Images:
 
     @classmethod
     def from_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "Images":
-        """From pixels shaped (n, height, width, channels), which stays their layout in memory."""
+        """Return images from pixels shaped (n, height, width, channels), which stays their layout in memory."""
         stored = torch.from_numpy(np.require(pixels, requirements=["C", "W"]))
         return cls(stored.permute(0, 3, 1, 2), torch.from_numpy(labels.astype(np.int64)))
 
@@ -36,12 +36,14 @@ class Images:
         return Images(self.pixels[index], self.labels[index])
 
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Contiguous images in [0, 1], and their labels."""
+        """Return the images on `device`, contiguous and in [0, 1], and their labels."""
         return to_unit_range(self.pixels).contiguous().to(device), self.labels.to(device)
 
     def shuffled(self) -> "Images":
+        """Return the images in one fixed random order."""
         # RandomState, because its stream is frozen: the order is part of the data's fingerprint.
-        return self[torch.from_numpy(np.random.RandomState(0).permutation(len(self)))]
+        order = np.random.RandomState(0).permutation(len(self))
+        return self[torch.from_numpy(order)]
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ class Dataset:
     subsets: Literal["first", "seeded"] = "first"
 
     def shuffled(self) -> "Dataset":
-        """For data that may be sorted by class, so that its first N images are a fair sample."""
+        """Return data that may be sorted by class in a fixed random order, so that its first N are a fair sample."""
         return replace(self, train=self.train.shuffled(), test=self.test.shuffled(), subsets="seeded")
 
     @cached_property
@@ -76,11 +78,12 @@ class Dataset:
         return self.train[: training_size(self.facts, recipe)]
 
     def split(self, name: Split, recipe: Recipe) -> Images:
-        """The held-out images are the last of the training set."""
+        """Return the test images, or the held-out ones, which are the last of the training set."""
         return self.test if name == "test" else self.train[len(self.train) - recipe.select.held_out :]
 
 
 def training_size(facts: DataFacts, recipe: Recipe) -> int:
+    """Return how many images a run trains on: all that are not held out, up to `data.train_size`."""
     available = facts.train_images - recipe.select.held_out
     if available < 1:
         raise BadInput(f"select.size holds out all {facts.train_images:,} training images: make it smaller")
@@ -88,10 +91,12 @@ def training_size(facts: DataFacts, recipe: Recipe) -> int:
 
 
 def to_unit_range(pixels: Tensor) -> Tensor:
+    """Return uint8 pixels as floats in [0, 1]. Floats are returned as they are."""
     return pixels if pixels.is_floating_point() else pixels / 255
 
 
 def check_size(size: int, source: Path) -> None:
+    """Refuse data from `source` that would take `size` bytes of memory, if that is over the limit."""
     if size > MAX_BYTES:
         raise BadInput(
             f"{source} would take {size / 2**30:.1f} GiB of memory, over the limit of {MAX_BYTES // 2**30} GiB: "

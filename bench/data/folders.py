@@ -20,10 +20,12 @@ Listing = list[tuple[Path, int]]
 
 
 def read_folders(root: Path, *, cache: bool) -> Dataset:
+    """Return the data set in the class folders under `root`. With `cache`, the decoded pixels are saved there."""
     classes = [folder.name for folder in _class_folders(root / "train")]
     if len(classes) < 2:
         raise BadInput(f"{root} needs train/CLASS/ and test/CLASS/ folders of images, for two or more classes")
-    train, test = _by_folder(root / "train", classes), _test_listing(root, classes)
+    train = _by_folder(root / "train", classes)
+    test = _test_listing(root, classes)
     pixels = _decoded([file for file, _ in train + test], root, cache)
     images = Images.from_arrays(pixels, np.array([label for _, label in train + test]))
     return Dataset(images[: len(train)], images[len(train) :], len(classes)).shuffled()
@@ -65,7 +67,7 @@ def _label(name: str, classes: list[str], source: Path) -> int:
 
 
 def _test_listing(root: Path, classes: list[str]) -> Listing:
-    """From test/, or from val/ where test/ has no labels, as in Tiny ImageNet."""
+    """Return the test files and labels from test/, or from val/ where test/ has no labels, as in Tiny ImageNet."""
     for split in (root / "test", root / "val"):
         annotations = split / "val_annotations.txt"
         if annotations.is_file() and _image_files(split / "images"):

@@ -14,6 +14,7 @@ CHANNELS = (1, 3)
 
 
 def read_npz(path: Path) -> Dataset:
+    """Return the data set in an .npz file, once its shapes, pixel range and labels have been checked."""
     try:
         with zipfile.ZipFile(path) as archive:
             check_size(sum(member.file_size for member in archive.infolist()), path)
@@ -26,10 +27,12 @@ def read_npz(path: Path) -> Dataset:
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise BadInput(f"{path} is truncated, or not an .npz file of plain arrays ({error}): save it again") from None
 
-    train, test = _images(x_train, y_train, path, "train"), _images(x_test, y_test, path, "test")
+    train = _images(x_train, y_train, path, "train")
+    test = _images(x_test, y_test, path, "test")
     if train.pixels.shape[1:] != test.pixels.shape[1:]:
         raise BadInput(f"{path}: x_train is {x_train.shape} and x_test {x_test.shape}: give all images one size")
-    seen, classes = train.labels.unique(), int(train.labels.max()) + 1
+    seen = train.labels.unique()
+    classes = int(train.labels.max()) + 1
     if len(seen) != classes or classes < 2:
         raise BadInput(
             f"{path}: y_train has {len(seen)} distinct labels, from {int(seen[0])} to {classes - 1}. "
@@ -41,12 +44,13 @@ def read_npz(path: Path) -> Dataset:
 
 
 def _images(pixels: np.ndarray, labels: np.ndarray, path: Path, split: str) -> Images:
-    x, y = f"{path}: x_{split}", f"{path}: y_{split}"
-    pixels = _checked_values(_channels_last(pixels, x), x)
+    x_name = f"{path}: x_{split}"
+    y_name = f"{path}: y_{split}"
+    pixels = _checked_values(_channels_last(pixels, x_name), x_name)
     if labels.shape not in ((len(pixels),), (len(pixels), 1)):
-        raise BadInput(f"{y} is shaped {labels.shape}: give one class number for each of the {len(pixels)} images")
+        raise BadInput(f"{y_name} is shaped {labels.shape}: give one class number for each of the {len(pixels)} images")
     if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels >= 0) & (labels % 1 == 0)).all():
-        raise BadInput(f"{y} has labels out of range: number the classes 0, 1, 2 and so on")
+        raise BadInput(f"{y_name} has labels out of range: number the classes 0, 1, 2 and so on")
     return Images.from_arrays(pixels, labels.reshape(-1))
 
 
@@ -63,7 +67,9 @@ def _channels_last(pixels: np.ndarray, where: str) -> np.ndarray:
 def _checked_values(pixels: np.ndarray, where: str) -> np.ndarray:
     if pixels.dtype.kind not in "iuf":
         raise BadInput(f"{where} holds {pixels.dtype}: give uint8, or floats in [0, 1]")
-    low, high, floats = pixels.min(), pixels.max(), pixels.dtype.kind == "f"
+    low = pixels.min()
+    high = pixels.max()
+    floats = pixels.dtype.kind == "f"
     if not 0 <= low <= high <= (1 if floats else 255):
         cause = "It looks already normalised; that belongs in model.mean and model.std. " if low < 0 else ""
         raise BadInput(f"{where} runs from {low:.3g} to {high:.3g}. {cause}Give uint8, or floats in [0, 1].")

@@ -23,11 +23,14 @@ class Source:
 
     @classmethod
     def find(cls, name: str, root: Path) -> "Source":
-        """`root` is a torchvision-style root, or the data set's own folder or file."""
+        """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
         if name in CATALOG:
             return cls(name, _own_folder(name, root))
-        for path in (Path(name).expanduser().absolute(), root / name, *[root] * (root.name == Path(name).name)):
+        candidates = [Path(name).expanduser().absolute(), root / name]
+        if root.name == Path(name).name:
+            candidates.append(root)
+        for path in candidates:
             if name and path.exists():
                 return cls(OWN_PREFIX + path.resolve().name, path.resolve())
         if Path(name).suffix or "/" in name:
@@ -36,8 +39,10 @@ class Source:
 
     @classmethod
     def recorded(cls, name: str, root: Path) -> "Source":
-        """A record has no path, so the user's own data is looked for under `root` first."""
-        return cls.find(str(root / name) if name not in CATALOG and (root / name).exists() else name, root)
+        """Return the data that a record names. It has no path, so the user's own is looked for under `root` first."""
+        if name not in CATALOG and (root / name).exists():
+            return cls.find(str(root / name), root)
+        return cls.find(name, root)
 
     @property
     def is_present(self) -> bool:
@@ -46,11 +51,12 @@ class Source:
         return standard.is_present(self.name, self.path.parent)
 
     def expected_facts(self) -> DataFacts:
-        """What the catalogue promises of data that is still to be downloaded."""
+        """Return what the catalogue promises of data that is still to be downloaded."""
         sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key != "folder"}
         return DataFacts(fingerprint="not downloaded", subsets="first", **sizes)
 
     def fetch(self) -> None:
+        """Download the data, unless it is there."""
         if not self.is_present:
             say(f"Downloading {self.name} to {self.path.parent}")
             standard.download(self.name, self.path.parent)
@@ -71,12 +77,14 @@ def _own_folder(name: str, root: Path) -> Path:
         return root / folder
     if root.name == folder or (name == "tiny-imagenet" and (root / "wnids.txt").exists()):
         return root
-    return root.parent if (root.parent.name, root.name) == ("MNIST", "raw") else root / folder
+    if root.parent.name == "MNIST" and root.name == "raw":
+        return root.parent
+    return root / folder
 
 
 @lru_cache(maxsize=1)
 def load_matching(source: Source, facts: DataFacts) -> Dataset:
-    """The data that a run was planned on. A worker keeps it for its next run."""
+    """Return the data that a run was planned on. A worker keeps it for its next run."""
     dataset = source.load()
     if dataset.facts.fingerprint != facts.fingerprint:
         raise BadInput(f"{source.path} is not the data that this run was launched with: restore it, or give --data")

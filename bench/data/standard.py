@@ -17,15 +17,18 @@ TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
 
 def read_digits() -> Dataset:
+    """Return scikit-learn's 8x8 digits, scaled to bytes and split after one fixed shuffle."""
     from sklearn.datasets import load_digits
 
     digits = load_digits()
     pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)[..., None]
-    images, known = Images.from_arrays(pixels, digits.target).shuffled(), CATALOG["digits"]
+    images = Images.from_arrays(pixels, digits.target).shuffled()
+    known = CATALOG["digits"]
     return Dataset(images[: known.train_images], images[known.train_images :], known.classes, "seeded")
 
 
 def read_torchvision(name: str, root: Path) -> Dataset:
+    """Return MNIST or a CIFAR from a torchvision-style `root`. Nothing is downloaded."""
     reader = _reader(name)
     try:
         parts = [reader(root, train=train) for train in (True, False)]
@@ -42,6 +45,7 @@ def read_torchvision(name: str, root: Path) -> Dataset:
 
 
 def is_present(name: str, root: Path) -> bool:
+    """Return whether the data set is unpacked under `root`. The digits always are there, in scikit-learn."""
     folder = root / CATALOG[name].folder
     if name == "mnist":
         return len(list(folder.glob("raw/*-ubyte"))) >= len(_archives(name, root))
@@ -49,6 +53,7 @@ def is_present(name: str, root: Path) -> bool:
 
 
 def download(name: str, root: Path) -> None:
+    """Download and unpack the data set under `root`. If that fails, the error says how to fetch it by hand."""
     from torchvision.datasets.utils import download_and_extract_archive
 
     try:
@@ -81,7 +86,7 @@ def _archives(name: str, root: Path) -> dict[str, Path]:
 
 
 def _damaged_file(name: str, folder: Path) -> str | None:
-    """torchvision only says that some file is bad."""
+    """Return a sentence that names the bad file, if one is found. torchvision only says that some file is bad."""
     from torchvision.datasets import mnist, utils
 
     if name == "mnist":

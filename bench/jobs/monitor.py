@@ -19,12 +19,15 @@ MAX_LIVE_LINES = 16
 
 
 class Monitor:
+    """A context manager that shows how far a launch's tasks are, and how long the rest may take."""
+
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._console = Console(stderr=True, soft_wrap=True, highlight=False)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._work = {task.run: _work(task) for task in tasks}
         self._total = sum(map(sum, self._work.values()))
-        self._ended, self._done = 0, 0.0
+        self._ended = 0
+        self._done = 0.0
         self._start = self._last_line = monotonic()
 
     def __enter__(self) -> "Monitor":
@@ -36,13 +39,19 @@ class Monitor:
         self._live.stop()
 
     def finished(self, task: Task, cause: str | None, log: Path | None) -> None:
+        """Report that a task has ended. `cause` is why it failed, or None if it did not."""
         self._ended += 1
         work = sum(self._work[task.run])
         if cause is None:
             self._done += work
         else:
             self._total -= work
-        outcome = "done" if cause is None else f"FAILED: {cause}" + (f" (log: {log})" if log else "")
+        if cause is None:
+            outcome = "done"
+        elif log:
+            outcome = f"FAILED: {cause} (log: {log})"
+        else:
+            outcome = f"FAILED: {cause}"
         left = self._time_left(self._done) if self._ended < len(self._work) else ""
         line = f"[{self._ended}/{len(self._work)}{left}] {task.folder.spec.label}: {outcome}"
         self._console.print(Text(line, style="red" if cause else ""))
@@ -63,19 +72,24 @@ class Monitor:
 
     def _work_done(self, task: Task) -> float:
         training, scoring = self._work[task.run]
-        progress, stage = task.folder.progress(), next_stage(task.folder)
+        progress = task.folder.progress()
+        stage = next_stage(task.folder)
         fraction = progress.fraction if progress and progress.stage == stage else 0
         return training * fraction if stage == "train" else training + scoring * fraction
 
     def _time_left(self, done: float) -> str:
         if not done:
             return ""
-        return f", about {show_duration((monotonic() - self._start) * max(0, self._total - done) / done)} left"
+        elapsed = monotonic() - self._start
+        remaining = max(0, self._total - done)
+        return f", about {show_duration(elapsed * remaining / done)} left"
 
 
 def _work(task: Task) -> tuple[float, float]:
-    """Rough forward passes to train and to score, if half the images survive each attack."""
+    """Return the rough forward passes to train and to score, if half the images survive each attack."""
     spec = task.folder.spec
     images = spec.shared.data.train_size or spec.data.train_images
-    training = (5 + 2 * spec.row.steps) * images * spec.recipe.train.epochs if "train" in task.stages else 0
-    return training, sum((1 + rough_cost(m.name) / 2) * m.size for m in task.measurements)
+    passes_per_image = 5 + 2 * spec.row.steps
+    training = passes_per_image * images * spec.recipe.train.epochs if "train" in task.stages else 0
+    scoring = sum((1 + rough_cost(m.name) / 2) * m.size for m in task.measurements)
+    return training, scoring

@@ -44,12 +44,14 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
 
 
 def _is_split_otherwise(task: Task) -> bool:
-    """Whether workers that divide the shards in another way are scoring the run."""
+    """Return whether workers that divide the shards in another way are scoring the run."""
     return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_claims(task.folder.claims))
 
 
 def _is_missing(task: Task, stage: Stage) -> bool:
-    return not task.folder.is_trained() if stage == "train" else bool(task.folder.unscored(task.measurements))
+    if stage == "train":
+        return not task.folder.is_trained()
+    return bool(task.folder.unscored(task.measurements))
 
 
 def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace, claim: Claim) -> None:

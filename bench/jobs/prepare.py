@@ -26,6 +26,7 @@ from bench.training.resume_file import saved_code
 
 
 def context_of(plan: Plan, save_every: float) -> Context:
+    """Return what all of the plan's tasks share. `save_every` is the seconds between saves of a run's state."""
     return Context(
         data_name=plan.source.name,
         data_path=plan.source.path,
@@ -103,7 +104,7 @@ def _is_unstarted(run: RunFolder) -> bool:
 
 
 def _is_outdated(run: RunFolder, todays_code: str) -> bool:
-    """Whether the run was trained, begun or queued with other code for its method."""
+    """Return whether the run was trained, begun or queued with other code for its method."""
     if training := run.training():
         code: str | None = training.code
     elif run.resume_file.exists():
@@ -133,7 +134,7 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
 
 
 def _mention_other_harness(runs: list[RunFolder], measurements: list[Measurement]) -> None:
-    """It is never a reason to work again unasked, since most upgrades change no result."""
+    """Warn of runs that other code of the harness worked on. None is redone, since most upgrades change no result."""
     older = {
         "training": [run for run in runs if _trained_with(run) - {HARNESS["train"]}],
         "scoring": [run for run in runs if _scored_with(run, measurements) - {HARNESS["score"]}],

@@ -23,6 +23,8 @@ class Context(BaseModel):
 
 
 class Task(BaseModel):
+    """The stages and measurements that one worker is to do for one run."""
+
     run: Path
     stages: list[Stage]
     measurements: list[Measurement]

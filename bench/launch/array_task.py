@@ -20,7 +20,7 @@ from bench.system import queue
 
 
 def run_array_task(plan: Plan, options: Options) -> int:
-    """Return the exit status."""
+    """Train and score the run that has this array task's index, and return the exit status."""
     index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     if not index.isdecimal() or int(index) >= len(plan.specs):
         runs = len(plan.specs)

@@ -25,7 +25,7 @@ MAX_COUNTED_CALLS = 200
 
 @dataclass(frozen=True)
 class Counts:
-    """Passes are forward-equivalents, summed over images."""
+    """What one run's training takes. Passes are forward-equivalents, summed over images."""
 
     batches: int
     passes: float
@@ -53,8 +53,10 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     samples = training_size(spec.data, recipe)
     replays = plan.method(spec).replays
     epochs = recipe.train.passes(replays)
-    passes, exact_passes, state_bytes = _count_batch(plan, spec) or (replays * (3 + 2 * spec.row.steps), 0, 0)
-    probed = (recipe.select.size or spec.data.test_images) * (1 + math.ceil((epochs - 1) / recipe.select.every))
+    rule_of_thumb = (replays * (3 + 2 * spec.row.steps), 0, 0)
+    passes, exact_passes, state_bytes = _count_batch(plan, spec) or rule_of_thumb
+    probes = 1 + math.ceil((epochs - 1) / recipe.select.every)
+    probed = (recipe.select.size or spec.data.test_images) * probes
     return Counts(
         batches=epochs * math.ceil(samples / recipe.train.batch_size),
         passes=epochs * samples * passes,

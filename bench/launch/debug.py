@@ -14,11 +14,13 @@ STEPS = 5
 
 
 def check_one_row(plan: Plan) -> None:
+    """Refuse a plan that has more than one row."""
     if len(plan.rows) > 1:
         raise BadInput(f"--debug runs one row: name it, as in --grid {plan.specs[0].row.name}")
 
 
 def debug(plan: Plan) -> None:
+    """Train the plan's first run for a few steps, and print each loss and the counted cost."""
     spec = plan.specs[0]
     place = Workplace(default_device(), 1, execution=plan.protocol.settings.execution)
     precision = resolve_precision(spec.recipe.train.precision, place.device)
@@ -26,10 +28,12 @@ def debug(plan: Plan) -> None:
     say(f"Debugging {spec.label} on the {place.device.type.upper()} in {precision}. Nothing is recorded.")
     images = 0
     for step in range(min(STEPS, trainer.length)):
-        images += len(trainer.batches.get(*divmod(step, len(trainer.batches))).labels)
+        epoch, index = divmod(step, len(trainer.batches))
+        images += len(trainer.batches.get(epoch, index).labels)
         with training_kernels(place.execution):
             trainer.advance()
         losses, logged = trainer.drain()
-        print(f"step {step + 1}: loss {losses[-1]:.4f}" + "".join(f", {k} {v:.4g}" for k, v in dict(logged).items()))
+        extras = "".join(f", {name} {value:.4g}" for name, value in dict(logged).items())
+        print(f"step {step + 1}: loss {losses[-1]:.4f}{extras}")
     trainer.state()  # raises if the method's state cannot be saved
     print(f"cost: {trainer.learner.accounts.passes / images:g} forward-equivalents for each image of a batch")

@@ -82,4 +82,6 @@ def _basis(speeds: Speeds | None, timed: list[bool], flops: int) -> str:
     if not (speeds and any(timed)):
         return assumed
     measured = f"speeds that bench.doctor measured on {speeds.device}"
-    return measured if all(timed) else f"{sum(timed)} {measured}, for the other {timed.count(False)} {assumed}"
+    if all(timed):
+        return measured
+    return f"{sum(timed)} {measured}, for the other {timed.count(False)} {assumed}"

@@ -44,6 +44,13 @@ class Options:
 
 
 def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | None) -> tuple[Launcher, Profile]:
+    """Return the launcher and the cluster profile that the flags ask for.
+
+    Args:
+        requested: "local", "slurm" or "auto". That means SLURM if a controller answers and this is not a job already.
+        cluster: The file of a cluster profile, if there is one.
+        sbatch_folder: Where to write an sbatch script. If it is given, `requested` is ignored.
+    """
     profile = load_profile(cluster) if cluster else Profile()
     if sbatch_folder:
         return "sbatch", profile
@@ -58,10 +65,12 @@ def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | 
 
 
 def default_protocol(launcher: Launcher) -> tuple[str, str]:
-    """Its name, and why."""
+    """Return the name of the protocol to use when none is given, and the reason for that choice."""
     if launcher != "local":
         return "cifar10", "this goes to a cluster"
-    return ("cifar10", "there is a GPU") if torch.cuda.is_available() else ("digits", "there is no usable GPU")
+    if torch.cuda.is_available():
+        return "cifar10", "there is a GPU"
+    return "digits", "there is no usable GPU"
 
 
 def confirm(plan: Plan, options: Options) -> None:
@@ -73,6 +82,7 @@ def confirm(plan: Plan, options: Options) -> None:
 
 
 def dry_run(plan: Plan, options: Options) -> None:
+    """Print what a launch would do for each run, what it would submit, and what it would take."""
     tasks = missing_work(plan, redo=options.redo)
     stages = {task.run: " and ".join(task.stages) for task in tasks}
     for spec in plan.specs:
@@ -108,7 +118,7 @@ def _estimate(plan: Plan, tasks: Sequence[Task], options: Options) -> str:
 
 
 def launch(plan: Plan, options: Options) -> int:
-    """Returns the number of runs that failed. A submission that is not waited for has none."""
+    """Do or submit the plan's missing work, and return how many runs failed: 0 if they are not waited for."""
     context = context_of(plan, options.save_every)
     if options.launcher == "slurm":
         submit.check_cluster()

@@ -40,10 +40,12 @@ class Slot:
 
 
 def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
+    """Return a slot for each worker to start, for this many `tasks`. `workers` is the number asked for, if any."""
     cores = usable_cores()
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = plan.protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
-    if gpus := torch.cuda.device_count() if torch.cuda.is_available() else 0:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus:
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
         used = [names[index % gpus] for index in range(min(tasks, workers or gpus))]
         return [Slot(threads or max(1, cores // len(used)), used.count(gpu), gpu) for gpu in used]
@@ -55,7 +57,7 @@ def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
 
 
 def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: int | None) -> int:
-    """Return the number of runs that failed. Ctrl-C makes the workers save before it is passed on."""
+    """Do the tasks, and return how many failed. Ctrl-C makes the workers save before it is passed on."""
     with TemporaryDirectory(prefix="fatbench-code-", ignore_cleanup_errors=True) as code:
         snapshot(Path(code))
         idle = [Worker(slot, Path(code)) for slot in share_machine(plan, len(tasks), workers)]
@@ -66,9 +68,15 @@ def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: lis
     everyone = list(idle)
     slot = idle[0].slot
     say(f"{count(len(idle), 'worker')} on the {'GPU' if slot.gpu else 'CPU'}, {count(slot.threads, 'thread')} each.")
-    # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
     seeds = plan.protocol.settings.seeds
-    waiting = sorted(tasks, key=lambda task: (seeds.index((spec := task.folder.spec).seed), -spec.row.steps))[::-1]
+
+    def priority(task: Task) -> tuple[int, int]:
+        # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
+        spec = task.folder.spec
+        return seeds.index(spec.seed), -spec.row.steps
+
+    waiting = sorted(tasks, key=priority)
+    waiting.reverse()  # tasks are taken from the end
     busy: dict[Future[str | None], tuple[Worker, Task]] = {}
     failures = 0
     with ThreadPoolExecutor(len(idle)) as pool:
@@ -76,13 +84,15 @@ def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: lis
             with Monitor(tasks) as monitor:
                 while waiting or busy:
                     while waiting and idle:
-                        worker, task = idle.pop(), waiting.pop()
+                        worker = idle.pop()
+                        task = waiting.pop()
                         worker.give(task, context)
                         busy[pool.submit(worker.outcome, task, context)] = worker, task
                     for future in wait(busy, REFRESH_SECONDS, FIRST_COMPLETED).done:
                         worker, task = busy.pop(future)
                         idle.append(worker)
-                        failures += future.result() is not None
+                        if future.result() is not None:
+                            failures += 1
                         monitor.finished(task, future.result(), task.folder.log_file)
                     monitor.show([task for _, task in busy.values()])
         except KeyboardInterrupt:
@@ -98,6 +108,8 @@ def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: lis
 
 
 class Worker:
+    """The parent's handle on one worker process, which starts with its first task and again after a failure."""
+
     def __init__(self, slot: Slot, code: Path) -> None:
         self.slot = slot
         self._code = code
@@ -139,7 +151,8 @@ class Worker:
 
     def close(self) -> None:
         self._stopping = True
-        process, self._process = self._process, None
+        process = self._process
+        self._process = None
         if process:
             process.kill()
             process.wait()

@@ -31,6 +31,7 @@ def pass_key(plan: Plan) -> str:
 
 
 def doctor_folder(plan: Plan) -> Path:
+    """Return the folder of the doctor's files, which all tables of a results folder share."""
     return plan.table.parent / "doctor"
 
 

@@ -18,15 +18,18 @@ from bench.system.precision import tf32
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
+    """Return the tensor in fp32, or as it is if it is more precise than that."""
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
 def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[Any]:
+    """Return a context that runs the device's work in bf16 if `enabled`, and otherwise changes nothing."""
     return torch.autocast(device.type, torch.bfloat16) if enabled else nullcontext()
 
 
 @contextmanager
 def evaluating(model: nn.Module) -> Iterator[None]:
+    """Put the model in eval mode within this, and back in its earlier mode afterwards."""
     was_training = model.training
     try:
         model.eval()
@@ -51,7 +54,7 @@ def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bo
 
 
 def _try_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
-    """A model that calls `.view` on a feature map cannot take it."""
+    """Return channels-last if the model runs in it. One that calls `.view` on a feature map stays contiguous."""
     pair = example[:1].expand(2, -1, -1, -1).contiguous(memory_format=torch.channels_last)
     try:
         with torch.no_grad(), evaluating(model):
@@ -122,19 +125,20 @@ def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
 
 
 def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
-    """For one image, of a model on the CPU."""
+    """Return the FLOPs of a model on the CPU for one image, whose `shape` is (channels, height, width)."""
     with FlopCounterMode(display=False) as counter, torch.no_grad(), evaluating(model):
         model(torch.zeros(1, *shape))
     return counter.get_total_flops()
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
+    """Return a copy of the model in eval mode, whose weights take no gradients."""
     return copy.deepcopy(model).eval().requires_grad_(False)
 
 
 @tf32(False)
 def folded(model: nn.Module, example: Tensor) -> nn.Module:
-    """A frozen copy with BatchNorm folded into the convolutions, if the model can be traced and stays the same."""
+    """Return a frozen copy, with BatchNorm folded into the convolutions if it can be traced and stays the same."""
     if example.is_cuda:
         gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
     plain = frozen_copy(model)
@@ -147,7 +151,10 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
 
 
 def in_bf16(network: nn.Module, exact: nn.Linear | None) -> nn.Module:
-    """A frozen network under autocast, with its weights cast once rather than on every call."""
+    """Return a frozen network under autocast, with its weights cast once rather than on every call.
+
+    The weights are cast in place, but for those of the layer `exact`, which is kept out of bf16.
+    """
     keep_logits_exact(exact)
     for module in network.modules():
         if type(module) in (nn.Conv2d, nn.Linear) and module is not exact:

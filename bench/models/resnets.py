@@ -12,51 +12,64 @@ Block = Callable[[int, int, int], nn.Module]
 
 
 def conv(inputs: int, outputs: int, kernel: int = 3, stride: int = 1) -> nn.Conv2d:
+    """Return a convolution without bias, padded so that only its stride shrinks the image."""
     return nn.Conv2d(inputs, outputs, kernel, stride, padding=kernel // 2, bias=False)
 
 
 def stage(block: Block, inputs: int, outputs: int, stride: int, depth: int = 2) -> nn.Sequential:
-    return nn.Sequential(block(inputs, outputs, stride), *(block(outputs, outputs, 1) for _ in range(depth - 1)))
+    """Return `depth` blocks in a row. Only the first changes the number of channels and has the stride."""
+    first = block(inputs, outputs, stride)
+    rest = [block(outputs, outputs, 1) for _ in range(depth - 1)]
+    return nn.Sequential(first, *rest)
 
 
 class BasicBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = conv(inputs, outputs, stride=stride), nn.BatchNorm2d(outputs)
-        self.conv2, self.bn2 = conv(outputs, outputs), nn.BatchNorm2d(outputs)
+        self.conv1 = conv(inputs, outputs, stride=stride)
+        self.bn1 = nn.BatchNorm2d(outputs)
+        self.conv2 = conv(outputs, outputs)
+        self.bn2 = nn.BatchNorm2d(outputs)
         self.shortcut = nn.Sequential()
         if stride != 1 or inputs != outputs:
             self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride), nn.BatchNorm2d(outputs))
 
     def forward(self, x: Tensor) -> Tensor:
-        out = self.bn2(self.conv2(self.bn1(self.conv1(x)).relu_()))
+        out = self.bn1(self.conv1(x)).relu_()
+        out = self.bn2(self.conv2(out))
         return out.add_(self.shortcut(x)).relu_()
 
 
 class PreActBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = conv(inputs, outputs, stride=stride)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.conv2 = conv(outputs, outputs)
         self.shortcut = nn.Sequential(conv(inputs, outputs, 1, stride)) if stride != 1 or inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu_()
-        out = self.conv2(self.bn2(self.conv1(active)).relu_())
+        out = self.bn2(self.conv1(active)).relu_()
+        out = self.conv2(out)
         return out.add_(x if self.shortcut is None else self.shortcut(active))
 
 
 class WideBlock(nn.Module):
     def __init__(self, inputs: int, outputs: int, stride: int, dropout: float) -> None:
         super().__init__()
-        self.bn1, self.conv1 = nn.BatchNorm2d(inputs), conv(inputs, outputs, stride=stride)
-        self.bn2, self.conv2 = nn.BatchNorm2d(outputs), conv(outputs, outputs)
+        self.bn1 = nn.BatchNorm2d(inputs)
+        self.conv1 = conv(inputs, outputs, stride=stride)
+        self.bn2 = nn.BatchNorm2d(outputs)
+        self.conv2 = conv(outputs, outputs)
         self.dropout = nn.Dropout(dropout)
         self.convShortcut = conv(inputs, outputs, 1, stride) if inputs != outputs else None
 
     def forward(self, x: Tensor) -> Tensor:
         active = self.bn1(x).relu_()
-        out = self.conv2(self.dropout(self.bn2(self.conv1(active)).relu_()))
+        out = self.bn2(self.conv1(active)).relu_()
+        out = self.conv2(self.dropout(out))
         return out.add_(x if self.convShortcut is None else self.convShortcut(active))
 
 
@@ -65,13 +78,16 @@ class ResNet18(nn.Module):
 
     def __init__(self, channels: int, classes: int) -> None:
         super().__init__()
-        self.conv1, self.bn1 = conv(channels, 64), nn.BatchNorm2d(64)
+        self.conv1 = conv(channels, 64)
+        self.bn1 = nn.BatchNorm2d(64)
         self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(BasicBlock)
         self.linear = nn.Linear(512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.bn1(self.conv1(x)).relu_()
-        return self.linear(self.layer4(self.layer3(self.layer2(self.layer1(x)))).mean((2, 3)))
+        for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = layer(x)
+        return self.linear(x.mean((2, 3)))
 
 
 class PreActResNet18(nn.Module):
@@ -81,16 +97,26 @@ class PreActResNet18(nn.Module):
         super().__init__()
         self.conv1 = conv(channels, 64)
         self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(PreActBlock)
-        self.bn, self.linear = nn.BatchNorm2d(512), nn.Linear(512, classes)
+        self.bn = nn.BatchNorm2d(512)
+        self.linear = nn.Linear(512, classes)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.layer4(self.layer3(self.layer2(self.layer1(self.conv1(x)))))
-        return self.linear(relu(self.bn(x)).mean((2, 3)))
+        x = self.conv1(x)
+        for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
+            x = layer(x)
+        x = relu(self.bn(x))
+        return self.linear(x.mean((2, 3)))
 
 
 def resnet_stages(block: Block) -> list[nn.Sequential]:
-    inputs = (RESNET_WIDTHS[0], *RESNET_WIDTHS[:-1])
-    return [stage(block, i, o, 1 if i == o else 2) for i, o in zip(inputs, RESNET_WIDTHS, strict=True)]
+    """Return the four stages of a ResNet-18. Each but the first doubles the channels and halves the image's sides."""
+    stages = []
+    inputs = RESNET_WIDTHS[0]
+    for outputs in RESNET_WIDTHS:
+        stride = 1 if inputs == outputs else 2
+        stages.append(stage(block, inputs, outputs, stride))
+        inputs = outputs
+    return stages
 
 
 class WideResNet(nn.Module):
@@ -103,12 +129,16 @@ class WideResNet(nn.Module):
         self.block1 = nn.ModuleDict({"layer": group(16, 16 * width, 1)})
         self.block2 = nn.ModuleDict({"layer": group(16 * width, 32 * width, 2)})
         self.block3 = nn.ModuleDict({"layer": group(32 * width, 64 * width, 2)})
-        self.bn1, self.fc = nn.BatchNorm2d(64 * width), nn.Linear(64 * width, classes)
+        self.bn1 = nn.BatchNorm2d(64 * width)
+        self.fc = nn.Linear(64 * width, classes)
         nn.init.zeros_(self.fc.bias)
         for module in self.modules():
             if isinstance(module, nn.Conv2d):
                 nn.init.kaiming_normal_(module.weight, mode="fan_out", nonlinearity="relu")
 
     def forward(self, x: Tensor) -> Tensor:
-        x = self.block3["layer"](self.block2["layer"](self.block1["layer"](self.conv1(x))))
-        return self.fc(relu(self.bn1(x)).mean((2, 3)))
+        x = self.conv1(x)
+        for block in (self.block1, self.block2, self.block3):
+            x = block["layer"](x)
+        x = relu(self.bn1(x))
+        return self.fc(x.mean((2, 3)))

@@ -5,11 +5,11 @@ from itertools import pairwise
 
 from torch import nn
 
-Shape = tuple[int, int, int]
+Shape = tuple[int, int, int]  # channels, height, width
 
 
 def small_cnn(shape: Shape, classes: int) -> nn.Module:
-    """The MNIST network of TRADES (Zhang et al., ICML 2019), named and initialised as in its code."""
+    """Return the MNIST network of TRADES (Zhang et al., ICML 2019), named and initialised as in its code."""
     channels, height, width = shape
     padding = 0 if min(height, width) >= 16 else 1  # or nothing would be left of the image
     rows, columns = (side // 4 if padding else ((side - 4) // 2 - 4) // 2 for side in (height, width))
@@ -33,7 +33,7 @@ def small_cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def fast_mnist(shape: Shape, classes: int) -> nn.Module:
-    """The MNIST network of Wong, Rice and Kolter, ICLR 2020."""
+    """Return the MNIST network of Wong, Rice and Kolter, ICLR 2020."""
     channels, height, width = shape
     return nn.Sequential(
         *(nn.Conv2d(channels, 16, 4, stride=2, padding=1), nn.ReLU()),
@@ -43,6 +43,7 @@ def fast_mnist(shape: Shape, classes: int) -> nn.Module:
 
 
 def digits_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Return a network of two convolutions with BatchNorm, for images as small as 8x8."""
     channels, height, width = shape
     return nn.Sequential(
         *normalised_conv(channels, 8, kernel=3, stride=1),
@@ -52,20 +53,26 @@ def digits_cnn(shape: Shape, classes: int) -> nn.Module:
 
 
 def tiny_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Return a network of three convolutions with BatchNorm, each of which halves the image's sides."""
     channels, height, width = shape
-    convs = [normalised_conv(i, o, kernel=4, stride=2) for i, o in pairwise((channels, 16, 32, 64))]
     return nn.Sequential(
-        *(layer for conv in convs for layer in conv), *head(64 * (height // 8) * (width // 8), 128, classes)
+        *normalised_conv(channels, 16, kernel=4, stride=2),
+        *normalised_conv(16, 32, kernel=4, stride=2),
+        *normalised_conv(32, 64, kernel=4, stride=2),
+        *head(64 * (height // 8) * (width // 8), 128, classes),
     )
 
 
 def normalised_conv(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+    """Return a convolution, its BatchNorm and a ReLU."""
     return [nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
 
 def head(inputs: int, hidden: int, classes: int) -> list[nn.Module]:
+    """Return the layers from a feature map of `inputs` values, through one hidden layer, to the logits."""
     return [nn.Flatten(), nn.Linear(inputs, hidden), nn.ReLU(), nn.Linear(hidden, classes)]
 
 
 def named(**layers: nn.Module) -> nn.Sequential:
+    """Return the layers in sequence, under the names that their weights have in a checkpoint."""
     return nn.Sequential(OrderedDict(layers))

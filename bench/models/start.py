@@ -96,7 +96,7 @@ def _settings_files_read() -> Iterator[set[Path]]:
 
 @cache
 def _listen() -> None:
-    """Python cannot remove an audit hook, so there is one for good, which does nothing unless someone listens."""
+    """Add the audit hook, once. Python cannot remove one, so it stays, and does nothing unless someone listens."""
 
     def note(event: str, arguments: tuple[Any, ...]) -> None:
         if _listeners and event == "open":

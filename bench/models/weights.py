@@ -27,21 +27,24 @@ Weights = dict[str, Tensor]
 
 
 def copy_weights(model: nn.Module) -> Weights:
+    """Return a copy of the model's state on the CPU, as a checkpoint holds it."""
     state = unwrapped(model).state_dict()
     return {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in state.items()}
 
 
 def save_weights(weights: Weights, path: Path) -> None:
+    """Write the weights as a safetensors file, wholly or not at all."""
     with replacing(path) as file:
         file.write(safetensors.torch.save(weights))
 
 
 def model_settings(run: RunFolder) -> Model:
-    """With the run's own copy of a user's model file."""
+    """Return the run's model settings. For a user's model, they name the run's own copy of its file."""
     settings = run.spec.shared.model
     if not names_file(settings.name):
         return settings
-    return settings.model_copy(update={"name": f"{run.model_file}:{settings.name.rpartition(':')[2]}"})
+    factory = settings.name.rpartition(":")[2]
+    return settings.model_copy(update={"name": f"{run.model_file}:{factory}"})
 
 
 def new_model(run: RunFolder) -> nn.Module:

@@ -24,7 +24,8 @@ SMALL_NETWORKS = {
     "digits-cnn": small.digits_cnn,
     "tiny-cnn": small.tiny_cnn,
 }
-MAX_WRN_DEPTH, MAX_WRN_WIDTH = 250, 32
+MAX_WRN_DEPTH = 250
+MAX_WRN_WIDTH = 32
 
 
 class Normalized(nn.Module):
@@ -44,11 +45,12 @@ class Normalized(nn.Module):
 
 
 def unwrapped(model: nn.Module) -> nn.Module:
-    """The part of a model that checkpoints hold."""
+    """Return the part of a model that checkpoints hold."""
     return model.model if isinstance(model, Normalized) else model
 
 
 def build_model(settings: Model, shape: Shape, classes: int) -> nn.Module:
+    """Return a new network for images of `shape`. It standardises them itself if `settings` has a mean and a std."""
     if settings.dropout and not settings.name.startswith("wrn-"):
         raise BadInput(f"model.dropout applies to wrn-* only, not to {settings.name}: set it to 0")
     model = _network(settings, shape, classes)
@@ -72,7 +74,7 @@ def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None
 
 
 def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
-    """The call that makes the bare network."""
+    """Return the call that makes the bare network."""
     name = settings.name
     if name in RESNETS:
         return partial(RESNETS[name], shape[0], classes)
@@ -81,9 +83,8 @@ def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
     if names_file(name):
         factory = UserFunction.read(name).load()
         offered = {"num_classes": classes, "in_channels": shape[0], "image_shape": shape}
-        return partial(
-            factory, **{key: offered[key] for key in inspect.signature(factory).parameters if key in offered}
-        )
+        accepted = {key: offered[key] for key in inspect.signature(factory).parameters if key in offered}
+        return partial(factory, **accepted)
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
         raise unknown("model", name, [*RESNETS, "wrn-34-10", *SMALL_NETWORKS])
     depth, width = map(int, size.groups())

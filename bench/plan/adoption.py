@@ -17,7 +17,8 @@ def stored_hash(hashes: Hashes, table: Path, is_in_use: Callable[[], bool]) -> s
     """Return the hash under which `table` knows the code. `is_in_use` says whether the release used the main one."""
     adopted = adopted_in(table).get(hashes.main)
     if adopted is None:
-        return hashes.main if hashes.main != hashes.whole and is_in_use() else hashes.whole
+        keeps_main = hashes.main != hashes.whole and is_in_use()
+        return hashes.main if keeps_main else hashes.whole
     if adopted == hashes.whole:
         return hashes.main
     return digest([hashes.whole]) if hashes.whole == hashes.main else hashes.whole

@@ -47,7 +47,10 @@ def _of_attacks(plan: Plan) -> Iterator[str]:
 
 
 def _done_elsewhere(plan: Plan) -> Iterator[str]:
-    """A protocol file under a new name gets a new folder, even if it only adds a row to an old one."""
+    """Yield a caveat for each other table that already has runs of this plan.
+
+    A protocol file under a new name gets a new folder, even if it only adds a row to an old one.
+    """
     wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
     for table in sorted(plan.table.parent.glob("*/")):
         found = [RunFolder(path) for key, path in run_paths(table).items() if key in wanted]

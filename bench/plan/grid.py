@@ -33,7 +33,7 @@ class Choice:
 
 
 def registered_rows(registry: Mapping[str, Entry]) -> dict[str, Choice]:
-    """Table 1's rows in its order, then any others by name."""
+    """Return every row by name: Table 1's in its order, then any others alphabetically."""
     names = dict.fromkeys([*(name for name in table1() if name in registry), *sorted(registry)])
     choices = [
         Choice(registry[name], objective)
@@ -44,6 +44,7 @@ def registered_rows(registry: Mapping[str, Entry]) -> dict[str, Choice]:
 
 
 def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
+    """Return the row with this name, or raise BadInput with the reason why there is none."""
     if name in rows:
         return rows[name]
     method, _, objective = name.partition("+")
@@ -56,6 +57,14 @@ def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
 
 
 def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int) -> list[Choice]:
+    """Return the rows that `grid` names, once for each combination of the values that `sweeps` gives them.
+
+    Args:
+        grid: The text of `--grid`.
+        sweeps: The text of each `--sweep`, as KEY=A,B,C.
+        rows: All rows that exist, by name.
+        seeds: How many runs each row will have, to check the limit on runs.
+    """
     chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows)]
     if not chosen:
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
@@ -99,7 +108,7 @@ def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
 
 
 def _setting(key: str, choice: Choice) -> str | None:
-    """The setting that a swept key changes in a row, if any."""
+    """Return the setting that a swept key changes in a row, if any."""
     if key.startswith(TRAIN_PREFIX):
         return key
     row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")

@@ -36,7 +36,8 @@ def plan_measurements(
     if step > 2:
         raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
 
-    limits = {"aa": settings.aa_size, AUDITED: settings.aa_size} | dict.fromkeys(DIAGNOSTICS, settings.diagnostic_size)
+    limits = {"aa": settings.aa_size, AUDITED: settings.aa_size}
+    limits |= dict.fromkeys(DIAGNOSTICS, settings.diagnostic_size)
 
     def measurement(name: str) -> Measurement:
         limit = limits.get(name)

@@ -38,6 +38,8 @@ EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 @dataclass(frozen=True)
 class Plan:
+    """A checked launch: a spec for each row and seed, what to measure of each, and the folder of their table."""
+
     protocol: LoadedProtocol
     source: Source
     table: Path
@@ -102,9 +104,23 @@ def make_plan(
     results: Path = Path("results"),
     cache: bool = True,
 ) -> Plan:
-    """Data that is still to be downloaded is planned from the catalogue: plan again once it is there."""
+    """Return the plan for a grid under a protocol, or raise BadInput.
+
+    Data that is still to be downloaded is planned from the catalogue: plan again once it is there.
+
+    Args:
+        protocol: The name of a packaged protocol, or a TOML file.
+        grid: The text of `--grid`.
+        assignments: The text of each `--set`, as KEY=VALUE.
+        sweeps: The text of each `--sweep`, as KEY=A,B,C.
+        plugins: Files that register further methods.
+        data: The folder in which data sets are looked for.
+        results: The folder that holds the folders of all tables.
+        cache: Whether a folder of image files may be given a cache of its decoded pixels.
+    """
     loaded = load_protocol(protocol, assignments)
-    settings, seeds = loaded.settings, list(dict.fromkeys(loaded.settings.seeds))
+    settings = loaded.settings
+    seeds = list(dict.fromkeys(loaded.settings.seeds))
     plugin_code = read_plugins(plugins)
     registry = load_methods(plugin_code)
     known = registered_rows(registry)
@@ -116,7 +132,7 @@ def make_plan(
 
     source = Source.find(settings.data.name, data)
     facts = source.load(cache=cache).facts if source.is_present else source.expected_facts()
-    training_size(facts, settings)
+    training_size(facts, settings)  # raises if no image is left to train on
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
     measurements, attack_files = plan_measurements(settings.eval, settings.threat.eps, images, facts.classes)
     model = settings.model.name
@@ -150,7 +166,7 @@ def make_plan(
 
 
 def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
-    """A plan whose data is there: if it has to be downloaded first, the plan is made again."""
+    """Return a plan whose data is there: if it has to be downloaded first, the plan is made again."""
     plan = plan or make()
     if plan.source.is_present:
         return plan
@@ -159,15 +175,17 @@ def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
 
 
 def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:
-    """Without paths, and without a subset that is the whole."""
-    whole = (recipe.data.train_size or math.inf) >= facts.train_images - recipe.select.held_out
-    data = recipe.data.model_copy(update={"name": source.name} | ({"train_size": None} if whole else {}))
+    """Return the recipe without paths, and without a subset that is the whole."""
+    available = facts.train_images - recipe.select.held_out
+    data = recipe.data.model_copy(update={"name": source.name})
+    if (recipe.data.train_size or math.inf) >= available:
+        data = data.model_copy(update={"train_size": None})
     model = recipe.model.model_copy(update={"name": without_folder(recipe.model.name)})
     return recipe.model_copy(update={"data": data, "model": model})
 
 
 def _published_rows(recipe: Recipe, known: dict[str, Choice]) -> dict[str, Row]:
-    """Table 1's rows, if this is its recipe."""
+    """Return Table 1's rows if this is its recipe, and otherwise none."""
     paper = load_protocol(PAPER_PROTOCOL)
     if recipe.model_dump(exclude=EXECUTION_KEYS) != paper.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
         return {}

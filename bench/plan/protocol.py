@@ -28,10 +28,12 @@ class LoadedProtocol:
 
 
 def packaged_protocols() -> dict[str, Path]:
+    """Return the file of each protocol that comes with fatbench, by name."""
     return {path.stem: path for path in sorted(PACKAGED.glob("*.toml"))}
 
 
 def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
+    """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
     path = _locate(str(name_or_file), Path())
     written, row_settings = _split_rows(_read(path, ()))
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
@@ -75,16 +77,20 @@ def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
     if "extends" not in values:
         return values
     parent = _locate(str(values.pop("extends")), path.parent)
-    return _read(parent, (*extended_by, path.resolve())) | {"description": ""} | values
+    inherited = _read(parent, (*extended_by, path.resolve()))
+    inherited["description"] = ""
+    return inherited | values
 
 
 def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Paths in a file start from that file, wherever the command is run."""
+    """Return the values with their paths starting from `folder`, the file's own, wherever the command is run."""
 
     def anchor(name: Any, is_path: bool) -> Any:
         return str(folder / Path(name).expanduser()) if is_path else name
 
-    data, model, attacks = values.get("data.name"), values.get("model.name"), values.get("eval.attacks")
+    data = values.get("data.name")
+    model = values.get("model.name")
+    attacks = values.get("eval.attacks")
     if isinstance(data, str) and data not in CATALOG:
         values["data.name"] = anchor(data, (folder / data).exists())
     if isinstance(model, str):

@@ -22,16 +22,24 @@ from methods.core.registry import Entry
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
-    """Also for rows outside the grid: a misspelt name must never pass for a setting that took effect."""
+    """Check the settings of every row that the protocol names.
+
+    That includes rows outside the grid: a misspelt name must never pass for a setting that took effect.
+    """
     for name in (*protocol.row_settings, *protocol.row_overrides):
         resolve_row(find_row(name, rows), protocol)
 
 
 def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
-    entry, objective, shared = choice.entry, choice.objective, protocol.settings.train
+    """Return a row as a record holds it, with its settings checked. Those from the command line go into its name."""
+    entry = choice.entry
+    objective = choice.objective
+    shared = protocol.settings.train
     written = _applying_to(choice, protocol.row_settings)
     typed = {**_applying_to(choice, protocol.row_overrides), **choice.settings}
-    defaults, usual, values = (_checked(choice, shared, given) for given in ({}, written, written | typed))
+    defaults = _checked(choice, shared, {})
+    usual = _checked(choice, shared, written)
+    values = _checked(choice, shared, written | typed)
     own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
     method = entry.method(**dict(validated_settings(entry.method, settings)))
@@ -42,13 +50,14 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
 
     shown = [f"{key}={show_value(value)}" for key, value in own.items()]
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
+    method_order = list(table1()).index(entry.name) if entry.name in table1() else 1000
     return Row(
         name="@".join([choice.name, *shown]),
         title=f"{title} ({', '.join(shown)})" if shown else title,
         method=entry.name,
         objective=objective,
         base=None if objective == PLAIN else resolve_row(replace(choice, objective=PLAIN), protocol).name,
-        order=(list(table1()).index(entry.name) if entry.name in table1() else 1000, OBJECTIVES.index(objective)),
+        order=(method_order, OBJECTIVES.index(objective)),
         source=entry.source,
         steps=method.steps,
         caveat=" ".join(filter(None, caveats)) or None,
@@ -60,7 +69,10 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
 
 
 def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
-    """All whole numbers of a packaged method are counts. Of a plug-in's, only steps and replays are known to be."""
+    """Refuse a count that is over the limit.
+
+    All whole numbers of a packaged method are counts. Of a plug-in's, only steps and replays are known to be.
+    """
     counts = {"steps": method.steps, "replays": method.replays}
     if entry.method.__module__.startswith("methods."):
         counts |= {key: value for key, value in settings.items() if isinstance(value, int)}
@@ -86,7 +98,7 @@ def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:
 
 
 def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
-    """Every setting of the method, and every training key, as JSON values."""
+    """Return every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
     settings = validated_settings(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")

@@ -26,6 +26,7 @@ def build_method(entry: Entry, row: Row) -> Method:
 
 
 def validated_settings(method: type, settings: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Return all of a method's settings, with the given ones checked. An error names its key after `prefix`."""
     return validate(_settings_model(method), settings, prefix)
 
 

@@ -81,9 +81,8 @@ def _add(registry: Registry, entries: Iterable[Entry]) -> None:
     for entry in entries:
         holder = registry.get(entry.name, entry)
         # Hashed now, so that an edit made later is not taken for the code that this process runs.
-        is_same = (
-            code_hashes(entry.method) == code_hashes(holder.method) and holder.method.__name__ == entry.method.__name__
-        )
+        has_same_code = code_hashes(entry.method) == code_hashes(holder.method)
+        is_same = has_same_code and holder.method.__name__ == entry.method.__name__
         if is_same:
             registry[entry.name] = holder
         elif is_later_built_in(holder):

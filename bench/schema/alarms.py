@@ -14,6 +14,7 @@ MIN_IMAGES = 20
 
 
 def alarms(scores: Mapping[str, Score]) -> list[str]:
+    """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns."""
     found = [alarm for score in scores.values() for alarm in score.alarms]
     clean = scores.get(CLEAN)
     predicted = clean.predicted if clean else []
@@ -24,7 +25,9 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
     for name in reversed(ENSEMBLES):
         if pgds and name in scores:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
-            gap = min(score.robust[:size].count("1") for score in pgds) - scores[name].robust[:size].count("1")
+            after_pgd = min(score.robust[:size].count("1") for score in pgds)
+            after_ensemble = scores[name].robust[:size].count("1")
+            gap = after_pgd - after_ensemble
             if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
                 title = earned_title(name, [scores[name]], scores)
                 found.append(
@@ -35,21 +38,24 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
 
 
 def short_reach(measurement: Measurement) -> str | None:
-    budget, step = pgd_budget(measurement.name), measurement.pgd_step
+    """Return an alarm if this is a PGD whose steps add up to less than eps."""
+    budget = pgd_budget(measurement.name)
+    step = measurement.pgd_step
     if budget and step and round(budget[0] * step, 6) < 1:
         return f"{column_title(measurement.name)}'s steps add up to less than eps, so it overstates robustness"
     return None
 
 
 def worst_accuracy(scores: Iterable[Score]) -> float | None:
-    """In percent; None if there is no attack among the scores."""
+    """Return the percentage of images that survive every attack, or None if there is no attack among the scores."""
     survived = worst_case(scores)
     return 100 * survived.count("1") / len(survived) if survived else None
 
 
 def worst_case(scores: Iterable[Score]) -> str:
-    """A 1 for each image that survives every attack, among the images that all of them ran on."""
+    """Return a 1 for each image that survives every attack, among the images that all of them ran on."""
     outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
     if not (size := min(map(len, outcomes), default=0)):
         return ""
-    return f"{reduce(and_, (int(outcome[:size], 2) for outcome in outcomes)):0{size}b}"
+    survived = reduce(and_, (int(outcome[:size], 2) for outcome in outcomes))
+    return f"{survived:0{size}b}"

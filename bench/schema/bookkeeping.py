@@ -1,5 +1,8 @@
 """The records that track work on a run: how far it is, why it failed, and which SLURM jobs it was handed to."""
 
+# pydantic copies mutable defaults.
+# ruff: noqa: RUF012
+
 from typing import Annotated
 
 from bench.schema.records import Measurement, Stage

@@ -30,14 +30,18 @@ MIN_AUTOATTACK_CLASSES = 4
 
 
 def pgd_budget(name: str) -> tuple[int, int] | None:
-    """The steps and restarts of pgdK, pgdK-R or bimK, which is PGD from the clean image."""
+    """Return the steps and restarts of pgdK, pgdK-R or bimK (PGD from the clean image), or None for other names."""
     number = "([1-9][0-9]{0,99})"
     found = re.fullmatch(f"pgd{number}(?:-{number})?|bim{number}", name)
-    return (int(found[1] or found[3]), int(found[2] or 1)) if found else None
+    if not found:
+        return None
+    steps = int(found[1] or found[3])
+    restarts = int(found[2] or 1)
+    return steps, restarts
 
 
 def canonical_attack(name: str, classes: int) -> str:
-    """Refuses an attack that does not exist, or that cannot run on this many classes."""
+    """Return an attack's one spelling. Refuse one that does not exist, or that cannot run on this many classes."""
     if names_file(name):
         return name
     name = name.lower()
@@ -58,14 +62,17 @@ def canonical_attack(name: str, classes: int) -> str:
 
 
 def is_attack(name: str) -> bool:
+    """Return whether a column is an attack's, and so neither clean accuracy nor a diagnostic."""
     return name != CLEAN and name not in DIAGNOSTICS
 
 
 def rough_cost(name: str) -> int:
-    """In forward passes for each image. Cheap measurements go first."""
+    """Return a measurement's rough cost in forward passes for each image. Cheap measurements go first."""
     if budget := pgd_budget(name):
         return 2 * budget[0] * budget[1]
-    return 0 if name == CLEAN else LIBRARY_ATTACKS.get(name, ("", UNKNOWN_COST))[1]
+    if name == CLEAN:
+        return 0
+    return LIBRARY_ATTACKS[name][1] if name in LIBRARY_ATTACKS else UNKNOWN_COST
 
 
 def strongest(attacks: Iterable[str]) -> str:
@@ -78,10 +85,12 @@ def strongest(attacks: Iterable[str]) -> str:
 
 
 def column_order(name: str) -> tuple[bool, int, str]:
+    """Return the key that sorts columns: the cheapest first, and diagnostics last."""
     return name in DIAGNOSTICS, rough_cost(name), name
 
 
 def column_title(name: str) -> str:
+    """Return a column's heading in a table."""
     if name in LIBRARY_ATTACKS:
         return LIBRARY_ATTACKS[name][0]
     return name if names_file(name) else DIAGNOSTICS.get(name, name.upper())
@@ -95,5 +104,5 @@ def earned_title(name: str, scores: Sequence[Score], beside: Collection[str]) ->
 
 
 def column_key(name: str) -> str:
-    """In CSV and JSON."""
+    """Return a column's name in CSV and JSON."""
     return re.sub(r"\W", "_", name)

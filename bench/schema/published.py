@@ -7,7 +7,7 @@ from pathlib import Path
 
 @cache
 def table1() -> dict[str, dict[str, float]]:
-    """The published figures of each row, in the paper's order."""
+    """Return the published figures of each row, in the paper's order."""
     with (Path(__file__).parent.parent / "protocols" / "table1.csv").open(newline="", encoding="utf-8") as file:
         lines = list(csv.DictReader(file))
     return {line.pop("row"): {key: float(value) for key, value in line.items() if value} for line in lines}

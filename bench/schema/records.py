@@ -69,7 +69,7 @@ class Spec(Record):
 
     @property
     def table_id(self) -> str:
-        """Equal for runs that may share a leaderboard."""
+        """A hash that is equal for runs that may share a leaderboard."""
         return table_id(self.shared, self.data, self.model_code)
 
     @property
@@ -88,10 +88,12 @@ class Spec(Record):
 
 
 def table_id(recipe: Recipe, data: DataFacts, model_code: str | None) -> str:
+    """Return a hash of all that runs must have in common to share a leaderboard."""
     settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"data": {"name"}})
     if model_code:
         settings["model"]["name"] = recipe.model.name.rpartition(":")[2]
-    return digest([{key: value for key, value in settings.items() if value}, data.fingerprint, model_code], 8)
+    changed = {section: values for section, values in settings.items() if values}
+    return digest([changed, data.fingerprint, model_code], 8)
 
 
 class Slice(Part):
@@ -274,5 +276,5 @@ class Adopted(Record):
 
 
 def slug(name: str) -> str:
-    """Part of a file name, on any system."""
+    """Return a name in a form that can be part of a file name on any system."""
     return re.sub(r"[^A-Za-z0-9.+@=_-]+", "_", name)[:80]

@@ -70,13 +70,19 @@ class Train(Settings):
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
 
     def passes(self, replays: int) -> int:
-        """Over the data. A method that replays its batches makes fewer, for about the same number of updates."""
+        """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""
         return max(1, self.epochs // replays)
 
     def refuse_inert(self, typed: Collection[str]) -> None:
-        """A key without effect would train the same run under two names, and noise would pass for its effect."""
-        inert = {"peak" if self.schedule == "step" else "milestones": f"train.schedule={self.schedule}"}
-        for key, cause in (inert | ({"momentum": "train.optimizer=adam"} if self.optimizer == "adam" else {})).items():
+        """Refuse any of the `typed` keys that has no effect under these settings.
+
+        It would train the same run under two names, and noise would pass for its effect.
+        """
+        other_schedule_key = "peak" if self.schedule == "step" else "milestones"
+        inert = {other_schedule_key: f"train.schedule={self.schedule}"}
+        if self.optimizer == "adam":
+            inert["momentum"] = "train.optimizer=adam"
+        for key, cause in inert.items():
             if f"train.{key}" in typed:
                 raise BadInput(f"train.{key} has no effect with {cause}: leave it out")
 
@@ -139,7 +145,10 @@ class Recipe(Settings):
 
     @property
     def final_epoch_competes(self) -> bool:
-        """The paper never selects its final epoch. Any other schedule would lose too much by that."""
+        """Whether the final epoch can be the best one although no probe is scheduled for it.
+
+        The paper never selects its final epoch. Any other schedule would lose too much by that.
+        """
         return not (self.select.rule == "paper" and self.train.epochs == PAPER_EPOCHS)
 
 

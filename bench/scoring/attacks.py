@@ -38,7 +38,7 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
 
 
 def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int) -> Tensor:
-    """Which images the model gets right both clean and attacked."""
+    """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
     robust, disputed = _attempt(attack, target, images, labels, eps, seed)
     if disputed.any():
         # The attack stopped at images that fool only its faster copy of the model.
@@ -49,6 +49,7 @@ def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, ep
 def _attempt(
     attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
 ) -> tuple[Tensor, Tensor]:
+    """Attack once. Return which images are robust, and which of those the attack took for broken."""
     correct = target.judge(images) == labels
     if not correct.any():
         return correct, correct

@@ -43,7 +43,7 @@ class Ensemble:
     def __call__(
         self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, eps: float, seed: int
     ) -> Tensor:
-        """All images are one batch, since Square's results depend on where batches end."""
+        """Return the adversarial images. All are one batch, since Square's results depend on where batches end."""
         ensemble = AutoAttack(model, norm="Linf", eps=eps, seed=seed, version="standard", device=images.device)
         ensemble.attacks_to_run = list(self.attacks)
         self.budget.apply(ensemble, classes=model(images[:1]).shape[1])
@@ -56,7 +56,7 @@ class Ensemble:
 
 @contextmanager
 def collecting_warnings() -> Iterator[list[str]]:
-    """AutoAttack's warnings, less the counts that would differ from shard to shard."""
+    """Yield a list that gathers AutoAttack's warnings, less the counts that would differ from shard to shard."""
     warnings: list[str] = []
 
     def collect(record: logging.LogRecord) -> bool:

@@ -10,9 +10,10 @@ from bench.scoring.target import Target
 def diagnose(
     name: str, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
 ) -> tuple[Tensor, list[float | None]]:
-    """Which images count as robust, and each image's value, or None where it has none."""
+    """Return which images count as robust, and each image's value, or None where it has none."""
     if name == "eigenvalue":
-        robust, values = target.judge(images) == labels, dominant_eigenvalues(target, images, labels)
+        robust = target.judge(images) == labels
+        values = dominant_eigenvalues(target, images, labels)
     else:
         robust, values = adversarial_sparsity(target, images, labels, eps, seed)
     finite = values.isfinite().tolist()

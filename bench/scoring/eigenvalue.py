@@ -6,13 +6,14 @@ from torch.nn import functional
 
 from bench.scoring.target import Target
 
-MAX_ITERATIONS, TOLERANCE = 200, 1e-5
+MAX_ITERATIONS = 200
+TOLERANCE = 1e-5
 # A graph that is differentiated twice holds about this many times the activations.
 SECOND_ORDER_MEMORY = 4
 
 
 def dominant_eigenvalues(target: Target, images: Tensor, labels: Tensor) -> Tensor:
-    """For each image, the largest absolute eigenvalue."""
+    """Return the largest absolute eigenvalue of each image's Hessian, shaped (n,)."""
     size = max(1, target.call_size // SECOND_ORDER_MEMORY)
     parts = zip(images.split(size), labels.split(size), strict=True)
     return torch.cat([_power_iteration(target, *part) for part in parts])
@@ -20,7 +21,7 @@ def dominant_eigenvalues(target: Target, images: Tensor, labels: Tensor) -> Tens
 
 @torch.enable_grad()
 def _power_iteration(target: Target, images: Tensor, labels: Tensor) -> Tensor:
-    """In eval mode images do not interact, so one Hessian-vector product serves them all."""
+    """Return the eigenvalues. In eval mode images do not interact, so one Hessian-vector product serves them all."""
     images = images.detach().requires_grad_()
     loss = functional.cross_entropy(target.model(images), labels, reduction="sum")
     (gradient,) = torch.autograd.grad(loss, images, create_graph=True)
@@ -33,7 +34,8 @@ def _power_iteration(target: Target, images: Tensor, labels: Tensor) -> Tensor:
         target.place.check_stop()
         target.tally.passes += 2 * len(images)  # back through the backward pass, then through the forward pass
         (product,) = torch.autograd.grad(gradient, images, direction, retain_graph=True)
-        previous, value = value, product.flatten(1).norm(dim=1)
+        previous = value
+        value = product.flatten(1).norm(dim=1)
         direction = product / value.clamp_min(torch.finfo(value.dtype).tiny).view(-1, 1, 1, 1)
         if not ((value - previous).abs() > TOLERANCE * value).any():
             break

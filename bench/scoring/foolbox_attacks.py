@@ -8,11 +8,14 @@ from bench.scoring.target import Target
 from methods.core.threat import project
 
 # Foolbox's default for Carlini-Wagner is up to 90,000 steps an image.
-CW_STEPS, CW_SEARCH_STEPS, CW_FIRST_CONSTANT = 100, 5, 0.01
+CW_STEPS = 100
+CW_SEARCH_STEPS = 5
+CW_FIRST_CONSTANT = 0.01
 MI_FGSM_STEPS = 20
 
 
 def foolbox_attack(target: Target, images: Tensor, labels: Tensor, eps: float, _seed: int, *, name: str) -> Tensor:
+    """Return the adversarial images of the named attack, projected to within `eps` of `images`."""
     attack = {
         "fgsm": attacks.LinfFastGradientAttack(),
         "mi-fgsm": attacks.LinfMomentumIterativeFastGradientMethod(steps=MI_FGSM_STEPS, rel_stepsize=2 / MI_FGSM_STEPS),

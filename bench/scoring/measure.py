@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from functools import partial
+from itertools import zip_longest
 from time import perf_counter
 from typing import Any
 
@@ -60,13 +61,13 @@ def _measure(target: Target, images: Images, what: str | Attack, eps: float, see
 
 def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
     """Return the score that the outcomes of all of a measurement's shards make, in their order."""
-    classes = range(max(len(shard.predicted) for shard in shards))
+    by_class = zip_longest(*(shard.predicted for shard in shards), fillvalue=0)
     return Score(
         measurement=measurement,
         correct="".join(shard.correct for shard in shards),
         robust="".join(shard.robust for shard in shards),
         values=[value for shard in shards for value in shard.values],
-        predicted=[sum(sum(shard.predicted[label : label + 1]) for shard in shards) for label in classes],
+        predicted=[sum(counts) for counts in by_class],
         alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
         searched=sorted({search for shard in shards for search in shard.searched or [measurement.search]}),
         notes=sorted({note for shard in shards for note in shard.notes}),

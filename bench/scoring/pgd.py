@@ -58,17 +58,26 @@ def ascend(
 
 
 def random_starts(images: Tensor, eps: float, seed: int) -> Iterator[Tensor]:
-    """Drawn for all images and on the CPU, so that an image's start depends on neither the model nor the device."""
+    """Yield one uniform point in each image's ball after another, shaped as `images` and not clipped.
+
+    They are drawn for all images and on the CPU, so that an image's start depends on neither the model nor the device.
+    """
     generator = torch.Generator().manual_seed(seed)
     while True:
-        yield images + eps * (2 * torch.rand(images.shape, generator=generator).to(images) - 1)
+        unit = torch.rand(images.shape, generator=generator).to(images)
+        yield images + eps * (2 * unit - 1)
 
 
 def pgd(
     target: Target, images: Tensor, labels: Tensor, eps: float, seed: int, *, steps: int, restarts: int, step: float
 ) -> Tensor:
-    """For each image, the end of the first restart that fools the model. A broken image is not attacked again."""
-    found, standing = images.clone(), target.judge(images) == labels
+    """Return, for each image, the end of the first restart that fools the model, or else of the last one.
+
+    A broken image is not attacked again, and one that is wrong when clean is returned as it is. `seed` fixes the
+    random starts, and the other arguments are those of `ascend`.
+    """
+    found = images.clone()
+    standing = target.judge(images) == labels
     for start in islice(random_starts(images, eps, seed), restarts):
         if not standing.any():
             break
@@ -78,5 +87,5 @@ def pgd(
 
 
 def bim(target: Target, images: Tensor, labels: Tensor, eps: float, _seed: int, *, steps: int, step: float) -> Tensor:
-    """With no random start (Kurakin et al., 2017). Small steps get further this way."""
+    """Return the end of PGD with no random start (Kurakin et al., 2017). Small steps get further this way."""
     return ascend(target, images, labels, eps, images, steps, step)

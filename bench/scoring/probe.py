@@ -19,7 +19,8 @@ SHARD = 1000
 
 def probe(model: nn.Module, images: Images, eps: float, precision: Precision, place: Workplace) -> tuple[float, float]:
     """Return the clean and the robust accuracy in percent. The attack searches in the precision of training."""
-    with torch.random.fork_rng([place.device] if place.device.type == "cuda" else []), fixed_kernels():
+    gpus = [place.device] if place.device.type == "cuda" else []
+    with torch.random.fork_rng(gpus), fixed_kernels():
         example, _ = images[:2].floats(place.device)
         target = Target(model, example, "fast" if precision == "bf16" else "fp32", place)
         counts = [

@@ -81,9 +81,8 @@ class Scorer:
         search = resolve_search(measurement.search, self.place.device)
         if search != "fp32":
             sample = list(measurement.shards[0])
-            reduced, exact = (
-                self._attack(measurement, self._target(each), "trial", TRIAL, sample, 0) for each in (search, "fp32")
-            )
+            reduced = self._attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
+            exact = self._attack(measurement, self._target("fp32"), "trial", TRIAL, sample, 0)
             if round(reduced.accuracy - exact.accuracy, 6) > MAX_WEAKER_POINTS:
                 search = "fp32"
         return self._target(search)

@@ -7,13 +7,20 @@ from bench.scoring.pgd import ascend, pgd
 from bench.scoring.target import Target
 from methods.core.threat import to_pixel_range
 
-TRIALS, ROUNDS, STEPS, STEP = 64, 12, 20, 0.25
+TRIALS = 64  # random corners of the ball for each image
+ROUNDS = 12  # of the binary search
+STEPS = 20  # of each PGD
+STEP = 0.25  # in units of eps
 
 
 def adversarial_sparsity(
     target: Target, images: Tensor, labels: Tensor, eps: float, seed: int, trials: int = TRIALS
 ) -> tuple[Tensor, Tensor]:
-    """Which images resist unrestricted PGD, and the sparsity of the others: NaN if resistant or wrong when clean."""
+    """Return which images resist unrestricted PGD, and each image's sparsity, both shaped (n,).
+
+    The sparsity is the mean of `fewest_free_pixels` over `trials` random corners. It is NaN for an image that
+    resists, or that is wrong when clean.
+    """
     correct = target.judge(images) == labels
     attacked = pgd(target, images, labels, eps, seed, steps=STEPS, restarts=1, step=STEP)
     robust = correct & (target.judge(attacked) == labels)
@@ -31,8 +38,19 @@ def adversarial_sparsity(
 def fewest_free_pixels(
     target: Target, image: Tensor, label: Tensor, eps: float, corners: Tensor, ranks: Tensor
 ) -> Tensor:
-    """For each corner of the ball, how many coordinates, in the order of `ranks`, PGD must be free to move."""
-    images, labels, start = image.expand_as(corners), label.expand(len(corners)), to_pixel_range(image + eps * corners)
+    """Return, for each corner of the ball, how many coordinates PGD must be free to move to fool the model.
+
+    Args:
+        target: The model.
+        image: One image, shaped (channels, height, width), in [0, 1].
+        label: Its true class, a scalar.
+        eps: The radius in pixel units.
+        corners: Signs, -1 or 1, shaped (trials, channels, height, width).
+        ranks: The order in which coordinates are freed, from 0, shaped as `corners`.
+    """
+    images = image.expand_as(corners)
+    labels = label.expand(len(corners))
+    start = to_pixel_range(image + eps * corners)
     low = torch.zeros_like(labels)
     high = torch.full_like(labels, image.numel())
     for _ in range(ROUNDS):
@@ -43,5 +61,6 @@ def fewest_free_pixels(
         # A coordinate is pinned by giving it a ball of radius 0 around the corner.
         found = ascend(target, images.where(free, start), labels, eps * free.to(image), start, STEPS, STEP)
         broken = target.judge(found) != labels
-        low, high = low.where(broken, middle + 1), middle.where(broken, high)
+        low = low.where(broken, middle + 1)
+        high = middle.where(broken, high)
     return high

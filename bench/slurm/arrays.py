@@ -21,19 +21,30 @@ class Array:
 
 
 def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> list[Array]:
-    """Return the arrays to submit, with the one that trains first. `room` is the number of tasks that may be queued."""
+    """Return the arrays to submit, with the one that trains first.
+
+    Args:
+        tasks: The missing work, one for each run.
+        room: How many array tasks may be queued.
+        max_size: The most tasks that one array may have.
+        parts: How many array tasks share a run's scoring. Without room for that, one does it all.
+    """
     untrained, unscored, following = _sort_out(tasks)
     for shares in dict.fromkeys((parts, 1)):
         for runs in range(1, len(tasks) + 1):
-            sizes = [math.ceil(len(kind) / runs) for kind in (untrained, unscored, following)]
-            if sizes[0] + shares * sum(sizes) > max(room, 0) or max(sizes[:2]) > max_size:
+            # Each array task takes up to this many runs.
+            untrained_size = math.ceil(len(untrained) / runs)
+            unscored_size = math.ceil(len(unscored) / runs)
+            following_size = math.ceil(len(following) / runs)
+            queued = untrained_size + shares * (untrained_size + unscored_size + following_size)
+            if queued > max(room, 0) or max(untrained_size, unscored_size) > max_size:
                 continue
-            pairs = dealt(untrained, sizes[0])
+            pairs = dealt(untrained, untrained_size)
             arrays = [Array("train", _for_stage(pairs, "train"))]
             for part in range(shares):
                 arrays.append(Array("score", _for_stage(pairs, "score", part, shares), "training"))
-                arrays.append(Array("score", _for_stage(dealt(unscored, sizes[1]), "score", part, shares)))
-                for group in dealt(following, sizes[2]):
+                arrays.append(Array("score", _for_stage(dealt(unscored, unscored_size), "score", part, shares)))
+                for group in dealt(following, following_size):
                     awaited = list(dict.fromkeys(job for task in group for job in _queued(task)))
                     arrays.append(Array("score", _for_stage([group], "score", part, shares), awaited))
             return [array for array in arrays if array.groups]
@@ -52,7 +63,10 @@ def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
         if "train" in task.stages and not training:
             untrained.append(task)
         elif not (scoring and set(task.measurements) <= set(submitted.measurements)):
-            (following if "train" in task.stages or scoring else unscored).append(task)
+            if "train" in task.stages or scoring:
+                following.append(task)
+            else:
+                unscored.append(task)
     return untrained, unscored, following
 
 

@@ -19,7 +19,7 @@ TABLES_JOB_SECONDS = 30
 
 
 def follow(table: Path, tasks: Sequence[Task]) -> int:
-    """Return the number of runs that did not finish."""
+    """Show the tasks' progress until none is queued or running, and return how many did not finish."""
     say("Following the jobs. Ctrl-C stops following, and leaves them running.")
     active = list(tasks)
     failures = 0

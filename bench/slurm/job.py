@@ -47,6 +47,7 @@ def run_group(manifest: str, index: int) -> None:
 
 
 def write_tables(table: str, figures: bool) -> None:
+    """Record the failures of jobs that were killed, and write the tables. A submission's last job does this."""
     from bench.leaderboard.publish import refresh
 
     record_lost_jobs(Path(table))
@@ -54,7 +55,7 @@ def write_tables(table: str, figures: bool) -> None:
 
 
 def work(manifest: Manifest, index: int) -> int:
-    """Return the job's exit status."""
+    """Do the manifest's group of tasks that has this index, and return the job's exit status."""
     from bench.jobs.perform import perform
     from bench.system.hardware import job_threads, open_device
     from bench.system.workplace import Restart, Stopped, Workplace
@@ -152,6 +153,7 @@ def _patience(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
 
 
 def _progress(task: Task) -> tuple[object, ...]:
+    """Return a value that changes whenever the run gets further."""
     run = task.folder
     progress = run.progress()
     trained = progress.fraction if progress and progress.stage == "train" else 0
@@ -166,7 +168,11 @@ def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
     if signal.SIGTERM in _received or job is None:
         return INTERRUPTED
     tally = run.claims / f"barren-{job}"
-    barren = 0 if progressed else 1 + (int(tally.read_text() or 0) if tally.exists() else 0)
+    if progressed:
+        barren = 0
+    else:
+        earlier = int(tally.read_text() or 0) if tally.exists() else 0
+        barren = earlier + 1
     write_text(tally, str(barren))
     if barren >= MAX_BARREN_SLICES:
         run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the profile's time")

@@ -31,6 +31,7 @@ class Manifest(BaseModel):
 
 
 def new_stamp() -> str:
+    """Return a name for one submission: the time, and a few random digits."""
     return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}"
 
 
@@ -69,6 +70,7 @@ def dealt(tasks: Sequence[Task], hands: int) -> list[list[Task]]:
 
 
 def check_log_folder(folder: Path) -> None:
+    """Refuse a folder whose path has a character that a job's log path or PYTHONPATH cannot hold."""
     path = str(folder.absolute())
     if not path.isprintable() or set(path) & set("%\\:"):
         raise BadInput(f"a job cannot work in {path}: choose a folder without %, \\ or : in its path")

@@ -137,6 +137,7 @@ class Profile(Settings):
 
 
 def load_profile(path: Path) -> Profile:
+    """Return the checked profile in a TOML file."""
     given = read_toml(path)
     try:
         return validate(Profile, given)

@@ -18,6 +18,7 @@ from bench.system import queue
 
 
 def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
+    """Return the #SBATCH lines of the script for `tasks`, which logs under `folder`."""
     size = len(_groups(tasks, profile))
     options = {
         "job-name": _name(table, stamp),

@@ -28,6 +28,7 @@ SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
 
 
 def check_cluster() -> None:
+    """Raise BadInput unless SLURM is set up here and its controller answers."""
     if not queue.is_configured():
         raise BadInput("SLURM is not set up on this machine: go to a login node, or use --launcher local")
     if queue.jobs(fresh=True) is None:
@@ -57,14 +58,14 @@ def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
     lines = []
     for array in _arrays(table, tasks, profile):
         options = _array_options(table, array, profile, "TRAINING")
-        lines.append(
-            f"{_described(array)}:\n  sbatch {' '.join(flags(options | _added_by_submitit(table, array, profile)))}"
-        )
+        options |= _added_by_submitit(table, array, profile)
+        lines.append(f"{_described(array)}:\n  sbatch {' '.join(flags(options))}")
     options = _tables_options(table, profile, ["ALL"]) | _added_by_submitit(table, None, profile)
     return "\n".join([*lines, f"1 task to write the tables:\n  sbatch {' '.join(flags(options))}"])
 
 
 def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
+    """Queue arrays for the tasks that have no job yet, and a last job that writes the tables."""
     check_cluster()
     arrays = _arrays(table, tasks, profile)
     if not arrays and (queue.named(job_name(table, "tables")) or not _working_jobs(table)):
@@ -85,7 +86,8 @@ def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profil
         )
         _record(array, jobs, folder.relative_to(table))
         name = jobs[0].partition("_")[0]
-        training = name if array.stage == "train" else training
+        if array.stage == "train":
+            training = name
         say(f"Queued job {name}: {_described(array)}.")
     options = _tables_options(table, profile, _working_jobs(table))
     (last,) = queue_calls(folder, profile, options, job.write_tables, [(str(table), figures)])
@@ -108,7 +110,8 @@ def _working_jobs(table: Path) -> list[str]:
 
 
 def _described(array: Array) -> str:
-    return f"{count(len(array.groups), 'task')} to {array.stage} {count(sum(map(len, array.groups)), 'run')}"
+    runs = sum(len(group) for group in array.groups)
+    return f"{count(len(array.groups), 'task')} to {array.stage} {count(runs, 'run')}"
 
 
 def _array_options(table: Path, array: Array, profile: Profile, training: str) -> Options:

@@ -55,13 +55,14 @@ class Claim:
 
     @classmethod
     def wait_for(cls, folder: Path, name: str, between_tries: Callable[[], None] = lambda: None) -> "Claim":
+        """Return the claim once the work is free, calling `between_tries` after each try that fails."""
         while not (claim := cls.take(folder, name)):
             between_tries()
             time.sleep(RETRY_SECONDS)
         return claim
 
     def check(self) -> None:
-        """Call before every save."""
+        """Raise ClaimLost if the work is no longer this worker's. Call it before every save."""
         if self._successor.exists() or not self._file.exists():
             raise ClaimLost
 
@@ -86,6 +87,7 @@ def held_claims(folder: Path) -> list[str]:
 
 
 def last_heartbeat(folder: Path) -> float:
+    """Return when a claim in the folder was last touched, in seconds since 1970, or 0 if there is none."""
     return max((file.stat().st_mtime for file in folder.glob("[!.]*.*")), default=0)
 
 

@@ -139,7 +139,10 @@ class RunFolder:
 
 
 def table_name(measurement: Measurement, spec: Spec) -> str:
-    """Scores at another eps, of the last checkpoint or on held-out images go into a table of their own."""
+    """Return the name of the leaderboard that a measurement belongs in.
+
+    Scores at another eps, of the last checkpoint or on held-out images go into a table of their own.
+    """
     parts = ["leaderboard"]
     if measurement.eps != spec.shared.threat.eps:
         parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
@@ -148,16 +151,20 @@ def table_name(measurement: Measurement, spec: Spec) -> str:
 
 
 def timing_file(table: Path) -> Path:
+    """Return the file of the table's `Timing` record."""
     return table / "timing.json"
 
 
 def run_paths(table: Path) -> dict[str, Path]:
-    """By ID: a run keeps its folder when its row is renamed, as when a setting moves into the protocol."""
+    """Return the folders of the table's runs by ID.
+
+    A run keeps its folder when its row is renamed, as when a setting moves into the protocol.
+    """
     return {path.name.rpartition("-")[2]: path for path in table.glob("runs/*")}
 
 
 def find_runs(folder: Path) -> list[RunFolder]:
-    """The runs in a results folder, or in one table's folder."""
+    """Return the runs in a results folder, or in one table's folder."""
     specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
     return [RunFolder(spec.parent) for spec in sorted(specs)]
 
@@ -168,4 +175,5 @@ def start_file(table: Path) -> Path:
 
 
 def adopted_file(table: Path) -> Path:
+    """Return the file of the table's `Adopted` record."""
     return table / "adopted.json"

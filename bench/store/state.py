@@ -86,16 +86,17 @@ def _queued(job: str, stage: Stage) -> State:
     known = (queue.jobs() or {}).get(job)
     if known and known.is_stuck:
         return State("failed", f"job {job} can never start ({known.reason}): correct the profile, and launch again")
-    return State(
-        "queued", f"to {stage} in job {job}" + (f" ({known.reason})" if known and known.reason != "None" else "")
-    )
+    reason = f" ({known.reason})" if known and known.reason != "None" else ""
+    return State("queued", f"to {stage} in job {job}{reason}")
 
 
 def next_stage(run: RunFolder) -> Stage:
+    """Return "train" until the run is trained, and "score" from then on."""
     return "score" if run.is_trained() else "train"
 
 
 def doing(run: RunFolder) -> str:
+    """Return a few words on how far a running run is, with the time left if that is known."""
     progress = run.progress()
     if not progress or progress.stage != next_stage(run):
         return "starting"

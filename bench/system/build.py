@@ -47,6 +47,9 @@ def check_build() -> None:
 
 
 def _runs_on(code: str, major: int, minor: int) -> bool:
-    """Machine code (sm) runs on later cards of its generation, and PTX (compute) on all later cards."""
+    """Return whether `code`, such as sm_80, runs on a card.
+
+    Machine code (sm) runs on later cards of its generation, and PTX (compute) on all later cards.
+    """
     built = divmod(int(re.sub(r"\D", "", code)), 10)
     return built <= (major, minor) and (code.startswith("compute") or built[0] == major)

@@ -34,6 +34,7 @@ def open_device(kind: str) -> torch.device:
 
 
 def usable_cores() -> int:
+    """Return how many cores this process may keep busy: the physical ones, within its affinity."""
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     # Two hardware threads of one core still run two single-threaded workers faster than one.
     return min(allowed, max(2, psutil.cpu_count(logical=False) or allowed))
@@ -46,6 +47,7 @@ def job_threads() -> int:
 
 
 def device_name(device: torch.device) -> str:
+    """Return the model of the GPU or the CPU, as records name it."""
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     name = torch.cpu.get_capabilities().get("cpu_name") or platform.machine()
@@ -54,6 +56,7 @@ def device_name(device: torch.device) -> str:
 
 
 def synchronize(device: torch.device) -> None:
+    """Wait until the device has done all the work that it was given."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 

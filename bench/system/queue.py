@@ -47,10 +47,12 @@ def is_configured() -> bool:
 
 
 def controller_answers() -> bool:
+    """Return whether SLURM is set up here and its controller is up."""
     return is_configured() and "is UP" in (ask("scontrol", "ping") or "")
 
 
 def own_job() -> str | None:
+    """Return the job that this process runs in, or None outside SLURM."""
     # In an array's last task SLURM_JOB_ID is the id of the whole array.
     if "SLURM_ARRAY_TASK_ID" in os.environ and "SLURM_ARRAY_JOB_ID" in os.environ:
         return f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
@@ -58,6 +60,7 @@ def own_job() -> str | None:
 
 
 def own_restarts() -> int:
+    """Return how many times this process's job has been requeued."""
     return int(os.environ.get("SLURM_RESTART_COUNT", 0))
 
 
@@ -82,6 +85,7 @@ def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
 
 
 def forget() -> None:
+    """Drop SLURM's remembered answers, so that the next question is asked afresh."""
     _jobs.cache_clear()
     script_of.cache_clear()
     _configuration.cache_clear()
@@ -133,10 +137,12 @@ def has_ended(job: str, restarts: int, name_hash: str | None) -> bool:
 
 
 def named(prefix: str) -> list[str]:
+    """Return this user's jobs that have not ended, and whose names start with `prefix`."""
     return [job for job, known in (jobs() or {}).items() if known.name.startswith(prefix)]
 
 
 def log_of(job: str) -> str | None:
+    """Return the path of a job's output, or None if SLURM does not say."""
     return _detail(ask("scontrol", "show", "job", job), "StdOut")
 
 
@@ -185,11 +191,13 @@ def endings(ended: Iterable[str]) -> dict[str, Ending]:
 
 
 def max_array_size() -> int | None:
+    """Return the most tasks that an array may have on this cluster, or None if SLURM does not say."""
     size = _setting("MaxArraySize")
     return int(size) if size else None
 
 
 def cluster_name() -> str | None:
+    """Return the name of this cluster, or None if SLURM does not say."""
     return _setting("ClusterName")
 
 

@@ -52,7 +52,8 @@ def build_trainer(
 def training_kernels(execution: Execution) -> Iterator[None]:
     """Train within this: fp32 is strict, and cuDNN takes its fastest kernels unless they must be repeatable."""
     repeatable = execution.deterministic
-    before = torch.are_deterministic_algorithms_enabled(), torch.is_deterministic_algorithms_warn_only_enabled()
+    was_enabled = torch.are_deterministic_algorithms_enabled()
+    was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     with tf32(False), cudnn_kernels(timed=not repeatable, repeatable=repeatable):
         if repeatable:
             torch.use_deterministic_algorithms(True, warn_only=True)
@@ -60,7 +61,7 @@ def training_kernels(execution: Execution) -> Iterator[None]:
             yield
         finally:
             if repeatable:
-                torch.use_deterministic_algorithms(before[0], warn_only=before[1])
+                torch.use_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
 
 
 def ways_of(trainer: Trainer, execution: Execution) -> list[str]:

@@ -33,7 +33,8 @@ class AugmentedBatches:
         self.samples = len(images)
         self._pixels = images.pixels.permute(0, 2, 3, 1).to(device)
         self._labels = images.labels.to(device)
-        self._train, self._seed = train, seed
+        self._train = train
+        self._seed = seed
         self._epoch: int | None = None
 
     def __len__(self) -> int:
@@ -49,18 +50,21 @@ class AugmentedBatches:
             padded = functional.pad(pixels, (0, 0) + (self._train.crop_padding,) * 4)
             each = torch.arange(len(indices), device=indices.device)
             pixels = padded[each[:, None, None], self._rows[part, :, None], self._columns[part, None, :]]
-        return Batch(to_unit_range(pixels.permute(0, 3, 1, 2).contiguous()), self._labels[indices], indices)
+        images = to_unit_range(pixels.permute(0, 3, 1, 2).contiguous())
+        return Batch(images, self._labels[indices], indices)
 
     def _draw(self, epoch: int) -> None:
-        """On the CPU, so that a seed means the same order and crops on every device."""
+        """Draw an epoch's order, crops and flips on the CPU, so that a seed gives the same ones on every device."""
         generator = torch.Generator().manual_seed(stream_seed("data", self._seed, epoch))
         order = torch.randperm(self.samples, generator=generator)
         corners = torch.randint(2 * self._train.crop_padding + 1, (2, self.samples, 1), generator=generator)
         flipped = (torch.rand(self.samples, 1, generator=generator) < 0.5) & self._train.flip
 
-        device, (height, width) = self._pixels.device, self._pixels.shape[1:3]
+        device = self._pixels.device
+        height, width = self._pixels.shape[1:3]
         tops, lefts = corners.to(device)
         across = torch.arange(width, device=device)
-        self._epoch, self._order = epoch, order.to(device)
+        self._epoch = epoch
+        self._order = order.to(device)
         self._rows = tops + torch.arange(height, device=device)
         self._columns = lefts + torch.where(flipped.to(device), across.flip(0), across)

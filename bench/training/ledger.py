@@ -45,4 +45,5 @@ class Ledger(BaseModel):
                 logged={name: mean if math.isfinite(mean) else None for name, mean in means.items()},
             )
         )
-        self.losses, self.logged = [], {}
+        self.losses = []
+        self.logged = {}

@@ -40,10 +40,9 @@ def restore_method(method: Method, state: dict[str, Any], device: torch.device) 
 
 
 def _is_constant(value: Any) -> bool:
-    """`prepare` makes these again."""
-    return isinstance(value, Setup | Noise | torch.device | torch.dtype) or (
-        callable(value) and not hasattr(value, "state_dict")
-    )
+    """Return whether the value need not be saved, since `prepare` makes it again."""
+    is_function = callable(value) and not hasattr(value, "state_dict")
+    return is_function or isinstance(value, Setup | Noise | torch.device | torch.dtype)
 
 
 def _saved(value: Any, name: str) -> Any:

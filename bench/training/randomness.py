@@ -13,6 +13,7 @@ from methods.core.noise import Shape
 
 
 def stream_seed(*names: str | int) -> int:
+    """Return a 32-bit seed for the stream that `names` identify, such as ("data", seed, epoch)."""
     return int(digest(names, 8), 16)
 
 
@@ -33,6 +34,7 @@ class NoiseSource:
 
 
 def generator_states(noise: NoiseSource) -> dict[str, Any]:
+    """Return the states of the global generators and of the method's noise, for `restore_generators`."""
     algorithm, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -44,6 +46,7 @@ def generator_states(noise: NoiseSource) -> dict[str, Any]:
 
 
 def restore_generators(states: dict[str, Any], noise: NoiseSource) -> None:
+    """Put the generators back in the states that `generator_states` gave, perhaps on another kind of device."""
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])

@@ -5,14 +5,17 @@ import math
 from bench.schema.settings import Train
 
 # The defaults of torch's OneCycleLR.
-ONE_CYCLE_START, ONE_CYCLE_END = 1 / 25, 1 / 250_000
+ONE_CYCLE_START = 1 / 25
+ONE_CYCLE_END = 1 / 250_000
 
 
 def learning_rate(train: Train, update: int, updates: int, batches: int) -> float:
-    """For `update` (from 0) of `updates`, with `batches` in an epoch."""
+    """Return the learning rate for `update` (from 0) of `updates`, with `batches` in an epoch."""
     if train.schedule == "step":
         # At the nominal updates, even for a method whose replays do not divide the epochs.
-        return train.lr * 0.1 ** sum(update >= round(share * train.epochs * batches) for share in train.milestones)
+        milestones = [round(share * train.epochs * batches) for share in train.milestones]
+        passed = sum(update >= milestone for milestone in milestones)
+        return train.lr * 0.1**passed
     if train.schedule == "triangular":
         position = (update + 1) / (updates + 1)
         return train.lr * min(position / train.peak, (1 - position) / (1 - train.peak))

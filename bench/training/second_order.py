@@ -40,7 +40,8 @@ def closed_forms(loss: Tensor) -> Iterator[None]:
 def closed_forms_work(device_type: str) -> bool:
     """Return whether they agree with autograd here, and warn if not. They read fields that torch keeps private."""
     try:
-        ours, stock = (_trial_gradient(way, device_type) for way in (closed_forms, nullcontext))
+        ours = _trial_gradient(closed_forms, device_type)
+        stock = _trial_gradient(nullcontext, device_type)
         if torch.allclose(ours, stock, rtol=1e-6, atol=1e-9):
             return True
         reason = "they give another result"
@@ -58,7 +59,11 @@ def _trial_gradient(way: Callable[[Tensor], AbstractContextManager[object]], dev
         values = torch.arange(1, math.prod(shape) + 1, dtype=torch.float64, device=device_type).square().sin()
         return values.view(shape).requires_grad_()
 
-    leaves = images, kernel, scale, shift = fixed(3, 2, 4, 4), fixed(2, 2, 3, 3), fixed(2), fixed(2)
+    images = fixed(3, 2, 4, 4)
+    kernel = fixed(2, 2, 3, 3)
+    scale = fixed(2)
+    shift = fixed(2)
+    leaves = (images, kernel, scale, shift)
     hidden = functional.batch_norm(functional.conv2d(images, kernel), None, None, scale, shift, training=True)
     loss = hidden.tanh().sum()
     with way(loss):
@@ -69,7 +74,8 @@ def _trial_gradient(way: Callable[[Tensor], AbstractContextManager[object]], dev
 def _rewire(form: Any, node: Any, results: Gradients, arrived: Gradients) -> Gradients | None:
     below, *others = results
     try:
-        x, weight = node._saved_input, node._saved_weight
+        x = node._saved_input
+        weight = node._saved_weight
     except CheckpointError:  # activation checkpointing hands each tensor out only once
         return None
     # A layer whose weights depend on the images, or that has none, is left to torch.
@@ -111,10 +117,11 @@ class _BatchNorm(torch.autograd.Function):
         if torch.is_grad_enabled():  # the batch's statistics are constants here; torch refuses this too
             raise RuntimeError('BatchNorm has no third derivative in train mode: use step.logits(images, "eval")')
         above, x, weight, mean, inverse_sd = ctx.saved_tensors
-        size, shape = x.numel() // len(weight), (-1, *[1] * (x.dim() - 2))
+        size = x.numel() // len(weight)  # values in each channel
+        shape = (-1, *[1] * (x.dim() - 2))  # spreads one value for each channel over x
 
         def through(v: Tensor, x: Tensor, mean: Tensor, scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-            """The kernel's gradient below, and its means of v * (x - mean) * scale and of v."""
+            """Return the kernel's gradient below, and its means of v * (x - mean) * scale and of v."""
             result, *sums = aten.native_batch_norm_backward(v, x, weight, None, None, mean, scale, True, 0, [True] * 3)
             return result, sums[0] / size, sums[1] / size
 
@@ -123,5 +130,6 @@ class _BatchNorm(torch.autograd.Function):
         covariance = through(pull, above, above_mean, torch.ones_like(mean))[1] - pull_z * above_z
 
         to_x = (x - mean.view(shape)).mul_((-weight * covariance * inverse_sd**3).view(shape))
-        to_x.addcmul_(to_above, (-above_z * inverse_sd).view(shape)).addcmul_(below, (-pull_z * inverse_sd).view(shape))
+        to_x.addcmul_(to_above, (-above_z * inverse_sd).view(shape))
+        to_x.addcmul_(below, (-pull_z * inverse_sd).view(shape))
         return to_above, to_x, size * covariance * inverse_sd, None, None

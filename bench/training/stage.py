@@ -38,6 +38,8 @@ MAX_SAVING_SHARE = 0.05
 
 
 class TrainingStage:
+    """The training of one run, from its saved state if it has one. `save_every` is the seconds between saves."""
+
     def __init__(
         self,
         run: RunFolder,
@@ -154,10 +156,12 @@ class TrainingStage:
                 self._save()
 
     def _close_epoch(self) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         index = len(ledger.history)
         epoch = (index + 1) * trainer.method.replays
-        scheduled, final = index % self.recipe.select.every == 0, index == trainer.epochs - 1
+        scheduled = index % self.recipe.select.every == 0
+        final = index == trainer.epochs - 1
         clean = robust = None
         if scheduled or final:
             start = perf_counter()
@@ -168,12 +172,15 @@ class TrainingStage:
             accuracy = clean if trainer.method.selects_on == "clean" else robust
             wins = accuracy > ledger.best_accuracy and (scheduled or self.recipe.final_epoch_competes)
             if wins or self.recipe.select.rule == "last":
-                self.best, ledger.best_accuracy, ledger.best_epoch = weights, accuracy, epoch
+                self.best = weights
+                ledger.best_accuracy = accuracy
+                ledger.best_epoch = epoch
             ledger.validation_seconds += perf_counter() - start
         ledger.close_epoch(epoch, trainer.lr, clean, robust)
 
     def _report(self) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         fraction = trainer.position / trainer.length
         spent = ledger.train_seconds + ledger.validation_seconds
         self.claim.check()
@@ -203,7 +210,8 @@ class TrainingStage:
         self.next_save = end + max(self.save_every, (end - start) / MAX_SAVING_SHARE)
 
     def _finish(self) -> None:
-        trainer, ledger = self.trainer, self.ledger
+        trainer = self.trainer
+        ledger = self.ledger
         self.claim.check()
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))

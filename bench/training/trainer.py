@@ -35,6 +35,8 @@ class Updater(Protocol):
 
 
 class Trainer:
+    """A model, a method and their batches, at some position in a run. `advance` trains on the next batch."""
+
     def __init__(
         self,
         model: nn.Module,
@@ -97,7 +99,8 @@ class Trainer:
         replays = self.method.replays
         for update in range(self.position * replays, (self.position + 1) * replays):
             self._set_rate(self._rate(update))
-            (self.replayer or self).update(batch, epoch, index)
+            updater = self.replayer or self
+            updater.update(batch, epoch, index)
         self.position += 1
 
     def update(self, batch: Batch, epoch: int, index: int) -> None:
@@ -122,7 +125,8 @@ class Trainer:
         if len(losses) == updates_before:
             raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
         if self.train.weight_averaging:
-            get_ema_multi_avg_fn(self.train.weight_averaging)(*self._averaged, None)
+            move_average = get_ema_multi_avg_fn(self.train.weight_averaging)
+            move_average(*self._averaged, None)
 
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
         """Return the losses and the logged values since the last call. This waits for the device."""
@@ -131,7 +135,8 @@ class Trainer:
         logged = [(name, float(value)) for name, value in accounts.logged]
         accounts.losses.clear()
         accounts.logged.clear()
-        for update, loss in enumerate(losses, self.position * self.method.replays - len(losses)):
+        first_update = self.position * self.method.replays - len(losses)
+        for update, loss in enumerate(losses, first_update):
             if not math.isfinite(loss):
                 epoch = update // (len(self.batches) * self.method.replays)
                 raise Diverged(f"the loss is {loss} at step {update + 1}, in epoch {epoch + 1}")

@@ -85,7 +85,8 @@ class Replayer:
             self.refusal = f"an update changes {changed[0]} in a way that a graph cannot repeat"
         elif watched.value_was_read:
             self.refusal = "it reads more of step.batch_index than its parity and whether it is 0"
-        for parity in [index % 2] if watched.parity_was_read else [0, 1]:
+        parities = [index % 2] if watched.parity_was_read else [0, 1]
+        for parity in parities:
             self._graphs[epoch, parity] = graph
         return graph
 
