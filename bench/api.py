@@ -9,7 +9,7 @@ from torch import nn
 
 from bench.checkpoints.scores import as_json, score_model
 from bench.common.console import user_path
-from bench.common.errors import BadInput
+from bench.common.errors import BadInput, unknown
 from bench.common.validation import validate
 from bench.data.sources import Source
 from bench.launch.grid import Options, launch
@@ -102,6 +102,8 @@ def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") ->
     Raises:
         BadInput: The folder is not a run, or its weights are missing or damaged.
     """
+    if checkpoint not in ("best", "last"):
+        raise unknown("checkpoint", checkpoint, ["best", "last"])
     return trained_model(RunFolder(user_path(run)), checkpoint)
 
 

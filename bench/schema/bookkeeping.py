@@ -1,7 +1,6 @@
 """The records that track work on a run: how far it is, why it failed, and which SLURM jobs it was handed to."""
 
 # pydantic copies mutable defaults.
-# ruff: noqa: RUF012
 
 from typing import Annotated
 

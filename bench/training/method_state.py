@@ -61,7 +61,7 @@ def _saved(value: Any, name: str) -> Any:
 
 
 def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor]) -> Any:
-    if isinstance(saved, dict) and saved.keys() == {"state_dict"}:
+    if isinstance(saved, dict) and saved.keys() == {"state_dict"} and hasattr(current, "load_state_dict"):
         if isinstance(current, torch.optim.Optimizer):
             load_optimizer(current, saved["state_dict"])
         else:

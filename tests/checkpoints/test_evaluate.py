@@ -171,3 +171,8 @@ def test_the_api_leaves_the_caller_s_generators_and_model_as_they_were(trained):
         return random.random(), np.random.rand(), torch.rand(1).item()
 
     assert draws(True) == draws(False)
+
+
+def test_a_misspelt_checkpoint_is_named(trained):
+    with pytest.raises(api.BadInput, match="did you mean 'last'"):
+        api.load_model(trained["no-at"].path, "lats")
