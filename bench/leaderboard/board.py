@@ -13,12 +13,13 @@ from bench.schema.records import Measurement, Row, Score, Spec, Timing, Training
 
 WORST = "worst"
 # A run has collapsed when its probe ends below this share of its peak, and at least this many points below it.
-COLLAPSED_SHARE, COLLAPSED_POINTS = 1 / 3, 10
+COLLAPSED_SHARE = 1 / 3
+COLLAPSED_POINTS = 10
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Over seeds."""
+    """The mean and the spread of one figure over seeds."""
 
     mean: float
     sd: float | None  # the sample standard deviation; None for one seed
@@ -26,18 +27,23 @@ class Summary:
 
     @classmethod
     def of(cls, values: Iterable[float | None]) -> "Summary | None":
+        """Return the summary of the values that are not None, or None if there are none."""
         known = [value for value in values if value is not None]
         if not known:
             return None
-        return cls(statistics.fmean(known), statistics.stdev(known) if len(known) > 1 else None, len(known))
+        sd = statistics.stdev(known) if len(known) > 1 else None
+        return cls(statistics.fmean(known), sd, len(known))
 
     def shown(self, style: str) -> str:
-        return f"{self.mean:{style}}" + ("" if self.sd is None else f" ± {self.sd:{style}}")
+        """Return "mean ± sd", or the mean alone for one seed. `style` is a format such as ".2f"."""
+        if self.sd is None:
+            return f"{self.mean:{style}}"
+        return f"{self.mean:{style}} ± {self.sd:{style}}"
 
 
 @dataclass(frozen=True)
 class Result:
-    """One run."""
+    """One run, which is one seed of a row, with its scores."""
 
     spec: Spec
     training: Training | None
@@ -46,6 +52,7 @@ class Result:
     attacks: tuple[str, ...]  # the table's, all of which the worst case needs
 
     def value(self, column: str) -> float | None:
+        """Return the accuracy in percent, or a diagnostic's mean, or None if the column is not scored."""
         if column == WORST:
             whole = all(attack in self.scores for attack in self.attacks)
             return worst_accuracy(self.scores.values()) if whole else None
@@ -64,21 +71,25 @@ class Result:
 
     @cached_property
     def collapse_epoch(self) -> int | None:
-        """Where the probe's robust accuracy fell for good, if it did."""
+        """The epoch at which the probe's robust accuracy fell for good, or None if it did not."""
         if not self.training or not self.spec.row.steps:
             return None
-        peak, fell_at = 0.0, None
+        peak = 0.0
+        fell_at = None
         for epoch in self.training.history:
             if epoch.robust is not None:
                 peak = max(peak, epoch.robust)
                 is_low = epoch.robust < COLLAPSED_SHARE * peak and peak - epoch.robust >= COLLAPSED_POINTS
-                fell_at = (fell_at or epoch.epoch) if is_low else None
+                if not is_low:
+                    fell_at = None
+                elif not fell_at:
+                    fell_at = epoch.epoch
         return fell_at
 
 
 @dataclass(frozen=True)
 class Entry:
-    """One row."""
+    """One row of a leaderboard, with its runs."""
 
     row: Row
     results: list[Result]
@@ -106,17 +117,23 @@ class Entry:
 
     @property
     def cost(self) -> Summary | None:
-        """For each of the protocol's epochs, so that a row with a longer schedule of its own costs more."""
+        """The forward-equivalents per image and epoch.
+
+        The epochs are the protocol's, so that a row with a longer schedule of its own costs more.
+        """
         spec = self.results[0].spec
         length = spec.recipe.train.epochs / spec.shared.train.epochs
         return Summary.of(training.cost * length for training in self.trainings)
 
     def summary(self, column: str) -> Summary | None:
+        """Return a column's summary over the row's runs, or None if no run has a value in it."""
         return Summary.of(result.value(column) for result in self.results)
 
 
 @dataclass(frozen=True)
 class Board:
+    """One leaderboard: rows that were trained under one protocol and are scored in the same columns."""
+
     folder: str  # the protocol's name, with a hash if its settings were changed
     view: str  # the stem of its files: leaderboard, leaderboard-last and so on
     columns: dict[str, Measurement]
@@ -129,7 +146,7 @@ class Board:
 
     @property
     def spec(self) -> Spec:
-        """Of any run, for what all share."""
+        """The spec of one of the runs, from which to read the settings that all share."""
         return self.entries[0].results[0].spec
 
     @property
@@ -138,6 +155,7 @@ class Board:
 
     @property
     def worst_images(self) -> int:
+        """The number of images that the worst case covers, which is that of the smallest attack."""
         return min((self.columns[attack].size for attack in self.attacks), default=0)
 
     @property
@@ -147,7 +165,7 @@ class Board:
 
     @cached_property
     def seeds(self) -> list[int]:
-        """Of any row."""
+        """The seeds that at least one row has."""
         return sorted({seed for entry in self.entries for seed in entry.seeds})
 
     def scores(self, column: str) -> list[Score]:
@@ -174,18 +192,25 @@ class Board:
         return timing.train_seconds.get(name)
 
     def base_of(self, entry: Entry) -> Entry | None:
-        """The same row without QUB, or failing that the method's usual plain row."""
+        """Return the same row without QUB, or failing that the method's usual plain row.
+
+        The result is None if the entry is itself a plain row, or if the board has neither.
+        """
         if entry.row.base is None:
             return None
         plain = self._plain_rows.get(entry.row.method, [])
-        by_closeness = [
-            *(base for base in plain if base.row.changes == entry.row.changes),
-            *(base for name in (entry.row.base, entry.row.method) for base in plain if base.planned_name == name),
-        ]
-        return next(iter(by_closeness), None)
+        for base in plain:
+            if base.row.changes == entry.row.changes:
+                return base
+        for name in (entry.row.base, entry.row.method):
+            for base in plain:
+                if base.planned_name == name:
+                    return base
+        return None
 
     @cached_property
     def _plain_rows(self) -> dict[str, list[Entry]]:
+        """The rows without QUB, by method."""
         rows: dict[str, list[Entry]] = {}
         for entry in self.entries:
             if entry.row.base is None:

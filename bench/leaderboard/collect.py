@@ -21,6 +21,8 @@ Warn = Callable[[str], None]
 
 @dataclass
 class _Run:
+    """The records in one run's folder. A view is the stem of a leaderboard's files, as in `Board.view`."""
+
     folder: RunFolder
     spec: Spec
     training: Training | None
@@ -30,11 +32,18 @@ class _Run:
 
 
 def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
-    """Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict."""
+    """Return the leaderboards of all runs in the folders.
+
+    Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict.
+    """
     tables: dict[tuple[str, str], dict[str, _Run]] = defaultdict(dict)
     for folder in folders:
-        for run in filter(None, (_read_run(found, warn) for found in find_runs(folder))):
-            runs, key = tables[run.spec.protocol, run.spec.table_id], run.spec.id
+        for found in find_runs(folder):
+            run = _read_run(found, warn)
+            if run is None:
+                continue
+            runs = tables[run.spec.protocol, run.spec.table_id]
+            key = run.spec.id
             runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
     boards = []
@@ -42,15 +51,25 @@ def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
     for (_, identity), by_key in tables.items():
         group = list(by_key.values())
         place = group[0].folder.table.absolute()
-        name = place.name if place.name not in taken else f"{place.name}-{identity}"
+        name = place.name
         if place.name in taken:
+            name = f"{place.name}-{identity}"
             warn(f"conflict: {place} has runs under other settings than {taken[place.name]}; they are kept as {name}")
         taken[name] = place
-        timings = (_read(Timing, timing_file(table), warn) for table in dict.fromkeys(r.folder.table for r in group))
-        timing = next(filter(None, timings), None)
-        views = sorted({view for run in group for view in run.requests})
-        boards += [_board(name, view, [run for run in group if view in run.requests], timing) for view in views]
+        timing = _first_timing(group, warn)
+        views = {view for run in group for view in run.requests}
+        for view in sorted(views):
+            in_view = [run for run in group if view in run.requests]
+            boards.append(_board(name, view, in_view, timing))
     return boards
+
+
+def _first_timing(runs: list[_Run], warn: Warn) -> Timing | None:
+    """Return the fair times from the first of the runs' protocol folders that has them."""
+    for table in dict.fromkeys(run.folder.table for run in runs):
+        if timing := _read(Timing, timing_file(table), warn):
+            return timing
+    return None
 
 
 def _read(kind: type[R], path: Path, warn: Warn) -> R | None:
@@ -77,13 +96,14 @@ def _read_run(folder: RunFolder, warn: Warn) -> _Run | None:
 
 
 def _merged(first: _Run, second: _Run, warn: Warn) -> _Run:
-    """One run that was found twice."""
+    """Return one run for two copies of it. If their results conflict, warn and return the first."""
     if not (first.training or first.scores):
         return second if second.training or second.scores else first
     if not (second.training or second.scores):
         return first
     both = first.scores.keys() & second.scores.keys()
-    if _losses(first) != _losses(second) or any(first.scores[m].robust != second.scores[m].robust for m in both):
+    scores_differ = any(first.scores[measurement].robust != second.scores[measurement].robust for measurement in both)
+    if _losses(first) != _losses(second) or scores_differ:
         warn(
             f"conflict: {first.spec.label} has different results in {first.folder.path} and {second.folder.path}; "
             "the first is used"
@@ -91,13 +111,16 @@ def _merged(first: _Run, second: _Run, warn: Warn) -> _Run:
         return first
     first.scores = second.scores | first.scores
     for view, request in second.requests.items():
-        first.requests[view] = max(first.requests.get(view, request), request, key=lambda made: made.time)
+        if view not in first.requests or request.time > first.requests[view].time:
+            first.requests[view] = request
     return first
 
 
 def _losses(run: _Run) -> tuple[str, list[float]] | None:
-    """Equal for copies of the same weights."""
-    return (run.training.code, [epoch.loss for epoch in run.training.history]) if run.training else None
+    """Return the code's version and each epoch's loss, which are equal for copies of the same weights."""
+    if not run.training:
+        return None
+    return run.training.code, [epoch.loss for epoch in run.training.history]
 
 
 def _board(folder: str, view: str, runs: list[_Run], timing: Timing | None) -> Board:
@@ -110,19 +133,26 @@ def _board(folder: str, view: str, runs: list[_Run], timing: Timing | None) -> B
         result = Result(run.spec, run.training, failure, scores, attacks)
         rows[digest(run.spec.row_identity)].append(result)
     uses = Counter(results[0].spec.row.name for results in rows.values())
-    entries = [
-        Entry(_spelt_out(group[0].spec) if uses[group[0].spec.row.name] > 1 else group[0].spec.row, group)
-        for group in rows.values()
-    ]
-    return Board(folder, view, columns, sorted(entries, key=lambda entry: _row_order(entry.row)), timing)
+    entries = []
+    for results in rows.values():
+        spec = results[0].spec
+        row = _spelt_out(spec) if uses[spec.row.name] > 1 else spec.row
+        entries.append(Entry(row, results))
+    entries.sort(key=lambda entry: _row_order(entry.row))
+    return Board(folder, view, columns, entries, timing)
 
 
 def _columns(view: str, runs: list[_Run]) -> dict[str, Measurement]:
-    """The latest request that names a column defines it. A column that is no longer requested stays."""
+    """Return each column's measurement, in the order in which they are shown.
+
+    The latest request that names a column defines it. A column that is no longer requested stays.
+    """
     recorded = dict.fromkeys(measurement for run in runs for measurement in run.scores)
-    kept = sorted((m for m in recorded if table_name(m, runs[0].spec) == view), key=lambda m: m.size)
+    kept = [measurement for measurement in recorded if table_name(measurement, runs[0].spec) == view]
+    kept.sort(key=lambda measurement: measurement.size)
     requests = sorted((run.requests[view] for run in runs), key=lambda request: request.time)
-    columns = {m.name: m for m in (*kept, *(m for request in requests for m in request.measurements))}
+    requested = [measurement for request in requests for measurement in request.measurements]
+    columns = {measurement.name: measurement for measurement in kept + requested}  # the last of a name wins
     return {name: columns[name] for name in sorted(columns, key=column_order)}
 
 
@@ -141,7 +171,10 @@ def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score |
 
 
 def _spelt_out(spec: Spec) -> Row:
-    """For rows of one name that differ, because the protocol's per-row settings were edited between launches."""
+    """Return the row with what sets it apart added to its name and title.
+
+    Rows of one name differ when the protocol's per-row settings were edited between launches.
+    """
     row = spec.row
     shown = [f"{key}={show_value(value)}" for key, value in row.changes.items() if key not in row.own]
     if spec.external:
@@ -150,9 +183,15 @@ def _spelt_out(spec: Spec) -> Row:
         shown.append("built-in")
     if not shown:
         return row
-    return row.model_copy(update={"name": "@".join([row.name, *shown]), "title": f"{row.title} ({', '.join(shown)})"})
+    name = "@".join([row.name, *shown])
+    title = f"{row.title} ({', '.join(shown)})"
+    return row.model_copy(update={"name": name, "title": title})
 
 
 def _row_order(row: Row) -> tuple[Any, ...]:
-    own = [(key, (0, value) if isinstance(value, int | float) else (1, str(value))) for key, value in row.own.items()]
+    """Return a row's sort key. Among the values of a setting, numbers come first, by size, and the rest as text."""
+    own = []
+    for key, value in row.own.items():
+        rank = (0, value) if isinstance(value, int | float) else (1, str(value))
+        own.append((key, rank))
     return row.order[0], row.method, own, row.order[1], row.name

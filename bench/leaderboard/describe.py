@@ -19,6 +19,8 @@ SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
 class Heading(NamedTuple):
+    """The lines above a leaderboard, in the order in which they are shown."""
+
     setting: str
     recipe: str
     checkpoint: str
@@ -28,10 +30,12 @@ class Heading(NamedTuple):
 
     @property
     def training(self) -> list[str]:
+        """The lines that say how the rows were trained."""
         return [self.setting, self.recipe, self.checkpoint, self.seeds]
 
 
 def heading(board: Board) -> Heading:
+    """Return the lines that say how the board's rows were trained, scored and timed."""
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(board.seeds) > 1 else ""
     return Heading(
         _setting(board.spec),
@@ -44,11 +48,12 @@ def heading(board: Board) -> Heading:
 
 
 def all_conditions(board: Board) -> list[str]:
+    """Return, once each, the conditions under which the board's runs were timed, such as device and precision."""
     return list(dict.fromkeys(conditions for entry in board.entries for conditions in entry.conditions))
 
 
 def mixed_code(board: Board) -> set[str]:
-    """The methods whose runs were not all trained with the same code."""
+    """Return the methods whose runs were not all trained with the same code."""
     versions: dict[str, set[str]] = defaultdict(set)
     for entry in board.entries:
         versions[entry.row.method] |= {training.code for training in entry.trainings}
@@ -56,25 +61,36 @@ def mixed_code(board: Board) -> set[str]:
 
 
 def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
-    results, notes = entry.results, []
+    """Return the footnotes to a row, some of which may repeat. `mixed` is what `mixed_code` returns for the board."""
+    results = entry.results
+    notes = []
     if results[0].spec.external:
         notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
     elif entry.seeds != board.seeds:
-        notes.append(f"Only seed{'s' * (len(entry.seeds) > 1)} {_listed(entry.seeds)}.")
+        noun = "seeds" if len(entry.seeds) > 1 else "seed"
+        notes.append(f"Only {noun} {_listed(entry.seeds)}.")
     if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
         notes.append(f"The protocol sets {show_settings(given)} for this row.")
     if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
         notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
-    notes += [f"Seed {r.spec.seed} failed: {r.failure.cause.rstrip('.')}." for r in results if r.failure]
-    if unfinished := [r.spec.seed for r in results if len(r.scores) < len(board.columns) and not r.failure]:
+    unfinished = []
+    for result in results:
+        if result.failure:
+            notes.append(f"Seed {result.spec.seed} failed: {result.failure.cause.rstrip('.')}.")
+        elif len(result.scores) < len(board.columns):
+            unfinished.append(result.spec.seed)
+    if unfinished:
         notes.append(f"Scores under these settings are missing for seed {_listed(unfinished)}.")
     if entry.row.method in mixed:
         codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
         notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")
     notes += [note for result in results for score in result.scores.values() for note in score.notes]
-    notes += _full_aa_notes(entry, board) if AUDITED in board.columns else []
+    if AUDITED in board.columns:
+        notes += _full_aa_notes(entry, board)
     notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores)]
-    return notes + ([entry.row.caveat] if entry.row.caveat else [])
+    if entry.row.caveat:
+        notes.append(entry.row.caveat)
+    return notes
 
 
 def exact_passes_note(entry: Entry) -> list[str]:
@@ -89,6 +105,7 @@ def exact_passes_note(entry: Entry) -> list[str]:
 
 
 def show_settings(settings: dict[str, object]) -> str:
+    """Return the settings as "key = value", separated by commas."""
     return ", ".join(f"{key} = {show_value(value)}" for key, value in settings.items())
 
 
@@ -97,11 +114,13 @@ def _listed(items: Iterable[object]) -> str:
 
 
 def _setting(spec: Spec) -> str:
-    recipe, facts = spec.shared, spec.data
+    recipe = spec.shared
+    facts = spec.data
     available = facts.train_images - recipe.select.held_out
     images = f"{available:,}"
     if recipe.data.train_size:
-        images = f"{'the first' if facts.subsets == 'first' else 'a seeded'} {recipe.data.train_size:,} of {images}"
+        which = "the first" if facts.subsets == "first" else "a seeded"
+        images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
         f"Data: {recipe.data.name.removeprefix('./')}, {images} training images. Model: {recipe.model.name}. "
         f"Trained at L-infinity eps {show_eps(recipe.threat.eps)}."
@@ -110,13 +129,16 @@ def _setting(spec: Spec) -> str:
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
-    others = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
-    extras = show_settings({key.partition(".")[2]: value for key, value in others.items() if key not in NAMED_KEYS})
-    return (
+    optimizer = "SGD" if train.optimizer == "sgd" else "Adam"
+    line = (
         f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
-        f"{'SGD' if train.optimizer == 'sgd' else 'Adam'}, {train.schedule} schedule with rate {train.lr:g}"
-        f"{'; ' * bool(extras)}{extras}."
+        f"{optimizer}, {train.schedule} schedule with rate {train.lr:g}"
     )
+    changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
+    extras = {key.partition(".")[2]: value for key, value in changed.items() if key not in NAMED_KEYS}
+    if extras:
+        line += f"; {show_settings(extras)}"
+    return f"{line}."
 
 
 def _training_harnesses(board: Board) -> str:
@@ -130,30 +152,37 @@ def _scoring_harnesses(board: Board) -> str:
 
 
 def _selection(board: Board) -> str:
-    spec, clean = board.spec, board.columns[CLEAN]
+    """Return the words that say which checkpoint was scored, and how it was chosen."""
+    spec = board.spec
     select = spec.shared.select
+    clean = board.columns[CLEAN]
     if "last" in (clean.checkpoint, select.rule):
         return "the last."
     size = select.held_out or min(select.size or spec.data.test_images, spec.data.test_images)
-    images = f"{size:,} {'held-out training' if select.split == 'val' else 'test'} images"
-    rule = f"the best by PGD10 on {images}, probed every {count(select.every, 'epoch').removeprefix('1 ')}"
+    kind = "held-out training" if select.split == "val" else "test"
+    period = count(select.every, "epoch").removeprefix("1 ")
+    rule = f"the best by PGD10 on {size:,} {kind} images, probed every {period}"
     if select.split == clean.split:
-        rule += f"; selected on the {'test' if select.split == 'test' else 'scored'} data"
-        rule += " (the paper's rule)" * (select.rule == "paper") + ", which flatters the scores"
+        data = "test" if select.split == "test" else "scored"
+        rule += f"; selected on the {data} data"
+        if select.rule == "paper":
+            rule += " (the paper's rule)"
+        rule += ", which flatters the scores"
     return f"{rule}."
 
 
 def _scoring(board: Board) -> str:
-    by_size, clean = defaultdict(list), board.columns[CLEAN]
+    clean = board.columns[CLEAN]
+    by_size = defaultdict(list)
     for name, measurement in board.columns.items():
         by_size[measurement.size].append(board.title(name))
     kind = "test" if clean.split == "test" else "held-out training"
     sizes = "; ".join(f"{_listed(titles)} on {size:,} {kind} images" for size, titles in by_size.items())
     line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
     steps = {
-        column_title(name): m.pgd_step
-        for name, m in board.columns.items()
-        if m.pgd_step and m.pgd_step != USUAL_PGD_STEP
+        column_title(name): measurement.pgd_step
+        for name, measurement in board.columns.items()
+        if measurement.pgd_step and measurement.pgd_step != USUAL_PGD_STEP
     }
     line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
     return line + _searches(board) + _audits(board)
@@ -184,14 +213,20 @@ def _audits(board: Board) -> str:
 def _full_aa_notes(entry: Entry, board: Board) -> list[str]:
     if board.title(AUDITED) == column_title("aa"):
         return []
-    full = [r.spec.seed for r in entry.results if AUDITED in r.scores and r.scores[AUDITED].is_full_aa]
+    audited = [result for result in entry.results if AUDITED in result.scores]
+    full = [result.spec.seed for result in audited if result.scores[AUDITED].is_full_aa]
     return [f"{board.title(AUDITED)} is full AutoAttack for seed {_listed(full)}."] if full else []
 
 
 def _timing(board: Board) -> str:
     conditions = all_conditions(board)
-    where = f"on {conditions[0]}" if len(conditions) == 1 else "not comparable between rows with different notes"
-    line = f"Time: training steps only, {where if conditions else 'none yet'}."
+    if not conditions:
+        where = "none yet"
+    elif len(conditions) == 1:
+        where = f"on {conditions[0]}"
+    else:
+        where = "not comparable between rows with different notes"
+    line = f"Time: training steps only, {where}."
     if timing := board.timing:
         line += f" Fair time: extrapolated from a few steps of every row on {timing.device}, {timing.precision}."
     return f"{line} Cost: counted forward-equivalents per image and epoch."

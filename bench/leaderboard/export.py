@@ -14,37 +14,44 @@ DIGITS = 4
 
 
 def lines(board: Board) -> list[dict[str, Any]]:
-    """A flat record for each row. What was not measured is None."""
-    columns, mixed = list(dict.fromkeys([*PAPER_COLUMNS, *board.columns, WORST])), mixed_code(board)
-    records = []
-    for entry in board.entries:
-        summaries = {column_key(column): entry.summary(column) for column in columns}
-        audits = [result.scores[AUDITED] for result in entry.results if AUDITED in result.scores]
-        if audits and "aa" not in board.columns and all(score.is_full_aa for score in audits):
-            summaries["aa"] = entry.summary(AUDITED)
-        clean = summaries[CLEAN]
-        fair = {"fair_train_seconds": board.fair_seconds(entry)} if board.timing else {}
-        records.append(
-            {"row": entry.row.name, "title": entry.row.title, "seeds": clean.seeds if clean else 0}
-            | {key: _mean(summary) for key, summary in summaries.items()}
-            | {"train_seconds": _mean(entry.train_seconds), **fair, "cost": _mean(entry.cost)}
-            | {f"{key}_sd": _rounded(summary.sd) if summary else None for key, summary in summaries.items()}
-            | {f"{column_key(name)}_images": measurement.size for name, measurement in board.columns.items()}
-            | _audit_bound(board, audits)
-            | {
-                "worst_images": board.worst_images,
-                "steps": entry.row.steps,
-                "status": _status(entry, board),
-                "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
-                "timed_on": "; ".join(entry.conditions),
-                "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
-            }
-        )
-    return records
+    """Return a flat record for each row. What was not measured is None."""
+    columns = list(dict.fromkeys([*PAPER_COLUMNS, *board.columns, WORST]))
+    mixed = mixed_code(board)
+    return [_line(entry, board, columns, mixed) for entry in board.entries]
+
+
+def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> dict[str, Any]:
+    """Return one row's record, with its keys in the order of the CSV's columns."""
+    summaries = {column_key(column): entry.summary(column) for column in columns}
+    audits = [result.scores[AUDITED] for result in entry.results if AUDITED in result.scores]
+    if audits and "aa" not in board.columns and all(score.is_full_aa for score in audits):
+        summaries["aa"] = entry.summary(AUDITED)
+    clean = summaries[CLEAN]
+
+    record: dict[str, Any] = {"row": entry.row.name, "title": entry.row.title, "seeds": clean.seeds if clean else 0}
+    for key, summary in summaries.items():
+        record[key] = _mean(summary)
+    record["train_seconds"] = _mean(entry.train_seconds)
+    if board.timing:
+        record["fair_train_seconds"] = board.fair_seconds(entry)
+    record["cost"] = _mean(entry.cost)
+    for key, summary in summaries.items():
+        record[f"{key}_sd"] = _rounded(summary.sd) if summary else None
+    for name, measurement in board.columns.items():
+        record[f"{column_key(name)}_images"] = measurement.size
+    record |= _audit_bound(board, audits)
+    return record | {
+        "worst_images": board.worst_images,
+        "steps": entry.row.steps,
+        "status": _status(entry, board),
+        "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
+        "timed_on": "; ".join(entry.conditions),
+        "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
+    }
 
 
 def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
-    """`flat` is the board's `lines`."""
+    """Return the content of the board's JSON file. `flat` is what `lines` returns for the board."""
     rows = [line | _details(entry, board) for line, entry in zip(flat, board.entries, strict=True)]
     return {
         "format": 1,
@@ -57,6 +64,7 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _details(entry: Entry, board: Board) -> dict[str, Any]:
+    """Return what the JSON has of a row and the CSV lacks: each run, QUB's effect and the published figures."""
     base = board.base_of(entry)
     intervals = {column: paired_difference(base, entry, column) for column in (CLEAN, *board.attacks) if base}
     return {
@@ -78,7 +86,8 @@ def _details(entry: Entry, board: Board) -> dict[str, Any]:
 def _audit_bound(board: Board, audits: list[Score]) -> dict[str, float | None]:
     if AUDITED not in board.columns:
         return {}
-    return {f"{column_key(AUDITED)}_bound": _rounded(max((score.audit_bound for score in audits), default=None))}
+    widest = max((score.audit_bound for score in audits), default=None)
+    return {f"{column_key(AUDITED)}_bound": _rounded(widest)}
 
 
 def _status(entry: Entry, board: Board) -> str:

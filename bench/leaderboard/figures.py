@@ -28,16 +28,23 @@ from bench.render.plotting import (
 )
 from bench.schema.columns import CLEAN
 
+# Each objective's label, colour, marker and line style.
 OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "plain": ("without QUB", BLUE, "o", "-"),
     "qub-static": ("QUB-static", VERMILLION, "s", "--"),
     "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
 }
-MAX_LABELS, MAX_PANELS, MAX_ARROWS, MAX_MARKERS, PANELS_ACROSS = 20, 20, 60, 100, 5
+MAX_LABELS = 20
+MAX_PANELS = 20
+MAX_ARROWS = 60
+MAX_MARKERS = 100
+PANELS_ACROSS = 5
 
 
 @dataclass(frozen=True)
 class Point:
+    """A row's place in a scatter plot. `x` is its cost or its clean accuracy, and `y` its robust accuracy."""
+
     entry: Entry
     x: float
     y: float
@@ -48,8 +55,9 @@ class Point:
 
 
 def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
-    """Returns the PNG files by their captions."""
-    drawn, prefix = {}, board.view.removeprefix("leaderboard").lstrip("-")
+    """Write each figure that has something to show into `folder`, and return the PNG files by their captions."""
+    drawn = {}
+    prefix = board.view.removeprefix("leaderboard").lstrip("-")
     figures: list[tuple[str, str, Callable[[Board, Path], bool]]] = [
         ("cost", "Robust accuracy against training cost", _cost),
         ("accuracy", "Robust against clean accuracy", _accuracy),
@@ -63,7 +71,7 @@ def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
 
 
 def pareto_front(points: list[Point]) -> list[Point]:
-    """Those that no cheaper or equally cheap point beats."""
+    """Return the points that no cheaper or equally cheap point beats, from the cheapest up."""
     front: list[Point] = []
     for point in sorted(points, key=lambda point: (point.x, -point.y)):
         if not front or point.y > front[-1].y:
@@ -72,6 +80,7 @@ def pareto_front(points: list[Point]) -> list[Point]:
 
 
 def _cost(board: Board, stem: Path) -> bool:
+    """Draw robust accuracy against cost, and return whether there was anything to draw."""
     if not (points := _points(board, lambda entry: entry.cost)):
         return False
     with drawing(stem, COLUMN_INCHES, 3.3) as figure:
@@ -81,7 +90,8 @@ def _cost(board: Board, stem: Path) -> bool:
         axes.xaxis.set_minor_formatter(NullFormatter())
         shown = _in_scale(points)
         front = [point for point in pareto_front(points) if point in shown]
-        xs, ys = [point.x for point in front], [point.y for point in front]
+        xs = [point.x for point in front]
+        ys = [point.y for point in front]
         right = max(point.x for point in shown)
         axes.step(
             [*xs, right], [*ys, ys[-1]], where="post", color="0.85", linewidth=2.5, zorder=0, label="Pareto front"
@@ -91,6 +101,7 @@ def _cost(board: Board, stem: Path) -> bool:
 
 
 def _accuracy(board: Board, stem: Path) -> bool:
+    """Draw robust against clean accuracy, and return whether there was anything to draw."""
     if not (points := _points(board, lambda entry: entry.summary(CLEAN))):
         return False
     with drawing(stem, COLUMN_INCHES, 3.3) as figure:
@@ -99,25 +110,41 @@ def _accuracy(board: Board, stem: Path) -> bool:
 
 
 def _points(board: Board, across: Callable[[Entry], Summary | None]) -> list[Point]:
-    pairs = [(entry, across(entry), entry.summary(board.strongest)) for entry in board.entries if board.attacks]
-    return [Point(entry, x.mean, y.mean) for entry, x, y in pairs if x and y]
+    """Return a point for each row that has both a robust accuracy and the figure that `across` gives as its x."""
+    if not board.attacks:
+        return []
+    points = []
+    for entry in board.entries:
+        x = across(entry)
+        y = entry.summary(board.strongest)
+        if x and y:
+            points.append(Point(entry, x.mean, y.mean))
+    return points
 
 
 def _in_scale(points: list[Point]) -> list[Point]:
-    """A row near 0, such as No AT, would squeeze all others into a strip."""
+    """Return the points to plot. A row near 0, such as No AT, would squeeze all others into a strip."""
     floor = statistics.median(point.y for point in points) / 2 if len(points) > 4 else 0
     return [point for point in points if point.y >= floor]
 
 
 def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
+    """Plot the points, with an arrow from each base row to its QUB variants, and name those too low to plot."""
     shown = _in_scale(points)
     for objective, (label, colour, marker, _) in OBJECTIVES.items():
         if group := [point.xy for point in shown if point.entry.row.objective == objective]:
             xs, ys = zip(*group, strict=True)
             axes.scatter(xs, ys, s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
     by_name = {point.entry.row.name: point for point in shown}
-    bases = [(by_name.get(base.row.name) if (base := board.base_of(point.entry)) else None, point) for point in shown]
-    pairs = [(start, end) for start, end in bases if start][:MAX_ARROWS]
+    pairs = []
+    without_base = []
+    for point in shown:
+        base = board.base_of(point.entry)
+        if base and base.row.name in by_name:
+            pairs.append((by_name[base.row.name], point))
+        else:
+            without_base.append(point)
+    pairs = pairs[:MAX_ARROWS]
     for start, end in pairs:
         colour = OBJECTIVES[end.entry.row.objective][1]
         arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
@@ -127,23 +154,27 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
     axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
     if below := [f"{point.entry.row.title} ({point.y:.1f})" for point in points if point not in shown]:
         more = f" and {len(below) - 6} more" if len(below) > 6 else ""
-        axes.figure.supxlabel(textwrap.fill(f"Below the scale: {', '.join(below[:6])}{more}.", 75), size=6, color=GREY)
-    named = sorted((point for start, point in bases if not start), key=lambda point: -point.y)[:MAX_LABELS]
+        remark = f"Below the scale: {', '.join(below[:6])}{more}."
+        axes.figure.supxlabel(textwrap.fill(remark, 75), size=6, color=GREY)
+    named = sorted(without_base, key=lambda point: -point.y)[:MAX_LABELS]
     labels = [(textwrap.shorten(point.entry.row.title, 40, placeholder="..."), point.xy) for point in named]
     label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
 
 
 def _curves(board: Board, stem: Path) -> bool:
-    """A panel for each base row, and a line for each run."""
+    """Draw a panel for each base row and a line for each run, and return whether there was anything to draw."""
     families: dict[str, list[Entry]] = defaultdict(list)
     for entry in board.entries:
         if entry.trainings:
-            families[(board.base_of(entry) or entry).row.title].append(entry)
+            base = board.base_of(entry) or entry
+            families[base.row.title].append(entry)
     if not (panels := list(families.items())[:MAX_PANELS]):
         return False
     across = min(PANELS_ACROSS, len(panels))
     down = math.ceil(len(panels) / across)
-    with drawing(stem, max(COLUMN_INCHES, PAGE_INCHES * across / PANELS_ACROSS), 0.7 + 1.15 * down) as figure:
+    width = max(COLUMN_INCHES, PAGE_INCHES * across / PANELS_ACROSS)
+    height = 0.7 + 1.15 * down
+    with drawing(stem, width, height) as figure:
         grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
         for axes, (title, entries) in zip(grid, panels, strict=False):
             axes.set_title(wrapped(title, 24))
@@ -173,5 +204,6 @@ def _draw_runs(axes: Axes, entry: Entry) -> None:
         points += [*probes.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
         if epoch := result.collapse_epoch:
             axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)
-    marks = marker if len(points) - len(entry.results) <= MAX_MARKERS else ""
+    probe_count = len(points) - len(entry.results)  # each run added one gap
+    marks = marker if probe_count <= MAX_MARKERS else ""
     axes.plot(*zip(*points, strict=True), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)

@@ -15,6 +15,8 @@ UPPER_QUANTILE = 0.975
 
 @dataclass(frozen=True)
 class Interval:
+    """A difference in points with its 95% interval, taken over `pairs` pairs of seeds or of images."""
+
     difference: float
     low: float | None  # None where all seeds agree exactly, which says nothing about their spread
     high: float | None
@@ -27,33 +29,48 @@ class Interval:
 
 
 def over_seeds(differences: Sequence[float]) -> Interval:
-    """Student's t."""
-    pairs, mean = len(differences), statistics.fmean(differences)
+    """Return Student's t interval for the mean of the differences, which are in points, one for each seed."""
+    pairs = len(differences)
+    mean = statistics.fmean(differences)
     if math.isclose(min(differences), max(differences), abs_tol=1e-9):
         return Interval(mean, None, None, "seeds", pairs)
-    margin = float(stdtrit(pairs - 1, UPPER_QUANTILE)) * statistics.stdev(differences) / math.sqrt(pairs)
+    quantile = float(stdtrit(pairs - 1, UPPER_QUANTILE))
+    margin = quantile * statistics.stdev(differences) / math.sqrt(pairs)
     return Interval(mean, mean - margin, mean + margin, "seeds", pairs)
 
 
 def over_images(before: str, after: str) -> Interval:
-    """Bonett and Price (2012), which keeps its coverage when few images change sides."""
+    """Return the interval of Bonett and Price (2012), which keeps its coverage when few images change sides.
+
+    `before` and `after` have a character for each image: "1" if it is classified correctly, and "0" if not.
+    """
     images = len(before)
     gained = sum(old < new for old, new in zip(before, after, strict=True))
     lost = sum(old > new for old, new in zip(before, after, strict=True))
-    up, down = (gained + 1) / (images + 2), (lost + 1) / (images + 2)
-    margin = float(ndtri(UPPER_QUANTILE)) * math.sqrt((up + down - (up - down) ** 2) / (images + 2))
-    low, high = max(-1, up - down - margin), min(1, up - down + margin)
+    up = (gained + 1) / (images + 2)
+    down = (lost + 1) / (images + 2)
+    centre = up - down
+    standard_error = math.sqrt((up + down - centre**2) / (images + 2))
+    margin = float(ndtri(UPPER_QUANTILE)) * standard_error
+    low = max(-1, centre - margin)
+    high = min(1, centre + margin)
     return Interval(100 * (gained - lost) / images, 100 * low, 100 * high, "images", images)
 
 
 def paired_difference(base: Entry, variant: Entry, column: str) -> Interval | None:
-    """The variant minus its base, on the seeds that both have."""
+    """Return the variant's accuracy minus its base's, on the seeds that both have, or None if they share none.
+
+    The interval is over seeds if there are several, and otherwise over images.
+    """
     before = {result.spec.seed: result.scores[column] for result in base.results if column in result.scores}
     pairs = [
         (before[result.spec.seed], result.scores[column])
         for result in variant.results
         if column in result.scores and result.spec.seed in before
     ]
+    if not pairs:
+        return None
     if len(pairs) > 1:
         return over_seeds([new.accuracy - old.accuracy for old, new in pairs])
-    return over_images(pairs[0][0].robust, pairs[0][1].robust) if pairs else None
+    old, new = pairs[0]
+    return over_images(old.robust, new.robust)

@@ -16,7 +16,14 @@ from bench.schema.columns import CLEAN, column_key
 def paper_table(
     boards: Sequence[Board], names: str, grid: str, columns: str | None
 ) -> tuple[Table, list[dict[str, Any]]]:
-    """The table, and its numbers as flat records."""
+    """Return the table, and its numbers as a flat record for each row.
+
+    Args:
+        boards: All leaderboards that there are to choose from.
+        names: The leaderboards to put side by side, separated by commas.
+        grid: Row names and globs, separated by commas, in the order wanted.
+        columns: Column names, separated by commas, or None for clean accuracy and the strongest attack.
+    """
     known = {board.name: board for board in boards}
     for name in _items(names):
         if name not in known:
@@ -28,28 +35,32 @@ def paper_table(
     table = Table("Main results", ["Method"], rows=[[Cell(titles[row])] for row in rows], groups=[("", 1)])
     records: list[dict[str, Any]] = [{"row": row, "title": titles[row]} for row in rows]
     for board in chosen:
-        by_name, mixed = {entry.row.name: entry for entry in board.entries}, mixed_code(board)
-        entries, shown = [by_name.get(row) for row in rows], _columns(board, columns)
+        by_name = {entry.row.name: entry for entry in board.entries}
+        entries = [by_name.get(row) for row in rows]
+        mixed = mixed_code(board)
+        shown = _columns(board, columns)
         table.groups.append((board.name, len(shown)))
         table.header += map(board.title, shown)
         lines = heading(board)
         table.caption.append(" ".join([f"{board.name}.", *lines.training, lines.scoring]))
         for column in shown:
+            is_last = column == shown[-1]  # a board's last column carries its rows' footnotes
             cells = score_cells(entries, column, table)
             for line, record, entry, cell in zip(table.rows, records, entries, cells, strict=True):
-                notes = row_notes(entry, board, mixed) if entry and column == shown[-1] else []
+                notes = row_notes(entry, board, mixed) if entry and is_last else []
                 line.append(Cell(cell.text, cell.bold, cell.notes + table.note(notes)))
                 record |= _numbers(board, entry, column)
-                if column == shown[-1]:
+                if is_last:
                     record[f"{board.name}.notes"] = " ".join(dict.fromkeys(notes))
     return table, records
 
 
 def _numbers(board: Board, entry: Entry | None, column: str) -> dict[str, Any]:
-    summary, key = entry.summary(column) if entry else None, f"{board.name}.{column_key(column)}"
+    summary = entry.summary(column) if entry else None
+    key = f"{board.name}.{column_key(column)}"
     return {
-        key: summary and summary.mean,
-        f"{key}_sd": summary and summary.sd,
+        key: summary.mean if summary else None,
+        f"{key}_sd": summary.sd if summary else None,
         f"{key}_seeds": summary.seeds if summary else 0,
         f"{key}_images": board.worst_images if column == WORST else board.columns[column].size,
     }
@@ -64,7 +75,8 @@ def _items(text: str) -> list[str]:
 def _matching(grid: str, rows: list[str]) -> list[str]:
     chosen = []
     for pattern in _items(grid):
-        if not (matches := [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]):
+        matches = [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]
+        if not matches:
             raise unknown("row", pattern, rows)
         chosen += matches
     return list(dict.fromkeys(chosen))

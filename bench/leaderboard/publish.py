@@ -21,7 +21,9 @@ from bench.store.runs import table_name
 
 
 def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[Board]:
-    boards, root = read(folders), out or _root(folders[0])
+    """Write, print and return the folders' leaderboards. They go under `out`, or else into the first results folder."""
+    boards = read(folders)
+    root = out or _root(folders[0])
     for board in boards:
         write_board(board, root / board.folder, figures=figures)
         _show(board, root / board.folder)
@@ -30,7 +32,7 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
 
 
 def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> list[Board]:
-    """One protocol's tables, printing the one that `show` belongs to."""
+    """Rewrite and return the leaderboards in `table`, a protocol's folder. Print the one that `show` belongs to."""
     # One writer at a time, or the slower of two would leave its older table behind.
     with Claim.wait_for(table / "claims", "tables"):
         boards = read([table])
@@ -44,11 +46,12 @@ def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> l
 
 
 def board_of(table: Path, measurement: Measurement) -> Board:
-    """The leaderboard that a measurement belongs to."""
+    """Return the leaderboard that a measurement belongs to, among those in `table`, a protocol's folder."""
     return next(board for board in read([table]) if board.view == table_name(measurement, board.spec))
 
 
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
+    """Write and print a paper's main table. `names`, `grid` and `columns` are as in `paper_table`."""
     table, records = paper_table(read(folders), names, grid, columns)
     stem = (out or _root(folders[0])) / "paper"
     document = {"format": 1, "about": table.caption, "rows": records}
@@ -58,8 +61,11 @@ def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, colu
 
 
 def write_board(board: Board, folder: Path, *, figures: bool) -> None:
+    """Write a leaderboard's tables into `folder` as Markdown, LaTeX, CSV and JSON, and its figures if asked."""
+    main = views.main_table(board)
     makers = (views.published_table, views.qub_table, views.ranked_table, views.checkpoint_table)
-    main, others = views.main_table(board), [table for make in makers if (table := make(board)).rows]
+    tables = [make(board) for make in makers]
+    others = [table for table in tables if table.rows]
     sections = [formats.markdown(main, 1), *map(formats.markdown, others)]
     if figures:
         from bench.leaderboard.figures import draw_figures  # matplotlib is slow to import
@@ -73,6 +79,7 @@ def write_board(board: Board, folder: Path, *, figures: bool) -> None:
 
 
 def write_index(root: Path) -> None:
+    """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
     lines = [
         "# Leaderboards",
         "",
@@ -82,18 +89,22 @@ def write_index(root: Path) -> None:
     for file in sorted(root.glob("*/leaderboard*.json")):
         try:
             board = json.loads(file.read_bytes())
-            name, data, model = board["name"], board["settings"]["data"]["name"], board["settings"]["model"]["name"]
+            name = board["name"]
+            data = board["settings"]["data"]["name"]
+            model = board["settings"]["model"]["name"]
             statuses = [row["status"] for row in board["rows"]]
         except (ValueError, KeyError, TypeError):
             say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
             continue
-        link = f"[{formats.markdown_text(name)}]({quote(file.relative_to(root).with_suffix('.md').as_posix())})"
+        page = file.relative_to(root).with_suffix(".md")
+        link = f"[{formats.markdown_text(name)}]({quote(page.as_posix())})"
         cells = [link, *map(formats.markdown_text, (data, model)), len(statuses), statuses.count("done")]
         lines.append(f"| {' | '.join(map(str, cells))} |")
     write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
 
 
 def read(folders: Sequence[Path]) -> list[Board]:
+    """Return the folders' leaderboards, printing any warnings. Raise BadInput for a missing folder or no runs."""
     for folder in folders:
         if not folder.is_dir():
             raise BadInput(f"there is no folder {folder}: check --results")
@@ -103,7 +114,7 @@ def read(folders: Sequence[Path]) -> list[Board]:
 
 
 def _root(folder: Path) -> Path:
-    """The results folder, given itself or one protocol's folder in it."""
+    """Return the results folder, given itself or one protocol's folder in it."""
     return folder.absolute().parent if any(folder.glob("runs/*/spec.json")) else folder
 
 

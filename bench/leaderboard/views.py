@@ -14,7 +14,10 @@ NOTHING = Cell("-")
 
 
 def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> list[Cell]:
-    """One column, with its best in bold."""
+    """Return one column's cells, with the best accuracy in bold, and add their footnotes to `table`.
+
+    An entry of None stands for a row that the board lacks.
+    """
     summaries = [entry.summary(column) if entry else None for entry in entries]
     best = max((round(summary.mean, 2) for summary in summaries if summary), default=None)
     cells = []
@@ -22,45 +25,54 @@ def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> l
         if not entry:
             cells.append(NOTHING)
         elif not summary:
-            cells.append(Cell("failed" if any(result.failure for result in entry.results) else "missing"))
+            has_failed = any(result.failure for result in entry.results)
+            cells.append(Cell("failed" if has_failed else "missing"))
         else:
-            some = [f"From {summary.seeds} of {len(entry.results)} seeds."] * (summary.seeds < len(entry.results))
+            notes = []
+            if summary.seeds < len(entry.results):
+                notes.append(f"From {summary.seeds} of {len(entry.results)} seeds.")
             style = ".4g" if column in DIAGNOSTICS else ".2f"
             is_best = column not in DIAGNOSTICS and round(summary.mean, 2) == best
-            cells.append(Cell(summary.shown(style), is_best, table.note(some)))
+            cells.append(Cell(summary.shown(style), is_best, table.note(notes)))
     return cells
 
 
 def main_table(board: Board) -> Table:
-    """In the layout of the QUB paper's Table 1."""
+    """Return the leaderboard itself, in the layout of the QUB paper's Table 1."""
+    columns = list(board.columns)
+    caption = list(heading(board))
     beyond_the_paper = len(board.attacks) > 1 and not set(board.attacks) <= set(PAPER_COLUMNS)
-    columns = [*board.columns, *[WORST] * beyond_the_paper]
+    if beyond_the_paper:
+        columns.append(WORST)
+        caption.append(_about_worst(board))
     times = [entry.train_seconds for entry in board.entries]
-    unit, length = _time_unit(max((time.mean for time in times if time), default=0))
-    header = [
-        "Method",
-        "Step",
-        *map(board.title, columns),
-        f"Time ({unit})",
-        *[f"Fair time ({unit})"] * bool(board.timing),
-    ]
-    table = Table(board.name, [*header, "Cost"], [*heading(board), *[_about_worst(board)] * beyond_the_paper])
+    longest = max((time.mean for time in times if time), default=0)
+    unit, unit_seconds = _time_unit(longest)
+    header = ["Method", "Step", *map(board.title, columns), f"Time ({unit})"]
+    if board.timing:
+        header.append(f"Fair time ({unit})")
+    header.append("Cost")
+    table = Table(board.name, header, caption)
 
-    names, several = _named(board.entries, board, table), len(all_conditions(board)) > 1
+    names = _named(board.entries, board, table)
     scores = [score_cells(board.entries, column, table) for column in columns]
+    conditions_differ = len(all_conditions(board)) > 1
     for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
-        remarks = [f"Timed on {conditions}." for conditions in entry.conditions if several]
-        where = table.note([*remarks, *exact_passes_note(entry)])
+        remarks = [f"Timed on {conditions}." for conditions in entry.conditions if conditions_differ]
+        time_notes = table.note([*remarks, *exact_passes_note(entry)])
         row = [name, Cell(str(entry.row.steps or "-")), *cells]
-        row.append(Cell(f"{time.mean / length:.2f}", notes=where) if time else NOTHING)
+        row.append(Cell(f"{time.mean / unit_seconds:.2f}", notes=time_notes) if time else NOTHING)
         if board.timing:
             fair = board.fair_seconds(entry)
-            row.append(Cell(f"{fair / length:.2f}") if fair else NOTHING)
-        table.rows.append([*row, Cell(f"{cost.mean:.3g}") if (cost := entry.cost) else NOTHING])
+            row.append(Cell(f"{fair / unit_seconds:.2f}") if fair else NOTHING)
+        cost = entry.cost
+        row.append(Cell(f"{cost.mean:.3g}") if cost else NOTHING)
+        table.rows.append(row)
     return table
 
 
 def qub_table(board: Board) -> Table:
+    """Return a table of how each QUB row differs from its base row in accuracy, time and cost."""
     columns = list(dict.fromkeys([CLEAN, board.strongest]))
     header = ["Method", *(f"{board.title(column)} change" for column in columns), "Extra time", "Extra cost"]
     caption = "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0."
@@ -74,22 +86,30 @@ def qub_table(board: Board) -> Table:
 
 
 def ranked_table(board: Board) -> Table:
+    """Return a table of the scored rows, ranked under the strongest attack. Rows that tie share a rank."""
     column = board.strongest
-    columns = list(dict.fromkeys([column, *[WORST] * (len(board.attacks) > 1), CLEAN]))
-    caption = [_about_worst(board)]
-    table = Table(
-        f"Ranked by {board.title(column)}", ["Method", "Rank", *map(board.title, columns)], caption * (WORST in columns)
-    )
+    columns = [column]
+    if len(board.attacks) > 1:
+        columns.append(WORST)
+    if CLEAN not in columns:
+        columns.append(CLEAN)
+    caption = [_about_worst(board)] if WORST in columns else []
+    table = Table(f"Ranked by {board.title(column)}", ["Method", "Rank", *map(board.title, columns)], caption)
+
     scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
     scored.sort(key=lambda pair: -pair[0])
-    means, entries = [mean for mean, _ in scored], [entry for _, entry in scored]
-    names, scores = _named(entries, board, table), [score_cells(entries, name, table) for name in columns]
+    means = [mean for mean, _ in scored]
+    entries = [entry for _, entry in scored]
+    names = _named(entries, board, table)
+    scores = [score_cells(entries, name, table) for name in columns]
     for mean, name, *cells in zip(means, names, *scores, strict=True):
-        table.rows.append([name, Cell(str(means.index(mean) + 1)), *cells])
+        rank = means.index(mean) + 1
+        table.rows.append([name, Cell(str(rank)), *cells])
     return table
 
 
 def checkpoint_table(board: Board) -> Table:
+    """Return a table of each trained row's probes at its best epoch and at its last."""
     table = Table(
         "Best against last checkpoint",
         ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed"],
@@ -98,10 +118,12 @@ def checkpoint_table(board: Board) -> Table:
     for entry in board.entries:
         if trainings := entry.trainings:
             best = [_best_epoch(training, board) for training in trainings]
+            last = [training.history[-1] for training in trainings]
             probes = [
-                Summary.of(getattr(epoch, accuracy) for epoch in epochs)
-                for epochs in (best, [training.history[-1] for training in trainings])
-                for accuracy in ("clean", "robust")
+                Summary.of(epoch.clean for epoch in best),
+                Summary.of(epoch.robust for epoch in best),
+                Summary.of(epoch.clean for epoch in last),
+                Summary.of(epoch.robust for epoch in last),
             ]
             collapsed = sum(result.collapse_epoch is not None for result in entry.results)
             table.rows.append(
@@ -116,7 +138,7 @@ def checkpoint_table(board: Board) -> Table:
 
 
 def published_figures(entry: Entry, board: Board) -> dict[str, float]:
-    """By column, where this row was trained and attacked as in the paper."""
+    """Return the paper's accuracies by column, where this row was trained and attacked as in the paper."""
     if board.view != "leaderboard" or not entry.results[0].spec.as_published:
         return {}
     figures = table1().get(entry.planned_name, {})
@@ -125,8 +147,10 @@ def published_figures(entry: Entry, board: Board) -> dict[str, float]:
 
 
 def published_table(board: Board) -> Table:
+    """Return a table of our accuracies beside the paper's, for the rows that have published figures."""
     figures = [(entry, published) for entry in board.entries if (published := published_figures(entry, board))]
-    columns, lines = list(figures[0][1]) if figures else [], heading(board)
+    columns = list(figures[0][1]) if figures else []
+    lines = heading(board)
     table = Table(
         "Against the published Table 1",
         ["Method", *["ours", "published", "difference"] * len(columns)],
@@ -134,12 +158,14 @@ def published_table(board: Board) -> Table:
         + [f"Ours. {line}" for line in (lines.seeds, lines.scoring)],
         groups=[("", 1), *((board.title(column), 3) for column in columns)],
     )
-    for name, (entry, published) in zip(_named([entry for entry, _ in figures], board, table), figures, strict=True):
+    names = _named([entry for entry, _ in figures], board, table)
+    for name, (entry, published) in zip(names, figures, strict=True):
         row = [name]
         for column in columns:
             ours = entry.summary(column)
+            measured = Cell(f"{ours.mean:.2f}") if ours else NOTHING
             difference = Cell(f"{ours.mean - published[column]:+z.2f}") if ours else NOTHING
-            row += [Cell(f"{ours.mean:.2f}") if ours else NOTHING, Cell(f"{published[column]:.2f}"), difference]
+            row += [measured, Cell(f"{published[column]:.2f}"), difference]
         table.rows.append(row)
     return table
 
@@ -155,23 +181,31 @@ def _best_epoch(training: Training, board: Board) -> Epoch:
 
 
 def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
-    """With their footnotes, which every table repeats since each may be read alone."""
+    """Return the rows' titles with their footnotes, which every table repeats since each may be read alone."""
     mixed = mixed_code(board)
     return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
 
 
 def _time_unit(longest: float) -> tuple[str, int]:
-    return ("h", 3600) if longest >= 3600 else ("min", 60) if longest >= 180 else ("s", 1)
+    """Return the name and the length in seconds of a unit that suits times of up to `longest` seconds."""
+    if longest >= 3600:
+        return "h", 3600
+    if longest >= 180:
+        return "min", 60
+    return "s", 1
 
 
 def _differences(base: Entry, variant: Entry) -> list[str]:
-    """What else sets a pair apart."""
-    before, after = (entry.row.settings | entry.row.changes for entry in (base, variant))
+    """Return footnotes on what sets a pair apart besides QUB."""
+    before = base.row.settings | base.row.changes
+    after = variant.row.settings | variant.row.changes
     notes = []
     if keys := [key for key in before | after if before.get(key) != after.get(key)]:
-        old, new = (show_settings({key: side.get(key, "the recipe's") for key in keys}) for side in (before, after))
+        old = show_settings({key: before.get(key, "the recipe's") for key in keys})
+        new = show_settings({key: after.get(key, "the recipe's") for key in keys})
         notes.append(f"Differs from its base in more than the loss: {new} against {old}.")
-    if len({training.code for entry in (base, variant) for training in entry.trainings}) > 1:
+    codes = {training.code for training in base.trainings + variant.trainings}
+    if len(codes) > 1:
         notes.append("Its runs and its base's were trained with different versions of the method's code.")
     if any(result.collapse_epoch for entry in (base, variant) for result in entry.results):
         notes.append("A run of this pair collapsed.")
@@ -192,10 +226,16 @@ def _interval_cell(interval: Interval | None, table: Table) -> Cell:
 
 
 def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
+    """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
     if len({*base.conditions, *variant.conditions}) == 1:
         return _extra(base.train_seconds, variant.train_seconds)
-    return _extra(*(Summary.of([board.fair_seconds(entry)]) for entry in (base, variant)))
+    before = Summary.of([board.fair_seconds(base)])
+    after = Summary.of([board.fair_seconds(variant)])
+    return _extra(before, after)
 
 
 def _extra(before: Summary | None, after: Summary | None) -> Cell:
-    return Cell(f"{after.mean / before.mean - 1:+z.0%}") if before and after and before.mean else NOTHING
+    """Return the change as a percentage of `before`."""
+    if not (before and after and before.mean):
+        return NOTHING
+    return Cell(f"{after.mean / before.mean - 1:+z.0%}")

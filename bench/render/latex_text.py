@@ -65,10 +65,12 @@ KNOWN = "ßæÆøØœŒłŁ§†‡…\u0131\u2013\u2014\u2018\u2019\u201c\u201d
 
 
 def _mathematics() -> dict[str, str]:
+    """Return the LaTeX for each sign, Greek letter, and raised or lowered digit."""
     commands = {unicodedata.lookup(name): command for name, command in SIGNS.items()}
     for offset, name in enumerate(GREEK.split()):
         letter = chr(ord("\N{GREEK SMALL LETTER ALPHA}") + offset)
-        for each, command in ((letter, name), (letter.upper(), name.removeprefix("var").title())):
+        capital_name = name.removeprefix("var").title()
+        for each, command in ((letter, name), (letter.upper(), capital_name)):
             commands[each] = rf"\mathrm{{{LATIN_TWINS[command]}}}" if command in LATIN_TWINS else f"\\{command}"
     for digit, (raised, lowered) in enumerate(zip("⁰¹²³⁴⁵⁶⁷⁸⁹", "₀₁₂₃₄₅₆₇₈₉", strict=True)):
         commands[raised] = f"^{digit}"
@@ -83,7 +85,8 @@ def latex_text(text: str) -> str:
     """Return the text on one line, escaped. Symbols that LaTeX has no command for are left as they are."""
     line = unicodedata.normalize("NFC", " ".join(text.split()))
     escaped = "".join(SYMBOLS.get(symbol, symbol) for symbol in line)
-    return re.sub(r"(?<![\w.-])-(?=\d)", "$-$", escaped).replace("--", "-{}-")
+    with_minus_signs = re.sub(r"(?<![\w.-])-(?=\d)", "$-$", escaped)
+    return with_minus_signs.replace("--", "-{}-")  # LaTeX would join two hyphens into a dash
 
 
 def beyond_pdflatex(source: str) -> str:

@@ -14,9 +14,15 @@ from matplotlib.transforms import Bbox
 
 from bench.common.files import replacing
 
-COLUMN_INCHES, PAGE_INCHES = 3.4, 7.0
+COLUMN_INCHES = 3.4
+PAGE_INCHES = 7.0
 # From Okabe and Ito's palette.
-BLUE, VERMILLION, GREEN, ORANGE, SKY, GREY = "#0072B2", "#D55E00", "#009E73", "#E69F00", "#56B4E9", "#777777"
+BLUE = "#0072B2"
+VERMILLION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+SKY = "#56B4E9"
+GREY = "#777777"
 LABEL_POINTS = 6
 XY = tuple[float, float]
 STYLE: Any = {
@@ -35,7 +41,7 @@ STYLE: Any = {
 
 @contextmanager
 def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
-    """A figure that is saved as PNG and PDF at the end of the block."""
+    """Yield a figure of this size in inches, and save it as `stem`.png and `stem`.pdf at the end of the block."""
     with matplotlib.rc_context(STYLE):
         figure = Figure((width, height), layout="constrained")
         yield figure
@@ -47,25 +53,39 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
 
 
 def wrapped(title: str, width: int) -> str:
-    """A file's name breaks at its underscores."""
+    """Return the title in lines of at most `width` characters. A file's name breaks at its underscores."""
     return textwrap.fill(title.replace("_", "_ "), width).replace("_ ", "_")
 
 
 def label_points(
     axes: Axes, labels: Sequence[tuple[str, XY]], markers: Sequence[XY], arrows: Sequence[tuple[XY, XY]]
 ) -> list[Bbox]:
-    """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap."""
+    """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap.
+
+    Return the labels' boxes, in pixels. A label far from its point is joined to it by a thin line, its leader.
+
+    Args:
+        axes: The plot, with all else drawn. Its layout is fixed from here on.
+        labels: Each text and its point, in data coordinates. Earlier ones choose their places first.
+        markers: The points that are plotted, in data coordinates.
+        arrows: The start and the end of each arrow, in data coordinates.
+    """
     figure = axes.get_figure(root=True)
     assert figure
     figure.draw_without_rendering()
     figure.set_layout_engine(None)  # the places found must stay where they are
-    unit, frame, to_data = figure.dpi / 72, axes.get_window_extent(), axes.transData.inverted().transform
+    unit = figure.dpi / 72  # pixels in a typographic point
+    frame = axes.get_window_extent()
+    to_data = axes.transData.inverted().transform
     taken = _boxes(axes.transData.transform(markers), 3 * unit)
     ends = axes.transData.transform(np.reshape(arrows, (-1, 2)))
     crossed = _boxes(np.linspace(ends[::2], ends[1::2], 25), unit / 2)
+
+    # The candidate places: every direction at every gap, in points, between a label and its point.
     angles = np.radians([0, 180, 90, 270, 30, 150, 330, 210, 60, 120, 300, 240, 15, 165, 345, 195, 45, 135, 315, 225])
     gaps = np.repeat(np.arange(4, 120, 3), len(angles))
-    directions = np.tile(np.stack([np.cos(angles), np.sin(angles)], 1), (len(gaps) // len(angles), 1))
+    compass = np.stack([np.cos(angles), np.sin(angles)], 1)
+    directions = np.tile(compass, (len(gaps) // len(angles), 1))
     placed = []
     for text, point in labels:
         anchor = axes.transData.transform(point)
@@ -77,8 +97,11 @@ def label_points(
         leaders = anchor + directions * np.linspace(4.5, gaps, 8)[..., None] * unit
         outside = ((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max)).any(1)
         blocked = _touch(_boxes(leaders, 0), taken).reshape(len(leaders), -1).any(0)
-        # In points of distance.
-        costs = gaps + 15 * _touch(boxes, crossed) + 25 * blocked + 1000 * _touch(boxes, taken) + 2000 * outside
+        costs = gaps.copy()  # in points of distance
+        costs[_touch(boxes, crossed)] += 15
+        costs[blocked] += 25
+        costs[_touch(boxes, taken)] += 1000
+        costs[outside] += 2000
         best = int(costs.argmin())
         if gaps[best] > 5:
             line = to_data([anchor + 2.5 * unit * directions[best], leaders[-1, best]])
@@ -91,10 +114,13 @@ def label_points(
 
 
 def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
-    """A row of left, bottom, right and top for each centre."""
+    """Return a row of left, bottom, right and top for each centre. `half` is half a box's width and height."""
     return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4)
 
 
 def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return, for each of `boxes`, whether it overlaps any of `others`."""
     left, bottom, right, top = boxes.T[..., None]
-    return ((left < others[:, 2]) & (bottom < others[:, 3]) & (right > others[:, 0]) & (top > others[:, 1])).any(1)
+    overlap_in_x = (left < others[:, 2]) & (right > others[:, 0])
+    overlap_in_y = (bottom < others[:, 3]) & (top > others[:, 1])
+    return (overlap_in_x & overlap_in_y).any(1)

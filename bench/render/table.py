@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 class Cell:
     text: str
     bold: bool = False
-    notes: tuple[int, ...] = ()
+    notes: tuple[int, ...] = ()  # the numbers of its footnotes, from `Table.note`
 
 
 @dataclass
@@ -18,14 +18,19 @@ class Table:
     caption: list[str] = field(default_factory=list)
     rows: list[list[Cell]] = field(default_factory=list)
     groups: list[tuple[str, int]] = field(default_factory=list)  # headings over several columns, with their widths
-    notes: dict[str, int] = field(default_factory=dict)
+    notes: dict[str, int] = field(default_factory=dict)  # each footnote's number, by its text
 
     def note(self, texts: Iterable[str]) -> tuple[int, ...]:
-        """The numbers of these footnotes. Equal texts share one."""
-        return tuple(sorted({self.notes.setdefault(text, len(self.notes) + 1) for text in texts}))
+        """Add these footnotes to the table, and return their numbers in order. Equal texts share one."""
+        numbers = set()
+        for text in texts:
+            if text not in self.notes:
+                self.notes[text] = len(self.notes) + 1
+            numbers.add(self.notes[text])
+        return tuple(sorted(numbers))
 
     @property
     def flat_header(self) -> list[str]:
-        """For formats without headings that span columns."""
+        """The header with each group's heading before its columns' titles, for formats that cannot span columns."""
         over = [title for title, width in self.groups for _ in range(width)] or [""] * len(self.header)
         return [f"{group} {title}".strip() for group, title in zip(over, self.header, strict=True)]
