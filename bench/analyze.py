@@ -21,6 +21,7 @@ ANALYSES = {
 
 
 def positive_numbers(text: str) -> list[float]:
+    """Return the distinct numbers in a list such as "2,3,4", in ascending order. Each must be positive and finite."""
     numbers = sorted({float(item) for item in text.split(",")})
     if not all(0 < number < math.inf for number in numbers):
         raise argparse.ArgumentTypeError(f"{text!r} is not a list of positive numbers")
@@ -64,7 +65,7 @@ def parser() -> argparse.ArgumentParser:
 
 
 def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
-    """An ordinary sweep, waited for."""
+    """Launch an ordinary sweep over beta, wait for it, and write the analysis. Return 1 if a run failed, or else 0."""
     from bench.analysis.tradeoff import tradeoff
     from bench.launch.grid import Options, choose_launcher, launch
     from bench.plan.caveats import warn_of_caveats
@@ -78,19 +79,22 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     # A step that was chosen for 40 steps is too short for 20.
     own = [name for name in scoring.attacks if scoring.pgd_step and pgd_budget(name)]
     attack = args.attack or (own[-1] if own else "pgd20")
-    assignments = [*args.set, f"eval.attacks={attack}", *([f"seeds={args.seeds}"] if args.seeds else [])]
+    assignments = [*args.set, f"eval.attacks={attack}"]
+    if args.seeds:
+        assignments.append(f"seeds={args.seeds}")
     where = {"plugins": args.plugin, "data": args.data, "results": args.results}
     sweeps = [f"methods.trades.beta={args.betas}"]
     plan = with_data(partial(make_plan, protocol, "trades", assignments=assignments, sweeps=sweeps, **where))
     warn_of_caveats(plan)
     failures = launch(plan, Options(launcher, profile, wait=True, show=False))
     tradeoff(plan, out)
-    return int(failures > 0)
+    return 1 if failures else 0
 
 
 def main() -> int:
     args = parser().parse_args()
-    out = args.out or getattr(args, "results", user_path("results")) / "analysis"
+    results = getattr(args, "results", user_path("results"))  # only tradeoff has --results
+    out = args.out or results / "analysis"
     if any(path.is_file() for path in (out, *out.parents)):
         raise BadInput(f"{out} is not a folder: choose another --out")
     from bench.analysis import comparison, landscape, tightness, transfer

@@ -48,9 +48,11 @@ def main() -> int:
     from bench.render.formats import show
     from bench.schema.settings import Eval
 
-    settings, board = validate(Eval, given, "--"), external.open_board(args.add_to) if args.add_to else None
+    settings = validate(Eval, given, "--")
+    board = external.open_board(args.add_to) if args.add_to else None
     if board:
-        args.dataset, args.eps = args.dataset or board.spec.shared.data.name, args.eps or board.spec.shared.threat.eps
+        args.dataset = args.dataset or board.spec.shared.data.name
+        args.eps = args.eps or board.spec.shared.threat.eps
     subject = load_subject(args.subject, args)
     if (args.model or args.mean or args.std) and (subject.run or subject.architecture == "RobustBench"):
         raise BadInput(f"{subject.title} comes with its model: leave out --model, --mean and --std")
@@ -60,8 +62,7 @@ def main() -> int:
         settings = validate(Eval, scores.as_launched(subject.run, subject.eps) | given, "--")
     if board and not args.attacks:
         settings = settings.model_copy(update={"attacks": ()})
-    images, classes = subject.dataset.test, subject.dataset.classes
-    measurements, files = plan_measurements(settings, subject.eps, len(images), classes)
+    measurements, files = plan_measurements(settings, subject.eps, len(subject.dataset.test), subject.dataset.classes)
     if board:
         measurements = external.board_measurements(board, subject, measurements if args.attacks else None)
     if args.export:

@@ -16,6 +16,7 @@ from bench.render.table import Cell, Table
 from bench.schema.records import Measurement, Score
 from bench.schema.settings import Eval
 
+# Each diagnostic's title, and how to read it.
 ABOUT = {
     "eigenvalue": ("Dominant eigenvalue of the input Hessian", "Lower is flatter."),
     "sparsity": (
@@ -26,7 +27,16 @@ ABOUT = {
 
 
 def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> None:
-    dataset, eps = subjects[0].dataset, subjects[0].eps
+    """Measure a diagnostic on each model, and write the table, the values and a box plot into `out`.
+
+    Args:
+        name: "eigenvalue" or "sparsity".
+        subjects: The models, which share their data and eps.
+        size: How many test images to use, from the first.
+        out: The folder to write in.
+    """
+    dataset = subjects[0].dataset
+    eps = subjects[0].eps
     measurement = Measurement(name=name, eps=eps, size=min(size, len(dataset.test)), shard=Eval().shard)
     scores = {
         title: score_model(subject.model, dataset, [measurement], {})[name]
@@ -35,17 +45,31 @@ def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> Non
     values = {title: [value for value in score.values if value is not None] for title, score in scores.items()}
 
     what, reading = ABOUT[name]
-    groups = ["Wrong when clean", "Unbroken"] if name == "sparsity" else []
-    caption = f"The first {measurement.size:,} test images" + f", at eps {show_eps(eps)}" * bool(groups)
-    table = Table(what, ["Model", "Mean", "SD", "Median", "Images", *groups], [f"{caption}. {reading}"])
+    header = ["Model", "Mean", "SD", "Median", "Images"]
+    caption = f"The first {measurement.size:,} test images"
+    if name == "sparsity":
+        header += ["Wrong when clean", "Unbroken"]
+        caption += f", at eps {show_eps(eps)}"
+    table = Table(what, header, [f"{caption}. {reading}"])
+    numbers = []
     for title, score in scores.items():
-        summary = Summary.of(values[title])
-        figures = (summary.mean, summary.sd, statistics.median(values[title])) if summary else (None,) * 3
-        counts = [len(values[title]), score.correct.count("0"), score.robust.count("1")][: 1 + len(groups)]
-        shown = ["-" if figure is None else f"{figure:.4g}" for figure in figures]
-        table.rows.append([Cell(text) for text in (title, *shown, *map(str, counts))])
-    _draw(values, what, name == "eigenvalue", out / name)
-    publish(out / name, table, [line for title, score in scores.items() for line in _lines(title, score)])
+        counts = [len(values[title])]
+        if name == "sparsity":
+            counts += [score.correct.count("0"), score.robust.count("1")]
+        texts = [title, *_shown_statistics(values[title]), *map(str, counts)]
+        table.rows.append([Cell(text) for text in texts])
+        numbers += _lines(title, score)
+    _draw(values, what, logarithmic=name == "eigenvalue", stem=out / name)
+    publish(out / name, table, numbers)
+
+
+def _shown_statistics(values: list[float]) -> list[str]:
+    """Return the mean, the standard deviation and the median, with a dash for each that is undefined."""
+    summary = Summary.of(values)
+    if not summary:
+        return ["-", "-", "-"]
+    figures = (summary.mean, summary.sd, statistics.median(values))
+    return ["-" if figure is None else f"{figure:.4g}" for figure in figures]
 
 
 def _lines(title: str, score: Score) -> list[dict[str, object]]:

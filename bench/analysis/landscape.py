@@ -29,9 +29,22 @@ MAX_MODELS = 8
 
 @tf32(False)
 def surface(target: Target, image: Tensor, label: Tensor, eps: float, random: Tensor) -> tuple[Tensor, Tensor]:
-    """The loss and whether the prediction is right, indexed [step along the gradient's sign, step along `random`]."""
-    ascent, sizes = target.loss_gradient(image, label).sign(), torch.linspace(0, eps, POINTS).to(image)
-    labels, loss, right = label.expand(POINTS), [], []
+    """Return the loss, and whether the prediction is right, on a grid of points around an image.
+
+    Both are shaped (POINTS, POINTS), and indexed [step along the gradient's sign, step along `random`].
+
+    Args:
+        target: The model.
+        image: One image, shaped (1, channels, height, width), in [0, 1]. Points of the grid may leave that range.
+        label: Its true class, shaped (1,).
+        eps: How far the grid reaches in each direction, in pixel units.
+        random: The second direction, shaped as `image`, with entries of -1 or 1.
+    """
+    ascent = target.loss_gradient(image, label).sign()
+    sizes = torch.linspace(0, eps, POINTS).to(image)
+    labels = label.expand(POINTS)
+    loss = []
+    right = []
     for size in sizes:
         line = image + size * ascent + sizes.view(-1, 1, 1, 1) * random
         loss.append(losses(target, line, labels))
@@ -40,13 +53,17 @@ def surface(target: Target, image: Tensor, label: Tensor, eps: float, random: Te
 
 
 def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
-    images, eps = subjects[0].dataset.test, subjects[0].eps
+    """Write each model's loss surface around test image `index` into `out`, as a table, numbers and a figure."""
+    images = subjects[0].dataset.test
+    eps = subjects[0].eps
     if not 0 <= index < len(images):
         raise BadInput(f"there is no test image {index}: choose from 0 to {len(images) - 1}")
     if len(subjects) > MAX_MODELS:
         raise BadInput(f"a landscape figure holds at most {MAX_MODELS} models: give fewer")
     image, label = images[index : index + 1].floats(default_device())
-    random = (torch.rand(image.shape, generator=torch.Generator().manual_seed(0)) >= 0.5).to(image) * 2 - 1
+    generator = torch.Generator().manual_seed(0)
+    is_positive = torch.rand(image.shape, generator=generator) >= 0.5
+    random = torch.where(is_positive, 1.0, -1.0).to(image)
     surfaces = {
         title: tuple(part.numpy() for part in surface(target_of(subject), image, label, eps, random))
         for title, subject in zip(distinct_titles(subjects), subjects, strict=True)
@@ -57,12 +74,16 @@ def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
     header = ["Model", "Clean loss", "Highest loss", "Right (% of the surface)"]
     table = Table("Loss landscape", header, [f"Test image {index}, up to eps {show_eps(eps)} in both directions."])
     for title, (loss, right) in surfaces.items():
-        table.rows.append(
-            [Cell(title), *map(Cell, (f"{loss[0, 0]:.3f}", f"{loss.max():.3f}", f"{100 * right.mean():.1f}"))]
-        )
+        texts = [title, f"{loss[0, 0]:.3f}", f"{loss.max():.3f}", f"{100 * right.mean():.1f}"]
+        table.rows.append([Cell(text) for text in texts])
     numbers = [
-        {"model": title, "gradient": sizes[i].round(6), "random": sizes[j].round(6)}
-        | {"loss": round(float(loss[i, j]), 5), "right": int(right[i, j])}
+        {
+            "model": title,
+            "gradient": sizes[i].round(6),
+            "random": sizes[j].round(6),
+            "loss": round(float(loss[i, j]), 5),
+            "right": int(right[i, j]),
+        }
         for title, (loss, right) in surfaces.items()
         for i, j in np.ndindex(loss.shape)
     ]
@@ -70,14 +91,17 @@ def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
 
 
 def _draw(surfaces: dict[str, tuple[np.ndarray, ...]], sizes: np.ndarray, stem: Path) -> None:
-    scale = Normalize(0, max(float(np.nanmax(loss)) for loss, _ in surfaces.values()) or 1)
+    """Draw each model's surface twice: coloured by the loss above, and by whether the prediction is right below."""
+    highest = max(float(np.nanmax(loss)) for loss, _ in surfaces.values())
+    scale = Normalize(0, highest or 1)
     along_gradient, along_random = np.meshgrid(sizes, sizes, indexing="ij")
     with drawing(stem, 0.8 + 2.2 * len(surfaces), 4.4) as figure:
         grid: Any = figure.subplots(2, len(surfaces), squeeze=False, subplot_kw={"projection": "3d"})
         for column, (title, (loss, right)) in zip(grid.T, surfaces.items(), strict=True):
             column[0].set_title(wrapped(title, 32))
+            by_loss = colormaps["viridis"](scale(loss))
             by_verdict = np.where(right[..., None], to_rgba(SKY), to_rgba(ORANGE))
-            for axes, colours in zip(column, (colormaps["viridis"](scale(loss)), by_verdict), strict=True):
+            for axes, colours in zip(column, (by_loss, by_verdict), strict=True):
                 axes.plot_surface(
                     along_gradient, along_random, loss, facecolors=colours, rstride=1, cstride=1,
                     shade=False, linewidth=0.2, rasterized=True,

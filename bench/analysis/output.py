@@ -17,6 +17,7 @@ from bench.system.hardware import default_device
 
 
 def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> None:
+    """Write `numbers` to `stem`.csv and the table to `stem`.md, and print the table. The caller draws the figure."""
     write_text(stem.with_suffix(".csv"), formats.csv(numbers))
     write_text(stem.with_suffix(".md"), f"{formats.markdown(table, 1)}\n![{stem.name}]({stem.name}.png)\n")
     formats.show(table)
@@ -24,19 +25,28 @@ def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> N
 
 
 def distinct_titles(subjects: Sequence[Subject]) -> list[str]:
-    """With the seed, or failing that a number, where two models have one title."""
+    """Return the models' titles, with the seed added, or failing that a number, where two models have one title."""
     titles = [subject.title for subject in subjects]
-    titles = [
-        f"{title}, seed {subject.run.spec.seed}" if titles.count(title) > 1 and subject.run else title
-        for title, subject in zip(titles, subjects, strict=True)
-    ]
-    return [f"{title} #{n}" if titles.count(title) > 1 else title for n, title in enumerate(titles, 1)]
+    with_seeds = []
+    for title, subject in zip(titles, subjects, strict=True):
+        if titles.count(title) > 1 and subject.run:
+            title += f", seed {subject.run.spec.seed}"
+        with_seeds.append(title)
+    distinct = []
+    for number, title in enumerate(with_seeds, 1):
+        if with_seeds.count(title) > 1:
+            title += f" #{number}"
+        distinct.append(title)
+    return distinct
 
 
 def target_of(subject: Subject) -> Target:
-    return Target(subject.model, subject.dataset.test[:2].floats(default_device())[0])
+    """Return the subject's model, ready to be attacked on the default device."""
+    example, _ = subject.dataset.test[:2].floats(default_device())
+    return Target(subject.model, example)
 
 
 @torch.no_grad()
 def losses(target: Target, images: Tensor, labels: Tensor) -> Tensor:
+    """Return each image's cross-entropy, shaped (n,), on the model that judges attacks."""
     return torch.nn.functional.cross_entropy(target.exact()(images), labels, reduction="none")

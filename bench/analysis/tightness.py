@@ -25,21 +25,28 @@ from methods import Method, Step
 from methods.core.objectives import PLAIN
 from methods.trades import START_STD
 
-EPS, STEPS, STEP = 0.1, 20, 0.1  # the step is in units of eps
+EPS = 0.1
+STEPS = 20
+STEP = 0.1  # in units of eps
 PUBLISHED_GAP = "0.0059 to 0.0068"
 
 
 def hinge(margin: Tensor) -> Tensor:
+    """Return the hinge loss of each margin, max(0, 1 - margin)."""
     return (1 - margin).relu()
 
 
 class HingeTRADES(Method):
-    """For one output, whose sign is the class. Without `scale`, the paper's lambda, it trains naturally."""
+    """TRADES for a network with one output, whose sign is the class.
+
+    `scale` is the paper's lambda. Without it, the network trains naturally.
+    """
 
     scale: float | None = None
 
     def loss(self, step: Step) -> Tensor:
-        scale, signs = self.scale, (2 * step.labels - 1)[:, None]
+        scale = self.scale
+        signs = (2 * step.labels - 1)[:, None]
         if scale is None:
             return hinge(signs * step.logits(step.images)).mean()
         with torch.no_grad():
@@ -49,7 +56,9 @@ class HingeTRADES(Method):
             gradient = step.input_gradient(images, "eval", lambda output: hinge(reference * output / scale).mean())
             images = step.project(images + STEP * step.eps * gradient.sign())
         clean = step.logits(step.images)
-        return hinge(signs * clean).mean() + hinge(clean * step.logits(images) / scale).mean()
+        natural = hinge(signs * clean).mean()
+        regulariser = hinge(clean * step.logits(images) / scale).mean()
+        return natural + regulariser
 
 
 class TwoLogits(nn.Module):
@@ -66,7 +75,7 @@ class TwoLogits(nn.Module):
 
 @dataclass(frozen=True)
 class Risks:
-    """Means over the test images."""
+    """The terms of the bound, each a mean over the test images. Errors are shares, from 0 to 1."""
 
     natural_error: float
     robust_error: float
@@ -77,33 +86,51 @@ class Risks:
 
 @tf32(False)
 def risks(network: nn.Module, images: Tensor, labels: Tensor, scale: float) -> Risks:
+    """Return the network's errors and losses, clean and under PGD.
+
+    Args:
+        network: A model with one output, which is positive for class 1.
+        images: The test images, shaped (n, channels, height, width), in [0, 1].
+        labels: Their true classes, 0 or 1, shaped (n,).
+        scale: The paper's lambda, which divides the regulariser's margin.
+    """
     target = Target(TwoLogits(network), images)
 
     def attacked(away_from: Tensor) -> Tensor:
-        return target(ascend(target, images, away_from, EPS, images, STEPS, STEP))[:, 1]
+        """Return the network's output on the images after PGD has pushed them away from these classes."""
+        found = ascend(target, images, away_from, EPS, images, STEPS, STEP)
+        return target(found)[:, 1]
 
-    clean, signs = target(images)[:, 1], 2 * labels - 1
+    clean = target(images)[:, 1]
+    signs = 2 * labels - 1
+    against_label = attacked(labels)
     # The hinge falls as its argument grows, so the term is largest where f(x') is furthest from the sign of f(x).
-    against_label, against_itself = attacked(labels), attacked((clean > 0).long())
+    against_itself = attacked((clean > 0).long())
     wrong = signs * clean <= 0
-    means = (
-        wrong,
-        wrong | (signs * against_label <= 0),
-        hinge(signs * clean),
-        hinge(clean * against_itself / scale),
-        hinge(clean * against_label / scale),
+    broken = signs * against_label <= 0
+    return Risks(
+        natural_error=_mean(wrong),
+        robust_error=_mean(wrong | broken),
+        hinge=_mean(hinge(signs * clean)),
+        regulariser=_mean(hinge(clean * against_itself / scale)),
+        regulariser_label_attack=_mean(hinge(clean * against_label / scale)),
     )
-    return Risks(*(float(values.double().mean()) for values in means))
+
+
+def _mean(values: Tensor) -> float:
+    return float(values.double().mean())
 
 
 def tightness(mnist: Dataset, scales: Sequence[float], epochs: int, out: Path) -> None:
-    train, test = _ones_and_threes(mnist.train), _ones_and_threes(mnist.test).floats(default_device())
-    optimum = risks(_trained(train, None, epochs), *test, 1)
+    """Train a natural network and one for each lambda in `scales`, and write both sides of the bound into `out`."""
+    train = _ones_and_threes(mnist.train)
+    images, labels = _ones_and_threes(mnist.test).floats(default_device())
+    optimum = risks(_trained(train, None, epochs), images, labels, scale=1)
     table = Table(
         "Tightness of TRADES's bound",
         ["lambda", "Left", "Right", "Right - left", "Right - left, label attack"],
         [
-            f"MNIST 1 against 3, eps {EPS}, {epochs} epochs, {len(test[1]):,} test images, PGD{STEPS}.",
+            f"MNIST 1 against 3, eps {EPS}, {epochs} epochs, {len(labels):,} test images, PGD{STEPS}.",
             "Left is robust error minus the best natural error. Right is the excess hinge loss plus the regulariser.",
             f"The optima come from a naturally trained network: error {optimum.natural_error:.4f}, "
             f"hinge loss {optimum.hinge:.4f}.",
@@ -112,11 +139,14 @@ def tightness(mnist: Dataset, scales: Sequence[float], epochs: int, out: Path) -
     )
     numbers = []
     for scale in scales:
-        found = risks(_trained(train, scale, epochs), *test, scale)
-        left, excess = found.robust_error - optimum.natural_error, found.hinge - optimum.hinge
-        right, other = excess + found.regulariser, excess + found.regulariser_label_attack
+        found = risks(_trained(train, scale, epochs), images, labels, scale)
+        left = found.robust_error - optimum.natural_error
+        excess = found.hinge - optimum.hinge
+        right = excess + found.regulariser
+        other = excess + found.regulariser_label_attack
         numbers.append({"lambda": scale, "left": left, "right": right, "right_label_attack": other, **asdict(found)})
-        table.rows.append([Cell(f"{scale:g}"), *(Cell(f"{x:.4f}") for x in (left, right, right - left, other - left))])
+        cells = [Cell(f"{value:.4f}") for value in (left, right, right - left, other - left)]
+        table.rows.append([Cell(f"{scale:g}"), *cells])
 
     with drawing(out / "tightness", COLUMN_INCHES, 2.2) as figure:
         axes = figure.add_subplot(xlabel="lambda", ylabel="Excess risk", xticks=scales)
@@ -128,6 +158,7 @@ def tightness(mnist: Dataset, scales: Sequence[float], epochs: int, out: Path) -
 
 
 def _ones_and_threes(images: Images) -> Images:
+    """Return the images of 1 as class 0 and the images of 3 as class 1."""
     chosen = images[(images.labels == 1) | (images.labels == 3)]
     return Images(chosen.pixels, (chosen.labels == 3).long())
 
@@ -135,13 +166,15 @@ def _ones_and_threes(images: Images) -> Images:
 def _trained(images: Images, scale: float | None, epochs: int) -> nn.Module:
     say("Training the natural network" if scale is None else f"Training with lambda = {scale:g}")
     seed_globals(0)
+    device = default_device()
     network = nn.Sequential(
         *(nn.Conv2d(1, 10, 5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Conv2d(10, 20, 5), nn.Dropout2d(0.5), nn.MaxPool2d(2), nn.ReLU()),
         *(nn.Flatten(), nn.Linear(320, 50), nn.ReLU(), nn.Dropout(0.5), nn.Linear(50, 1)),
-    ).to(device := default_device())
+    ).to(device)
     recipe = Train(epochs=epochs, lr=0.01, weight_decay=0, milestones=(), crop_padding=0, flip=False)
-    batches, noise = AugmentedBatches(images, recipe, 0, device), NoiseSource.seeded(0, device)
+    batches = AugmentedBatches(images, recipe, 0, device)
+    noise = NoiseSource.seeded(0, device)
     trainer = Trainer(
         network, HingeTRADES(scale=scale), batches, noise, objective=PLAIN, train=recipe, eps=EPS, classes=2
     )

@@ -16,27 +16,36 @@ from bench.render.table import Cell, Table
 from bench.schema.columns import column_title, is_attack, strongest
 from bench.schema.records import Score
 
+# Each kind of error's colour and marker.
 ERRORS = {"natural": (BLUE, "o"), "boundary": (GREEN, "^"), "robust": (VERMILLION, "s")}
 
 
 @dataclass(frozen=True)
 class Setting:
+    """One value of beta, with each kind of error in percent over its seeds."""
+
     beta: float
     errors: dict[str, Summary]
 
 
 def error_split(score: Score) -> dict[str, float]:
-    """In percent. Boundary error is right when clean and wrong under attack, so an attack can only understate it."""
-    natural, robust = (100 * outcomes.count("0") / len(outcomes) for outcomes in (score.correct, score.robust))
+    """Return the natural, boundary and robust error, in percent.
+
+    Boundary error counts images that are right when clean and wrong under attack, so an attack can only understate it.
+    """
+    natural = 100 * score.correct.count("0") / len(score.correct)
+    robust = 100 * score.robust.count("0") / len(score.robust)
     return {"natural": natural, "boundary": robust - natural, "robust": robust}
 
 
 def tradeoff(plan: Plan, out: Path) -> None:
-    """Of a sweep that has been launched."""
-    board, rows = board_of(plan.table, plan.measurements[0]), {spec.row.name for spec in plan.specs}
+    """Write the errors at each beta into `out`. `plan` is a sweep over beta that has been launched."""
+    board = board_of(plan.table, plan.measurements[0])
+    rows = {spec.row.name for spec in plan.specs}
     attack = strongest(m.name for m in plan.measurements if is_attack(m.name))
-    found = filter(None, (_setting(entry, attack) for entry in board.entries if entry.row.name in rows))
-    if not (settings := sorted(found, key=lambda setting: setting.beta)):
+    found = [_setting(entry, attack) for entry in board.entries if entry.row.name in rows]
+    settings = sorted(filter(None, found), key=lambda setting: setting.beta)
+    if not settings:
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
     lines = heading(board)
     caption = [*lines.training, lines.scoring, f"Errors are in percent, under {column_title(attack)}."]
@@ -56,16 +65,17 @@ def tradeoff(plan: Plan, out: Path) -> None:
         axes.xaxis.set_minor_locator(NullLocator())
         axes.set_xticks(betas, [f"{beta:g}" for beta in betas])
         for name, (colour, marker) in ERRORS.items():
-            means, spreads = zip(*((s.errors[name].mean, s.errors[name].sd or 0) for s in settings), strict=True)
-            axes.errorbar(
-                betas, means, spreads if any(spreads) else None, color=colour, marker=marker, ms=3, label=name
-            )
+            means = [setting.errors[name].mean for setting in settings]
+            spreads = [setting.errors[name].sd or 0 for setting in settings]
+            bars = spreads if any(spreads) else None
+            axes.errorbar(betas, means, bars, color=colour, marker=marker, ms=3, label=name)
         axes.set_ylim(bottom=0)
         figure.legend(loc="outside upper center", ncols=3)
     publish(out / "tradeoff", table, numbers)
 
 
 def _setting(entry: Entry, attack: str) -> Setting | None:
+    """Return a row's beta and errors, or None if none of its runs has a score under `attack`."""
     splits = [error_split(result.scores[attack]) for result in entry.results if attack in result.scores]
     errors = {name: summary for name in ERRORS if (summary := Summary.of(split[name] for split in splits))}
     return Setting(entry.row.settings["beta"], errors) if errors else None

@@ -21,8 +21,14 @@ from bench.system.precision import tf32
 
 @tf32(False)
 def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Accuracy in percent and mean cross-entropy, indexed [source, target]. As in scoring, a clean error counts."""
-    accuracy, loss, shard = np.zeros((len(targets),) * 2), np.zeros((len(targets),) * 2), Eval().shard
+    """Return the accuracy in percent and the mean cross-entropy under PGD, each indexed [source, target].
+
+    Every model is both a source and a target. As in scoring, an image that is wrong when clean counts as an error.
+    """
+    shape = (len(targets), len(targets))
+    survivors = np.zeros(shape)
+    total_loss = np.zeros(shape)
+    shard = Eval().shard
     for seed, first in enumerate(range(0, len(images), shard)):
         clean, labels = images[first : first + shard].floats(default_device())
         start = next(random_starts(clean, eps, seed))
@@ -30,13 +36,17 @@ def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps
         for row, source in enumerate(targets):
             found = ascend(source, clean, labels, eps, start, steps, USUAL_PGD_STEP)
             for column, target in enumerate(targets):
-                accuracy[row, column] += int((correct[column] & (target.judge(found) == labels)).sum())
-                loss[row, column] += float(losses(target, found, labels).sum())
-    return 100 * accuracy / len(images), loss / len(images)
+                survived = correct[column] & (target.judge(found) == labels)
+                survivors[row, column] += int(survived.sum())
+                total_loss[row, column] += float(losses(target, found, labels).sum())
+    return 100 * survivors / len(images), total_loss / len(images)
 
 
 def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> None:
-    images, eps, titles = subjects[0].dataset.test[:size], subjects[0].eps, distinct_titles(subjects)
+    """Write the transfer matrix into `out`, for the first `size` test images and `steps` steps of PGD."""
+    images = subjects[0].dataset.test[:size]
+    eps = subjects[0].eps
+    titles = distinct_titles(subjects)
     accuracy, loss = transfer_matrix([target_of(subject) for subject in subjects], images, eps, steps)
     caption = (
         f"The target's accuracy in percent (and its mean cross-entropy) on PGD{steps} images made on the source, at "
@@ -44,7 +54,8 @@ def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> N
     )
     table = Table("Black-box transfer", ["Source \\ target", *titles], [caption])
     for title, percents, means in zip(titles, accuracy, loss, strict=True):
-        table.rows.append([Cell(title), *(Cell(f"{a:.2f} ({b:.3f})") for a, b in zip(percents, means, strict=True))])
+        cells = [Cell(f"{percent:.2f} ({mean:.3f})") for percent, mean in zip(percents, means, strict=True)]
+        table.rows.append([Cell(title), *cells])
     numbers = [
         {"source": titles[i], "target": titles[j], "accuracy": accuracy[i, j].round(4), "loss": loss[i, j].round(5)}
         for i, j in np.ndindex(accuracy.shape)
@@ -54,7 +65,8 @@ def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> N
 
 
 def _draw(titles: list[str], accuracy: np.ndarray, loss: np.ndarray, stem: Path) -> None:
-    side, names = max(COLUMN_INCHES, 1.6 + 0.4 * len(titles)), [wrapped(title, 16) for title in titles]
+    side = max(COLUMN_INCHES, 1.6 + 0.4 * len(titles))
+    names = [wrapped(title, 16) for title in titles]
     with drawing(stem, side, side - 0.3) as figure:
         axes = figure.add_subplot(xlabel="Target", ylabel="Source", title="Accuracy (%) and mean loss")
         axes.imshow(accuracy, cmap="cividis", vmin=0, vmax=100, aspect="auto")

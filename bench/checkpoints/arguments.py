@@ -8,6 +8,7 @@ MODEL_HELP = "a run's folder, a file of weights, or robustbench:NAME"
 
 
 def add_subject_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `load_subject` reads."""
     parser.add_argument("--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: best")
     parser.add_argument("--model", metavar="NAME|FILE.py:FACTORY", help="for a file of weights; default: resnet18")
     parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")

@@ -36,6 +36,7 @@ def load_model():
 
 
 def check_export(subject: Subject, folder: Path) -> None:
+    """Raise BadInput unless the subject is a run that can be exported to `folder` without overwriting a file."""
     if subject.run is None:
         raise BadInput("--export takes a run of this harness: give the run's folder")
     helpers = _helpers(subject.run)
@@ -46,6 +47,7 @@ def check_export(subject: Subject, folder: Path) -> None:
 
 
 def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
+    """Write the run's code, weights and RobustBench entry into `folder`. `check_export` must have passed."""
     assert subject.run
     write_text(folder / "model.py", _standalone_source(subject.run))
     for name, text in _helpers(subject.run).items():
@@ -70,17 +72,20 @@ def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
         return Path(inspect.getfile(factory)).read_text(encoding="utf-8")
     code = UserCode.read_saved(run.model_file)
     if "." in code.main:  # it imports relative to its package
-        return f"from {code.main} import {run.spec.shared.model.name.rpartition(':')[2]}\n"
+        factory_name = run.spec.shared.model.name.rpartition(":")[2]
+        return f"from {code.main} import {factory_name}\n"
     return code.modules[code.main].text
 
 
 def _standalone_source(run: RunFolder) -> str:
-    settings, facts = model_settings(run), run.spec.data
+    """Return the text of model.py: the network's source, and a `load_model` that needs nothing of the harness."""
+    settings = model_settings(run)
+    facts = run.spec.data
     make = constructor(settings, facts.shape, facts.classes)
-    own = names_file(settings.name)
+    factory_name = settings.name.rpartition(":")[2] if names_file(settings.name) else make.func.__name__
     source = _network_source(run, make.func)
     arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
-    call = f"{settings.name.rpartition(':')[2] if own else make.func.__name__}({', '.join(arguments)})"
+    call = f"{factory_name}({', '.join(arguments)})"
     if not settings.mean:
         return source + LOADER.format(call=call, result="model")
     imports = "\n\nfrom collections.abc import Sequence\n\nimport torch\nfrom torch import Tensor, nn\n\n\n"
@@ -89,7 +94,7 @@ def _standalone_source(run: RunFolder) -> str:
 
 
 def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
-    """The fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
+    """Return the fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
     total = len(subject.dataset.test)
     reported = {CLEAN: scores[CLEAN]}
     if full := [score for score in scores.values() if score.is_full_aa]:

@@ -14,18 +14,23 @@ from bench.schema.records import Measurement, Row, Score, slug
 from bench.store.runs import RunFolder, run_paths
 from methods.core.objectives import PLAIN
 
-AFTER_ALL_METHODS = 2000
+AFTER_ALL_METHODS = 2000  # an external row's place in the order of rows
 
 
 def open_board(table: Path) -> Board:
-    boards = collect([table], lambda _: None) if (table / "runs").is_dir() else []
-    if main := [board for board in boards if board.view == "leaderboard"]:
-        return main[0]
+    """Return the main leaderboard in `table`, a protocol's folder. Raise BadInput if it has none."""
+    if (table / "runs").is_dir():
+        for board in collect([table], warn=lambda _: None):
+            if board.view == "leaderboard":
+                return board
     raise BadInput(f"{table} has no leaderboard: --add-to takes a protocol's folder, such as results/cifar10")
 
 
 def board_measurements(board: Board, subject: Subject, asked: Sequence[Measurement] | None) -> list[Measurement]:
-    """The board's own, for the attacks that were asked for, or else for all that need no file."""
+    """Return the board's own measurements for the attacks in `asked`, or if that is None, all that need no file.
+
+    Raise BadInput if the subject's data or eps is not the board's, or if the board lacks an attack that was asked for.
+    """
     if subject.dataset.facts.fingerprint != board.spec.data.fingerprint:
         raise BadInput(f"{subject.source.path} is not the data of {board.name}: check --data and --dataset")
     if subject.eps != board.columns[CLEAN].eps:
@@ -39,6 +44,7 @@ def board_measurements(board: Board, subject: Subject, asked: Sequence[Measureme
 
 
 def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Mapping[str, Score]) -> None:
+    """Save the scores as a run in `table`, the board's protocol folder, and rewrite the leaderboards there."""
     content = hashlib.sha256()
     for tensor in (*subject.model.parameters(), *subject.model.buffers()):
         content.update(tensor.detach().cpu().double().numpy().tobytes())

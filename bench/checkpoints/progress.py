@@ -15,12 +15,14 @@ from bench.system.hardware import default_device, device_name, fixed_kernels
 from bench.system.precision import tf32
 from bench.system.versions import versions
 
-WITNESSES = 8
+WITNESSES = 8  # test images on which a model's behaviour is hashed
 
 
 def work_folder(subject: Subject, root: Path | None) -> Path | None:
     """Return the subject's own folder under `root` or the user's cache, or None if it cannot be written."""
-    root = root or Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fatbench"
+    if root is None:
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        root = Path(cache) / "fatbench"
     folder = root / _identity(subject)
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -17,6 +17,7 @@ THREAT = "Linf"
 
 
 def import_robustbench() -> ModuleType:
+    """Import and return robustbench, with pyautoattack standing in for `autoattack`."""
     for name in ("", ".state"):
         sys.modules.setdefault(f"autoattack{name}", importlib.import_module(f"pyautoattack{name}"))
     try:
@@ -27,6 +28,7 @@ def import_robustbench() -> ModuleType:
 
 
 def load_zoo_model(name: str, dataset: str, cache: Path) -> nn.Module:
+    """Return a model of RobustBench's L-infinity zoo. Its weights are downloaded into `cache` if they are not there."""
     if dataset not in DATASETS:
         raise BadInput(f"RobustBench models are scored on {' or '.join(DATASETS)}, not on {dataset}: change --dataset")
     robustbench = import_robustbench()

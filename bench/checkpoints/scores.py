@@ -34,7 +34,12 @@ NORMALISATION_HINT = (
 
 def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
     """Return the run's own shard, PGD step and search, so that its scores match its leaderboard's."""
-    requested = sorted(run.requested(), key=lambda m: (m.eps != eps, table_name(m, run.spec) != "leaderboard"))
+
+    def preference(measurement: Measurement) -> tuple[bool, bool]:
+        """Return a sort key that puts this eps first, and within it the main leaderboard."""
+        return measurement.eps != eps, table_name(measurement, run.spec) != "leaderboard"
+
+    requested = sorted(run.requested(), key=preference)
     if not requested:
         return {}
     step = next((measurement.pgd_step * eps for measurement in requested if measurement.pgd_step), None)
@@ -58,7 +63,8 @@ def score_model(
     set_aside_damage(scorer.folder)
     scores = {}
     for measurement in measurements:
-        score = scores[measurement.name] = _scored(scorer, measurement)
+        score = _scored(scorer, measurement)
+        scores[measurement.name] = score
         say(f"{earned_title(measurement.name, [score], ())}: {_shown(score)}")
         if measurement.name == CLEAN and score.accuracy < min(60, 100 * NEAR_CHANCE / dataset.classes):
             say(NORMALISATION_HINT)
@@ -66,6 +72,7 @@ def score_model(
 
 
 def _scored(scorer: Scorer, measurement: Measurement) -> Score:
+    """Return a measurement's score, after taking any of its shards that the scorer's folder lacks."""
     total = len(measurement.shards)
     while not (score := scorer.folder.score(measurement)):
         for index in range(total):
@@ -139,4 +146,5 @@ def _value(score: Score) -> float | None:
 
 
 def _shown(score: Score) -> str:
-    return "-" if (value := _value(score)) is None else f"{value:.2f}"
+    value = _value(score)
+    return "-" if value is None else f"{value:.2f}"

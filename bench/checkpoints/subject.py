@@ -34,7 +34,10 @@ class Subject:
 
 
 def load_subject(reference: str, flags: Namespace) -> Subject:
-    """`flags` are those of `add_subject_flags`. A run knows its own model, and ignores the flags that describe one."""
+    """Return the model that `reference` names: a run's folder, a file of weights, or robustbench:NAME.
+
+    `flags` are those of `add_subject_flags`. A run knows its own model, and ignores the flags that describe one.
+    """
     eps = validate(Threat, {"eps": flags.eps}, "--").eps if flags.eps else None
     path = Path(reference).expanduser()
     if path.is_dir():
@@ -47,22 +50,23 @@ def load_subject(reference: str, flags: Namespace) -> Subject:
     source = Source.find(flags.dataset or "cifar10", flags.data)
     facts = _fetched(source).facts if source.is_present else source.expected_facts()
     if reference.startswith(PREFIX):
-        title, architecture = reference.removeprefix(PREFIX), "RobustBench"
+        title = reference.removeprefix(PREFIX)
+        architecture = "RobustBench"
         model = load_zoo_model(title, source.name, flags.model_dir)
     else:
         given = {"name": flags.model or "resnet18", "mean": flags.mean or (), "std": flags.std or ()}
         settings = validate(Model, given, "--")
-        title, architecture = path.stem, without_folder(settings.name)
+        title = path.stem
+        architecture = without_folder(settings.name)
         model = build_model(settings, facts.shape, facts.classes)
         load_weights(model, path)
     check_model(model, architecture, facts.shape, facts.classes)
-    return Subject(
-        title, architecture, model, source, _fetched(source), eps or USUAL_EPS.get(source.name, Threat().eps)
-    )
+    eps = eps or USUAL_EPS.get(source.name, Threat().eps)
+    return Subject(title, architecture, model, source, _fetched(source), eps)
 
 
 def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
-    """Models to compare, which must share their data and eps."""
+    """Return models to compare, each read by `load_subject`. They must share their data and eps."""
     subjects = [load_subject(reference, flags) for reference in references]
     if flags.which and not any(subject.run for subject in subjects):
         raise BadInput("--checkpoint chooses among a run's weights, and none of these is a run: leave it out")
@@ -75,18 +79,21 @@ def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: float | None) -> Subject:
-    spec, model = run.spec, trained_model(run, checkpoint)
-    source = (
-        Source.find(flags.dataset, flags.data) if flags.dataset else Source.recorded(spec.shared.data.name, flags.data)
-    )
+    spec = run.spec
+    model = trained_model(run, checkpoint)
+    if flags.dataset:
+        source = Source.find(flags.dataset, flags.data)
+    else:
+        source = Source.recorded(spec.shared.data.name, flags.data)
     dataset = _fetched(source)
     if not flags.dataset and dataset.facts.fingerprint != spec.data.fingerprint:
         raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
     check_model(model, spec.label, dataset.facts.shape, dataset.classes)
-    title = spec.row.title + " (last)" * (checkpoint == "last")
-    return Subject(
-        title, spec.shared.model.name, model, source, dataset, eps or spec.shared.threat.eps, run, checkpoint
-    )
+    title = spec.row.title
+    if checkpoint == "last":
+        title += " (last)"
+    eps = eps or spec.shared.threat.eps
+    return Subject(title, spec.shared.model.name, model, source, dataset, eps, run, checkpoint)
 
 
 @cache
