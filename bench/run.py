@@ -66,8 +66,18 @@ def main() -> int:
     if args.workers and launcher != "local":
         raise BadInput("--workers is for local runs: add --launcher local, or set parallelism in the cluster profile")
     options = grid.Options(
-        launcher, profile, args.emit_sbatch, args.workers, args.save_every, args.redo, args.wait, not args.no_figures
+        launcher=launcher,
+        profile=profile,
+        sbatch_folder=args.emit_sbatch,
+        workers=args.workers,
+        save_every=args.save_every,
+        redo=args.redo,
+        wait=args.wait,
+        figures=not args.no_figures,
     )
+    assignments = list(args.set)
+    if args.seeds is not None:
+        assignments.append(f"seeds={args.seeds}")
     protocol = args.protocol
     if protocol is None:
         protocol, why = grid.default_protocol(launcher)
@@ -76,7 +86,7 @@ def main() -> int:
         make_plan,
         protocol,
         args.grid,
-        assignments=args.set + ([] if args.seeds is None else [f"seeds={args.seeds}"]),
+        assignments=assignments,
         sweeps=args.sweep,
         plugins=args.plugin,
         data=args.data,

@@ -27,7 +27,8 @@ def main() -> int:
             cancel(table)
     for table, lines in overview(runs).items():
         tally = Counter(state.name for _, state in lines)
-        print(f"{table}: {', '.join(f'{number} {name}' for name, number in tally.items())}")
+        counts = ", ".join(f"{number} {name}" for name, number in tally.items())
+        print(f"{table}: {counts}")
         width = max(len(label) for label, _ in lines)
         for label, state in lines:
             print(f"  {label:{width}}  {state.name:7}  {state.detail}".rstrip())

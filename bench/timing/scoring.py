@@ -32,6 +32,8 @@ SHARD = 1000
 
 @dataclass(frozen=True)
 class Effort:
+    """How hard the timed attacks try."""
+
     pgd_steps: int
     restarts: int
     autoattack: Budget
@@ -96,14 +98,18 @@ def _rival(scene: Scene, work: str, name: str, attacker: Attacker, search: Searc
 
 
 def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Images) -> int:
-    """All that a run's scoring does, with the trial of the search and the saving of stages."""
+    """Return how many images survive.
+
+    It does all that a run's scoring does, with the trial of the search and the saving of stages.
+    """
     measurement = Measurement(
         name=attack, eps=scene.eps, size=len(images), shard=SHARD, pgd_step=USUAL_PGD_STEP, search=search
     )
     place = Workplace(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
     with TemporaryDirectory() as folder:
         scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, budget=scene.effort.autoattack)
-        score = joined(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
+        shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
+        score = joined(measurement, shards)
         if attack == AUDITED:
             score = audited(scorer, score)
     return score.robust.count("1")
@@ -113,7 +119,8 @@ def _stock_pgd(scene: Scene, images: Images) -> int:
     pixels, labels = images.floats(scene.device)
     attack = foolbox.attacks.LinfPGD(rel_stepsize=USUAL_PGD_STEP, steps=scene.effort.pgd_steps)
     model = foolbox.PyTorchModel(scene.model, (0, 1), scene.device)
-    _, found, _ = attack.repeat(scene.effort.restarts)(model, pixels, labels, epsilons=scene.eps)
+    restarted = attack.repeat(scene.effort.restarts)
+    _, found, _ = restarted(model, pixels, labels, epsilons=scene.eps)
     return _standing(scene.model, pixels, found, labels)
 
 
@@ -128,4 +135,7 @@ def _stock_autoattack(scene: Scene, images: Images) -> int:
 @torch.no_grad()
 @tf32(False)
 def _standing(model: nn.Module, clean: Tensor, found: Tensor, labels: Tensor) -> int:
-    return int(((model(clean).argmax(1) == labels) & (model(found).argmax(1) == labels)).sum())
+    """Return how many images are classified correctly both when clean and after the attack."""
+    right_when_clean = model(clean).argmax(1) == labels
+    right_when_attacked = model(found).argmax(1) == labels
+    return int((right_when_clean & right_when_attacked).sum())

@@ -31,7 +31,18 @@ SCORING_CONTESTS = {"scoring": ("pgd", "aa"), "pgd": ("pgd",), "aa": ("aa",)}
 
 
 def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compiled: bool) -> dict[str, Any]:
-    device, dataset, rivals = default_device(), _data(plan), []
+    """Time our training and scoring against the baselines, and return the report that `--json` prints.
+
+    Args:
+        plan: The protocol, and the rows whose training is timed.
+        only: A key of SCORING_CONTESTS to time only that, any other name to time only training, or None for both.
+        rounds: How many times each rival is timed.
+        images: How many test images to attack, or None for 500 on a GPU and 64 on a CPU.
+        compiled: Whether to time training with torch.compile too.
+    """
+    device = default_device()
+    dataset = _data(plan)
+    rivals = []
     about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
     if only not in SCORING_CONTESTS:
         rivals += training_rivals(plan, dataset, device, compiled=compiled)
@@ -39,29 +50,38 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
     if only is None or only in SCORING_CONTESTS:
         on_gpu = device.type == "cuda"
         model, is_trained = _model_to_attack(plan)
-        attacked = dataset.test[: images or (500 if on_gpu else 64)]
+        usual_images = 500 if on_gpu else 64
+        attacked = dataset.test[: images or usual_images]
         if not (is_trained and plan.source.is_present):
-            # Or nearly all images would be wrong when clean, and we would win by skipping them.
+            # The model's own predictions serve as labels. Otherwise nearly all images would be wrong when clean, and
+            # we would win by skipping them.
             pixels, _ = attacked.floats(device)
-            attacked = Images(attacked.pixels, Target(model, pixels).judge(pixels).cpu())
+            predictions = Target(model, pixels).judge(pixels)
+            attacked = Images(attacked.pixels, predictions.cpu())
         scene = Scene(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else CUT)
         attacks = scoring_rivals(scene, SCORING_CONTESTS[only or "scoring"])
         hold_contest(attacks, rounds, device)
         rivals += attacks
         about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
-    return _report(rivals, device, rounds) | about | {"data": plan.source.name if plan.source.is_present else "noise"}
+    about["data"] = plan.source.name if plan.source.is_present else "noise"
+    return _report(rivals, device, rounds) | about
 
 
 def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
-    """They join earlier ones from the same device, and the leaderboard shows them."""
-    device, file = default_device(), timing_file(plan.table)
+    """Time the training of every row of the plan, save the times, and return the report that `--json` prints.
+
+    The times join earlier ones from the same device, and the leaderboard shows them.
+    """
+    device = default_device()
+    file = timing_file(plan.table)
     timing, rivals = time_grid(plan, plan.source.load(), device, rounds)
     if not is_readable(Timing, file):
         set_aside(file)
     earlier = Timing.read(file)
     by_row = {"train_seconds", "code", "identities"}
     if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
-        timing = timing.model_copy(update={key: getattr(earlier, key) | getattr(timing, key) for key in by_row})
+        merged = {key: getattr(earlier, key) | getattr(timing, key) for key in by_row}
+        timing = timing.model_copy(update=merged)
     elif earlier and (dropped := earlier.train_seconds.keys() - timing.train_seconds.keys()):
         say(f"warning: {count(len(dropped), 'row')} had a time from another device, precision or version: dropped.")
     timing.write(file)
@@ -79,7 +99,10 @@ def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[
     results = []
     for rival in rivals:
         baseline = first[rival.work]
-        base = medians.get((rival.work.partition(" + QUB")[0], rival.name)) if " + QUB" in rival.work else None
+        base = None  # the median of the same code on the row without QUB
+        if " + QUB" in rival.work:
+            plain_work = rival.work.partition(" + QUB")[0]
+            base = medians.get((plain_work, rival.name))
         results.append(
             {
                 "work": rival.work,
@@ -106,21 +129,26 @@ def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[
 
 
 def _data(plan: Plan) -> Dataset:
-    """Speed does not depend on what images show, so nothing is downloaded for it."""
+    """Return the plan's data, or noise if it is absent. Speed does not depend on the images, so none are downloaded."""
     if plan.source.is_present:
         return plan.source.load()
     say(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
-    facts, random = plan.specs[0].data, np.random.default_rng(0)
+    facts = plan.specs[0].data
+    random = np.random.default_rng(0)
     pixels = random.integers(256, size=(2048, *facts.shape[1:], facts.shape[0]), dtype=np.uint8)
     images = Images.from_arrays(pixels, random.integers(facts.classes, size=len(pixels)))
     return Dataset(images, images, facts.classes)
 
 
 def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
-    """pyautoattack's example ResNet-18 where it fits, and otherwise the protocol's network, untrained."""
+    """Return a model, and whether it is trained.
+
+    It is pyautoattack's example ResNet-18 where that fits, and otherwise the protocol's network, untrained.
+    """
     settings = plan.protocol.settings
     torch.manual_seed(0)
     model = plan.network()
-    if fits := (settings.model, plan.source.name) == (Model(), "cifar10"):
+    fits = settings.model == Model() and plan.source.name == "cifar10"
+    if fits:
         load_weights(model, Path(str(files("pyautoattack") / "examples" / "model_test.pt")))
     return model, fits

@@ -7,6 +7,7 @@ from bench.render.table import Cell, Table
 
 
 def as_table(report: dict[str, Any]) -> Table:
+    """Return the table for a report from `suite.compare` or `suite.fair_times`."""
     ceilings = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in report["matmul_flops"].items())
     machine = f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
     caption = [

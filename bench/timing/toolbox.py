@@ -17,13 +17,15 @@ TRAINERS = {"n-fgsm": "ART FGSM-RS", "trades": "ART TRADES"} if find_spec("art")
 
 
 def toolbox_steps(model: nn.Module, images: Images, spec: Spec, device: torch.device) -> Callable[[], None]:
-    """One pass over `images`, with no augmentation."""
+    """Return a function that trains `model` with the toolbox for one pass over `images`, with no augmentation."""
     with warnings.catch_warnings(action="ignore"):
         from art.attacks.evasion import ProjectedGradientDescent
         from art.defences.trainer import AdversarialTrainerFBFPyTorch, AdversarialTrainerTRADESPyTorch
         from art.estimators.classification import PyTorchClassifier
 
-    train, eps, classes = spec.recipe.train, spec.shared.threat.eps, spec.data.classes
+    train = spec.recipe.train
+    eps = spec.shared.threat.eps
+    classes = spec.data.classes
     pixels, labels = images.floats(torch.device("cpu"))
     classifier = PyTorchClassifier(
         _Opaque(model),
@@ -40,7 +42,8 @@ def toolbox_steps(model: nn.Module, images: Images, spec: Spec, device: torch.de
             classifier, eps=eps, eps_step=eps / 4, max_iter=spec.row.steps, batch_size=train.batch_size, verbose=False
         )
         trainer = AdversarialTrainerTRADESPyTorch(classifier, attack, beta=6.0)
-    x, y = pixels.numpy(), nn.functional.one_hot(labels, classes).float().numpy()
+    x = pixels.numpy()
+    y = nn.functional.one_hot(labels, classes).float().numpy()
 
     def fit() -> None:
         with redirect_stderr(io.StringIO()):  # its progress bar
@@ -50,7 +53,7 @@ def toolbox_steps(model: nn.Module, images: Images, spec: Spec, device: torch.de
 
 
 class _Opaque(nn.Module):
-    """The toolbox takes a bare Sequential apart, and then fails."""
+    """A wrapper that hides a model's layers. The toolbox takes a bare Sequential apart, and then fails."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()

@@ -66,7 +66,8 @@ def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -
     images = repeated(dataset.train, BATCHES * batch_size)
     # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
     precision: Literal["tf32", "fp32"] = "tf32" if has_tf32(device) else "fp32"
-    rivals = [Rival(spec.row.title, "plain loop", plain_step(plan.network(), images, spec, device), 1, precision)]
+    step = plain_step(plan.network(), images, spec, device)
+    rivals = [Rival(spec.row.title, "plain loop", step, 1, precision)]
     if name := TRAINERS.get(spec.row.method):
         steps = BATCHES if device.type == "cuda" else 1
         fit = toolbox_steps(plan.network(), images[: steps * batch_size], spec, device)
@@ -82,12 +83,14 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
     # Not every row can have graphs, and a fair time is taken in one way for all.
     execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
     torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
+
+    def rival_for(spec: Spec) -> Rival:
+        precision = resolve_precision(spec.recipe.train.precision, device)
+        return _ours(plan, dataset, device, spec, precision, execution, steps=2)
+
     for first in range(0, len(specs), ROWS_AT_ONCE):
         some = specs[first : first + ROWS_AT_ONCE]
-        rivals = [
-            _ours(plan, dataset, device, spec, resolve_precision(spec.recipe.train.precision, device), execution, 2)
-            for spec in some
-        ]
+        rivals = [rival_for(spec) for spec in some]
         hold_contest(rivals, rounds, device)
         for spec, rival in zip(some, rivals, strict=True):
             train = spec.recipe.train
@@ -118,10 +121,13 @@ def _ours(
     execution: Execution,
     steps: int = 1,
 ) -> Rival:
-    """Two `steps` a turn cover methods whose odd and even batches differ."""
+    """Return the rival that trains a row with our own trainer.
+
+    `steps` is the number in a turn. Two cover methods whose odd and even batches differ.
+    """
     train = spec.recipe.train
-    images = (GRAPHED_BATCHES if execution.graphs else BATCHES) * train.batch_size
-    spec, dataset = on_few_images(spec, dataset, images)
+    batches = GRAPHED_BATCHES if execution.graphs else BATCHES
+    spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
     place = Workplace(device, 1, execution=execution)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
     if execution.graphs:
@@ -140,6 +146,9 @@ def _ours(
                 trainer.advance()
         taken += steps
 
+    def step_flops() -> float:
+        return flops * trainer.learner.accounts.passes / taken
+
     ways = ["compiled"] if train.compile else []
     name = ", ".join([f"fatbench {precision}", *ways, *ways_of(trainer, execution)])
-    return Rival(spec.row.title, name, turn, steps, precision, lambda: flops * trainer.learner.accounts.passes / taken)
+    return Rival(spec.row.title, name, turn, steps, precision, step_flops)
