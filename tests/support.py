@@ -83,8 +83,9 @@ def command(name, *arguments):
     return [sys.executable, "-m", f"bench.{name}", *map(str, arguments)]
 
 
-def environment(**changes):
-    return os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""} | changes
+def environment(code=ROOT):
+    path = os.pathsep.join(filter(None, [str(code), os.environ.get("PYTHONPATH")]))
+    return os.environ | {"PYTHONPATH": path, "CUDA_VISIBLE_DEVICES": ""}
 
 
 def start(name, *arguments, **options):

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import socket
 from importlib.resources import files
+from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +23,7 @@ from bench.schema.settings import Model, Protocol
 from bench.slurm.profile import Profile
 from bench.system.workplace import Workplace
 from bench.timing import contest
-from tests.support import CPU, ROOT, write
+from tests.support import CPU, ROOT, require, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 SHRUNK = """
@@ -110,6 +111,8 @@ def shrunk(line):
 def test_commands(cli, request, tmp_path, page):
     if any(sign in line for line in commands(page) for sign in REAL_DATA):
         (tmp_path / "data").symlink_to(request.getfixturevalue("real_data"))
+    if any("robustbench:" in line for line in commands(page)):
+        require(find_spec("robustbench"), "the robustbench extra is not installed")
     if page.name == "plugins.md":
         write(tmp_path / "half_step.py", blocks(page, "python")[0])
     for line in commands(page):

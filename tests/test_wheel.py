@@ -23,7 +23,7 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bench", "methods"}
 
     def python(*arguments):
-        options = {"env": environment(PYTHONPATH=str(installed)), "capture_output": True, "text": True, "check": True}
+        options = {"env": environment(installed), "capture_output": True, "text": True, "check": True}
         return subprocess.run([sys.executable, *arguments], **options).stdout
 
     assert python("-c", "import bench; print(bench.__file__)").startswith(str(installed) + os.sep)

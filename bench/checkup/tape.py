@@ -6,7 +6,7 @@ computes each of those values itself, notes how far off the device was, and goes
 """
 
 import math
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -45,7 +45,9 @@ class OutOfStep(Exception):
 class Tape:
     def __init__(self) -> None:
         self.errors: dict[str, float] = {}  # the largest relative error of each kind of value
-        self._values: deque[tuple[str, Tensor]] = deque()
+        # Each call's gradients have a track of their own, since a GPU's autograd visits calls in another order.
+        self._tracks: dict[object, deque[tuple[str, Tensor]]] = defaultdict(deque)
+        self._calls = 0
         self._is_following = False
         self._is_in_network = False
 
@@ -59,21 +61,23 @@ class Tape:
     def following(self) -> Iterator[None]:
         """Then run the same code on the CPU within this, where new tensors are float64."""
         self._is_following = True
+        self._calls = 0
         torch.set_default_dtype(torch.float64)
         try:
             with _SameChoices(self):
                 yield
         finally:
             torch.set_default_dtype(torch.float32)
-        if self._values:
-            raise OutOfStep(f"the device went on to {self._values[0][0]} where float64 stopped")
+        if left := next(filter(None, self._tracks.values()), None):
+            raise OutOfStep(f"the device went on to {left[0][0]} where float64 stopped")
 
-    def meet(self, kind: str, value: Tensor) -> Tensor:
+    def meet(self, kind: str, value: Tensor, track: object = None) -> Tensor:
         """Return the device's value, with the graph of `value`."""
+        values = self._tracks[track]
         if not self._is_following:
-            self._values.append((kind, value.detach().to("cpu", copy=True)))
+            values.append((kind, value.detach().to("cpu", copy=True)))
             return value
-        kept_kind, kept = self._values.popleft() if self._values else ("its end", value)
+        kept_kind, kept = values.popleft() if values else ("its end", value)
         if (kept_kind, kept.shape) != (kind, value.shape):
             raise OutOfStep(f"the device came to {kept_kind} where float64 came to {kind}")
         if kind in (DRAW, GATES, WINNERS):
@@ -89,17 +93,18 @@ class Tape:
 
         def enter(_: nn.Module, inputs: tuple[Tensor]) -> Tensor:
             self._is_in_network = True
+            self._calls += 1
             images = self.meet("images", inputs[0])
             if images.requires_grad and torch.is_grad_enabled():
                 images = images.view_as(images)  # so that each call has a hook of its own
-                images.register_hook(partial(self.meet, "input gradients"))
+                images.register_hook(partial(self.meet, "input gradients", track=(self._calls, "in")))
             return images
 
         def leave(_: nn.Module, __: object, logits: Tensor) -> Tensor:
             self._is_in_network = False
             logits = self.meet("logits", logits)
             if logits.requires_grad:
-                logits.register_hook(partial(self.meet, LOSS_SLOPES))
+                logits.register_hook(partial(self.meet, LOSS_SLOPES, track=(self._calls, "out")))
             return logits
 
         network.register_forward_pre_hook(enter)

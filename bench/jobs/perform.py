@@ -17,6 +17,7 @@ from bench.scoring.stage import score_run
 from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
 from bench.system.workplace import Workplace
 from bench.training.stage import TrainingStage
+from bench.usercode.loading import load, stand_in_for
 from methods.core.registry import Entry
 
 
@@ -60,6 +61,10 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
         return
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
+    if context.model:
+        context.model.check_unchanged()
+        stand_in_for(run.model_file, context.model.code)
+        load(context.model.code)  # before the run's seed is set, since an import may set its own
     if stage == "train":
         entry = load_methods(context.plugins)[run.spec.row.method]
         TrainingStage(run, entry, _code_of(task, entry), dataset, place, claim, context.save_every).complete()

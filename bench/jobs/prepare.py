@@ -4,7 +4,6 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
-from bench.models.weights import save_weights
 from bench.plan.adoption import adopted_in
 from bench.plan.planner import Plan
 from bench.schema.records import UNRECORDED, Adopted, Measurement, Spec
@@ -12,13 +11,12 @@ from bench.store.claims import held_claims
 from bench.store.damage import (
     damaged_files,
     damaged_model_files,
-    holds_weights,
     is_readable,
     needs_training_again,
     set_aside,
     set_aside_damage,
 )
-from bench.store.runs import RunFolder, adopted_file, start_file
+from bench.store.runs import RunFolder, adopted_file
 from bench.store.state import has_live_job
 from bench.system import queue
 from bench.system.versions import HARNESS
@@ -32,6 +30,7 @@ def context_of(plan: Plan, save_every: float) -> Context:
         data_path=plan.source.path,
         plugins=plan.plugins,
         attack_files=plan.attack_files,
+        model=plan.start,
         save_every=save_every,
         execution=plan.protocol.settings.execution,
     )
@@ -57,10 +56,10 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     """Write each run's spec and request, clear the way for another try of those that failed, and return the work."""
     queue.forget()
     _record_adoption(plan)
-    _save_start(plan)
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, _ in runs:
         set_aside_damage(run)
+        _set_aside_orphans(run)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
@@ -91,12 +90,12 @@ def _record_adoption(plan: Plan) -> None:
         Adopted(wholes=known | plan.adopted).write(file)
 
 
-def _save_start(plan: Plan) -> None:
-    file = start_file(plan.table)
-    if plan.start and plan.start.weights and not holds_weights(file):
-        if file.exists():
-            set_aside(file)
-        save_weights(plan.start.weights, file)
+def _set_aside_orphans(run: RunFolder) -> None:
+    """Scores without their train.json belong to weights that the next training will replace."""
+    has_scores = any(any(run.path.glob(f"{folder}/**/*.json")) for folder in ("scores", "shards", "stages"))
+    if has_scores and not run.training_file.exists():
+        say(f"warning: {run.path} has scores but no train.json: it is set aside in superseded/, and trained again")
+        run.supersede()
 
 
 def _is_unstarted(run: RunFolder) -> bool:

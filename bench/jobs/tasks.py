@@ -9,6 +9,7 @@ from bench.schema.settings import Execution
 from bench.store.runs import RunFolder
 from bench.usercode.loading import UserFunction
 from bench.usercode.sources import UserCode
+from bench.usercode.start import Start
 
 
 class Context(BaseModel):
@@ -18,6 +19,7 @@ class Context(BaseModel):
     data_path: Path
     plugins: list[UserCode]
     attack_files: dict[str, UserFunction]
+    model: Start | None = None  # if it is the user's
     save_every: float
     execution: Execution = Execution()
 

@@ -11,11 +11,10 @@ from torch import Tensor, nn
 
 from bench.common.errors import BadInput, summary
 from bench.common.files import replacing
-from bench.models.start import starting_point, tensors_of
 from bench.models.zoo import build_model, unwrapped
 from bench.schema.settings import Checkpoint, Model
 from bench.store.damage import damaged_model_files
-from bench.store.runs import RunFolder, start_file
+from bench.store.runs import RunFolder
 from bench.usercode.references import names_file
 
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net")
@@ -48,14 +47,10 @@ def model_settings(run: RunFolder) -> Model:
 
 
 def new_model(run: RunFolder) -> nn.Module:
-    """Return a run's network before training. Weights that its factory loads are as they were at launch."""
-    model = _built(run)
-    inputs = run.spec.model_inputs
-    if inputs and inputs.weights:
-        tensors = tensors_of(model)
-        for name, tensor in _read_own(start_file(run.table)).items():
-            tensors[name].copy_(tensor)
-    return model
+    """Return a run's network, with fresh weights."""
+    if damaged := damaged_model_files(run):
+        raise BadInput(f"{damaged[0]} is damaged or missing: the launch command makes it again")
+    return build_model(model_settings(run), run.spec.data.shape, run.spec.data.classes)
 
 
 def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
@@ -64,20 +59,9 @@ def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
     if not file.exists():
         fix = "only its records were kept, so train it again elsewhere" if run.is_trained() else "finish training it"
         raise BadInput(f"{run.path} has no weights: {fix}")
-    model = _built(run)
+    model = new_model(run)
     _load(model, _read_own(file), file)
     return model.eval()
-
-
-def _built(run: RunFolder) -> nn.Module:
-    spec = run.spec
-    settings = model_settings(run)
-    if damaged := damaged_model_files(run):
-        raise BadInput(f"{damaged[0]} is damaged or missing: the launch command makes it again")
-    inputs = spec.model_inputs
-    if inputs and inputs.settings and starting_point(settings, spec.data).inputs.settings != inputs.settings:
-        raise BadInput("a settings file that the model reads has changed since this run was launched: restore it")
-    return build_model(settings, spec.data.shape, spec.data.classes)
 
 
 def _read_own(path: Path) -> Weights:

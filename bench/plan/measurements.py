@@ -12,7 +12,7 @@ from bench.schema.columns import (
 )
 from bench.schema.records import AUDITED, Measurement
 from bench.schema.settings import Eval
-from bench.usercode.loading import UserFunction
+from bench.usercode.loading import UserFunction, refuse_clashes
 from bench.usercode.references import names_file, told_apart
 
 
@@ -30,6 +30,7 @@ def plan_measurements(
     attacks = [canonical_attack(attack, classes) for attack in settings.attacks]
     columns = told_apart(filter(names_file, attacks))
     files = {name: UserFunction.read(reference) for reference, name in columns.items()}
+    refuse_clashes(function.code for function in files.values())
 
     eps = settings.eps or eps
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP

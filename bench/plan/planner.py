@@ -11,7 +11,6 @@ from torch import nn
 from bench.common.errors import BadInput
 from bench.data.dataset import training_size
 from bench.data.sources import Source
-from bench.models.start import Start, model_hashes, starting_point
 from bench.models.zoo import build_model, check_model
 from bench.plan.adoption import has_scored_with, has_trained_with, stored_hash
 from bench.plan.grid import Choice, choose_rows, registered_rows
@@ -24,11 +23,13 @@ from bench.plugins.identity import code_hashes
 from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.schema.published import table1
 from bench.schema.records import DataFacts, Measurement, Row, Spec, table_id
-from bench.schema.settings import Recipe
+from bench.schema.settings import Model, Recipe
 from bench.store.runs import RunFolder, run_paths
-from bench.usercode.loading import UserFunction
+from bench.usercode.loading import UserFunction, opened_on_import, refuse_clashes
+from bench.usercode.opened import files_opened
 from bench.usercode.references import names_file, without_folder
 from bench.usercode.sources import UserCode
+from bench.usercode.start import Start
 from methods import Method
 
 PAPER_PROTOCOL = "cifar10"
@@ -69,7 +70,7 @@ class Plan:
         named = [(self._codes[name], code_hashes(self.registry[name].method)) for name in self._codes]
         named += [(m.code or "", self.attack_files[m.name].code.hashes) for m in self.measurements if m.code]
         if self.start:
-            named.append((self.specs[0].model_code or "", model_hashes(self.start)))
+            named.append((self.specs[0].model_code or "", self.start.hashes))
         return {hashes.main: hashes.whole for name, hashes in named if name == hashes.main != hashes.whole}
 
     @property
@@ -135,11 +136,11 @@ def make_plan(
     training_size(facts, settings)  # raises if no image is left to train on
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
     measurements, attack_files = plan_measurements(settings.eval, settings.threat.eps, images, facts.classes)
-    model = settings.model.name
-    check_model(build_model(settings.model, facts.shape, facts.classes), model, facts.shape, facts.classes)
+    start = _checked_model(settings.model, facts)
+    model_code = [start.code] if start else []
+    refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
     shared = _as_recorded(settings.recipe, source, facts)
-    start = starting_point(settings.model, facts) if names_file(model) else None
     code = _model_code(start, results.absolute(), loaded, shared, facts) if start else None
     published = _published_rows(shared, known)
     specs = [
@@ -150,7 +151,7 @@ def make_plan(
             shared=shared,
             data=facts,
             model_code=code,
-            model_inputs=start.inputs if start else None,
+            model_files=start.code.hashes.whole if start else None,
             as_published=row.name in published and row.changes == published[row.name].changes,
         )
         for seed in seeds
@@ -192,8 +193,23 @@ def _published_rows(recipe: Recipe, known: dict[str, Choice]) -> dict[str, Row]:
     return {name: resolve_row(known[name], paper) for name in table1() if name in known}
 
 
+def _checked_model(settings: Model, facts: DataFacts) -> Start | None:
+    """Refuse a model that does not fit the data. For a user's, return all that it is built from."""
+
+    def check() -> None:
+        check_model(build_model(settings, facts.shape, facts.classes), settings.name, facts.shape, facts.classes)
+
+    if not names_file(settings.name):
+        check()
+        return None
+    code = UserFunction.read(settings.name).code
+    with files_opened() as files:
+        check()
+    return Start.of(code, files | opened_on_import(code))
+
+
 def _model_code(start: Start, results: Path, protocol: LoadedProtocol, shared: Recipe, facts: DataFacts) -> str:
-    hashes = model_hashes(start)
+    hashes = start.hashes
     table = table_folder(results, protocol, table_id(shared, facts, hashes.main))
     stored = any_spec(table)
-    return stored_hash(hashes, table, lambda: stored is not None and stored.model_inputs is None)
+    return stored_hash(hashes, table, lambda: stored is not None and stored.model_files is None)

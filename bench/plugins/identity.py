@@ -5,13 +5,14 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib.util import find_spec
+from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.common.errors import BadInput
 from bench.common.hashing import Hashes, syntax_digest
-from bench.usercode.loading import origin_of
-from bench.usercode.sources import Module, UserCode, read_module
+from bench.usercode.loading import served_modules
+from bench.usercode.sources import Module, read_module
 from methods import Method
 
 # An edit to a packaged file that changes no result is listed here: the file's hash today, and the text in earlier/
@@ -60,25 +61,21 @@ def file_of(cls: type) -> Path:
 class _Source(NamedTuple):
     name: str
     module: Module
-    code: UserCode | None  # the user's code that it is part of
 
 
 def _source_of(cls: type) -> _Source:
-    file = file_of(cls)
-    if origin := origin_of(sys.modules[cls.__module__]):
-        code, name = origin
-        return _Source(name, code.modules[name], code)
-    return _Source(cls.__module__, read_module(file), None)
+    name = cls.__module__
+    return _Source(name, served_modules(name).get(name) or read_module(file_of(cls)))
 
 
 def _imported_by(source: _Source) -> Iterator[_Source]:
     for name in source.module.imports(source.name):
-        if source.code and name in source.code.modules:
-            yield _Source(name, source.code.modules[name], source.code)
+        if found := served_modules(name):
+            yield from starmap(_Source, found.items())
         elif name.startswith("methods.") and name.split(".")[1] != "core":
             with suppress(ModuleNotFoundError):  # it names something in a module
                 if (spec := find_spec(name)) and spec.origin:
-                    yield _Source(name, read_module(Path(spec.origin).resolve()), None)
+                    yield _Source(name, read_module(Path(spec.origin).resolve()))
 
 
 def _as_hashed(source: Module) -> ast.Module:

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from importlib.metadata import entry_points
@@ -11,7 +12,7 @@ from types import ModuleType
 import methods
 from bench.common.errors import BadInput
 from bench.plugins.identity import LATER_BUILT_INS, code_hashes, file_of
-from bench.usercode.loading import importing, load, read_and_load
+from bench.usercode.loading import importing, load, modules_of, read_and_load, refuse_clashes
 from bench.usercode.sources import UserCode
 from methods.core.registry import REGISTERED, Entry
 
@@ -33,6 +34,7 @@ def read_plugins(paths: Iterable[Path]) -> list[UserCode]:
             code = read_and_load(path)
             _brought_by.setdefault(load(code), REGISTERED[known:])
             codes.append(code)
+    refuse_clashes(codes)
     return codes
 
 
@@ -46,7 +48,7 @@ def load_methods(plugins: Iterable[UserCode] = ()) -> Registry:
         with importing(f"the entry point {entry_point.value}"):
             _add(registry, _entries(partial(importlib.import_module, entry_point.module)))
     for code in plugins:
-        entries = _entries(partial(load, code))
+        entries = _entries_of(code)
         if not entries:
             raise BadInput(f'{code.file} registers no method: put @register("my-method") above the class')
         _add(registry, entries)
@@ -75,6 +77,19 @@ def _entries(import_it: Callable[[], ModuleType]) -> list[Entry]:
         own = [entry for entry in REGISTERED if f"{entry.method.__module__}.".startswith(f"{module.__name__}.")]
         _brought_by[module] = list(dict.fromkeys([*own, *REGISTERED[known:]]))
     return _brought_by[module]
+
+
+def _entries_of(code: UserCode) -> list[Entry]:
+    """Return what a plug-in registers, even in a file that something else has imported before it."""
+    brought = _entries(partial(load, code))
+    modules = [sys.modules[name] for name in modules_of(code) if name in sys.modules]
+    defined = {id(value) for module in modules for value in vars(module).values()}
+    shared = [
+        entry for entry in REGISTERED if id(entry.method) in defined and entry.method.__module__ in modules_of(code)
+    ]
+    # A file that changes sys.path may have been run twice, and its last run counts.
+    latest = {(entry.name, entry.method.__module__, entry.method.__name__): entry for entry in (*brought, *shared)}
+    return list(latest.values())
 
 
 def _add(registry: Registry, entries: Iterable[Entry]) -> None:

@@ -41,14 +41,6 @@ class Row(Part):
     built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
 
 
-class ModelInputs(Part):
-    """Hashes of all that a user's model is built from."""
-
-    code: str
-    weights: str | None = None  # that its factory loads
-    settings: str | None = None  # of the files that it reads
-
-
 class Spec(Record):
     """What a run is. It is written at launch, and never changes once training has begun."""
 
@@ -58,7 +50,7 @@ class Spec(Record):
     shared: Recipe
     data: DataFacts
     model_code: str | None = None  # one hash of all that a user's model is built from
-    model_inputs: Annotated[ModelInputs | None, Later()] = None
+    model_files: Annotated[str | None, Later()] = None  # a hash of its Python files alone
     as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
-from functools import partial
+from functools import cached_property, partial
 
 import torch
 from torch import nn
@@ -20,7 +20,7 @@ from bench.scoring.pgd import pgd
 from bench.scoring.target import Target
 from bench.store.runs import RunFolder
 from bench.system.precision import emulation_warning, resolve_search
-from bench.system.versions import HARNESS
+from bench.system.versions import versions
 from bench.system.workplace import Workplace
 from bench.usercode.loading import UserFunction
 
@@ -39,6 +39,7 @@ class Scorer:
     attack_files: Mapping[str, UserFunction] = field(default_factory=dict)
     before_saving: Callable[[], None] = lambda: None
     budget: Budget = FULL
+    tries_search: bool = True  # only timings at a cut budget leave the trial out, which would dwarf their attacks
     _targets: dict[Search, Target] = field(default_factory=dict)
 
     def shard(self, measurement: Measurement, index: int) -> Outcome:
@@ -79,13 +80,17 @@ class Scorer:
     def target_for(self, measurement: Measurement) -> Target:
         """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
         search = resolve_search(measurement.search, self.place.device)
-        if search != "fp32":
+        if search != "fp32" and self.tries_search:
             sample = list(measurement.shards[0])
             reduced = self._attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
             exact = self._attack(measurement, self._target("fp32"), "trial", TRIAL, sample, 0)
             if round(reduced.accuracy - exact.accuracy, 6) > MAX_WEAKER_POINTS:
                 search = "fp32"
         return self._target(search)
+
+    @cached_property
+    def _software(self) -> dict[str, str]:
+        return versions("score", "torch", "pyautoattack")
 
     def _target(self, search: Search) -> Target:
         if search not in self._targets:
@@ -100,7 +105,7 @@ class Scorer:
     ) -> Outcome:
         """Return the saved outcome of an attack on the numbered `images`, running it first if there is none."""
         setting = [measurement.checkpoint, measurement.split, measurement.eps, target.search]
-        key = digest([setting, images, seed, astuple(self.budget), HARNESS["score"]], 16)
+        key = digest([setting, images, seed, astuple(self.budget), self._software], 16)
         file = self.folder.stage_file(f"{name}-{key}")
         if saved := Outcome.read(file):
             return saved

@@ -3,6 +3,7 @@
 `status` and `run` both ask here, so they agree.
 """
 
+import os
 import zipfile
 from contextlib import suppress
 from pathlib import Path
@@ -36,9 +37,11 @@ def damaged_files(run: RunFolder) -> list[Path]:
     damaged = []
     for pattern, kind in RECORDS.items():
         damaged += [file for file in sorted(run.path.glob(pattern)) if not is_readable(kind, file)]
-    damaged += [file for file in _weights_files(run) if file.exists() and not holds_weights(file)]
-    if run.resume_file.exists() and not zipfile.is_zipfile(run.resume_file):
-        damaged.append(run.resume_file)
+    # Someone else's weights may be closed to the reader, which is no damage.
+    damaged += [file for file in _weights_files(run) if os.access(file, os.R_OK) and not _holds_weights(file)]
+    with suppress(FileNotFoundError, PermissionError):
+        if not is_whole_archive(run.resume_file):
+            damaged.append(run.resume_file)
     if run.spec_file.exists() and run.spec_file not in damaged:
         damaged += [file for file in damaged_model_files(run) if file.exists()]
     return damaged
@@ -74,10 +77,10 @@ def damaged_model_files(run: RunFolder) -> list[Path]:
     if spec.model_code is None or spec.external:
         return []
     with suppress(BadInput, FileNotFoundError):
-        if spec.model_inputs is None:
+        if spec.model_files is None:
             is_whole = syntax_digest(read_module(run.model_file).tree) == spec.model_code
         else:
-            is_whole = UserCode.read_saved(run.model_file).hashes.whole == spec.model_inputs.code
+            is_whole = UserCode.read_saved(run.model_file).hashes.whole == spec.model_files
         if is_whole:
             return []
     return [run.model_file, imports_file(run.model_file)]
@@ -92,12 +95,18 @@ def is_readable(kind: type[Record], file: Path) -> bool:
     return True
 
 
-def holds_weights(file: Path) -> bool:
-    """Return whether a safetensors file is there and whole. Only its header and its length are read."""
+def is_whole_archive(file: Path) -> bool:
+    """Return whether a file that torch has saved ends as it should. One that cannot be opened raises OSError."""
+    with file.open("rb") as content:
+        return zipfile.is_zipfile(content)
+
+
+def _holds_weights(file: Path) -> bool:
+    """Return whether a safetensors file is whole. Only its header and its length are read."""
     try:
         with safetensors.safe_open(file, "numpy"):
             return True
-    except (safetensors.SafetensorError, FileNotFoundError):
+    except safetensors.SafetensorError:
         return False
 
 

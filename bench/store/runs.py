@@ -169,11 +169,6 @@ def find_runs(folder: Path) -> list[RunFolder]:
     return [RunFolder(spec.parent) for spec in sorted(specs)]
 
 
-def start_file(table: Path) -> Path:
-    """Return the file of the weights that the factory of the table's model loads."""
-    return table / "start.safetensors"
-
-
 def adopted_file(table: Path) -> Path:
     """Return the file of the table's `Adopted` record."""
     return table / "adopted.json"

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import foolbox
 import torch
@@ -107,7 +108,8 @@ def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Ima
     )
     place = Workplace(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
     with TemporaryDirectory() as folder:
-        scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, budget=scene.effort.autoattack)
+        effort: dict[str, Any] = {"budget": scene.effort.autoattack, "tries_search": scene.effort == STANDARD}
+        scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, **effort)
         shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
         score = joined(measurement, shards)
         if attack == AUDITED:

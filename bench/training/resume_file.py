@@ -1,12 +1,11 @@
 """Reading the state that a run has saved in order to resume."""
 
 import pickle
-import zipfile
 from typing import Any
 
 import torch
 
-from bench.store.damage import set_aside
+from bench.store.damage import is_whole_archive, set_aside
 from bench.store.runs import RunFolder
 
 KEYS = {"trainer", "generators", "ledger", "best"}
@@ -29,7 +28,7 @@ def saved_code(run: RunFolder) -> str | None:
 
 
 def _load(run: RunFolder) -> dict[str, Any] | None:
-    if not zipfile.is_zipfile(run.resume_file):
+    if not is_whole_archive(run.resume_file):
         return None
     try:
         state = torch.load(run.resume_file, "cpu", weights_only=True)

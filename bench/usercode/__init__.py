@@ -1,1 +1,1 @@
-"""The user's own Python files: methods, models and attacks. Nothing here imports torch."""
+"""The user's own Python files: methods, models and attacks."""

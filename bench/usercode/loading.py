@@ -1,15 +1,13 @@
 """Running the user's code from the text that was read.
 
-Each `UserCode` gets a package of its own, to which its imports of its own files are led. So two plug-ins may each
-have a `utils.py`, and an edited file never meets the earlier version of another.
+Its modules keep their own names, so a model, a method and an attack that import one file share it, as in any program.
 """
 
-import builtins
 import importlib
 import linecache
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from importlib.abc import Loader, MetaPathFinder
 from importlib.machinery import ModuleSpec
@@ -21,10 +19,59 @@ from pydantic import BaseModel
 
 from bench.common.errors import BadInput, summary, unknown
 from bench.common.hashing import digest
+from bench.usercode.opened import files_opened
 from bench.usercode.references import split_reference
-from bench.usercode.sources import UserCode
+from bench.usercode.sources import UNREACHABLE, Module, UserCode, read_module
 
-PACKAGE_PREFIX = "fatbench_user_"
+MAIN_PREFIX = "fatbench_user_"
+
+
+class _Importer(MetaPathFinder, Loader):
+    """Serves the modules of all the code that has been loaded, ahead of the files on disk."""
+
+    def __init__(self) -> None:
+        self.served: dict[str, Module] = {}
+        self.opened: dict[str, set[Path]] = {}  # the data files that each module read as it was imported
+
+    def serve(self, modules: dict[str, Module]) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        # A module holds on to what it has imported, so one stale module makes all of them stale.
+        if any(self._text_in_use(name) not in (None, module.text) for name, module in modules.items()):
+            for name in self.served.keys() | modules.keys():
+                sys.modules.pop(name, None)
+            self.served = {}
+        self.served |= modules
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname not in self.served:
+            return None
+        source = self.served[fullname]
+        spec = ModuleSpec(fullname, self, origin=str(source.file))
+        spec.has_location = True  # so that __file__ leads to whatever lies beside the original
+        if source.is_package:
+            spec.submodule_search_locations = [str(source.file.parent)]
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.served[module.__name__]
+        file = str(source.file)
+        linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file  # for tracebacks
+        with files_opened() as self.opened[module.__name__]:
+            exec(compile(source.text, file, "exec"), vars(module))
+
+    def _text_in_use(self, name: str) -> str | None:
+        """Return the text that a name stands for in this process. The caller's own script may have imported it."""
+        if name in self.served:
+            return self.served[name].text
+        if name not in sys.modules:
+            return None
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        return read_module(file).text if file.suffix == ".py" and file.exists() else ""
+
+
+_importer = _Importer()
+_stand_ins: dict[Path, UserCode] = {}
 
 
 class UserFunction(BaseModel):
@@ -48,34 +95,61 @@ class UserFunction(BaseModel):
 
 
 def read_and_load(path: Path) -> UserCode:
-    """Return the code at `path`, having imported it. If that adds to `sys.path`, the files there are read too."""
+    """Return the code at `path`, having imported it. If that changes `sys.path`, its imports are looked for again."""
+    if path in _stand_ins:
+        return _stand_ins[path]
     before = list(sys.path)
     importlib.invalidate_caches()
     code = UserCode.read(path)
-    load(code)
-    return code if sys.path == before else UserCode.read(path)
+    try:
+        load(code)
+    except BadInput:
+        if sys.path == before:
+            raise
+    if sys.path != before:
+        code = UserCode.read(path)
+        load(code)
+    return code
+
+
+def stand_in_for(path: Path, code: UserCode) -> None:
+    """From now on, take `code` for the copy of it at `path`. Unlike the copy, it knows where its files came from."""
+    _stand_ins[path] = code
 
 
 def load(code: UserCode) -> ModuleType:
-    """Return the main module. It is run once in a process."""
-    importer = _Importer(code)
-    if importer.package not in sys.modules:
-        sys.meta_path.insert(0, importer)
+    """Return the main module. It is run once, unless other code has since taken the name of one of its files."""
+    _importer.serve(modules_of(code))
     with importing(code.file):
-        return importlib.import_module(f"{importer.package}.{code.main}")
+        return importlib.import_module(_import_name(code, code.main))
 
 
-def forget(code: UserCode) -> None:
-    """Make the next `load` run the code again."""
-    prefix = f"{_Importer(code).package}."
-    for name in [name for name in sys.modules if name.startswith(prefix)]:
-        del sys.modules[name]
+def modules_of(code: UserCode) -> dict[str, Module]:
+    """Return the code's modules by their names in `sys.modules`."""
+    return {_import_name(code, name): module for name, module in code.modules.items()}
 
 
-def origin_of(module: ModuleType) -> tuple[UserCode, str] | None:
-    """Return the code that a module came from and its name there, or None if it is not the user's."""
-    loader = getattr(module, "__loader__", None)
-    return (loader.code, module.__name__.partition(".")[2]) if isinstance(loader, _Importer) else None
+def served_modules(pattern: str) -> dict[str, Module]:
+    """Return the modules of the user's that a name, or PACKAGE.*, stands for now."""
+    package, _, leaf = pattern.rpartition(".")
+    served = _importer.served
+    if leaf == "*" and package:
+        return {name: module for name, module in served.items() if name.rpartition(".")[0] == package}
+    return {pattern: served[pattern]} if pattern in served else {}
+
+
+def opened_on_import(code: UserCode) -> set[Path]:
+    """Return the data files that the code read as it was imported."""
+    return {file for name in modules_of(code) for file in _importer.opened.get(name, ())}
+
+
+def refuse_clashes(codes: Iterable[UserCode]) -> None:
+    """Refuse code in which one name stands for two different files, since a process can have only one of them."""
+    seen: dict[str, Module] = {}
+    for code in codes:
+        for name, module in modules_of(code).items():
+            if seen.setdefault(name, module).text != module.text:
+                raise BadInput(f"{seen[name].file} and {module.file} are both imported as {name}: rename one")
 
 
 @contextmanager
@@ -91,36 +165,7 @@ def importing(what: object) -> Iterator[None]:
         raise BadInput(f"{what} does not import{where}: {summary(error)}") from error
 
 
-class _Importer(MetaPathFinder, Loader):
-    def __init__(self, code: UserCode) -> None:
-        self.code = code
-        self.package = PACKAGE_PREFIX + digest(code.model_dump(mode="json"), 16)
-
-    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        package, _, name = fullname.partition(".")
-        if fullname == self.package:
-            return ModuleSpec(fullname, self, is_package=True)
-        if package != self.package or name not in self.code.modules:
-            return None
-        source = self.code.modules[name]
-        spec = ModuleSpec(fullname, self, origin=str(source.file))
-        spec.has_location = True  # so that __file__ leads to whatever lies beside the original
-        if source.is_package or any(other.startswith(f"{name}.") for other in self.code.modules):
-            spec.submodule_search_locations = [str(source.file.parent)]
-        return spec
-
-    def exec_module(self, module: ModuleType) -> None:
-        if module.__name__ == self.package:
-            return
-        source = self.code.modules[module.__name__.partition(".")[2]]
-        file = str(source.file)
-        linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file  # for tracebacks
-        vars(module)["__builtins__"] = vars(builtins) | {"__import__": self._import}
-        exec(compile(source.text, file, "exec"), vars(module))
-
-    def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
-        top = name.partition(".")[0]
-        if level or top not in self.code.modules:
-            return builtins.__import__(name, globals, locals, fromlist, level)
-        module = builtins.__import__(f"{self.package}.{name}", globals, locals, fromlist)
-        return module if fromlist else sys.modules[f"{self.package}.{top}"]
+def _import_name(code: UserCode, name: str) -> str:
+    if name != UNREACHABLE:
+        return name
+    return MAIN_PREFIX + digest(code.modules[name].model_dump(mode="json"), 16)

@@ -12,6 +12,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from importlib.metadata import packages_distributions
 from importlib.util import decode_source, resolve_name
 from pathlib import Path
+from pkgutil import iter_modules
 
 from pydantic import BaseModel
 
@@ -21,8 +22,9 @@ from bench.common.hashing import Hashes, syntax_digest
 
 MAX_FILES = 1000
 MAX_FILE_BYTES = 5_000_000
-# The name of a main file that no import statement could reach.
+# The name of a main file that is in no package, and that none of the others imports.
 UNREACHABLE = "_main_"
+IMPORT_FUNCTIONS = ("import_module", "__import__")
 HARNESS_PACKAGES = ("bench", "methods")
 
 
@@ -43,7 +45,7 @@ class Module(BaseModel):
             return ast.Module([ast.Assert(ast.Constant(self.text))], [])
 
     def imports(self, own_name: str) -> Iterator[str]:
-        """Yield the full name of all that may be a module that it needs, in functions too."""
+        """Yield the full name of all that may be a module that it needs, in functions too. PACKAGE.* is any of its."""
         package = own_name if self.is_package else own_name.rpartition(".")[0]
         names = [package]
         for node in ast.walk(self.tree):
@@ -53,6 +55,8 @@ class Module(BaseModel):
                 with suppress(ImportError):  # importing it will say so
                     base = resolve_name("." * node.level + (node.module or ""), package)
                     names += [f"{base}.{alias.name}" for alias in node.names]
+            elif isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(IMPORT_FUNCTIONS):
+                names.append(_spelt(node.args[0], package))
         for name in filter(None, names):
             parts = name.split(".")
             yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
@@ -69,20 +73,24 @@ class UserCode(BaseModel):
             raise BadInput(f"{path} is not a Python file: check the path")
         path = path.absolute()
         if imports_file(path).exists():
-            return cls.read_saved(path)
+            return cls.read_saved(path)._at_home()
         module = read_module(path)
         main, root = _name_and_root(module)
         modules = {main: module}
         waiting = [main]
         while waiting:
             importer = waiting.pop()
-            for name in modules[importer].imports(importer):
+            for name in _with_wildcards(modules[importer].imports(importer), modules):
                 is_main_package = name == main.partition(".")[0]
                 if name not in modules and (found := _find(name, modules, root, is_main_package)):
                     modules[name] = found
                     waiting.append(name)
             if len(modules) > MAX_FILES:
                 raise BadInput(f"{path} imports over {MAX_FILES:,} files of yours, the limit: install them with pip")
+        # If another file imports the main one, both must mean one module.
+        main = next((name for name in reversed(modules) if modules[name].file.resolve() == path.resolve()), main)
+        if main != UNREACHABLE:
+            modules.pop(UNREACHABLE, None)
         return cls(main=main, modules=modules)
 
     @property
@@ -119,6 +127,15 @@ class UserCode(BaseModel):
         code.modules[code.main] = read_module(path)
         return code
 
+    def _at_home(self) -> "UserCode":
+        """Return saved code with each module where Python finds it today, if anywhere, for the data beside it."""
+        found: dict[str, Module] = {}
+        for name in sorted(self.modules.keys() - {self.main}):
+            if live := _find(name, found, self.file.parent, False):
+                found[name] = live
+                self.modules[name].file = live.file
+        return self
+
 
 def imports_file(path: Path) -> Path:
     """Return where the imports of a saved main file are."""
@@ -141,13 +158,30 @@ def read_module(file: Path) -> Module:
         raise BadInput(f"{file} does not import: {summary(error)}. Save it again as UTF-8.") from error
 
 
+def _spelt(name: ast.expr, package: str) -> str:
+    """Return the module that `import_module(name)` loads, or PACKAGE.* if only the start of its name is written."""
+    start = name.values[0] if isinstance(name, ast.JoinedStr) and name.values else getattr(name, "left", name)
+    if not (isinstance(start, ast.Constant) and isinstance(start.value, str)):
+        return ""
+    text = start.value if start is name else start.value[: start.value.rfind(".") + 1] + "*"
+    return package + text if text.startswith(".") else text
+
+
+def _with_wildcards(names: Iterator[str], known: dict[str, Module]) -> Iterator[str]:
+    for name in names:
+        package, _, leaf = name.rpartition(".")
+        if leaf != "*":
+            yield name
+        elif package in known and known[package].is_package:
+            yield from (found.name for found in iter_modules([str(known[package].file.parent)], f"{package}."))
+
+
 def _name_and_root(main: Module) -> tuple[str, Path]:
     """Return the main file's module name, and the folder that this name starts from."""
     file = main.file
     depth = max((node.level for node in ast.walk(main.tree) if isinstance(node, ast.ImportFrom)), default=0)
     if not depth:
-        found = _find(file.stem, {}, file.parent, False) if file.stem.isidentifier() else None
-        return (file.stem if found and found.file.samefile(file) else UNREACHABLE), file.parent
+        return UNREACHABLE, file.parent
     depth = min(depth, len(file.parents) - 1)
     while depth < len(file.parents) - 1 and (file.parents[depth] / "__init__.py").exists():
         depth += 1

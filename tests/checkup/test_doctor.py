@@ -4,6 +4,7 @@ import getpass
 import json
 import shutil
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -88,6 +89,20 @@ def test_bf16_dropout_and_pooling_raise_no_false_alarm(tmp_path, model):
     findings = all_checks(patient_for(tmp_path, "trades,fgsm-ga,fgsm-uap+qub-static", *settings))
     assert [finding for finding in findings if finding.outcome != "ok"] == []
     assert all("bf16" in finding.detail for finding in findings if finding.check != "resume")
+
+
+def test_the_order_of_a_gpu_s_autograd_thread_raises_no_false_alarm(tmp_path, monkeypatch):
+    backward = torch.autograd._engine_run_backward
+
+    def on_the_device_s_thread(*arguments, **options):
+        if torch.get_default_dtype() == torch.float64:
+            return backward(*arguments, **options)
+        return thread.submit(backward, *arguments, **options).result()
+
+    patient = patient_for(tmp_path, "fgsm-ga*")
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_the_device_s_thread)
+    with ThreadPoolExecutor(1) as thread:
+        assert [agreement.check_row(patient, spec).outcome for spec in patient.plan.rows] == ["ok"] * 3
 
 
 @pytest.mark.cuda

@@ -1,5 +1,6 @@
 """Every file of a run, emptied or cut short: it is named and made again, and `status` agrees with `run`."""
 
+import errno
 import shutil
 from contextlib import suppress
 
@@ -88,3 +89,24 @@ def test_an_edited_method_is_noticed_without_progress_json(tmp_path):
     run.progress_file.write_text("")
     finished(tiny_plan(tmp_path, "zerograd", plugins=[write(tmp_path / "zerograd.py", source + "EDITED = 1\n")]))
     assert list(run.table.glob("superseded/*/resume.pt"))
+
+
+def test_scores_do_not_outlive_the_training_that_they_belong_to(tmp_path):
+    plan = tiny_plan(tmp_path, "no-at", "eval.search=fast")
+    (run,) = finished(plan)
+    run.training_file.unlink()
+    prepare(plan, redo=False)
+    assert not list(run.path.glob("s*/*.json"))
+    assert list(run.table.glob("superseded/*/stages/*.json"))
+
+
+def test_a_file_that_cannot_be_opened_for_now_is_not_damaged(tmp_path, monkeypatch):
+    def failing(*_):
+        raise OSError(errno.EIO, "Input/output error")
+
+    plan = tiny_plan(tmp_path, "no-at")
+    (run,) = finished(plan)
+    monkeypatch.setattr("safetensors.safe_open", failing)
+    with pytest.raises(OSError, match="Input/output"):
+        prepare(plan, redo=False)
+    assert run.is_trained()

@@ -6,15 +6,16 @@ import subprocess
 import sys
 
 import pytest
+import safetensors.torch
 import torch
 
 from bench import api
+from bench.common.errors import BadInput
 from bench.common.hashing import code_digest
 from bench.jobs.prepare import prepare
-from bench.models.weights import new_model
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import load_methods, read_plugins
-from bench.usercode.loading import UserFunction
+from bench.usercode.loading import UserFunction, modules_of
 from tests.support import TINY_FLAGS, fingerprint, finished, tiny_plan, work_here, write
 
 METHOD = """
@@ -42,12 +43,15 @@ def make():
     return nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.LeakyReLU(SIZE / 2), nn.Linear(16, 10))
 """
 LOADING_MODEL = """
-import json, torch
-from torch import nn
+import json, safetensors.torch, torch
+from pathlib import Path
+
+HERE = Path(__file__).parent
+SLOPE = json.loads((HERE / "net.json").read_text())
 
 def make():
-    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 16), nn.LeakyReLU(json.load(open("net.json"))), nn.Linear(16, 10))
-    model[1].load_state_dict(torch.load("init.pth"))
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(64, 10), torch.nn.LeakyReLU(SLOPE))
+    model[1].weight.data += {load}["weight"]
     return model
 """
 
@@ -112,6 +116,9 @@ def test_local_workers_run_the_harness_and_the_attack_as_they_were_at_launch(cod
         {"p/main.py": "import sub.h\nf = sub.h.f", "p/sub/h.py": "f = lambda: 7"},
         {"p/main.py": "X = 1\nimport h\nf = h.f", "p/h.py": "import main\nf = lambda: 7 * main.X"},
         {"p/main.py": "import sys\nsys.path.append('far')\nfrom h import f", "far/h.py": "f = lambda: 7"},
+        {"p/main.py": "import sys\nsys.path.insert(0, 'p')\nfrom h import f", "h.py": "", "p/h.py": "f = lambda: 7"},
+        {"p/main.py": "from importlib import import_module\nf = import_module('a.h').f", "p/a/h.py": "f = lambda: 7"},
+        {"p/main.py": "from importlib import *\nf = import_module(f'a.{chr(104)}').f", "p/a/h.py": "f = lambda: 7"},
         {"p/main.py": "from h import f", "h.py": "f = lambda: 7"},
         {"p/main.py": "import torch\nfrom h import f", "p/torch.py": "1 / 0", "p/h.py": "f = lambda: 7"},
     ],
@@ -127,7 +134,6 @@ def test_each_way_to_import_a_helper_is_followed(tmp_path, monkeypatch, files):
     assert (function.load()(), edited.load()()) == (7, 88)
     assert function.code.hashes.main == edited.code.hashes.main == code_digest(tmp_path / next(iter(files)))
     assert function.code.hashes.whole != edited.code.hashes.whole
-    sys.modules.pop("h", None)
 
 
 def test_a_method_s_hash_leaves_out_its_neighbours_and_one_file_may_be_named_twice(tmp_path):
@@ -140,38 +146,67 @@ def test_a_method_s_hash_leaves_out_its_neighbours_and_one_file_may_be_named_twi
 
 def test_two_attack_files_of_one_name_are_two_columns(code, tmp_path):
     other = shutil.copytree(code, tmp_path / "weak")
+    attacks = f"eval.attacks={code}/atk.py:hit,{other}/atk.py:hit"
     write(other / "sizes.py", "SIZE = 0")
-    plan = tiny_plan("results", "no-at", f"eval.attacks={code}/atk.py:hit,{other}/atk.py:hit")
-    finished(plan)
+    with pytest.raises(BadInput, match="both imported as sizes: rename one"):
+        tiny_plan("results", "no-at", attacks)
+    write(other / "atk.py", ATTACK.replace(", sizes", "").replace("sizes.SIZE", "0"))
+    finished(tiny_plan("results", "no-at", attacks))
     row = api.leaderboards("results").popitem()[1].iloc[0]
     assert row.code_atk_py_hit < row.weak_atk_py_hit == row.sa
 
 
-@pytest.fixture
-def loading(tmp_path):
-    def start_from(seed, slope=0.1):
-        torch.manual_seed(seed)
-        layer = torch.nn.Linear(64, 16)
-        torch.save(layer.state_dict(), "init.pth")
-        write(tmp_path / "net.json", str(slope))
-        return tiny_plan("results", "no-at", f"model.name={write(tmp_path / 'net.py', LOADING_MODEL)}:make"), layer
+@pytest.fixture(params=["torch.load(HERE / 'init')", "safetensors.torch.load_file(HERE / 'init')"])
+def loading(request, tmp_path):
+    def start_from(value, slope=0.1):
+        model = write(tmp_path / "code" / "net.py", LOADING_MODEL.format(load=request.param) + f"# {slope}")
+        save = safetensors.torch.save_file if "safetensors" in request.param else torch.save
+        save({"weight": torch.full((10, 64), value)}, model.with_name("init"))
+        write(model.with_name("net.json"), str(slope))
+        return tiny_plan("results", "no-at", f"model.name={model}:make")
 
     return start_from
 
 
 def test_two_starting_points_never_share_a_table(loading):
-    tables = [loading(*start)[0].table for start in [(0,), (1,), (0, 0.2), (0,)]]
+    tables = [loading(*start).table for start in [(0.0,), (0.1,), (0.0, 0.2), (0.0,)]]
     assert len(set(tables)) == 3
     assert tables[0] == tables[3]
 
 
-def test_a_run_starts_from_the_weights_of_its_launch_and_refuses_other_settings(loading):
-    plan, layer = loading(0)
-    (task,) = prepare(plan, redo=False)
-    loading(1)
-    assert new_model(task.folder)[1].weight.equal(layer.weight)
-    loading(1, slope=0.2)
-    assert "settings file that the model reads has changed" in work_here(plan)[0]
+def test_a_run_fails_while_a_loaded_file_is_not_that_of_its_launch(loading):
+    plan = loading(0.0)
+    loading(0.1)
+    assert "which the model loads, has changed" in work_here(plan)[0]
+    loading(0.0)
+    assert work_here(plan) == [None]
+
+
+def test_a_model_and_an_attack_share_the_file_that_both_import(code):
+    write(code / "sizes.py", "from torch import nn\nSIZE = 1\nclass Layer(nn.Linear): pass")
+    write(code / "net.py", MODEL.replace("import SIZE", "import SIZE, Layer").replace("nn.Linear(16", "Layer(16"))
+    check = "    assert any(isinstance(each, sizes.Layer) for each in model.modules())\n    images = "
+    write(code / "atk.py", ATTACK.replace("    images = ", check))
+    assert work_here(plan_of(code)) == [None]
+
+
+def test_a_seed_that_is_set_on_import_leaves_runs_their_own_weights(code, monkeypatch):
+    write(code / "sizes.py", "import torch\ntorch.manual_seed(0)\nSIZE = 1")
+    starts = []
+    for seed in (0, 1):
+        plan = plan_of(code, "results", f"seeds={seed}", "train.lr=1e-20")
+        for name in modules_of(plan.start.code):  # as in a new worker
+            del sys.modules[name]
+        starts.append(api.load_model(finished(plan)[0].path)[1].weight)
+    assert not starts[0].allclose(starts[1])
+
+
+def test_a_plugin_may_put_its_library_on_the_path(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    write(tmp_path / "lib" / "far_sizes.py", "SIZE = 1")
+    head = "import sys\nsys.path.append('lib')\nimport far_sizes\n"
+    plugin = write(tmp_path / "code" / "mine.py", head + METHOD.replace("from sizes", "from far_sizes"))
+    assert len(set(code_hashes(load_methods(read_plugins([plugin]))["mine"].method))) == 2
 
 
 def test_a_model_that_loads_nothing_keeps_the_hash_of_its_file(tmp_path):
@@ -187,7 +222,7 @@ def test_work_that_the_release_stored_under_main_files_is_kept_until_a_helper_ch
         release.setattr("bench.common.hashing.Hashes.of", classmethod(lambda cls, main, _: cls(main, main)))
         release.setattr("bench.plugins.identity._hashes", {})
         (run,) = finished(plan_of(code))
-    run.spec.model_copy(update={"model_inputs": None}).write(run.spec_file)
+    run.spec.model_copy(update={"model_files": None}).write(run.spec_file)
     stored = hashes = tuple(code_digest(code / name) for name in ("mine.py", "net.py", "atk.py"))
 
     for warnings in (1, 0):
