@@ -245,3 +245,8 @@ def test_results_that_cannot_be_written_lead_to_out(cli, monkeypatch):
     monkeypatch.setattr("bench.leaderboard.publish.write_text", read_only)
     status, _, err = cli("report", "--no-figures")
     assert (status, "choose a folder with --out" in err, ".tmp" in err) == (2, True, False)
+
+
+def test_there_is_no_worst_case_until_every_attack_has_run(report):
+    _, (row,), _ = report(fabricate(plan_for("gat"), lambda _, name: None if name == "aa" else 50))
+    assert (row["pgd10"], row["worst"]) == (50, None)

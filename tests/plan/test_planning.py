@@ -231,3 +231,8 @@ def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):
         file = write(tmp_path / f"{name}.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
         err = cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").err
         assert ("already has 1 run that this would train again" in err) == warned
+
+
+def test_the_pgd_step_is_in_pixel_units_at_any_eps(tmp_path):
+    pgd = tiny_plan(tmp_path, "no-at", "eval.pgd_step=0.01", "eval.eps=0.1").measurements[-1]
+    assert pgd.pgd_step * pgd.eps == pytest.approx(0.01)

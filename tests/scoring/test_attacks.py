@@ -1,7 +1,10 @@
+from itertools import islice
+
 import foolbox
 import pytest
 import torch
 from pyautoattack import AutoAttack
+from scipy import stats
 from torch import nn
 
 from bench import api
@@ -11,7 +14,7 @@ from bench.schema.records import Measurement
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.measure import NAN_LOGITS, ZERO_GRADIENTS
-from bench.scoring.pgd import ascend, pgd
+from bench.scoring.pgd import ascend, pgd, random_starts
 from bench.scoring.target import Target
 from tests.support import CPU, write
 
@@ -104,6 +107,7 @@ def test_attacks_against_a_linear_model_s_exact_robustness(name, classes, exact)
     ("result", "message"),
     [
         (lambda x: (x + 0.3).clamp(0, 1), "beyond eps"),
+        (lambda x: (x + EPS + 1e-5).clamp(0, 1), "beyond eps"),
         (lambda x: x - 0.1, r"outside \[0, 1\]"),
         (lambda x: x * torch.nan, "not finite"),
         (lambda x: x[:1], "shaped as"),
@@ -196,3 +200,17 @@ def test_a_user_s_attack_and_the_worst_case(scene, tmp_path):
     survive = (model(images).argmax(1) == labels) & (model((images - EPS).clamp(0, 1)).argmax(1) == labels)
     assert scores["mine_py_darken"] == pytest.approx(100 * survive.float().mean().item())
     assert scores["worst"] <= scores["fgsm"] < scores["mine_py_darken"]
+
+
+def test_pgd_starts_are_uniform_in_the_ball():
+    first, second = islice(random_starts(torch.full((100, 1, 8, 8), 0.5), EPS, 0), 2)
+    assert stats.kstest((first - 0.5).flatten(), stats.uniform(-EPS, 2 * EPS).cdf).pvalue > 0.01
+    assert not first.equal(second)
+
+
+def test_an_image_that_a_fickle_model_gets_right_only_later_is_not_robust(scene):
+    model, images, labels = scene
+    target = Target(model, images)
+    verdicts = iter([labels.where(torch.arange(60) < 5, -1), labels])
+    target.judge = lambda _: next(verdicts)
+    assert survivors(lambda _, x, *__: x, target, images, labels, EPS, 0).sum() == 5

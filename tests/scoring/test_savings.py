@@ -15,7 +15,7 @@ from bench.scoring import audit, pgd
 from bench.scoring import scorer as scoring
 from bench.scoring import target as targets
 from bench.scoring.audit import audit_sample, audited, most_unseen
-from bench.scoring.autoattack import SCREENING, Budget, Ensemble
+from bench.scoring.autoattack import SCREENING, STANDARD, Budget, Ensemble
 from bench.scoring.measure import joined
 from bench.scoring.scorer import FELL_BACK, Scorer
 from bench.scoring.target import Target, memory_budget
@@ -57,7 +57,7 @@ def score(scorer, name, size=60, eps=0.1, **settings):
     return audited(scorer, found) if name == AUDITED else found
 
 
-@pytest.mark.parametrize("steps", [7, 20, 50])
+@pytest.mark.parametrize("steps", [7, 20, 51])
 def test_pgd_skips_cycles_and_ends_on_the_same_bits(model, monkeypatch, steps):
     images, labels = read_digits().test[:100].floats(CPU)
     skipping, plain = Target(model, images), Target(model, images)
@@ -69,7 +69,7 @@ def test_pgd_skips_cycles_and_ends_on_the_same_bits(model, monkeypatch, steps):
         current = current.clamp((images - 0.05).clamp(min=0), (images + 0.05).clamp(max=1))
     assert found.equal(current)
     assert plain.tally.passes == 2 * 100 * steps
-    assert skipping.tally.passes < (0.8 if steps == 50 else 1.01) * plain.tally.passes
+    assert skipping.tally.passes < (0.8 if steps == 51 else 1.01) * plain.tally.passes
 
 
 def test_the_stages_give_what_the_stock_ensemble_gives(model, tmp_path):
@@ -223,3 +223,20 @@ def test_evaluate_resumes_and_keeps_other_models_apart(cli, trained, monkeypatch
     assert cli("evaluate", trained["n-fgsm"].path, *flags).out == expected
     assert len(measured) == 7
     assert json.loads(cli("evaluate", trained["no-at"].path, *flags).out)["pgd3"] != json.loads(expected)["pgd3"]
+
+
+def test_saved_stages_serve_only_their_own_eps_and_checkpoint(model, trained, tmp_path):
+    small, large = (score(scorer_for(model, tmp_path), "apgd", eps=eps) for eps in (0.05, 0.2))
+    other = score(scorer_for(api.load_model(trained["no-at"].path), tmp_path), "apgd", eps=0.2, checkpoint="last")
+    assert small.accuracy > large.accuracy > other.accuracy
+
+
+def test_the_full_budget_is_the_library_s_standard_one():
+    def budgets(ensemble):
+        attacks = ensemble.apgd, ensemble.apgd_targeted, ensemble.fab, ensemble.square
+        return [getattr(each, key, None) for each in attacks for key in ("n_iter", "n_target_classes", "n_queries")]
+
+    stock, ours = (AutoAttack(nn.Identity(), norm="Linf", eps=0.1, version="standard", device="cpu") for _ in range(2))
+    Budget().apply(ours, 10)
+    assert budgets(ours) == budgets(stock)
+    assert stock.attacks_to_run == list(STANDARD)

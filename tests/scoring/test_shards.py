@@ -1,7 +1,9 @@
 import pytest
 
+from bench import api
 from bench.jobs.perform import perform
 from bench.jobs.prepare import context_of, prepare
+from bench.models.weights import copy_weights, save_weights
 from bench.scoring import stage
 from bench.system.workplace import Stopped, Workplace
 from tests.support import CPU, fingerprint, finished, tiny_plan, work_here
@@ -51,3 +53,17 @@ def test_adding_an_attack_a_seed_or_a_row_redoes_nothing(tmp_path, measured):
     assert measured == [("fgsm", 0)]
     assert len(work_here(tiny_plan(tmp_path, "n-fgsm,no-at", "seeds=0,1"))) == 3
     assert run.training_file.stat().st_mtime_ns == trained_at
+
+
+@pytest.mark.parametrize(("checkpoint", "split"), [("best", "test"), ("last", "test"), ("last", "val")])
+def test_a_score_is_of_the_checkpoint_and_the_images_that_it_names(tmp_path, checkpoint, split):
+    plan = tiny_plan(tmp_path, "no-at", f"eval.checkpoint={checkpoint}", f"eval.split={split}", "eval.attacks=sa")
+    (task,) = prepare(plan, redo=False)
+    run = task.folder
+    assert not perform(task.model_copy(update={"stages": ["train"]}), context_of(plan, 60), Workplace(CPU, 1), print)
+    save_weights(copy_weights(plan.network()), run.weights_file("best"))  # untrained, and so unlike the last
+    finished(plan)
+    digits = plan.source.load()
+    images, labels = (digits.test[:40] if split == "test" else digits.train[-32:]).floats(CPU)
+    right = api.load_model(run.path, checkpoint)(images).argmax(1) == labels
+    assert [bit == "1" for bit in run.score(plan.measurements[0]).correct] == right.tolist()

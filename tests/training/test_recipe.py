@@ -7,6 +7,7 @@ from torch.optim import lr_scheduler, swa_utils
 from bench.data.dataset import Images
 from bench.schema.settings import Train
 from bench.training.batches import AugmentedBatches
+from bench.training.optimizers import make_optimizer
 from bench.training.randomness import NoiseSource
 from bench.training.schedule import learning_rate
 from bench.training.trainer import Trainer
@@ -115,3 +116,17 @@ def test_adam_takes_a_first_step_of_its_rate():
     before = trainer.result[4].bias.detach().clone()
     trainer.advance()
     torch.testing.assert_close((trainer.result[4].bias - before).abs(), torch.full((4,), 0.01), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adam"])
+def test_weight_decay_pulls_a_weight_that_has_no_gradient(optimizer):
+    weight = torch.ones(1, requires_grad=True)
+    weight.grad = torch.zeros(1)
+    make_optimizer([weight], Train(optimizer=optimizer, lr=0.1, weight_decay=0.5)).step()
+    assert weight.item() == pytest.approx({"sgd": 0.95, "adam": 0.9}[optimizer])
+
+
+def test_each_seed_has_its_own_noise():
+    first, again, other = (NoiseSource.seeded(seed, CPU).rand((8,)) for seed in (0, 0, 1))
+    assert first.equal(again)
+    assert not first.equal(other)

@@ -182,3 +182,10 @@ def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, b
 def test_a_method_logs_into_the_history(tmp_path):
     (run,) = finished(tiny_plan(tmp_path, "careless", plugins=[write(tmp_path / "careless.py", CARELESS)]))
     assert run.training().history[0].logged == {"scale": pytest.approx(sum(0.99**k for k in range(1, 5)) / 4)}
+
+
+def test_both_checkpoints_hold_the_average(tmp_path):
+    (run,) = finished(tiny_plan(tmp_path, "no-at", "train.weight_averaging=0.5", "select.rule=last"))
+    (plain,) = finished(tiny_plan(tmp_path, "no-at", "select.rule=last"))
+    best, last = (run.weights_file(name).read_bytes() for name in ("best", "last"))
+    assert best == last != plain.weights_file("last").read_bytes()
