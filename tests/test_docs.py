@@ -43,7 +43,7 @@ SMALLER = {
     "transfer": "--size 8",
     "run": "--no-figures",
 }
-REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "mnist")
+REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "mnist", "data/checkpoints")
 
 
 def blocks(page, language):
