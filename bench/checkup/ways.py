@@ -70,15 +70,15 @@ def _fastest(
     usual = _tried(referral, [], work, trial, None, note)
     if usual is None:
         return []
-    chosen: dict[str, str] = {}
+    chosen: list[str] = []
     best = usual
     for way in ways:
-        candidate = chosen | {way.partition("=")[0]: way}
-        timed = _tried(referral, list(candidate.values()), work, trial, usual, note)
+        candidate = [*chosen, way]
+        timed = _tried(referral, candidate, work, trial, usual, note)
         if timed and timed.seconds < (1 - MIN_SAVING) * best.seconds:
             chosen = candidate
             best = timed
-    return list(chosen.values())
+    return chosen
 
 
 def _tried(

@@ -66,11 +66,15 @@ def split_outside_quotes(text: str, separator: str) -> list[str]:
     return [part.strip() for part in parts if part.strip()]
 
 
+def without_quotes(text: str) -> str:
+    """Return a value without the double quotes around it. Backslashes stay, since it may be a path."""
+    is_quoted = text.count('"') == 2 and text[0] == text[-1] == '"'
+    return text[1:-1] if is_quoted else text
+
+
 def unquoted(text: str) -> str:
-    """Return a setting's text without the quotes that `show_value` may have put around it."""
-    if len(text) > 1 and text[0] == text[-1] == '"':
+    """Return a setting's text without the quotes and escapes that `show_value` may have given it."""
+    if text.startswith('"') and text.endswith('"'):
         with suppress(ValueError):
             return json.loads(text)
-        if text.count('"') == 2:
-            return text[1:-1]
-    return text
+    return without_quotes(text)

@@ -64,7 +64,7 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
         # The method's defaults may have been edited.
-        is_new = not run.spec_file.exists() or (_is_unstarted(run) and plan.folder(spec).spec != spec)
+        is_new = not run.spec_file.exists() or (_is_unstarted(run) and run.spec != spec)
         if plan.start and (is_new or damaged_model_files(run)):
             plan.start.code.save(run.model_file)
         if is_new:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.common.errors import BadInput, unknown
+from bench.common.notation import without_quotes
 from bench.common.validation import flattened, nested, read_toml, validate
 from bench.data.catalog import CATALOG
 from bench.schema.settings import Protocol
@@ -46,13 +47,7 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     return LoadedProtocol(path.stem, settings, settings.recipe != original.recipe, row_settings, row_overrides)
 
 
-def _bare(value: str) -> str:
-    """Return a value without its quotes. Backslashes stay, since it may be a path."""
-    is_quoted = len(value) > 1 and value[0] == value[-1] == '"' and value.count('"') == 2
-    return value[1:-1] if is_quoted else value
-
-
-def split_assignment(assignment: str, unquote: Callable[[str], str] = _bare) -> tuple[str, str]:
+def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
     """Return the key and the value of KEY=VALUE."""
     key, equals, value = (part.strip() for part in assignment.partition("="))
     if not equals or not key:

@@ -82,11 +82,10 @@ def _entries(import_it: Callable[[], ModuleType]) -> list[Entry]:
 def _entries_of(code: UserCode) -> list[Entry]:
     """Return what a plug-in registers, even in a file that something else has imported before it."""
     brought = _entries(partial(load, code))
-    modules = [sys.modules[name] for name in modules_of(code) if name in sys.modules]
+    names = modules_of(code)
+    modules = [sys.modules[name] for name in names if name in sys.modules]
     defined = {id(value) for module in modules for value in vars(module).values()}
-    shared = [
-        entry for entry in REGISTERED if id(entry.method) in defined and entry.method.__module__ in modules_of(code)
-    ]
+    shared = [entry for entry in REGISTERED if id(entry.method) in defined and entry.method.__module__ in names]
     # A file that changes sys.path may have been run twice, and its last run counts.
     latest = {(entry.name, entry.method.__module__, entry.method.__name__): entry for entry in (*brought, *shared)}
     return list(latest.values())

@@ -27,10 +27,3 @@ def generators_kept(*, uses_gpu: bool = False) -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
-
-
-def seed_cpu(seed: int) -> None:
-    """Seed all but the generators of GPUs, which `generators_kept` may not put back."""
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.default_generator.manual_seed(seed)

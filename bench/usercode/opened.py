@@ -8,9 +8,10 @@ from functools import cache, wraps
 from pathlib import Path
 from typing import Any
 
+from bench.usercode.sources import LIBRARY_FOLDERS
+
 WEIGHTS_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin", ".safetensors", ".npy", ".npz", ".pkl", ".h5")
 SETTINGS_SUFFIXES = (".json", ".yaml", ".yml", ".toml", ".ini", ".cfg")
-LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
 _listeners: list[set[Path]] = []
 

@@ -25,6 +25,7 @@ MAX_FILE_BYTES = 5_000_000
 # The name of a main file that is in no package, and that none of the others imports.
 UNREACHABLE = "_main_"
 IMPORT_FUNCTIONS = ("import_module", "__import__")
+LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 HARNESS_PACKAGES = ("bench", "methods")
 
 
@@ -220,7 +221,7 @@ def _is_installed(spec: ModuleSpec, root: Path) -> bool:
     folder = _place(spec).parent
     if folder == Path.cwd():
         return False
-    if folder.name in ("site-packages", "dist-packages") or any(folder.glob("*.dist-info")):
+    if folder.name in LIBRARY_FOLDERS or any(folder.glob("*.dist-info")):
         return True
     return spec.name in _installed_names() and not root.is_relative_to(_place(spec))
 
