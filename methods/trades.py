@@ -2,6 +2,7 @@
 
 Table 1's version takes the cross-entropy from a forward pass before the attack, and steps by eps/4 where the official
 code steps by 0.007 at eps 0.031. The attack's clean logits are constant, so they are computed once here.
+Under L2, which Table 1 lacks, the attack comes first, as in the official code. Its step there is 2 eps / `steps`.
 """
 
 from functools import partial
@@ -11,7 +12,7 @@ from pydantic import NonNegativeFloat, PositiveInt
 from torch import Tensor
 from torch.nn import functional
 
-from methods import Method, Step, register
+from methods import Method, Step, register, to_pixel_range
 
 # In pixel units. It only has to leave the clean image, where the divergence has no gradient.
 START_STD = 0.001
@@ -22,7 +23,7 @@ def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
     return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False, graphs=True)
+@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False, graphs=True, norms=("linf", "l2"))
 class TRADES(Method):
     """Clean cross-entropy plus beta times the worst divergence within the ball."""
 
@@ -35,11 +36,17 @@ class TRADES(Method):
             from_clean = partial(divergence, step.logits(step.images, "eval"))
         images = step.images + step.noise.normal(START_STD)
         for _ in range(self.steps):
-            ascent = step.input_gradient(images, "eval", from_clean).sign()
-            images = step.project(images + self.step_size * step.eps * ascent)
+            ascent = step.ball.steepest(step.input_gradient(images, "eval", from_clean))
+            # The official code clips before it projects. The order matters only under L2.
+            images = step.project(to_pixel_range(images + self.step_size * step.eps * ascent))
         return images
 
     def loss(self, step: Step) -> Tensor:
-        natural = step.cross_entropy(step.logits(step.images))
-        adversarial = step.logits(self.perturb(step))
+        if step.ball.norm == "l2":
+            attacked = self.perturb(step)
+            natural = step.cross_entropy(step.logits(step.images))
+        else:
+            natural = step.cross_entropy(step.logits(step.images))
+            attacked = self.perturb(step)
+        adversarial = step.logits(attacked)
         return natural + self.beta * divergence(step.logits(step.images), adversarial)

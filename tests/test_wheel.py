@@ -36,4 +36,4 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
 
 def test_the_public_api_is_what_was_released():
     assert api.__all__ == ["BadInput", "evaluate", "leaderboards", "load_model", "run"]
-    assert methods.__all__ == ["Method", "Mode", "Noise", "Setup", "Step", "register", "to_pixel_range"]
+    assert methods.__all__ == ["AWP", "Method", "Mode", "Noise", "Setup", "Step", "register", "to_pixel_range"]

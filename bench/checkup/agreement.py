@@ -1,6 +1,5 @@
 """Checking a row or an attack on the device against the same steps in float64 on the CPU."""
 
-import copy
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -24,6 +23,7 @@ from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import resolve_search, tf32
 from bench.training.assembly import training_kernels
+from bench.training.copies import copy_of
 from bench.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def check_row(patient: Patient, spec: Spec) -> Finding:
     network = patient.new_network()
     precision = patient.precision(spec)
     with tape.recording(), training_kernels(patient.place.execution):
-        _train(patient.small_trainer(spec, copy.deepcopy(network)), tape)
+        _train(patient.small_trainer(spec, copy_of(network)), tape)
 
     def follow() -> None:
         _train(patient.on_cpu().small_trainer(spec, network.double(), "fp32"), tape)
@@ -105,7 +105,7 @@ def _train(trainer: Trainer, tape: Tape) -> None:
     if last := trainer.learner.output_layer:
         last.register_forward_pre_hook(lambda _, inputs: tape.meet("features", inputs[0]))
     trainer.learner.optimizer.register_step_pre_hook(meet_gradients)
-    for _ in range(min(trainer.length, math.ceil(UPDATES / trainer.method.replays))):
+    for _ in range(min(trainer.length - trainer.position, math.ceil(UPDATES / trainer.method.replays))):
         trainer.advance()
     trainer.drain()  # raises if a loss is not finite
     tape.meet_in_place(

@@ -58,4 +58,6 @@ class Patient:
         spec = spec.model_copy(update={"row": spec.row.model_copy(update={"changes": changes})})
         spec, dataset = on_few_images(spec, self.dataset, FEW_BATCHES * FEW_IMAGES)
         method = partial(self.plan.method, spec)
-        return build_trainer(spec, lambda: network, method, dataset, self.place, precision or self.precision(spec))
+        trainer = build_trainer(spec, lambda: network, method, dataset, self.place, precision or self.precision(spec))
+        trainer.position = trainer.usual_start
+        return trainer

@@ -37,7 +37,7 @@ def check_resume(patient: Patient, spec: Spec) -> Finding:
         trainer.advance()
         trainer.drain()
         _save(trainer, file)
-        batches = min(math.ceil(UPDATES / trainer.method.replays), trainer.length - 1)
+        batches = min(math.ceil(UPDATES / trainer.method.replays), trainer.length - trainer.position)
         bookmark = Bookmark(trainer)
         expected = outcome_after(trainer, batches)
 

@@ -40,6 +40,7 @@ def time_row(patient: Patient, spec: Spec, seconds: float) -> Timed:
     place = patient.place
     _forget_peak(place.device)
     trainer = patient.trainer(spec)
+    trainer.position = trainer.usual_start
     refusal = None
 
     def advance() -> None:

@@ -14,6 +14,7 @@ from bench.plan.planner import Plan
 from bench.schema.records import Spec
 from bench.scoring import probe
 from bench.training.batches import Batch
+from bench.training.learner import Accounts
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 
@@ -40,11 +41,12 @@ class _EmptyBatches:
     shape: tuple[int, ...]
 
     def __len__(self) -> int:
-        return 1
+        return 2
 
     def get(self, epoch: int, index: int) -> Batch:
         labels = torch.zeros(self.shape[0], dtype=torch.long, device=META)
-        return Batch(torch.zeros(self.shape, device=META), labels, labels)
+        rows, columns = (labels.new_zeros(len(labels), side) for side in self.shape[2:])
+        return Batch(torch.zeros(self.shape, device=META), labels, labels, rows, columns)
 
 
 def count_run(plan: Plan, spec: Spec) -> Counts:
@@ -72,10 +74,10 @@ def size_in_bytes(state: object) -> int:
 
 
 def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
-    """Return the passes and the exact passes for each image of a batch, and the size of the method's state."""
+    """Return the passes and the exact passes for each image of a usual batch, and the size of the method's state."""
     facts = spec.data
     network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META))
-    calls = iter(range(MAX_COUNTED_CALLS))
+    calls = iter(range(2 * MAX_COUNTED_CALLS))
 
     def count_call(*_: object) -> None:
         next(calls)  # raises when they are used up
@@ -93,6 +95,9 @@ def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             classes=facts.classes,
         )
         with redirect_stdout(sys.stderr):
+            trainer.position = trainer.usual_start
+            trainer.advance()  # not counted, since an epoch's first batch may do more than the others
+            trainer.learner.accounts = Accounts()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
     except Exception:  # a plug-in may need real values

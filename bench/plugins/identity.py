@@ -19,9 +19,14 @@ from methods import Method
 # that is hashed in its place. The text is kept, and not only its hash, since users' subclasses are hashed with it.
 SAME_RESULTS_AS = {
     "f5e65993b8": "elle_a-1a09571.txt",
+    "eff44fe1c1": "pgd_at-1a09571.txt",
+    "07697f5b82": "trades-1a09571.txt",
 }
 # Packaged methods that 1a09571 did not have. A user's plug-in may have the same name, and stored runs under it.
-LATER_BUILT_INS: set[str] = set()
+LATER_BUILT_INS = {
+    "atas", "fgsm", "fgsm-law", "fgsm-pco", "fgsm-rs-cs", "liet", "mart", "multigrad", "n-aaer", "pgd-at-awp",
+    "rs-aaer", "sora", "tdat", "trades-awp", "zerograd",
+}  # fmt: skip
 
 
 _hashes: dict[type, Hashes] = {}

@@ -57,7 +57,8 @@ def load_methods(plugins: Iterable[UserCode] = ()) -> Registry:
 
 def is_later_built_in(entry: Entry) -> bool:
     """Return whether this is a packaged method whose name a user's plug-in may also have."""
-    return entry.name in LATER_BUILT_INS and entry.method.__module__.startswith("methods.")
+    # By its own file, since the user's may have been dropped in methods/ too.
+    return entry.name in LATER_BUILT_INS and entry.method.__module__ == f"methods.{entry.name.replace('-', '_')}"
 
 
 def refuse_unloadable(name: str) -> None:

@@ -130,6 +130,7 @@ def _ours(
     spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
     place = Workplace(device, 1, execution=execution)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
+    trainer.position = trainer.usual_start
     if execution.graphs:
         with training_kernels(execution):
             rehearse(trainer)

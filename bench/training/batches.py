@@ -16,6 +16,8 @@ class Batch(NamedTuple):
     images: Tensor
     labels: Tensor
     indices: Tensor
+    rows: Tensor  # of the padded image, that each image's rows come from: (batch, height)
+    columns: Tensor  # likewise, (batch, width). They run backwards for a flipped image
 
 
 class Batches(Protocol):
@@ -26,6 +28,21 @@ class Batches(Protocol):
     def __len__(self) -> int: ...
 
     def get(self, epoch: int, index: int) -> Batch: ...
+
+
+class FullBatches:
+    """The same batches, less each epoch's last if it is short."""
+
+    def __init__(self, batches: Batches, batch_size: int) -> None:
+        self.samples = batches.samples
+        self._batches = batches
+        self._length = min(len(batches), batches.samples // batch_size)
+
+    def __len__(self) -> int:
+        return self._length
+
+    def get(self, epoch: int, index: int) -> Batch:
+        return self._batches.get(epoch, index)
 
 
 class AugmentedBatches:
@@ -45,13 +62,15 @@ class AugmentedBatches:
             self._draw(epoch)
         part = slice(index * self._train.batch_size, (index + 1) * self._train.batch_size)
         indices = self._order[part]
+        rows = self._rows[part]
+        columns = self._columns[part]
         pixels = self._pixels[indices]
         if self._train.crop_padding or self._train.flip:
             padded = functional.pad(pixels, (0, 0) + (self._train.crop_padding,) * 4)
             each = torch.arange(len(indices), device=indices.device)
-            pixels = padded[each[:, None, None], self._rows[part, :, None], self._columns[part, None, :]]
+            pixels = padded[each[:, None, None], rows[:, :, None], columns[:, None, :]]
         images = to_unit_range(pixels.permute(0, 3, 1, 2).contiguous())
-        return Batch(images, self._labels[indices], indices)
+        return Batch(images, self._labels[indices], indices, rows, columns)
 
     def _draw(self, epoch: int) -> None:
         """Draw an epoch's order, crops and flips on the CPU, so that a seed gives the same ones on every device."""

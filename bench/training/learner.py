@@ -1,7 +1,7 @@
 """The network and its optimiser behind a method's `Step`: layout, precision, compilation and counted cost."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_layout
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
+from bench.training.copies import floating_state, keeping_buffers
 from bench.training.optimizers import make_optimizer
 from bench.training.second_order import closed_forms, closed_forms_work
 from methods import Mode
@@ -38,18 +39,23 @@ class NetworkLearner:
     def __init__(
         self, model: nn.Module, example: Tensor, train: Train, precision: Precision, execution: Execution = USUAL_WAY
     ) -> None:
-        self.model = model.train()
+        model.train()
+        self.model = model
+        example = example.clone()  # a model may change its input
         self.output_layer = output_layer(model, example)
         self._reduced = precision == "bf16"
         self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)
-        self._parameters = [parameter for parameter in model.parameters() if parameter.requires_grad]
-        self.optimizer = make_optimizer(self._parameters, train)
+        self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+        self.optimizer = make_optimizer(list(self._parameters.values()), train)
         if self._reduced:
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
         self._allows_closed_forms = execution.closed_forms and not example.is_meta
         self.accounts = Accounts()
-        self._backward_cost = 1
+        self.method_has_weights = False
+        self._backward_cost: int | None = None  # of the backward pass that runs now, if it was started here
+        # For each forward pass that the method's own backward passes came through, whether they reached its images.
+        self._own_passes: list[bool] = []
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
         # A compiled graph cannot be differentiated twice, and would always compute the weights' gradients too.
@@ -64,30 +70,59 @@ class NetworkLearner:
         finally:
             self._set_trainable(True)
 
-    @torch.no_grad()
-    def features(self, images: Tensor, mode: Mode) -> Tensor:
+    def logits_and_features(self, images: Tensor, mode: Mode) -> tuple[Tensor, Tensor]:
         if self.output_layer is None:
             raise ValueError("step.features needs a model whose logits come from a torch.nn.Linear layer")
         seen: list[Tensor] = []
         with self.output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
-            self._forward(self.model, images, mode)
-        return at_least_fp32(seen[-1])
+            logits = self._forward(self.model, images, mode)
+        return logits, at_least_fp32(_with_batch_axis(seen[-1]))
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
         is_closed = differentiable and self._allows_closed_forms and closed_forms_work(images.device.type)
-        with closed_forms(loss) if is_closed else nullcontext():
+        with closed_forms(loss) if is_closed else nullcontext(), self._backward(cost=1):
             (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
-        return self._counted(gradient).contiguous()
+        return self._counted(gradient, images).contiguous()
 
     def descend(self, loss: Tensor, images: Tensor | None) -> None:
-        self._backward_cost = 2
+        self._refuse_lost_gradients()
         self.optimizer.zero_grad()
         if images is not None:
             images.retain_grad()
-        loss.backward()  # to every leaf, since a method may have weights of its own
-        self._backward_cost = 1
+        with self._backward(cost=2):
+            loss.backward()  # to every leaf, since a method may have weights of its own
         self.optimizer.step()
         self.accounts.losses.append(loss.detach().reshape(()))
+
+    def weights(self) -> dict[str, Tensor]:
+        return {name: weight.detach() for name, weight in self._parameters.items()}
+
+    @torch.enable_grad()
+    def weight_gradient(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
+        logged = len(self.accounts.logged)
+        with keeping_buffers(self.model):
+            value = loss()
+            with self._backward(cost=2):
+                gradients = torch.autograd.grad(value, list(self._parameters.values()), materialize_grads=True)
+        del self.accounts.logged[logged:]
+        return dict(zip(self._parameters, gradients, strict=True))
+
+    @contextmanager
+    def shifted(self, shifts: Mapping[str, Tensor]) -> Iterator[None]:
+        # Autograd sees these changes, and so refuses a loss whose graph comes from other weights.
+        weights = self.weights()
+        for name, shift in shifts.items():
+            weights[name].add_(shift.detach())
+        try:
+            yield
+        finally:
+            for name, shift in shifts.items():
+                weights[name].sub_(shift.detach())
+
+    @torch.no_grad()
+    def blend(self, copy: nn.Module, share: Tensor | float) -> None:
+        for kept, live in zip(floating_state(copy), floating_state(self.model), strict=True):
+            kept.lerp_(live, share)
 
     def log(self, name: str, value: Tensor | float) -> None:
         if isinstance(value, Tensor):
@@ -99,17 +134,46 @@ class NetworkLearner:
             raise ValueError(f'the mode is "train" or "eval", not {mode!r}')
         if self.model.training != (mode == "train"):
             self.model.train(mode == "train")
+        inputs = images.contiguous(memory_format=self._layout)
+        if inputs is images:
+            inputs = images.clone()  # a model may change its input
         with autocast(images.device, self._reduced and not exact):
-            logits = network(images.contiguous(memory_format=self._layout))
+            logits = _with_batch_axis(network(inputs))
         self._charge(len(images), exact)
-        return self._counted(at_least_fp32(logits), exact)
+        return self._counted(at_least_fp32(logits), images, exact)
 
-    def _counted(self, result: Tensor, exact: bool = False) -> Tensor:
-        """Charge for every backward pass that comes through `result`."""
-        images = len(result)
+    def _counted(self, result: Tensor, images: Tensor, exact: bool = False) -> Tensor:
+        """Charge for every backward pass that comes through `result`, which was computed from `images`."""
+        size = len(result)
+        reaches_images = images.requires_grad
+
+        def charge(_: Tensor) -> None:
+            if self._backward_cost is None:
+                self._own_passes.append(reaches_images)
+                self.optimizer.zero_grad()  # so that any gradient that is found later is the method's
+            self._charge((self._backward_cost or 1) * size, exact)
+
         if result.requires_grad:
-            result.register_hook(lambda _: self._charge(self._backward_cost * images, exact))
+            result.register_hook(charge)
         return result
+
+    @contextmanager
+    def _backward(self, cost: int) -> Iterator[None]:
+        self._backward_cost = cost
+        try:
+            yield
+        finally:
+            self._backward_cost = None
+
+    def _refuse_lost_gradients(self) -> None:
+        """Refuse a method's own backward pass if it can only have been meant for the network's weights."""
+        had_no_other_use = self._own_passes and not any(self._own_passes) and not self.method_has_weights
+        self._own_passes.clear()
+        if had_no_other_use and any(weight.grad is not None for weight in self._parameters.values()):
+            raise RuntimeError(
+                "step.descend would discard the gradients of the method's own .backward(): "
+                "add that loss to the one that it is given"
+            )
 
     def _charge(self, passes: int, exact: bool) -> None:
         self.accounts.passes += passes
@@ -117,8 +181,13 @@ class NetworkLearner:
             self.accounts.exact_passes += passes
 
     def _set_trainable(self, trainable: bool) -> None:
-        for parameter in self._parameters:
+        for parameter in self._parameters.values():
             parameter.requires_grad_(trainable)
+
+
+def _with_batch_axis(rows: Tensor) -> Tensor:
+    """Return the rows as a matrix. A model's `.squeeze()` takes the first axis from a batch of one image."""
+    return rows[None] if rows.dim() == 1 else rows
 
 
 def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:

@@ -22,6 +22,18 @@ def optimizers_of(method: Method) -> list[torch.optim.Optimizer]:
     return [value for value in vars(method).values() if isinstance(value, torch.optim.Optimizer)]
 
 
+def differentiable_state(method: Method) -> set[str]:
+    """Return the names of its tensors that require a gradient."""
+    return {name for name, value in vars(method).items() if isinstance(value, Tensor) and value.requires_grad}
+
+
+def detach_state(method: Method, but: set[str]) -> None:
+    """Cut its tensors from the update that made them, as a resume would. Else each would keep that graph alive."""
+    for name, value in vars(method).items():
+        if isinstance(value, Tensor) and value.grad_fn is not None and name not in but:
+            setattr(method, name, value.detach())
+
+
 def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
     """Return what to save of a method. Only the modules that `prepare` made, `prepared`, can be loaded into later."""
     return {

@@ -12,9 +12,7 @@ ONE_CYCLE_END = 1 / 250_000
 def learning_rate(train: Train, update: int, updates: int, batches: int) -> float:
     """Return the learning rate for `update` (from 0) of `updates`, with `batches` in an epoch."""
     if train.schedule == "step":
-        # At the nominal updates, even for a method whose replays do not divide the epochs.
-        milestones = [round(share * train.epochs * batches) for share in train.milestones]
-        passed = sum(update >= milestone for milestone in milestones)
+        passed = sum(update >= drop for drop in drops(train, batches))
         return train.lr * 0.1**passed
     if train.schedule == "triangular":
         position = (update + 1) / (updates + 1)
@@ -23,6 +21,13 @@ def learning_rate(train: Train, update: int, updates: int, batches: int) -> floa
     if update < top:
         return train.lr * _cosine(ONE_CYCLE_START, 1, update / top)
     return train.lr * _cosine(1, ONE_CYCLE_END, (update - top) / max(updates - 1 - top, 1))
+
+
+def drops(train: Train, batches: int) -> list[int]:
+    """Return the updates at which the learning rate drops, with `batches` in an epoch."""
+    # At the nominal updates, even for a method whose replays do not divide the epochs.
+    shares = train.milestones if train.schedule == "step" else ()
+    return sorted(round(share * train.epochs * batches) for share in shares)
 
 
 def _cosine(start: float, end: float, position: float) -> float:

@@ -1,6 +1,5 @@
 """The one training loop. It is handed its model, batches and noise, and knows nothing of files or clocks."""
 
-import copy
 import math
 from typing import Any, Protocol
 
@@ -10,14 +9,24 @@ from torch.optim.swa_utils import get_ema_multi_avg_fn
 
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
-from bench.training.batches import Batch, Batches
+from bench.training.batches import Batch, Batches, FullBatches
+from bench.training.copies import copy_of, floating_state
 from bench.training.learner import Accounts, NetworkLearner
-from bench.training.method_state import method_state, modules_of, optimizers_of, restore_method
+from bench.training.method_state import (
+    detach_state,
+    differentiable_state,
+    method_state,
+    modules_of,
+    optimizers_of,
+    restore_method,
+)
 from bench.training.optimizers import load_optimizer, set_fused
-from bench.training.schedule import learning_rate
+from bench.training.schedule import drops, learning_rate
 from methods import Method, Noise, Setup, Step
+from methods.core.crops import Crops
 from methods.core.noise import RandomSource
 from methods.core.objectives import PLAIN, qub_share
+from methods.core.threat import BALLS, Norm
 
 
 class Diverged(ArithmeticError):
@@ -48,44 +57,69 @@ class Trainer:
         train: Train,
         eps: float,
         classes: int,
+        norm: Norm = "linf",
         precision: Precision = "fp32",
         execution: Execution = USUAL_WAY,
     ) -> None:
         self.method = method
-        self.batches = batches
+        self.example = batches.get(0, 0).images
+        self.batches = FullBatches(batches, len(self.example)) if method.skips_short_batch else batches
         self.noise = noise
         self.objective = objective
         self.train = train
         self.eps = eps
+        self.ball = BALLS[norm](eps)
         self.replayer: Updater | None = None
         self._rate_on_device: Tensor | None = None
-        self.example = batches.get(0, 0).images
         self.learner = NetworkLearner(model, self.example, train, precision, execution)
         self.epochs = train.passes(method.replays)
         self.position = 0  # batches done
-        # What is probed and kept: the moving average, if the recipe has one.
-        self.result = copy.deepcopy(model) if train.weight_averaging else model
-        self._averaged = _floating(self.result), _floating(model)
+        # What is probed and kept: the method's own result, or else the recipe's moving average, or else the network.
+        self.result = model
+        self._prepare_method(classes)
+        self._averaged: tuple[list[Tensor], list[Tensor]] | None = None
+        if train.weight_averaging and self.result is model:
+            self._averaged = floating_state(self._separate_result()), floating_state(model)
 
+    def _prepare_method(self, classes: int) -> None:
+        method = self.method
         last = self.learner.output_layer
+        epoch_length = len(self.batches) * method.replays
         setup = Setup(
-            samples=batches.samples,
+            samples=self.batches.samples,
             batch_size=len(self.example),
             image_shape=tuple(self.example.shape[1:]),
             classes=classes,
             features=last.in_features if last else None,
-            eps=eps,
-            noise=Noise(noise, self.example.shape),
+            eps=self.eps,
+            noise=Noise(self.noise, self.example.shape),
             device=self.example.device,
             dtype=self.example.dtype,
+            padding=self.train.crop_padding,
+            lr_drops=tuple(math.ceil(update / epoch_length) for update in drops(self.train, len(self.batches))),
+            _norm=self.ball.norm,
+            _own_result=self._separate_result,
         )
         method.prepare(setup)
         self._prepared = modules_of(method)
+        self._differentiable = differentiable_state(method)
+        others = [name for name in self._prepared if getattr(method, name) is not self.result]
+        self.learner.method_has_weights = bool(others or self._differentiable)
+
+    def _separate_result(self) -> nn.Module:
+        if self.result is self.learner.model:
+            self.result = copy_of(self.result)
+        return self.result
 
     @property
     def length(self) -> int:
         """The number of batches in the whole run."""
         return self.epochs * len(self.batches)
+
+    @property
+    def usual_start(self) -> int:
+        """The position from which a few batches do the work that most of the run's do."""
+        return self.epochs // 2 * len(self.batches) if self.method.starts_lighter else 0
 
     @property
     def lr(self) -> float:
@@ -107,12 +141,16 @@ class Trainer:
         """Do one update, eagerly, on the batch with this `index` in its epoch."""
         share = qub_share(self.objective, epoch + self.train.qub_counts_from, self.epochs)
         step = Step(
-            **batch._asdict(),
+            images=batch.images,
+            labels=batch.labels,
+            indices=batch.indices,
+            crops=Crops(batch.indices, batch.rows, batch.columns, self.train.crop_padding),
             eps=self.eps,
             epoch=epoch,
             epochs=self.epochs,
             batch_index=index,
             noise=Noise(self.noise, batch.images.shape),
+            _norm=self.ball.norm,
             _learner=self.learner,
             _smoothing=self.train.label_smoothing,
             _qub_share=None if self.objective == PLAIN else share,
@@ -124,7 +162,8 @@ class Trainer:
         self.method.update(step)
         if len(losses) == updates_before:
             raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
-        if self.train.weight_averaging:
+        detach_state(self.method, but=self._differentiable)
+        if self._averaged:
             move_average = get_ema_multi_avg_fn(self.train.weight_averaging)
             move_average(*self._averaged, None)
 
@@ -176,8 +215,3 @@ class Trainer:
     def _set_rate(self, rate: float) -> None:
         for group in self.learner.optimizer.param_groups:
             group["lr"] = rate if self._rate_on_device is None else self._rate_on_device.fill_(rate)
-
-
-def _floating(model: nn.Module) -> list[Tensor]:
-    """Return the weights and BatchNorm's statistics."""
-    return [tensor for tensor in model.state_dict().values() if tensor.is_floating_point()]

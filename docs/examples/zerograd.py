@@ -1,5 +1,8 @@
 """ZeroGrad: Golgooni et al., "ZeroGrad: Mitigating and Explaining Catastrophic Overfitting in FGSM Adversarial
 Training", 2021.
+
+fatbench has this method too, in methods/zerograd.py. This plug-in has the same name on purpose: given with --plugin,
+it takes that name, and its runs are kept apart from the packaged method's.
 """
 
 from torch import Tensor

@@ -1,13 +1,19 @@
 """The plug-in contract."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, get_origin, get_type_hints
+from typing import Annotated, Any, ClassVar, Literal, get_origin, get_type_hints
 
 import torch
-from torch import Tensor
+from pydantic import Field
+from torch import Tensor, nn
 
 from methods.core.noise import Noise
 from methods.core.step import Step
+from methods.core.threat import BALLS, Ball, Norm
+
+# The type of a setting from 0 to 1.
+Share = Annotated[float, Field(ge=0, le=1)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,10 +26,12 @@ class Setup:
         image_shape: The (channels, height, width) of one image.
         classes: The number of classes, and so of logits for each image.
         features: The width of `Step.features`, or None if the network does not end in a linear layer.
-        eps: The L-infinity radius in pixel units, between 0 and 1.
+        eps: The threat's radius in pixel units.
         noise: The method's random numbers. A draw is shaped as a full batch unless it is given a shape.
         device: The device that the batches are on.
         dtype: The floating-point type of the images.
+        padding: The pixels that are added on each side of an image before it is cropped.
+        lr_drops: The epochs that begin at a lower learning rate. Only a step schedule has any.
     """
 
     samples: int
@@ -35,6 +43,29 @@ class Setup:
     noise: Noise
     device: torch.device
     dtype: torch.dtype
+    padding: int = 0
+    lr_drops: tuple[int, ...] = ()
+    _norm: Norm = "linf"
+    _own_result: Callable[[], nn.Module] | None = None
+
+    @property
+    def ball(self) -> Ball:
+        """The threat, as in `Step.ball`."""
+        return BALLS[self._norm](self.eps)
+
+    @property
+    def frame_shape(self) -> tuple[int, ...]:
+        """The (channels, height, width) of an image with its padding. See `Step.crops`."""
+        channels, height, width = self.image_shape
+        return channels, height + 2 * self.padding, width + 2 * self.padding
+
+    def own_result(self) -> nn.Module:
+        """Return a copy of the network, which is probed, selected and scored in place of the trained one.
+
+        The method keeps it up to date, as with `Step.blend`. The protocol's weight averaging is then left out.
+        """
+        assert self._own_result is not None
+        return self._own_result()
 
     def zeros(self, *shape: int) -> Tensor:
         """Return a tensor of zeros on the run's device, of the images' floating-point type.
@@ -62,6 +93,10 @@ class Method:
     clean_forward: ClassVar[Literal["first", "last"]] = "first"
     # The accuracy that picks the best checkpoint.
     selects_on: ClassVar[Literal["robust", "clean"]] = "robust"
+    # Whether an epoch's last batch is left out if it has fewer images than the others.
+    skips_short_batch: ClassVar[bool] = False
+    # Whether its first epochs do less work than the rest. It is then timed and checked in the middle of a run.
+    starts_lighter: ClassVar[bool] = False
     # A method turns either of these into a setting by annotating it.
     steps = 1  # of the attack: the table's Step column
     replays = 1  # updates on each batch; the passes over the data are divided by it
@@ -111,7 +146,7 @@ class Method:
         """Return a reason to doubt these settings at this eps, or None. It is shown at launch and under the table.
 
         Args:
-            eps: The protocol's L-infinity radius in pixel units, between 0 and 1.
+            eps: The protocol's radius in pixel units.
         """
         return None
 

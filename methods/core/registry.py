@@ -1,11 +1,12 @@
 """How a class becomes a method with a name."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from methods.core.method import Method, setting_types
+from methods.core.threat import BALLS, Norm
 
 M = TypeVar("M", bound=type[Method])
 
@@ -22,6 +23,8 @@ class Entry:
     qub: bool
     graphs: bool
     method: type[Method]
+    norms: tuple[Norm, ...] = ("linf",)
+    qub_is_extension: bool = False
 
 
 # Every registration in this process, in order. A plan picks its own from them, by the files that it names.
@@ -29,7 +32,14 @@ REGISTERED: list[Entry] = []
 
 
 def register(
-    name: str, *, title: str | None = None, source: str = "", qub: bool = True, graphs: bool = False
+    name: str,
+    *,
+    title: str | None = None,
+    source: str = "",
+    qub: bool = True,
+    qub_is_extension: bool = False,
+    graphs: bool = False,
+    norms: Sequence[Norm] = ("linf",),
 ) -> Callable[[M], M]:
     """Return a class decorator that makes a method a row of the grid.
 
@@ -38,14 +48,18 @@ def register(
         title: What tables call it. The default is `name`.
         source: The paper that it comes from.
         qub: Whether it also gets the two QUB rows.
+        qub_is_extension: Whether those rows are this benchmark's own extension, which no paper has published.
         graphs: Whether its updates may be replayed as CUDA graphs. That needs all its state in tensors, and no
             branch on anything but its settings, the epoch and the parity of the batch.
+        norms: The threats that it is defined for, of "linf" and "l2". A subclass does not inherit them.
 
     Returns:
         The decorator. It takes a subclass of `Method` whose settings all have defaults, and returns it unchanged.
     """
     if not isinstance(name, str) or not re.fullmatch(r"[a-z0-9][a-z0-9_-]*", name):
         raise ValueError(f"{name!r} cannot name a method: use lower-case letters, digits and hyphens")
+    if not norms or not set(norms) <= BALLS.keys():
+        raise ValueError(f"norms={norms!r} is not understood: give a list of one or more of {list(BALLS)}")
 
     def add(method: M) -> M:
         if name in GRID_NAMES:
@@ -57,7 +71,7 @@ def register(
         for setting in setting_types(method):
             if not hasattr(method, setting):
                 raise TypeError(f"the setting {setting!r} needs a default; state is made in prepare(), unannotated")
-        REGISTERED.append(Entry(name, title or name, source, qub, graphs, method))
+        REGISTERED.append(Entry(name, title or name, source, qub, graphs, method, tuple(norms), qub_is_extension))
         return method
 
     return add

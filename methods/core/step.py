@@ -1,16 +1,18 @@
 """One optimiser update, as a method sees it."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from methods.core.crops import Crops
 from methods.core.noise import Noise
 from methods.core.objectives import quadratic_upper_bound, smoothed_targets
-from methods.core.threat import project
+from methods.core.threat import BALLS, Ball, Norm
 
 # The network's mode in a forward pass. In "train", dropout is on and BatchNorm uses the batch's own statistics.
 Mode = Literal["train", "eval"]
@@ -21,11 +23,19 @@ class Learner(Protocol):
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor: ...
 
-    def features(self, images: Tensor, mode: Mode) -> Tensor: ...
+    def logits_and_features(self, images: Tensor, mode: Mode) -> tuple[Tensor, Tensor]: ...
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor: ...
 
     def descend(self, loss: Tensor, images: Tensor | None) -> None: ...
+
+    def weights(self) -> dict[str, Tensor]: ...
+
+    def weight_gradient(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]: ...
+
+    def shifted(self, shifts: Mapping[str, Tensor]) -> AbstractContextManager[None]: ...
+
+    def blend(self, copy: nn.Module, share: Tensor | float) -> None: ...
 
     def log(self, name: str, value: Tensor | float) -> None: ...
 
@@ -38,7 +48,8 @@ class Step:
         images: The clean images after augmentation, shaped (batch, channels, height, width), in [0, 1].
         labels: Their true classes, shaped (batch,), from 0 to classes - 1.
         indices: Their places in the training set, shaped (batch,), from 0 to `Setup.samples` - 1.
-        eps: The L-infinity radius in pixel units, between 0 and 1.
+        crops: Their crops and flips. It reads and writes what a method keeps for each image, in step with them.
+        eps: The threat's radius in pixel units.
         epoch: The current pass over the data, from 0 to `epochs` - 1.
         epochs: The number of passes in the run. A method that replays its batches makes fewer than `train.epochs`.
         batch_index: The place of the batch in its epoch, from 0.
@@ -48,16 +59,28 @@ class Step:
     images: Tensor
     labels: Tensor
     indices: Tensor
+    crops: Crops
     eps: float
     epoch: int
     epochs: int
     batch_index: int
     noise: Noise
+    _norm: Norm
     _learner: Learner
     _smoothing: float
     _qub_share: float | None  # None in a plain row
     _clean_logits: Tensor | None = field(default=None, init=False)
     _used_objective: bool = field(default=False, init=False)
+
+    @property
+    def ball(self) -> Ball:
+        """The threat. It can draw a start, find the steepest step, project and measure."""
+        return BALLS[self._norm](self.eps)
+
+    @property
+    def objective_is_attack_loss(self) -> bool:
+        """Whether `objective` is `attack_loss`, as it is with neither QUB nor label smoothing."""
+        return self._qub_share is None and not self._smoothing
 
     def logits(self, images: Tensor, mode: Mode = "train", *, exact: bool = False) -> Tensor:
         """Run the network, and return its logits, shaped (n, classes).
@@ -78,15 +101,20 @@ class Step:
             images: Any number of images, shaped (n, channels, height, width), on the scale of [0, 1].
             mode: "train" or "eval", as for `logits`.
         """
-        return self._learner.features(images, mode)
+        with torch.no_grad():
+            return self.logits_and_features(images, mode)[1]
+
+    def logits_and_features(self, images: Tensor, mode: Mode = "train") -> tuple[Tensor, Tensor]:
+        """Return what `logits` and `features` do, from one pass and both with gradient."""
+        return self._learner.logits_and_features(images, mode)
 
     def project(self, images: Tensor) -> Tensor:
-        """Return the nearest images in [0, 1] that are within eps of the clean ones in every pixel.
+        """Return the images, moved to within eps of the clean ones and into [0, 1].
 
         Args:
             images: One for each clean image, shaped as `self.images`, with any values.
         """
-        return project(images, self.images, self.eps)
+        return self.ball.project(images, self.images)
 
     def attack_loss(self, logits: Tensor) -> Tensor:
         """Return the mean cross-entropy against the true labels, never smoothed. Attacks maximise this scalar.
@@ -103,6 +131,11 @@ class Step:
             logits: A row for each image of the batch, shaped (batch, classes).
         """
         return functional.cross_entropy(logits, self.labels, label_smoothing=self._smoothing)
+
+    def soft_targets(self, logits: Tensor, label_weight: float) -> Tensor:
+        """Return class probabilities shaped as `logits`: `label_weight` on each label, and the rest spread evenly."""
+        elsewhere = (1 - label_weight) / (logits.shape[1] - 1)
+        return torch.full_like(logits, elsewhere).scatter_(1, self.labels[:, None], label_weight)
 
     def input_gradient(self, images: Tensor, mode: Mode, loss: Callable[[Tensor], Tensor] | None = None) -> Tensor:
         """Run the network, and return the gradient of a loss in `images`, shaped as them. The weights get none.
@@ -133,20 +166,31 @@ class Step:
         """
         return self._learner.gradient(loss, images, keep_graph=True, differentiable=differentiable)
 
-    def objective(self, adversarial_logits: Tensor) -> Tensor:
+    def objective(
+        self, adversarial_logits: Tensor, targets: Tensor | None = None, *, clean_logits: Tensor | None = None
+    ) -> Tensor:
         """Return the row's scalar loss on adversarial images: cross-entropy, the quadratic upper bound (QUB) or a mix.
 
         QUB needs the clean logits too. They come from one pass in train mode, which `Method.clean_forward` places.
 
         Args:
             adversarial_logits: The logits of the batch's adversarial images, shaped (batch, classes).
+            targets: Class probabilities of the same shape, in place of the labels and the protocol's smoothing.
+            clean_logits: The method's own logits of `self.images`, with gradient, in place of that pass. Set
+                `clean_forward = "last"` too, or the pass has already been made.
         """
         self._used_objective = True
-        plain = self.cross_entropy(adversarial_logits)
+        if targets is None:
+            plain = self.cross_entropy(adversarial_logits)
+        else:
+            plain = functional.cross_entropy(adversarial_logits, targets)
         if self._qub_share is None:
             return plain
-        targets = smoothed_targets(self.labels, adversarial_logits, self._smoothing)
-        bound = quadratic_upper_bound(self._clean_forward(), adversarial_logits, targets).mean()
+        if targets is None:
+            targets = smoothed_targets(self.labels, adversarial_logits, self._smoothing)
+        if clean_logits is None:
+            clean_logits = self._clean_forward()
+        bound = quadratic_upper_bound(clean_logits, adversarial_logits, targets).mean()
         return self._qub_share * bound + (1 - self._qub_share) * plain
 
     def descend(self, loss: Tensor, images: Tensor | None = None) -> None:
@@ -164,6 +208,36 @@ class Step:
             )
         self._learner.descend(loss, images)
         self._clean_logits = None
+
+    def weights(self) -> dict[str, Tensor]:
+        """Return the network's trainable weights by name, without gradient. They are not copies: only read them."""
+        return self._learner.weights()
+
+    def weight_gradient(self, loss: Callable[["Step"], Tensor]) -> dict[str, Tensor]:
+        """Return the gradient of a loss in each of `weights`. BatchNorm's statistics and the log stay as they are.
+
+        Args:
+            loss: A function from a step to a scalar, such as `Method.loss`. It is given this step without QUB.
+        """
+        plain = replace(self, _qub_share=None)
+        return self._learner.weight_gradient(lambda: loss(plain))
+
+    @contextmanager
+    def shifted_weights(self, shifts: Mapping[str, Tensor]) -> Iterator[None]:
+        """Add `shifts` to the weights of those names within this, and subtract them afterwards, even after `descend`.
+
+        A QUB row makes its clean pass on entry, so that all of its bound comes from one set of weights.
+        """
+        with self._learner.shifted(shifts):
+            self._clean_logits = None
+            if self._qub_share is not None:
+                self._clean_forward()
+            yield
+        self._clean_logits = None
+
+    def blend(self, copy: nn.Module, share: Tensor | float) -> None:
+        """Move the weights and statistics of `copy`, from `Setup.own_result`, `share` of the way to the network's."""
+        self._learner.blend(copy, share)
 
     def log(self, **values: Tensor | float) -> None:
         """Add each value's mean over the epoch to the run's history.

@@ -10,6 +10,7 @@ import methods
 from bench import api
 from bench.common.errors import BadInput
 from bench.plan.grid import registered_rows
+from bench.plugins.identity import LATER_BUILT_INS
 from bench.plugins.registry import load_methods, read_plugins
 from bench.schema.published import table1
 from bench.schema.settings import Train
@@ -23,10 +24,22 @@ HEAD = "import torch\nfrom methods import Method, register\n"
 MINIMAL = HEAD + "@register({name!r})\nclass Mine(Method):\n    def perturb(self, step): return step.images\n"
 
 
-def test_the_packaged_rows_are_table_1():
+def test_the_packaged_rows_begin_with_table_1():
     rows = registered_rows(load_methods())
     assert list(rows)[:31] == list(table1())
     assert all(rows[name].entry.method.steps == figures.get("steps", 0) for name, figures in table1().items())
+
+
+def test_every_later_method_yields_its_name_and_marks_its_qub_rows():
+    registry = load_methods()
+    assert registry.keys() - table1().keys() == LATER_BUILT_INS
+    assert {name for name, entry in registry.items() if entry.qub_is_extension} == LATER_BUILT_INS - {"trades-awp"}
+
+
+def test_a_subclass_is_not_taken_to_be_defined_for_its_parent_s_norms(tmp_path):
+    source = HEAD + "from methods.pgd_at import PGDAT\n@register('mine')\nclass Mine(PGDAT): pass\n"
+    registry = load_methods(read_plugins([write(tmp_path / "mine.py", source)]))
+    assert (registry["mine"].norms, registry["pgd-at"].norms) == (("linf",), ("linf", "l2"))
 
 
 def test_methods_never_import_the_harness():
@@ -38,7 +51,8 @@ def test_methods_never_import_the_harness():
     assert subprocess.run([sys.executable, "-c", code], env=environment()).returncode == 0
 
 
-def test_zerograd_is_what_its_paper_says():
+@pytest.mark.parametrize("plugins", [[], [ZEROGRAD]])
+def test_zerograd_is_what_its_paper_says(plugins):
     model, images, labels, eps = (
         nn.Sequential(nn.Flatten(), nn.Linear(100, 5)),
         torch.rand(4, 1, 10, 10),
@@ -47,10 +61,10 @@ def test_zerograd_is_what_its_paper_says():
     )
     step = Step(
         images=images, labels=labels, indices=labels, eps=eps, epoch=0, epochs=1, batch_index=0,
-        noise=Noise(NoiseSource.seeded(0, CPU), images.shape),
+        noise=Noise(NoiseSource.seeded(0, CPU), images.shape), crops=None, _norm="linf",
         _learner=NetworkLearner(model, images, Train(), "fp32"), _smoothing=0, _qub_share=None,
     )  # fmt: skip
-    found = load_methods(read_plugins([ZEROGRAD]))["zerograd"].method().perturb(step)
+    found = load_methods(read_plugins(plugins))["zerograd"].method().perturb(step)
 
     start = (images + eps * (2 * NoiseSource.seeded(0, CPU).rand(images.shape) - 1)).clamp(0, 1).requires_grad_()
     gradient = torch.autograd.grad(cross_entropy(model(start), labels), start)[0].flatten(1)
@@ -74,6 +88,14 @@ def test_a_file_dropped_in_methods_joins(tmp_path, monkeypatch):
     assert "dropped+qub-static" in registered_rows(load_methods())
 
 
+@pytest.mark.parametrize("file", ["a_dropped_one", "z_dropped_one"])
+def test_a_file_dropped_in_methods_keeps_its_name_and_its_runs(tmp_path, monkeypatch, file):
+    write(tmp_path / "more" / f"{file}.py", MINIMAL.format(name="mart"))
+    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "more")])
+    plan = tiny_plan(tmp_path, "mart")
+    assert (plan.registry["mart"].method.__name__, plan.specs[0].row.built_in) == ("Mine", False)
+
+
 def test_an_entry_point_joins(tmp_path, monkeypatch):
     write(tmp_path / "theirs.py", MINIMAL.format(name="installed"))
     write(tmp_path / "theirs-1.dist-info" / "METADATA", "Metadata-Version: 2.1\nName: theirs\nVersion: 1\n")
@@ -90,6 +112,7 @@ def test_an_entry_point_joins(tmp_path, monkeypatch):
         ("import torch\nimport nothing_like_it\n", "at line 2: ModuleNotFoundError"),
         ("def broken(:\n", "SyntaxError"),
         ("import sys; sys.exit(3)", "SystemExit"),
+        (HEAD + "register('mine', norms='l2')", "give a list"),
         (HEAD, "registers no method"),
         (HEAD + "@register('idle')\nclass Idle(Method): pass\n", "must define perturb"),
     ],
@@ -115,8 +138,9 @@ def test_a_mistake_that_would_give_wrong_numbers_fails_the_run(tmp_path, body, c
 
 
 def test_a_plugin_stays_out_of_the_next_plan(tmp_path):
-    assert len(tiny_plan(tmp_path, "all", plugins=[ZEROGRAD]).specs) == 34
-    assert len(tiny_plan(tmp_path, "all").specs) == 31
+    plugin = write(tmp_path / "mine.py", MINIMAL.format(name="mine"))
+    assert len(tiny_plan(tmp_path, "all", plugins=[plugin]).specs) == 77
+    assert len(tiny_plan(tmp_path, "all").specs) == 74
 
 
 def test_two_plans_may_have_two_methods_of_one_name(tmp_path):
@@ -137,12 +161,10 @@ def test_a_method_of_the_calling_script_is_refused_with_the_reason(tmp_path):
         tiny_plan(tmp_path, "in-a-cell+qub-static")
 
 
-def test_a_plugin_wins_over_a_later_built_in_and_their_runs_stay_apart(tmp_path, monkeypatch):
-    (stored,) = finished(tiny_plan(tmp_path, "zerograd", plugins=[ZEROGRAD]))
-    write(tmp_path / "more" / "packaged_later.py", MINIMAL.format(name="zerograd"))
-    monkeypatch.setattr(methods, "__path__", [*methods.__path__, str(tmp_path / "more")])
-    monkeypatch.setattr("bench.plugins.registry.LATER_BUILT_INS", {"zerograd"})
-    assert work_here(tiny_plan(tmp_path, "zerograd", plugins=[ZEROGRAD])) == []
+def test_a_plugin_wins_over_a_later_built_in_and_their_runs_stay_apart(tmp_path):
+    plugins = [write(tmp_path / "mine.py", MINIMAL.format(name="zerograd"))]
+    (stored,) = finished(tiny_plan(tmp_path, "zerograd", plugins=plugins))
     finished(tiny_plan(tmp_path, "zerograd"))
+    assert work_here(tiny_plan(tmp_path, "zerograd", plugins=plugins)) == []
     (board,) = api.leaderboards(stored.table).values()
-    assert board.cost.to_dict() == {"zerograd": 5, "zerograd@built-in": 3}
+    assert board.cost.to_dict() == {"zerograd": 3, "zerograd@built-in": 5}

@@ -32,7 +32,7 @@ def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
     source = SimpleNamespace(rand=lambda _: torch.rand_like(images), randn=lambda _: torch.randn_like(images))
     step = Step(
         images=images, labels=labels, indices=labels, eps=0.1, epoch=0, epochs=1, batch_index=0,
-        noise=Noise(source, images.shape), _smoothing=0, _qub_share=None,
+        noise=Noise(source, images.shape), crops=None, _norm="linf", _smoothing=0, _qub_share=None,
         _learner=NetworkLearner(copy.deepcopy(model), images, Train(), "fp32"),
     )  # fmt: skip
     settings = {"steps": 3} if name in ("pgd-at", "trades") else {}

@@ -14,7 +14,7 @@ from bench.training.assembly import build_trainer
 from bench.training.bookmark import rehearse
 from methods import Method, Step
 from tests.support import CPU, finished, tiny_plan, work_here
-from tests.training.trainers import losses_of, trainer_for
+from tests.training.trainers import ROWS, losses_of, trainer_for
 
 METHODS = [row for row in table1() if "+" not in row]
 # Counted by hand from each method's forward and backward passes.
@@ -115,7 +115,7 @@ def test_a_rehearsal_leaves_no_trace(tmp_path, row):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("row", table1())
+@pytest.mark.parametrize("row", ROWS)
 def test_no_step_waits_for_the_gpu(row):
     trainer = trainer_for(row, "resnet18", (3, 32, 32), torch.device("cuda"), "bf16", weight_averaging=0.9)
     with tf32(False):

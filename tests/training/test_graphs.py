@@ -5,8 +5,6 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bench.plan.grid import registered_rows
-from bench.plugins.registry import load_methods
 from bench.schema.published import table1
 from bench.schema.settings import Execution
 from bench.system.workplace import Restart, Stopped
@@ -17,9 +15,9 @@ from bench.training.randomness import generator_states
 from methods import Method
 from tests.support import TINY_FLAGS, fingerprint, finished, read_csv, tiny_plan, work_here, write
 from tests.training import stand_in
-from tests.training.trainers import losses_of, trainer_for
+from tests.training.trainers import DISTINCT_LATER_ROWS, ROWS, losses_of, shortened, trainer_for
 
-GRAPHED_ROWS = [name for name, row in registered_rows(load_methods()).items() if row.entry.graphs]
+GRAPHED_ROWS = [row for row in (*table1(), *DISTINCT_LATER_ROWS) if ROWS[row].entry.graphs]
 GRAPHS = "execution.graphs=true"
 # Five full batches and a short one.
 SIZES = {"batch_size": 4, "samples": 22}
@@ -52,14 +50,8 @@ def everything(trainer, batches):
     return [leaf.tolist() if isinstance(leaf, torch.Tensor) else leaf for leaf in leaves]
 
 
-def shortened(trainer):
-    trainer.method.steps = min(trainer.method.steps, 2)
-    trainer.method.reset_period = 1
-    return trainer
-
-
-def test_all_rows_but_nuat_allow_graphs():
-    assert set(table1()) - set(GRAPHED_ROWS) == {"nuat"}
+def test_all_methods_but_two_allow_graphs():
+    assert {row.entry.name for row in ROWS.values() if not row.entry.graphs} == {"nuat", "liet"}
 
 
 @pytest.mark.parametrize(("number", "row"), list(enumerate(GRAPHED_ROWS)))
@@ -69,21 +61,31 @@ def test_a_graphed_row_equals_eager_training_bit_for_bit(recorders, number, row)
     recipe |= {"epochs": 16 if row.startswith("free-at") else 2, "weight_averaging": 0.9, "label_smoothing": 0.1}
     eager = shortened(trainer_for(row, **recipe))
     eager.fuse_optimizers(True)
-    expected = everything(eager, 12)
+    expected = everything(eager, eager.length)
 
     graphed = shortened(trainer_for(row, **recipe))
     assert try_graphs(graphed, allowed=True) is None
     recorders[0].replays = 0
-    assert everything(graphed, 12) == expected
+    assert everything(graphed, graphed.length) == expected
     assert recorders[0].replays == 8 * graphed.method.replays
 
 
-@pytest.mark.parametrize("recipe", [{"optimizer": "adam"}, {"precision": "bf16"}, {"model": "small-cnn"}])
-def test_graphs_under_adam_bf16_and_dropout(recorders, recipe):
-    eager = trainer_for("n-fgsm+qub-decreasing", epochs=2, **SIZES, **recipe)
+@pytest.mark.parametrize(
+    ("row", "recipe"),
+    [
+        ("n-fgsm+qub-decreasing", {"optimizer": "adam"}),
+        ("n-fgsm+qub-decreasing", {"precision": "bf16"}),
+        ("n-fgsm+qub-decreasing", {"model": "small-cnn"}),
+        ("pgd-at", {"norm": "l2"}),
+        ("trades", {"norm": "l2"}),
+        ("sora", {}),  # without smoothing, it takes a gradient from the training backward pass
+    ],
+)
+def test_graphs_under_adam_bf16_dropout_and_l2(recorders, row, recipe):
+    eager = shortened(trainer_for(row, epochs=2, **SIZES, **recipe))
     eager.fuse_optimizers(True)
     expected = everything(eager, 12)
-    graphed = trainer_for("n-fgsm+qub-decreasing", epochs=2, **SIZES, **recipe)
+    graphed = shortened(trainer_for(row, epochs=2, **SIZES, **recipe))
     assert try_graphs(graphed, allowed=True) is None
     assert everything(graphed, 12) == expected
 
@@ -232,5 +234,5 @@ def test_real_graphs_pass_their_rehearsal_and_follow_eager_training(row):
                 assert try_graphs(trainer, allowed=True) is None
             else:
                 trainer.fuse_optimizers(True)
-            outcomes.append((losses_of(trainer, 12), trainer.learner.accounts.passes))
+            outcomes.append((losses_of(trainer, trainer.length), trainer.learner.accounts.passes))
     assert outcomes[0] == outcomes[1]

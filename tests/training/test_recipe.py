@@ -67,7 +67,7 @@ def test_every_batch_is_a_padded_crop_or_its_mirror_and_all_of_them_occur():
     images = some_images(600)
     batches, seen, order = AugmentedBatches(images, Train(batch_size=256, crop_padding=1), 0, CPU), set(), []
     for index in range(len(batches)):
-        for image, label, source in zip(*batches.get(0, index), strict=True):
+        for image, label, source in zip(*batches.get(0, index)[:3], strict=True):
             padded = nn.functional.pad(images.pixels[source] / 255, (1, 1, 1, 1))
             crops = {(top, left, False): padded[:, top : top + 6, left : left + 5] for top, left in np.ndindex(3, 3)}
             crops |= {(top, left, True): crop.flip(2) for (top, left, _), crop in crops.items()}

@@ -7,11 +7,17 @@ from bench.data.dataset import Images
 from bench.models.zoo import build_model
 from bench.plan.grid import registered_rows
 from bench.plugins.registry import load_methods
+from bench.schema.published import table1
 from bench.schema.settings import Model, Train
 from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from tests.support import CPU
+
+ROWS = registered_rows(load_methods())
+LATER_ROWS = [row for row in ROWS if row not in table1()]
+# QUB-static does nothing that QUB-decreasing does not.
+DISTINCT_LATER_ROWS = [row for row in LATER_ROWS if not row.endswith("static")]
 
 
 def trainer_for(
@@ -23,17 +29,29 @@ def trainer_for(
     batch_size=2,
     method=None,
     samples=None,
+    norm="linf",
     **recipe,
 ):
-    choice, random = registered_rows(load_methods())[row], np.random.default_rng(0)
+    choice, random = ROWS[row], np.random.default_rng(0)
     pixels = random.integers(256, size=(samples or 3 * batch_size, *shape[1:], shape[0]), dtype=np.uint8)
     train = Train(batch_size=batch_size, lr=0.01, **recipe)
     batches = AugmentedBatches(Images.from_arrays(pixels, np.arange(len(pixels)) % 5), train, 0, device)
     noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
     torch.manual_seed(0)
-    network, method = build_model(Model(name=model), shape, 5).to(device), method or choice.entry.method()
+    network = model() if callable(model) else build_model(Model(name=model), shape, 5).to(device)
+    method = method or choice.entry.method()
     options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
-    return Trainer(network, method, batches, noise, **options)
+    return Trainer(network, method, batches, noise, norm=norm, **options)
+
+
+def shortened(trainer):
+    """So that two epochs of a few batches reach every phase of its method."""
+    method = trainer.method
+    method.steps = min(method.steps, 2)
+    for name, value in {"reset_period": 1, "warmup_epochs": 1, "awp_warmup": 1, "margin": -1}.items():
+        if hasattr(method, name):
+            setattr(method, name, value)
+    return trainer
 
 
 def losses_of(trainer, batches=2):

@@ -1,0 +1,62 @@
+"""RS-AAER: Lin, Yu and Liu, "Eliminating Catastrophic Overfitting Via Abnormal Adversarial Examples Regularization",
+NeurIPS 2023.
+
+This follows the official code, in which the term of `drop_weight` has no gradient: it changes the reported loss, and
+never the weights. The three weights are the paper's lambda 1, 2 and 3.
+"""
+
+import torch
+from pydantic import NonNegativeFloat
+from torch import Tensor
+from torch.nn import functional
+
+from methods import Method, Step, register, to_pixel_range
+
+
+def mean_over(values: Tensor, chosen: Tensor) -> Tensor:
+    """Return the mean of the `chosen` values, or 0 if there is none."""
+    return values.where(chosen, 0).sum() / chosen.sum().clamp_min(1)
+
+
+@register("rs-aaer", title="RS-AAER", source="Lin et al., NeurIPS 2023", qub_is_extension=True, graphs=True)
+class RSAAER(Method):
+    """FGSM-RS, with a penalty on abnormal examples: those whose loss the attack's step has lowered."""
+
+    noise: NonNegativeFloat = 1.0
+    step_size: NonNegativeFloat = 1.25
+    weight: NonNegativeFloat = 1.0
+    drop_weight: NonNegativeFloat = 2.5
+    variation_weight: NonNegativeFloat = 1.5
+
+    def loss(self, step: Step) -> Tensor:
+        start = to_pixel_range(step.images + step.noise.uniform(self.noise * step.eps)).requires_grad_()
+        start_logits = step.logits(start)
+        ascent = step.gradient(step.attack_loss(start_logits), start).sign()
+        start_logits = start_logits.detach()  # which frees that pass's graph
+        logits = step.logits(self.confined(step, start.detach() + self.step_size * step.eps * ascent))
+        return step.objective(logits) + self.weight * self.penalty(step, start_logits, logits)
+
+    def confined(self, step: Step, images: Tensor) -> Tensor:
+        return step.project(images)
+
+    def penalty(self, step: Step, start_logits: Tensor, logits: Tensor) -> Tensor:
+        """Return the regulariser. It is 0 unless the batch has both normal and abnormal examples."""
+        before = functional.cross_entropy(start_logits, step.labels, reduction="none")
+        after = functional.cross_entropy(logits.detach(), step.labels, reduction="none")
+        drop = before - after
+        abnormal = drop > 0
+        share = abnormal.to(logits.dtype).mean()
+        step.log(abnormal=share)
+        variation = (logits - start_logits).square().sum(1)
+        excess = mean_over(variation, abnormal) - mean_over(variation.detach(), ~abnormal)
+        penalty = self.drop_weight * mean_over(drop, abnormal) + self.variation_weight * excess.clamp_min(0)
+        return torch.where(abnormal.all(), 0, share * penalty)
+
+    def caveat(self, eps: float) -> str | None:
+        authors_have_others = 8.5 / 255 < eps < 32.5 / 255
+        if self.variation_weight != type(self).variation_weight or not authors_have_others:
+            return None
+        return (
+            "AAER's weights were tuned for eps 8/255 and do not carry over: on CIFAR-10 at 16/255 its authors' "
+            "variation_weight is 3.25 for RS-AAER and 1.5 for N-AAER. Set the method's variation_weight."
+        )

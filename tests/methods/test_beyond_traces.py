@@ -1,0 +1,182 @@
+"""What no trace covers, against plain torch or a closed form."""
+
+import copy
+import math
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from torch.nn import functional
+
+from bench.models.weights import copy_weights
+from bench.training.stage import TrainingStage
+from methods import Step
+from methods.atas import ATAS
+from methods.fgsm_rs_cs import FGSMRSCS
+from methods.liet import LIET
+from methods.multigrad import MultiGrad
+from methods.n_aaer import NAAER
+from methods.n_fgsm import NFGSM
+from methods.rs_aaer import RSAAER
+from tests.methods.scenario import FILES, entry_of, traced_trainer, trained
+from tests.support import finished, tiny_plan
+from tests.training.trainers import losses_of, trainer_for
+
+QUB_ROWS = [row for row in FILES["newer"]["rows"] if entry_of(row).qub]
+
+
+def bound(clean, adversarial, targets):
+    """QUB as its paper writes it: the value and the slope of the cross-entropy at the clean logits, by autograd."""
+    value = functional.cross_entropy(clean, targets)
+    (slope,) = torch.autograd.grad(value, clean, create_graph=True)
+    shift = adversarial - clean
+    return value + (slope * shift).sum() + shift.square().sum(1).mean() / 4
+
+
+def first_update(row, objective, monkeypatch):
+    """Returns what was drained, the weights' gradients and the number of draws."""
+    trainer, given, original = traced_trainer("newer", row, objective), [], Step.objective
+    # Or an attack in eval mode would see the statistics that the clean pass has moved.
+    for layer in (trainer.learner.model.bn1, trainer.learner.model.bn2):
+        layer.momentum = 0
+
+    def watched(step, logits, targets=None, **options):
+        loss = original(step, logits, targets, **options)
+        if objective != "plain":
+            return loss
+        # The plain row's own loss, with the bound put in by hand.
+        targets = step.labels if targets is None else targets
+        given.append(targets)
+        return bound(trainer.learner.model.train()(step.images), logits, targets)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Step, "objective", watched)
+        trainer.advance()
+    assert len(given) == (objective == "plain")
+    return trainer.drain(), [weight.grad for weight in trainer.learner.model.parameters()], trainer.noise.requests
+
+
+@pytest.mark.parametrize("row", QUB_ROWS)
+def test_a_qub_row_is_its_traced_row_with_the_bound_in_place_of_the_cross_entropy(row, monkeypatch):
+    (by_hand, _), *expected = first_update(row, "plain", monkeypatch)
+    (losses, _), *found = first_update(row, "qub-static", monkeypatch)
+    torch.testing.assert_close([losses, *found], [by_hand, *expected])
+    assert losses[0] > FILES["newer"]["rows"][row]["losses"][0]
+
+
+def test_sora_follows_the_cross_entropy_whatever_it_trains_on():
+    trainers = [traced_trainer("newer", "sora", "qub-static"), traced_trainer("newer", "sora", label_smoothing=0.4)]
+    for trainer in trainers:
+        trainer.advance()
+        assert trainer.method.linearity.item() == pytest.approx(FILES["newer"]["rows"]["sora"]["debug"]["v"][1])
+
+
+def test_qub_under_awp_takes_all_of_its_bound_from_the_shifted_weights():
+    trainer, seen = traced_trainer("newer", "pgd-at-awp", "qub-static", weight_decay=0), []
+    trainer.method.awp_warmup, trainer.method.awp_size = 0, 0.2
+    model = trainer.learner.model
+    reference, start = copy.deepcopy(model), copy.deepcopy(model)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    trainer.advance()
+
+    images, labels, *_ = trainer.batches.get(0, 0)
+    for attacked in seen[:11]:  # the attack's passes move the statistics, and the search for the shift does not
+        reference(attacked)
+    searcher = copy.deepcopy(reference)
+    functional.cross_entropy(searcher(attacked), labels).backward()
+    for weight, searched in zip(reference.parameters(), searcher.parameters(), strict=True):
+        if weight.dim() > 1:
+            weight.data += 0.2 * weight.data.norm() * searched.grad / searched.grad.norm()
+    loss = bound(reference(images), reference(attacked), labels)
+    loss.backward()
+
+    assert trainer.drain()[0] == pytest.approx([loss.item()])
+    torch.testing.assert_close(list(model.buffers()), list(reference.buffers()))
+    for found, before, shifted in zip(model.parameters(), start.parameters(), reference.parameters(), strict=True):
+        torch.testing.assert_close(found, before - 0.1 * shifted.grad)
+
+
+def test_atas_carries_each_perturbation_through_its_image_s_crop_and_flip():
+    trainer, seen = trainer_for("atas", "digits-cnn", (3, 6, 5), batch_size=8, crop_padding=2, method=ATAS()), []
+    trainer.learner.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    originals = functional.pad(trainer.batches._pixels.permute(0, 3, 1, 2) / 255, (2, 2, 2, 2))
+    expected, flips = trainer.method.perturbations.clone(), set()
+    assert expected.shape == originals.shape
+    for position in range(6):
+        batch = trainer.batches.get(*divmod(position, 3))
+        trainer.advance()
+        for image, index, start, attacked in zip(batch.images, batch.indices, *seen[-2:], strict=True):
+            # The crop is found from the pixels alone.
+            ((window, axes),) = (
+                (np.s_[index, :, top : top + 6, left : left + 5], axes)
+                for top, left in np.ndindex(5, 5)
+                for axes in ([], [2])
+                if originals[index, :, top : top + 6, left : left + 5].flip(axes).equal(image)
+            )
+            assert start.equal((image + expected[window].flip(axes)).clamp(0, 1))
+            expected[window] = (attacked - image).flip(axes)
+            flips.add(bool(axes))
+    assert trainer.method.perturbations.equal(expected)
+    assert flips == {False, True}
+
+
+@pytest.mark.parametrize(("epochs", "draws"), [(4, 2), (5, 3)])
+def test_atas_does_not_reset_in_its_last_epoch(epochs, draws):
+    assert trained(traced_trainer("newer", "atas", epochs=epochs)).noise.requests == draws
+
+
+def test_fgsm_law_s_average_is_not_averaged_again():
+    plain, averaged = (trained(traced_trainer("newer", "fgsm-law", weight_averaging=decay)) for decay in (0, 0.9))
+    torch.testing.assert_close(averaged.result.state_dict(), plain.result.state_dict(), atol=0, rtol=0)
+
+
+def test_fgsm_law_s_average_is_what_a_run_saves_for_scoring(tmp_path, monkeypatch):
+    stages, complete = [], TrainingStage.complete
+    monkeypatch.setattr(TrainingStage, "complete", lambda stage: stages.append(stage) or complete(stage))
+    (run,) = finished(tiny_plan(tmp_path, "fgsm-law", "select.rule=last", "eval.attacks=sa"))
+    trainer = stages[0].trainer
+    assert trainer.method.count > 0
+    for checkpoint in ("best", "last"):
+        saved = safetensors.torch.load_file(run.weights_file(checkpoint))
+        torch.testing.assert_close(saved, copy_weights(trainer.method.average), atol=0, rtol=0)
+        assert not saved["0.weight"].equal(trainer.learner.model[0].weight)
+
+
+def test_converge_smooth_rests_around_each_drop_of_the_rate():
+    trainer = trainer_for("fgsm-rs-cs", method=FGSMRSCS(), epochs=20, milestones=(0.5, 0.8))
+    active = []
+    for epoch in range(20):
+        trainer.position, before = 3 * epoch, trainer.learner.accounts.passes
+        trainer.advance()
+        active += [epoch] * (trainer.learner.accounts.passes - before == 2 * 8)
+    assert active == [*range(2, 9), *range(12, 15), 18]
+
+
+@pytest.mark.parametrize(("dissent", "moves"), [(0, [1, 0, 0, -1]), (1, [1, 1, -1, -1])])
+def test_multigrad_steps_where_enough_samples_agree(monkeypatch, dissent, moves):
+    votes = iter(torch.tensor([[1.0, 1, 1, -1], [1, 1, -1, -1], [1, -1, -1, -1]]))
+    monkeypatch.setattr(Step, "input_gradient", lambda step, *_: next(votes).expand_as(step.images))
+    trainer, seen = trainer_for("multigrad", shape=(1, 4, 4), method=MultiGrad(dissent=dissent)), []
+    trainer.learner.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    trainer.advance()
+    torch.testing.assert_close(seen[0], (trainer.example + trainer.eps * torch.tensor(moves)).clamp(0, 1))
+
+
+def test_n_aaer_without_its_penalty_is_n_fgsm():
+    methods = NAAER(weight=0), NFGSM()
+    first, second = (losses_of(trainer_for("n-fgsm+qub-static", method=method), 4) for method in methods)
+    assert first == pytest.approx(second, rel=1e-5)
+
+
+def test_liet_refuses_targets_that_favour_a_wrong_class():
+    with pytest.raises(ValueError, match="lower smoothing"):
+        trainer_for("liet", method=LIET(smoothing=0.8))
+
+
+@pytest.mark.parametrize(
+    ("method", "setting"), [(RSAAER, "variation_weight"), (NAAER, "variation_weight"), (LIET, "weight")]
+)
+def test_a_default_is_doubted_where_its_authors_have_another(method, setting):
+    assert [bool(method().caveat(eps)) for eps in (8 / 255, 16 / 255, 0.2)] == [False, True, False]
+    assert method(**{setting: math.pi}).caveat(16 / 255) is None
