@@ -10,10 +10,11 @@ from torch import nn
 from bench.checkpoints.scores import as_json, score_model
 from bench.common.console import user_path
 from bench.common.errors import BadInput, unknown
+from bench.common.notation import as_typed
 from bench.common.validation import validate
 from bench.data.sources import Source
 from bench.launch.grid import Options, launch
-from bench.leaderboard import export, publish
+from bench.leaderboard import export, frames, publish
 from bench.leaderboard.board import Board
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
@@ -21,11 +22,12 @@ from bench.models.zoo import check_model
 from bench.plan.caveats import warn_of_caveats
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan, with_data
+from bench.schema.history import Probe
 from bench.schema.settings import Eval, Threat
 from bench.store.runs import RunFolder
 from bench.system.generators import generators_kept
 
-__all__ = ["BadInput", "evaluate", "leaderboards", "load_model", "run"]
+__all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
 
 
 @generators_kept()
@@ -63,7 +65,7 @@ def run(
     changes = dict(settings or {})
     if seeds is not None:
         changes["seeds"] = list(seeds)
-    assignments = [f"{key}={_typed(value)}" for key, value in changes.items()]
+    assignments = [f"{key}={as_typed(value)}" for key, value in changes.items()]
     paths: dict[str, Any] = {
         "plugins": [*map(user_path, plugins)],
         "data": user_path(data),
@@ -84,8 +86,38 @@ def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
     Returns:
         Each leaderboard by its name. It has the columns of its CSV file, and is indexed by the name of the row.
     """
-    folders = [user_path(folder) for folder in results or ["results"]]
-    return {board.name: _frame(board) for board in publish.read(folders)}
+    return {board.name: _frame(board) for board in _boards(results)}
+
+
+def runs(*results: str | Path) -> pd.DataFrame:
+    """Return a line for each run that is stored in results folders.
+
+    Args:
+        *results: The folders to read. The default is "results".
+
+    Returns:
+        `table`, `row`, `title`, `seed` and `run`, which is the folder that `load_model` takes. Each score in percent,
+        as in `sa` and `pgd50_10`, with an ending such as `_last` or `_eps16_255` if it is in a leaderboard of its own.
+        `train_seconds`, `timed_on`, `cost`, `best_epoch`, `collapse_epoch`, `stopped_early` and `failure`. `method`,
+        `objective`, and each setting by the key that `--set` takes, as in `threat.eps` and `methods.trades.beta`.
+    """
+    return pd.DataFrame(frames.run_lines(_boards(results)))
+
+
+def histories(*results: str | Path) -> pd.DataFrame:
+    """Return a line for each run and epoch. A run that is still training has its epochs so far.
+
+    Args:
+        *results: The folders to read. The default is "results".
+
+    Returns:
+        `table`, `row`, `title`, `seed` and `run`, as in `runs`. `epoch`, `loss`, `lr`, and `train_seconds` so far. The
+        probe's `clean`, `fgsm` and `robust` in percent, `gradient_norm` and `gradient_alignment`, which are NaN after
+        an epoch with no probe. Each value that the method logs, and each setting in which the tables differ.
+    """
+    lines = frames.history_lines(_boards(results))
+    columns = dict.fromkeys([*frames.HISTORY_COLUMNS, *(key for line in lines for key in line)])
+    return pd.DataFrame(lines, columns=list(columns)).astype(dict.fromkeys(Probe._fields, float))
 
 
 @generators_kept()
@@ -147,11 +179,8 @@ def evaluate(
     return as_json(score_model(model, loaded, measurements, files))
 
 
-def _typed(value: object) -> str:
-    """Return a setting's value as it would be typed after `--set`."""
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    return "none" if value is None else str(value)
+def _boards(results: Sequence[str | Path]) -> list[Board]:
+    return publish.read([user_path(folder) for folder in results or ["results"]])
 
 
 def _frame(board: Board) -> pd.DataFrame:

@@ -25,7 +25,13 @@ def parser() -> argparse.ArgumentParser:
     what.add_argument("--grid", required=True, help="all, table1, or row names and globs: 'n-fgsm*,trades@beta=3'")
     add_protocol(what, "default: cifar10 with a GPU or a cluster, else digits")
     what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
-    what.add_argument("--sweep", action="append", default=[], metavar="KEY=A,B,C", help="a row for each combination")
+    what.add_argument(
+        "--sweep",
+        action="append",
+        default=[],
+        metavar="KEY=A,B,C",
+        help="any key: a row, or a table, for each combination",
+    )
     what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
     add_data(what)
     what.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
@@ -59,7 +65,8 @@ def main() -> int:
         listen_for_signals()
     from bench.launch import debug, grid
     from bench.plan.caveats import warn_of_caveats
-    from bench.plan.planner import make_plan, with_data
+    from bench.plan.planner import make_plan
+    from bench.plan.sweep import make_plans, with_all_data
 
     here = args.debug or args.fetch or args.array_task
     launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
@@ -82,41 +89,34 @@ def main() -> int:
     if protocol is None:
         protocol, why = grid.default_protocol(launcher)
         say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
-    plan_it = partial(
-        make_plan,
-        protocol,
-        args.grid,
-        assignments=assignments,
-        sweeps=args.sweep,
-        plugins=args.plugin,
-        data=args.data,
-        results=args.results,
-        cache=not args.dry_run,
-    )
+    paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
+    plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, **paths)
+    plan_all = partial(make_plans, plan_one, assignments, args.sweep)
     try:
-        plan = plan_it()
+        plans = plan_all()
     except BadInput as error:
         if args.debug and error.__cause__:
             traceback.print_exception(error.__cause__)
         raise
-    warn_of_caveats(plan)
+    warn_of_caveats(*plans)
     if args.dry_run:
-        grid.dry_run(plan, options)
+        grid.dry_run(plans, options)
         return 0
     if args.debug:
-        debug.check_one_row(plan)
+        debug.check_one_row(plans)
     if args.array_task:
         from bench.launch.array_task import run_array_task
 
-        return run_array_task(plan, options)
+        return run_array_task(plans, options)
     if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):
-        grid.confirm(plan, options)
-    plan = with_data(plan_it, plan)
+        grid.confirm(plans, options)
+    plans = with_all_data(plan_all, plans)
     if args.debug:
-        debug.debug(plan)
+        debug.debug(plans[0])
     elif args.fetch:
-        say(f"{plan.source.name} is ready.")
-    elif failures := grid.launch(plan, options):
+        for name in dict.fromkeys(plan.source.name for plan in plans):
+            say(f"{name} is ready.")
+    elif failures := grid.launch_all(plans, options):
         say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
     return 0

@@ -15,20 +15,19 @@ def main() -> int:
     args = parser.parse_args()
 
     from bench.slurm.cancel import cancel
-    from bench.store.overview import overview
+    from bench.store.overview import overview, swept_settings
     from bench.store.runs import find_runs
 
     runs = find_runs(args.results)
     if not runs:
         raise BadInput(f"there are no runs in {args.results}: check --results, or start some with python -m bench.run")
-    tables = list(dict.fromkeys(run.table for run in runs))
     if args.cancel:
-        for table in tables:
-            cancel(table)
+        cancel(args.results)
+    swept = swept_settings(runs)
     for table, lines in overview(runs).items():
         tally = Counter(state.name for _, state in lines)
         counts = ", ".join(f"{number} {name}" for name, number in tally.items())
-        print(f"{table}: {counts}")
+        print(f"{table}{swept[table]}: {counts}")
         width = max(len(label) for label, _ in lines)
         for label, state in lines:
             print(f"  {label:{width}}  {state.name:7}  {state.detail}".rstrip())

@@ -67,8 +67,8 @@ def reader_s_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
 
-    def in_this_process(_plan, tasks, context, _workers):
-        return sum(perform(task, context, Workplace(CPU, 1), print) is not None for task in tasks)
+    def in_this_process(_plan, tasks, contexts, _workers):
+        return sum(perform(task, contexts[task.folder.table], Workplace(CPU, 1), print) is not None for task in tasks)
 
     def no_checks(examination):  # tests/checkup and tests/slurm run them
         return examination.report

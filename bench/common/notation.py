@@ -13,6 +13,8 @@ def parse_eps(value: Any) -> float:
     try:
         eps = float(numerator) / (float(denominator) if slash else 1)
     except (ValueError, ZeroDivisionError):
+        if re.search(r"[./]\d+\W*,", str(value)):
+            raise ValueError(f"{value!r} is several radii: give one, or all of them to --sweep") from None
         raise ValueError(f'{value!r} is not a number or a fraction such as "8/255"') from None
     if 1 <= eps < 255:
         raise ValueError(f'{value} spans the whole pixel range [0, 1]: did you mean "{eps:g}/255"?')
@@ -39,6 +41,22 @@ def show_value(value: Any) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
+
+
+def as_typed(value: object) -> str:
+    """Return a setting's value as it would be typed after `--set`."""
+    if isinstance(value, list | tuple):
+        return ",".join(map(str, value))
+    return "none" if value is None else str(value)
+
+
+def show_setting(key: str, value: Any) -> str:
+    """Return "key = value" for a reader, with a radius as a fraction and a list in brackets."""
+    if isinstance(value, list | tuple):
+        return f"{key} = ({', '.join(map(show_value, value))})"
+    if key in ("threat.eps", "eval.eps") and value:
+        return f"{key} = {show_eps(value)}"
+    return f"{key} = {show_value(value)}"
 
 
 def show_duration(seconds: float) -> str:

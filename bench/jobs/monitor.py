@@ -12,6 +12,7 @@ from rich.text import Text
 from bench.common.notation import show_duration
 from bench.jobs.tasks import Task
 from bench.schema.columns import rough_cost
+from bench.schema.differences import differences, shared_settings
 from bench.store.state import doing, next_stage
 
 PLAIN_LINE_SECONDS = 60
@@ -26,6 +27,7 @@ class Monitor:
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
         self._work = {task.run: _work(task) for task in tasks}
         self._total = sum(map(sum, self._work.values()))
+        self._labels = _labels(tasks)
         self._ended = 0
         self._done = 0.0
         self._start = self._last_line = monotonic()
@@ -53,7 +55,7 @@ class Monitor:
         else:
             outcome = f"FAILED: {cause}"
         left = self._time_left(self._done) if self._ended < len(self._work) else ""
-        line = f"[{self._ended}/{len(self._work)}{left}] {task.folder.spec.label}: {outcome}"
+        line = f"[{self._ended}/{len(self._work)}{left}] {self._labels[task.run]}: {outcome}"
         self._console.print(Text(line, style="red" if cause else ""))
         self._last_line = monotonic()
 
@@ -62,7 +64,7 @@ class Monitor:
             return
         done = self._done + sum(map(self._work_done, running))
         headline = f"[{self._ended}/{len(self._work)}{self._time_left(done)}]"
-        lines = [f"{task.folder.spec.label}: {doing(task.folder)}" for task in running[:MAX_LIVE_LINES]]
+        lines = [f"{self._labels[task.run]}: {doing(task.folder)}" for task in running[:MAX_LIVE_LINES]]
         if self._console.is_terminal:
             bar = ProgressBar(self._total or 1, done, width=60)
             self._live.update(Group(*map(Text, lines), Text(headline), bar), refresh=True)
@@ -83,6 +85,14 @@ class Monitor:
         elapsed = monotonic() - self._start
         remaining = max(0, self._total - done)
         return f", about {show_duration(elapsed * remaining / done)} left"
+
+
+def _labels(tasks: Sequence[Task]) -> dict[Path, str]:
+    """Return what to call each task's run: its label, and the settings of its table if there are several."""
+    specs = {task.run: task.folder.spec for task in tasks}
+    tables = {run.parent: shared_settings(spec) for run, spec in specs.items()}
+    swept = dict(zip(tables, differences(list(tables.values())), strict=True))
+    return {run: ", ".join(filter(None, [spec.label, swept[run.parent]])) for run, spec in specs.items()}
 
 
 def _work(task: Task) -> tuple[float, float]:

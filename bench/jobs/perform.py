@@ -13,7 +13,7 @@ from bench.jobs.tasks import Context, Task
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import load_methods
 from bench.schema.records import Stage
-from bench.scoring.stage import score_run
+from bench.scoring.stage import MeasurementFailed, score_run
 from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
 from bench.system.workplace import Workplace
 from bench.training.stage import TrainingStage
@@ -36,12 +36,21 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
                     _perform_stage(task, stage, context, place, claim)
                     break
         except (Exception, SystemExit) as error:
-            with suppress(OSError):  # the disk may be full
-                traceback.print_exc()
-            with suppress(OSError):
-                run.fail(stage, summary(error))
-            return summary(error)
+            return _record_failure(task, stage, error)
     return None
+
+
+def _record_failure(task: Task, stage: Stage, error: BaseException) -> str:
+    """Log the error, write it into the run's folder, and return it as one line."""
+    measurement = None
+    if isinstance(error, MeasurementFailed) and error.__cause__:
+        measurement = error.measurement
+        error = error.__cause__
+    with suppress(OSError):  # the disk may be full
+        traceback.print_exception(error)
+    with suppress(OSError):
+        task.folder.fail(stage, summary(error), measurement)
+    return summary(error)
 
 
 def _is_split_otherwise(task: Task) -> bool:

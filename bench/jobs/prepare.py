@@ -6,7 +6,7 @@ from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
 from bench.plan.adoption import adopted_in
 from bench.plan.planner import Plan
-from bench.schema.records import UNRECORDED, Adopted, Measurement, Spec
+from bench.schema.records import UNRECORDED, Adopted, Measurement, Row, Spec
 from bench.store.claims import held_claims
 from bench.store.damage import (
     damaged_files,
@@ -69,12 +69,21 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
             plan.start.code.save(run.model_file)
         if is_new:
             spec.write(run.spec_file)
+        else:
+            _rename(run, spec.row)
         run.request(plan.measurements)
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
         run.failure_file.unlink(missing_ok=True)
     return missing_work(plan, redo=False)
+
+
+def _rename(run: RunFolder, row: Row) -> None:
+    """Call a run's row what it is called now, as after its settings have moved from `--grid` into the protocol."""
+    renamed = run.spec.row.model_copy(update={key: getattr(row, key) for key in ("name", "title", "own", "base")})
+    if renamed != run.spec.row:
+        run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
 
 
 def _record_adoption(plan: Plan) -> None:

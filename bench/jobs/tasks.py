@@ -13,7 +13,7 @@ from bench.usercode.start import Start
 
 
 class Context(BaseModel):
-    """What all tasks of a launch share. It holds the user's code as it was at launch, and unlike a record, paths."""
+    """What all tasks of one table share. It holds the user's code as it was at launch, and unlike a record, paths."""
 
     data_name: str
     data_path: Path
@@ -22,6 +22,10 @@ class Context(BaseModel):
     model: Start | None = None  # if it is the user's
     save_every: float
     execution: Execution = Execution()
+
+
+# The context of each table that a launch works in, by its folder.
+Contexts = dict[Path, Context]
 
 
 class Task(BaseModel):

@@ -1,6 +1,7 @@
 """One run of a grid, picked by the index of the array task that this process is, as slurm/table1.sbatch does."""
 
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -19,34 +20,46 @@ from bench.store.state import has_live_job
 from bench.system import queue
 
 
-def run_array_task(plan: Plan, options: Options) -> int:
+def run_array_task(plans: Sequence[Plan], options: Options) -> int:
     """Train and score the run that has this array task's index, and return the exit status."""
+    runs = [(plan, spec) for plan in plans for spec in plan.specs]
     index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
-    if not index.isdecimal() or int(index) >= len(plan.specs):
-        runs = len(plan.specs)
-        raise BadInput(f"this grid has {count(runs, 'run')}: use --array-task in a job with --array=0-{runs - 1}")
-    if not plan.source.is_present:
-        raise BadInput(f"{plan.source.name} is not at {plan.source.path}: on the login node, launch once with --fetch")
-    own = replace(plan, specs=[plan.specs[int(index)]])
+    if not index.isdecimal() or int(index) >= len(runs):
+        raise BadInput(
+            f"this grid has {count(len(runs), 'run')}: use --array-task in a job with --array=0-{len(runs) - 1}"
+        )
+    plan, spec = runs[int(index)]
+    for source in (each.source for each in plans):
+        if not source.is_present:
+            raise BadInput(f"{source.name} is not at {source.path}: on the login node, launch once with --fetch")
+    first = 0
+    for each in plans:
+        _lay_out(each, first)
+        first += len(each.specs)
+    own = replace(plan, specs=[spec])
     with Claim.wait_for(plan.table / "claims", "launch"):
-        # Every run is laid out, so that the table lists those that are yet to start.
-        new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
-        prepare(replace(plan, specs=new), redo=False)
-        _note_siblings(plan)
         tasks = missing_work(own, redo=False) if queue.own_restarts() else prepare(own, redo=options.redo)
     if not tasks:
         return 0
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
-    context = context_of(plan, options.save_every)
+    contexts = {plan.table: context_of(plan, options.save_every)}
     device = options.profile.device
-    manifest = Manifest(table=plan.table, context=context, device=device, figures=options.figures, groups=[group])
+    manifest = Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
     return job.work(manifest, 0)
 
 
-def _note_siblings(plan: Plan) -> None:
+def _lay_out(plan: Plan, first: int) -> None:
+    """Lay out every run, so that the table lists those that are yet to start. `first` is the first one's index."""
+    with Claim.wait_for(plan.table / "claims", "launch"):
+        new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
+        prepare(replace(plan, specs=new), redo=False)
+        _note_siblings(plan, first)
+
+
+def _note_siblings(plan: Plan, first: int) -> None:
     """Record the array's waiting tasks, so that `status` shows their runs as queued."""
     known = queue.jobs(fresh=True) or {}
-    for index, spec in enumerate(plan.specs):
+    for index, spec in enumerate(plan.specs, first):
         sibling = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}"
         if sibling not in known or known[sibling].state != "PENDING":
             continue

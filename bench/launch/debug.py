@@ -1,5 +1,6 @@
 """A few steps of one row in this process, where breakpoints work. Nothing is caught and nothing is written."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from bench.common.console import say
@@ -13,10 +14,12 @@ from bench.training.assembly import build_trainer, training_kernels
 STEPS = 5
 
 
-def check_one_row(plan: Plan) -> None:
-    """Refuse a plan that has more than one row."""
-    if len(plan.rows) > 1:
-        raise BadInput(f"--debug runs one row: name it, as in --grid {plan.specs[0].row.name}")
+def check_one_row(plans: Sequence[Plan]) -> None:
+    """Refuse a launch that has more than one row."""
+    if len(plans) > 1:
+        raise BadInput("--debug runs one row of one table: give one value with --set, in place of --sweep")
+    if len(plans[0].rows) > 1:
+        raise BadInput(f"--debug runs one row: name it, as in --grid {plans[0].specs[0].row.name}")
 
 
 def debug(plan: Plan) -> None:

@@ -1,7 +1,8 @@
-"""Launching a plan, from the check of its data to its tables."""
+"""Launching one or several plans, from the check of their data to their tables."""
 
 import sys
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -18,12 +19,14 @@ from bench.launch.local import run_locally
 from bench.launch.speeds import stored_speeds
 from bench.leaderboard.publish import refresh
 from bench.plan.planner import Plan
+from bench.plan.sweep import swept_values
 from bench.slurm import sbatch, submit
 from bench.slurm.cancel import cancel_stuck, mention_jobs_from_elsewhere
 from bench.slurm.follow import follow
 from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
 from bench.store.claims import Claim
+from bench.store.ownership import home_of
 from bench.system import queue
 from bench.system.build import check_build
 
@@ -73,29 +76,34 @@ def default_protocol(launcher: Launcher) -> tuple[str, str]:
     return "digits", "there is no usable GPU"
 
 
-def confirm(plan: Plan, options: Options) -> None:
+def confirm(plans: Sequence[Plan], options: Options) -> None:
     """Ask before a large launch that nobody named."""
-    if sys.stdin.isatty() and sys.stderr.isatty() and (tasks := missing_work(plan, redo=options.redo)):
-        say(f"{count(len(tasks), 'run')} to do. {_estimate(plan, tasks, options)}\nGo on? [y/N]")
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return
+    if tasks := [task for plan in plans for task in missing_work(plan, redo=options.redo)]:
+        say(f"{count(len(tasks), 'run')} to do. {_estimate(plans, tasks, options)}\nGo on? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise BadInput("nothing was started: try --protocol digits first, or a narrower --grid")
 
 
-def dry_run(plan: Plan, options: Options) -> None:
+def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
-    tasks = missing_work(plan, redo=options.redo)
+    tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
     stages = {task.run: " and ".join(task.stages) for task in tasks}
-    for spec in plan.specs:
-        path = plan.folder(spec).path
-        print(f"{spec.label}: {stages.get(path, 'done')} ({path.name})")
-    if not plan.source.is_present:
-        say(f"{plan.source.name} would be downloaded to {plan.source.path.parent}; run names depend on its content.")
+    swept = swept_values(plans)
+    for plan in plans:
+        for spec in plan.specs:
+            path = plan.folder(spec).path
+            print(f"{spec.label}{swept[plan.table]}: {stages.get(path, 'done')} ({path.name})")
+    for source in dict.fromkeys(plan.source for plan in plans if not plan.source.is_present):
+        say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
+    home = home_of(swept)
     if tasks and options.sbatch_folder:
-        say("\n".join(sbatch.directives(options.sbatch_folder, plan.table, tasks, options.profile, "STAMP")))
+        say("\n".join(sbatch.directives(options.sbatch_folder, home, tasks, options.profile, "STAMP")))
     elif tasks and options.launcher == "slurm":
-        say(submit.preview(plan.table, tasks, options.profile))
+        say(submit.preview(home, tasks, options.profile))
     if tasks:
-        say(_estimate(plan, tasks, options))
+        say(_estimate(plans, tasks, options))
 
 
 def runs_at_once(options: Options, tasks: int) -> int:
@@ -112,41 +120,65 @@ def device_kind(options: Options) -> Literal["cpu", "cuda"]:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
-def _estimate(plan: Plan, tasks: Sequence[Task], options: Options) -> str:
-    speeds = stored_speeds(plan, device_kind(options))
-    return estimate(plan, tasks, runs_at_once(options, len(tasks)), speeds).text
+def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) -> str:
+    """Return a line on what each plan's tasks will take."""
+    swept = swept_values(plans)
+    at_once = runs_at_once(options, len(tasks))
+    lines = []
+    for plan in plans:
+        if own := [task for task in tasks if task.folder.table == plan.table]:
+            speeds = stored_speeds(plan, device_kind(options))
+            lines.append(estimate(plan, own, at_once, speeds).text + swept[plan.table])
+    return "\n".join(lines)
 
 
 def launch(plan: Plan, options: Options) -> int:
-    """Do or submit the plan's missing work, and return how many runs failed: 0 if they are not waited for."""
-    context = context_of(plan, options.save_every)
+    """Do what `launch_all` does, for one plan."""
+    return launch_all([plan], options)
+
+
+def launch_all(plans: Sequence[Plan], options: Options) -> int:
+    """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
+    contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
+    home = home_of(contexts)
     if options.launcher == "slurm":
         submit.check_cluster()
         submit.check_profile(options.profile)
-        cancel_stuck(plan.table)
+        cancel_stuck(contexts)
     if options.launcher == "local":
         check_build()
     else:
-        check_log_folder(options.sbatch_folder or plan.table)
-    # One launch at a time, so that the second of two sees what the first has queued.
-    with Claim.wait_for(plan.table / "claims", "launch"):
-        mention_jobs_from_elsewhere(plan.table)
-        tasks = prepare(plan, redo=options.redo)
-        say(
-            f"{count(len(plan.specs), 'run')} in {plan.table}: {len(plan.specs) - len(tasks)} done, {len(tasks)} to do."
-        )
+        check_log_folder(options.sbatch_folder or home)
+    with ExitStack() as claims:
+        # One launch at a time, so that the second of two sees what the first has queued. The order rules out deadlock.
+        for table in sorted(contexts):
+            claims.enter_context(Claim.wait_for(table / "claims", "launch"))
+        tasks = _prepared(plans, options)
         if tasks and options.launcher == "slurm":
-            submit.submit(plan.table, tasks, context, options.profile, options.figures)
+            submit.submit(tasks, contexts, options.profile, options.figures)
     if tasks and options.sbatch_folder:
-        sbatch.emit(options.sbatch_folder, plan.table, tasks, context, options.profile, options.figures)
+        sbatch.emit(options.sbatch_folder, tasks, contexts, options.profile, options.figures)
         return 0
     failures = 0
     if tasks and options.launcher == "local":
-        failures = run_locally(plan, tasks, context, options.workers)
+        failures = run_locally(plans, tasks, contexts, options.workers)
     elif tasks and not options.wait:
         say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
         return 0
     elif tasks:
-        failures = follow(plan.table, tasks)
-    refresh(plan.table, figures=options.figures, show=plan.measurements[0] if options.show else None)
+        failures = follow(home, tasks)
+    for plan in plans:
+        refresh(plan.table, figures=options.figures, show=plan.measurements if options.show else ())
     return failures
+
+
+def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
+    swept = swept_values(plans)
+    tasks = []
+    for plan in plans:
+        mention_jobs_from_elsewhere(plan.table)
+        own = prepare(plan, redo=options.redo)
+        runs = len(plan.specs)
+        say(f"{count(runs, 'run')} in {plan.table}{swept[plan.table]}: {runs - len(own)} done, {len(own)} to do.")
+        tasks += own
+    return tasks

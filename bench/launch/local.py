@@ -18,7 +18,7 @@ from bench.common.console import say
 from bench.common.notation import count
 from bench.jobs.monitor import Monitor
 from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Context, Task
+from bench.jobs.tasks import Context, Contexts, Task
 from bench.launch.worker import RESTART, STOP, Order
 from bench.plan.planner import Plan
 from bench.store.state import next_stage
@@ -39,11 +39,11 @@ class Slot:
     gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
 
 
-def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
+def share_machine(plans: Sequence[Plan], tasks: int, workers: int | None) -> list[Slot]:
     """Return a slot for each worker to start, for this many `tasks`. `workers` is the number asked for, if any."""
     cores = usable_cores()
     asked = os.environ.get("OMP_NUM_THREADS", "")
-    threads = plan.protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
+    threads = plans[0].protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus:
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
@@ -51,24 +51,25 @@ def share_machine(plan: Plan, tasks: int, workers: int | None) -> list[Slot]:
         return [Slot(threads or max(1, cores // len(used)), used.count(gpu), gpu) for gpu in used]
     fit = min(cores // (threads or 1), psutil.virtual_memory().total // WORKER_BYTES)
     # From the whole grid rather than from what is left of it: the thread count changes a run's bits.
-    planned = min(len(plan.specs), workers or max(1, fit))
+    runs = sum(len(plan.specs) for plan in plans)
+    planned = min(runs, workers or max(1, fit))
     started = min(planned, tasks)
     return [Slot(threads or max(1, cores // planned), started)] * started
 
 
-def run_locally(plan: Plan, tasks: Sequence[Task], context: Context, workers: int | None) -> int:
+def run_locally(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contexts, workers: int | None) -> int:
     """Do the tasks, and return how many failed. Ctrl-C makes the workers save before it is passed on."""
     with TemporaryDirectory(prefix="fatbench-code-", ignore_cleanup_errors=True) as code:
         snapshot(Path(code))
-        idle = [Worker(slot, Path(code)) for slot in share_machine(plan, len(tasks), workers)]
-        return _work_through(plan, tasks, context, idle)
+        idle = [Worker(slot, Path(code)) for slot in share_machine(plans, len(tasks), workers)]
+        return _work_through(plans, tasks, contexts, idle)
 
 
-def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: list["Worker"]) -> int:
+def _work_through(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contexts, idle: list["Worker"]) -> int:
     everyone = list(idle)
     slot = idle[0].slot
     say(f"{count(len(idle), 'worker')} on the {'GPU' if slot.gpu else 'CPU'}, {count(slot.threads, 'thread')} each.")
-    seeds = plan.protocol.settings.seeds
+    seeds = plans[0].protocol.settings.seeds
 
     def priority(task: Task) -> tuple[int, int]:
         # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
@@ -86,6 +87,7 @@ def _work_through(plan: Plan, tasks: Sequence[Task], context: Context, idle: lis
                     while waiting and idle:
                         worker = idle.pop()
                         task = waiting.pop()
+                        context = contexts[task.folder.table]
                         worker.give(task, context)
                         busy[pool.submit(worker.outcome, task, context)] = worker, task
                     for future in wait(busy, REFRESH_SECONDS, FIRST_COMPLETED).done:

@@ -1,20 +1,20 @@
 """A leaderboard in memory: rows, their runs, and each run's scores."""
 
 import statistics
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 from bench.common.hashing import digest
 from bench.schema.alarms import worst_accuracy
 from bench.schema.bookkeeping import Failure
-from bench.schema.columns import DIAGNOSTICS, earned_title, is_attack, strongest
+from bench.schema.columns import CLEAN, DIAGNOSTICS, earned_title, is_attack, strongest
+from bench.schema.differences import shared_settings
 from bench.schema.records import Measurement, Row, Score, Spec, Timing, Training
+from bench.store.runs import RunFolder
 
 WORST = "worst"
-# A run has collapsed when its probe ends below this share of its peak, and at least this many points below it.
-COLLAPSED_SHARE = 1 / 3
-COLLAPSED_POINTS = 10
 
 
 @dataclass(frozen=True)
@@ -45,6 +45,7 @@ class Summary:
 class Result:
     """One run, which is one seed of a row, with its scores."""
 
+    folder: RunFolder
     spec: Spec
     training: Training | None
     failure: Failure | None
@@ -55,10 +56,17 @@ class Result:
         """Return the accuracy in percent, or a diagnostic's mean, or None if the column is not scored."""
         if column == WORST:
             whole = all(attack in self.scores for attack in self.attacks)
-            return worst_accuracy(self.scores.values()) if whole else None
+            return worst_accuracy(self.scores[attack] for attack in self.attacks) if whole else None
         if column not in self.scores:
             return None
         return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy
+
+    def has_failed_in(self, columns: Collection[str]) -> bool:
+        """Return whether a failure is why one of these columns has no score. One that never ran has not failed."""
+        lacking = [column for column in columns if self.value(column) is None]
+        if not (self.failure and lacking):
+            return False
+        return self.failure.measurement is None or WORST in lacking or self.failure.measurement.name in lacking
 
     @cached_property
     def conditions(self) -> str | None:
@@ -71,20 +79,8 @@ class Result:
 
     @cached_property
     def collapse_epoch(self) -> int | None:
-        """The epoch at which the probe's robust accuracy fell for good, or None if it did not."""
-        if not self.training or not self.spec.row.steps:
-            return None
-        peak = 0.0
-        fell_at = None
-        for epoch in self.training.history:
-            if epoch.robust is not None:
-                peak = max(peak, epoch.robust)
-                is_low = epoch.robust < COLLAPSED_SHARE * peak and peak - epoch.robust >= COLLAPSED_POINTS
-                if not is_low:
-                    fell_at = None
-                elif not fell_at:
-                    fell_at = epoch.epoch
-        return fell_at
+        """The epoch at which the run collapsed for good, or None if it did not or is still training."""
+        return self.spec.row.collapse_epoch(self.training.history) if self.training else None
 
 
 @dataclass(frozen=True)
@@ -114,6 +110,11 @@ class Entry:
     @property
     def train_seconds(self) -> Summary | None:
         return Summary.of(training.train_seconds for training in self.trainings)
+
+    @property
+    def stopped_early(self) -> list[Training]:
+        """The trainings that were cut short after a collapse. Their times say nothing of the method's speed."""
+        return [training for training in self.trainings if training.stopped_early]
 
     @property
     def cost(self) -> Summary | None:
@@ -149,6 +150,13 @@ class Board:
         """The spec of one of the runs, from which to read the settings that all share."""
         return self.entries[0].results[0].spec
 
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that its rows share, by dotted key, and what they were scored at."""
+        clean = self.columns[CLEAN]
+        scoring = {"eval.eps": clean.eps, "eval.checkpoint": clean.checkpoint, "eval.split": clean.split}
+        return shared_settings(self.spec) | scoring
+
     @property
     def attacks(self) -> list[str]:
         return list(filter(is_attack, self.columns))
@@ -167,6 +175,11 @@ class Board:
     def seeds(self) -> list[int]:
         """The seeds that at least one row has."""
         return sorted({seed for entry in self.entries for seed in entry.seeds})
+
+    def with_columns(self, names: Collection[str]) -> "Board":
+        """Return the board as a description of only these columns needs it. The worst case needs them all."""
+        kept = {name: each for name, each in self.columns.items() if name in (CLEAN, *names) or WORST in names}
+        return replace(self, columns=kept)
 
     def scores(self, column: str) -> list[Score]:
         """Return every run's score in a column."""

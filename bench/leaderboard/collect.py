@@ -1,7 +1,7 @@
 """Reading results folders into leaderboards, from specs and records alone."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -12,6 +12,7 @@ from bench.leaderboard.board import Board, Entry, Result
 from bench.schema.bookkeeping import Failure
 from bench.schema.columns import column_order, is_attack
 from bench.schema.records import Measurement, Request, Row, Score, Spec, Timing, Training
+from bench.schema.settings import TRAIN_PREFIX
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder, find_runs, table_name, timing_file
 
@@ -20,7 +21,7 @@ Warn = Callable[[str], None]
 
 
 @dataclass
-class _Run:
+class Run:
     """The records in one run's folder. A view is the stem of a leaderboard's files, as in `Board.view`."""
 
     folder: RunFolder
@@ -30,13 +31,61 @@ class _Run:
     requests: dict[str, Request]  # by view
     scores: dict[Measurement, Score]
 
+    @property
+    def launched(self) -> float:
+        """The time of the latest launch that named it."""
+        return max((request.time for request in self.requests.values()), default=0)
+
+    def result(self, columns: dict[str, Measurement], attacks: tuple[str, ...]) -> Result:
+        """Return the run as a leaderboard with these columns has it."""
+        scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, self.scores))}
+        failure = self.failure if len(scores) < len(columns) else None
+        return Result(self.folder, self.spec, self.training, failure, scores, attacks)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The runs of one table."""
+
+    name: str  # the protocol's, with a hash if its settings were changed
+    runs: list[Run]
+    timing: Timing | None
+
+    def board(self, view: str, runs: list[Run], columns: dict[str, Measurement], worst_of: Iterable[str]) -> Board:
+        """Return the leaderboard of some of the runs. Its worst case is over the attacks among `worst_of`."""
+        attacks = tuple(filter(is_attack, worst_of))
+        rows: dict[str, list[Run]] = defaultdict(list)
+        for run in sorted(runs, key=lambda run: run.spec.seed):
+            rows[digest(run.spec.row_identity)].append(run)
+        # A row is called what its latest launch called it.
+        latest = {key: max(own, key=lambda run: run.launched) for key, own in rows.items()}
+        holders = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
+        entries = []
+        for key, own in rows.items():
+            spec = latest[key].spec
+            row = _told_from(spec, holders[spec.row.name])
+            entries.append(Entry(row, [run.result(columns, attacks) for run in own]))
+        entries.sort(key=lambda entry: _row_order(entry.row))
+        return Board(self.name, view, columns, entries, self.timing)
+
 
 def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
-    """Return the leaderboards of all runs in the folders.
+    """Return the leaderboards of all runs in the folders. The arguments are those of `read_tables`."""
+    boards = []
+    for table in read_tables(folders, warn):
+        for view in sorted({view for run in table.runs for view in run.requests}):
+            in_view = [run for run in table.runs if view in run.requests]
+            columns = _columns(view, in_view)
+            boards.append(table.board(view, in_view, columns, columns))
+    return boards
+
+
+def read_tables(folders: Sequence[Path], warn: Warn) -> list[Runs]:
+    """Return the runs in the folders, table by table.
 
     Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict.
     """
-    tables: dict[tuple[str, str], dict[str, _Run]] = defaultdict(dict)
+    tables: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
     for folder in folders:
         for found in find_runs(folder):
             run = _read_run(found, warn)
@@ -46,7 +95,7 @@ def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
             key = run.spec.id
             runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
-    boards = []
+    read = []
     taken: dict[str, Path] = {}
     for (_, identity), by_key in tables.items():
         group = list(by_key.values())
@@ -56,15 +105,11 @@ def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
             name = f"{place.name}-{identity}"
             warn(f"conflict: {place} has runs under other settings than {taken[place.name]}; they are kept as {name}")
         taken[name] = place
-        timing = _first_timing(group, warn)
-        views = {view for run in group for view in run.requests}
-        for view in sorted(views):
-            in_view = [run for run in group if view in run.requests]
-            boards.append(_board(name, view, in_view, timing))
-    return boards
+        read.append(Runs(name, group, _first_timing(group, warn)))
+    return read
 
 
-def _first_timing(runs: list[_Run], warn: Warn) -> Timing | None:
+def _first_timing(runs: list[Run], warn: Warn) -> Timing | None:
     """Return the fair times from the first of the runs' protocol folders that has them."""
     for table in dict.fromkeys(run.folder.table for run in runs):
         if timing := _read(Timing, timing_file(table), warn):
@@ -80,12 +125,12 @@ def _read(kind: type[R], path: Path, warn: Warn) -> R | None:
         return None
 
 
-def _read_run(folder: RunFolder, warn: Warn) -> _Run | None:
+def _read_run(folder: RunFolder, warn: Warn) -> Run | None:
     if not (spec := _read(Spec, folder.spec_file, warn)):
         return None
     requests = filter(None, (_read(Request, file, warn) for file in folder.request_files()))
     scores = filter(None, (_read(Score, file, warn) for file in folder.score_files()))
-    return _Run(
+    return Run(
         folder,
         spec,
         _read(Training, folder.training_file, warn),
@@ -95,7 +140,7 @@ def _read_run(folder: RunFolder, warn: Warn) -> _Run | None:
     )
 
 
-def _merged(first: _Run, second: _Run, warn: Warn) -> _Run:
+def _merged(first: Run, second: Run, warn: Warn) -> Run:
     """Return one run for two copies of it. If their results conflict, warn and return the first."""
     if not (first.training or first.scores):
         return second if second.training or second.scores else first
@@ -116,33 +161,14 @@ def _merged(first: _Run, second: _Run, warn: Warn) -> _Run:
     return first
 
 
-def _losses(run: _Run) -> tuple[str, list[float]] | None:
+def _losses(run: Run) -> tuple[str, list[float]] | None:
     """Return the code's version and each epoch's loss, which are equal for copies of the same weights."""
     if not run.training:
         return None
     return run.training.code, [epoch.loss for epoch in run.training.history]
 
 
-def _board(folder: str, view: str, runs: list[_Run], timing: Timing | None) -> Board:
-    columns = _columns(view, runs)
-    attacks = tuple(filter(is_attack, columns))
-    rows: dict[str, list[Result]] = defaultdict(list)
-    for run in sorted(runs, key=lambda run: run.spec.seed):
-        scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, run.scores))}
-        failure = run.failure if len(scores) < len(columns) else None
-        result = Result(run.spec, run.training, failure, scores, attacks)
-        rows[digest(run.spec.row_identity)].append(result)
-    uses = Counter(results[0].spec.row.name for results in rows.values())
-    entries = []
-    for results in rows.values():
-        spec = results[0].spec
-        row = _spelt_out(spec) if uses[spec.row.name] > 1 else spec.row
-        entries.append(Entry(row, results))
-    entries.sort(key=lambda entry: _row_order(entry.row))
-    return Board(folder, view, columns, entries, timing)
-
-
-def _columns(view: str, runs: list[_Run]) -> dict[str, Measurement]:
+def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:
     """Return each column's measurement, in the order in which they are shown.
 
     The latest request that names a column defines it. A column that is no longer requested stays.
@@ -165,24 +191,30 @@ def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score |
     for measurement, score in scores.items():
         cut = measurement.model_copy(update={"size": wanted.size})
         if measurement.size > wanted.size and cut in answers:
-            first = {field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values")}
+            first = {
+                field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values", "after_fgsm")
+            }
             return score.model_copy(update=first | {"measurement": cut})
     return None
 
 
-def _spelt_out(spec: Spec) -> Row:
-    """Return the row with what sets it apart added to its name and title.
+def _told_from(spec: Spec, holder: Spec) -> Row:
+    """Return the row, with what sets it apart added to its name and title if that name is now the `holder`'s.
 
-    Rows of one name differ when the protocol's per-row settings were edited between launches.
+    That happens when the protocol's per-row settings are edited between launches.
     """
     row = spec.row
-    shown = [f"{key}={show_value(value)}" for key, value in row.changes.items() if key not in row.own]
+    if spec.row_identity == holder.row_identity:
+        return row
+    recipe = {TRAIN_PREFIX + key: value for key, value in spec.shared.train.model_dump(mode="json").items()}
+    values = recipe | row.settings | row.changes
+    keys = [key for key in sorted(row.changes | holder.row.changes) if key in values]
+    shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != holder.row.changes.get(key)]
     if spec.external:
         shown = [spec.external[:6]]
-    if row.built_in:
-        shown.append("built-in")
-    if not shown:
-        return row
+    if row.built_in != holder.row.built_in:
+        shown.append("built-in" if row.built_in else "plug-in")
+    shown = shown or ["earlier"]
     name = "@".join([row.name, *shown])
     title = f"{row.title} ({', '.join(shown)})"
     return row.model_copy(update={"name": name, "title": title})

@@ -1,12 +1,12 @@
 """What a reader needs in order to trust a leaderboard: the lines above it, and the footnotes to its rows."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from bench.common.notation import count, show_eps, show_value
+from bench.common.notation import count, show_eps, show_setting
 from bench.common.validation import flattened
-from bench.leaderboard.board import Board, Entry
+from bench.leaderboard.board import WORST, Board, Entry
 from bench.schema.alarms import alarms
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP, column_title
 from bench.schema.records import AUDITED, Spec
@@ -40,7 +40,7 @@ def heading(board: Board) -> Heading:
     return Heading(
         _setting(board.spec),
         _recipe(board.spec) + _training_harnesses(board),
-        f"Checkpoint: {_selection(board)}",
+        f"Checkpoint: {selection(board)}{stopping_rule(board.spec)}",
         f"Seeds: {_listed(board.seeds) or 'none'}.{spread}",
         _scoring(board) + _scoring_harnesses(board),
         _timing(board),
@@ -60,53 +60,73 @@ def mixed_code(board: Board) -> set[str]:
     return {method for method, codes in versions.items() if len(codes) > 1}
 
 
-def row_notes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
-    """Return the footnotes to a row, some of which may repeat. `mixed` is what `mixed_code` returns for the board."""
-    results = entry.results
+def row_notes(entry: Entry, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
+    """Return the footnotes to a row, some of which may repeat.
+
+    Args:
+        entry: The row.
+        board: Its leaderboard.
+        mixed: What `mixed_code` returns for the board.
+        shown: The columns that the reader sees, if not all. Nothing is said of the others.
+    """
     notes = []
-    if results[0].spec.external:
-        notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
-    elif entry.seeds != board.seeds:
+    if not entry.results[0].spec.external and entry.seeds != board.seeds:
         noun = "seeds" if len(entry.seeds) > 1 else "seed"
         notes.append(f"Only {noun} {_listed(entry.seeds)}.")
     if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
         notes.append(f"The protocol sets {show_settings(given)} for this row.")
+    return notes + warnings_about(entry, board, mixed, shown)
+
+
+def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
+    """Return those of `row_notes` without which a reader could mistake the row's scores."""
+    results = entry.results
+    columns = [name for name in board.columns if shown is None or name in shown or WORST in shown]
+    notes = []
+    if results[0].spec.external:
+        notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
     if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
         notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
+    if stopped := entry.stopped_early:
+        last = _listed(training.history[-1].epoch for training in stopped)
+        notes.append(f"{len(stopped)} stopped early for that reason, after epoch {last}.")
     unfinished = []
     for result in results:
-        if result.failure:
+        if result.failure and result.has_failed_in(columns):
             notes.append(f"Seed {result.spec.seed} failed: {result.failure.cause.rstrip('.')}.")
-        elif len(result.scores) < len(board.columns):
+        elif any(column not in result.scores for column in columns):
             unfinished.append(result.spec.seed)
     if unfinished:
         notes.append(f"Scores under these settings are missing for seed {_listed(unfinished)}.")
     if entry.row.method in mixed:
         codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
         notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")
-    notes += [note for result in results for score in result.scores.values() for note in score.notes]
-    if AUDITED in board.columns:
+    for result in results:
+        notes += [note for name in columns if name in result.scores for note in result.scores[name].notes]
+    if AUDITED in columns:
         notes += _full_aa_notes(entry, board)
-    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores)]
+    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores, columns)]
     if entry.row.caveat:
         notes.append(entry.row.caveat)
     return notes
 
 
-def exact_passes_note(entry: Entry) -> list[str]:
-    """Return a note on the row's time if some of its passes ran in fp32 while the others ran in bf16."""
-    for training in entry.trainings:
-        if training.exact_cost:
-            return [
-                "Some of its passes need fp32 and get no help from bf16 hardware, so its time is longer than its "
-                "cost suggests."
-            ]
-    return []
+def time_notes(entry: Entry, *, conditions_differ: bool) -> list[str]:
+    """Return the footnotes to a row's time."""
+    notes = [f"Timed on {conditions}." for conditions in entry.conditions if conditions_differ]
+    if entry.stopped_early:
+        notes.append("Runs that were stopped early make this time too short for the whole schedule.")
+    if any(training.exact_cost for training in entry.trainings):
+        notes.append(
+            "Some of its passes need fp32 and get no help from bf16 hardware, so its time is longer than its "
+            "cost suggests."
+        )
+    return notes
 
 
 def show_settings(settings: dict[str, object]) -> str:
     """Return the settings as "key = value", separated by commas."""
-    return ", ".join(f"{key} = {show_value(value)}" for key, value in settings.items())
+    return ", ".join(show_setting(key, value) for key, value in settings.items())
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -151,7 +171,13 @@ def _scoring_harnesses(board: Board) -> str:
     return f" The scores were taken with {len(used)} versions of the harness." if len(used) > 1 else ""
 
 
-def _selection(board: Board) -> str:
+def stopping_rule(spec: Spec) -> str:
+    """Return, after a space, a sentence on the rule that stops a collapsed run, if the protocol has one."""
+    patience = spec.shared.select.stop_collapsed
+    return f" A run stops once it has been collapsed for {count(patience, 'probe')}." if patience else ""
+
+
+def selection(board: Board) -> str:
     """Return the words that say which checkpoint was scored, and how it was chosen."""
     spec = board.spec
     select = spec.shared.select
@@ -185,10 +211,10 @@ def _scoring(board: Board) -> str:
         if measurement.pgd_step and measurement.pgd_step != USUAL_PGD_STEP
     }
     line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
-    return line + _searches(board) + _audits(board)
+    return line + searches(board) + audits(board)
 
 
-def _searches(board: Board) -> str:
+def searches(board: Board) -> str:
     """Say where attacks did search in reduced precision, whatever was asked for."""
     line = ""
     for search, words in SEARCHES.items():
@@ -200,7 +226,8 @@ def _searches(board: Board) -> str:
     return line
 
 
-def _audits(board: Board) -> str:
+def audits(board: Board) -> str:
+    """Say what an audited column is, and how far below it AA can be."""
     bounds = [score.audit_bound for score in board.scores(AUDITED) if not score.is_full_aa]
     if not bounds:
         return ""

@@ -8,6 +8,7 @@ from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.intervals import paired_difference
 from bench.leaderboard.views import published_figures
 from bench.schema.columns import CLEAN, PAPER_COLUMNS, column_key
+from bench.schema.differences import content_hashes
 from bench.schema.records import AUDITED, Score
 
 DIGITS = 4
@@ -47,6 +48,7 @@ def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> di
         "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
         "timed_on": "; ".join(entry.conditions),
         "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
+        **{key: board.settings[key] for key in ("data.name", "model.name", "threat.eps", "eval.eps")},
     }
 
 
@@ -58,6 +60,7 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
         "name": board.name,
         "about": heading(board)._asdict(),
         "settings": board.spec.shared.model_dump(mode="json"),
+        "contents": content_hashes(board.spec),
         "columns": {column_key(name): measurement.model_dump() for name, measurement in board.columns.items()},
         "rows": rows,
     }

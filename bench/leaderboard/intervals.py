@@ -10,7 +10,7 @@ from scipy.special import ndtri, stdtrit
 
 from bench.leaderboard.board import Entry
 
-UPPER_QUANTILE = 0.975
+ERROR_RATE = 0.05
 
 
 @dataclass(frozen=True)
@@ -28,18 +28,18 @@ class Interval:
         return (self.low or 0) > 0 or (self.high or 0) < 0
 
 
-def over_seeds(differences: Sequence[float]) -> Interval:
+def over_seeds(differences: Sequence[float], comparisons: int = 1) -> Interval:
     """Return Student's t interval for the mean of the differences, which are in points, one for each seed."""
     pairs = len(differences)
     mean = statistics.fmean(differences)
     if math.isclose(min(differences), max(differences), abs_tol=1e-9):
         return Interval(mean, None, None, "seeds", pairs)
-    quantile = float(stdtrit(pairs - 1, UPPER_QUANTILE))
+    quantile = float(stdtrit(pairs - 1, _upper_quantile(comparisons)))
     margin = quantile * statistics.stdev(differences) / math.sqrt(pairs)
     return Interval(mean, mean - margin, mean + margin, "seeds", pairs)
 
 
-def over_images(before: str, after: str) -> Interval:
+def over_images(before: str, after: str, comparisons: int = 1) -> Interval:
     """Return the interval of Bonett and Price (2012), which keeps its coverage when few images change sides.
 
     `before` and `after` have a character for each image: "1" if it is classified correctly, and "0" if not.
@@ -51,16 +51,17 @@ def over_images(before: str, after: str) -> Interval:
     down = (lost + 1) / (images + 2)
     centre = up - down
     standard_error = math.sqrt((up + down - centre**2) / (images + 2))
-    margin = float(ndtri(UPPER_QUANTILE)) * standard_error
+    margin = float(ndtri(_upper_quantile(comparisons))) * standard_error
     low = max(-1, centre - margin)
     high = min(1, centre + margin)
     return Interval(100 * (gained - lost) / images, 100 * low, 100 * high, "images", images)
 
 
-def paired_difference(base: Entry, variant: Entry, column: str) -> Interval | None:
+def paired_difference(base: Entry, variant: Entry, column: str, comparisons: int = 1) -> Interval | None:
     """Return the variant's accuracy minus its base's, on the seeds that both have, or None if they share none.
 
-    The interval is over seeds if there are several, and otherwise over images.
+    The interval is over seeds if there are several, and otherwise over images. It is widened so that this many
+    `comparisons` all hold together with 95% confidence.
     """
     before = {result.spec.seed: result.scores[column] for result in base.results if column in result.scores}
     pairs = [
@@ -71,6 +72,11 @@ def paired_difference(base: Entry, variant: Entry, column: str) -> Interval | No
     if not pairs:
         return None
     if len(pairs) > 1:
-        return over_seeds([new.accuracy - old.accuracy for old, new in pairs])
+        return over_seeds([new.accuracy - old.accuracy for old, new in pairs], comparisons)
     old, new = pairs[0]
-    return over_images(old.robust, new.robust)
+    return over_images(old.robust, new.robust, comparisons)
+
+
+def _upper_quantile(comparisons: int) -> float:
+    """Return the quantile of a two-sided interval, with Bonferroni's correction."""
+    return 1 - ERROR_RATE / comparisons / 2

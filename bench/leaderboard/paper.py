@@ -11,6 +11,7 @@ from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.views import score_cells
 from bench.render.table import Cell, Table
 from bench.schema.columns import CLEAN, column_key
+from bench.schema.differences import shared_settings, told_apart, without_hash
 
 
 def paper_table(
@@ -34,20 +35,22 @@ def paper_table(
 
     table = Table("Main results", ["Method"], rows=[[Cell(titles[row])] for row in rows], groups=[("", 1)])
     records: list[dict[str, Any]] = [{"row": row, "title": titles[row]} for row in rows]
+    apart = told_apart({board.name: shared_settings(board.spec) for board in boards})
     for board in chosen:
         by_name = {entry.row.name: entry for entry in board.entries}
         entries = [by_name.get(row) for row in rows]
         mixed = mixed_code(board)
         shown = _columns(board, columns)
-        table.groups.append((board.name, len(shown)))
+        name = f"{without_hash(board.name)} ({apart[board.name]})" if apart[board.name] else without_hash(board.name)
+        table.groups.append((name, len(shown)))
         table.header += map(board.title, shown)
-        lines = heading(board)
-        table.caption.append(" ".join([f"{board.name}.", *lines.training, lines.scoring]))
+        lines = heading(board.with_columns(shown))
+        table.caption.append(" ".join([f"{name}.", *lines.training, lines.scoring]))
         for column in shown:
             is_last = column == shown[-1]  # a board's last column carries its rows' footnotes
             cells = score_cells(entries, column, table)
             for line, record, entry, cell in zip(table.rows, records, entries, cells, strict=True):
-                notes = row_notes(entry, board, mixed) if entry and is_last else []
+                notes = row_notes(entry, board, mixed, shown) if entry and is_last else []
                 line.append(Cell(cell.text, cell.bold, cell.notes + table.note(notes)))
                 record |= _numbers(board, entry, column)
                 if is_last:

@@ -12,9 +12,9 @@ from bench.common.files import write_text
 from bench.leaderboard import export, views
 from bench.leaderboard.board import Board
 from bench.leaderboard.collect import collect
+from bench.leaderboard.index import write_index
 from bench.leaderboard.paper import paper_table
 from bench.render import formats
-from bench.render.latex_text import beyond_pdflatex
 from bench.schema.records import Measurement
 from bench.store.claims import Claim
 from bench.store.runs import table_name
@@ -31,8 +31,8 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
     return boards
 
 
-def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> list[Board]:
-    """Rewrite and return the leaderboards in `table`, a protocol's folder. Print the one that `show` belongs to."""
+def refresh(table: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
+    """Rewrite and return the leaderboards in `table`, a protocol's folder. Print those that `show` belong to."""
     # One writer at a time, or the slower of two would leave its older table behind.
     with Claim.wait_for(table / "claims", "tables"):
         boards = read([table])
@@ -40,7 +40,7 @@ def refresh(table: Path, *, figures: bool, show: Measurement | None = None) -> l
             write_board(board, table.parent / board.folder, figures=figures)
         write_index(table.parent)
     for board in boards:
-        if show and board.view == table_name(show, board.spec):
+        if any(board.view == table_name(measurement, board.spec) for measurement in show):
             _show(board, table)
     return boards
 
@@ -78,31 +78,6 @@ def write_board(board: Board, folder: Path, *, figures: bool) -> None:
     _write_formats(folder / board.view, "\n".join(sections), tex, lines, export.document(board, lines))
 
 
-def write_index(root: Path) -> None:
-    """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
-    lines = [
-        "# Leaderboards",
-        "",
-        "| Leaderboard | Data | Model | Rows | Complete |",
-        "| :-- | :-- | :-- | --: | --: |",
-    ]
-    for file in sorted(root.glob("*/leaderboard*.json")):
-        try:
-            board = json.loads(file.read_bytes())
-            name = board["name"]
-            data = board["settings"]["data"]["name"]
-            model = board["settings"]["model"]["name"]
-            statuses = [row["status"] for row in board["rows"]]
-        except (ValueError, KeyError, TypeError):
-            say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
-            continue
-        page = file.relative_to(root).with_suffix(".md")
-        link = f"[{formats.markdown_text(name)}]({quote(page.as_posix())})"
-        cells = [link, *map(formats.markdown_text, (data, model)), len(statuses), statuses.count("done")]
-        lines.append(f"| {' | '.join(map(str, cells))} |")
-    write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
-
-
 def read(folders: Sequence[Path]) -> list[Board]:
     """Return the folders' leaderboards, printing any warnings. Raise BadInput for a missing folder or no runs."""
     for folder in folders:
@@ -124,8 +99,7 @@ def _show(board: Board, folder: Path) -> None:
 
 
 def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, Any]], document: object) -> None:
-    texts = {"md": markdown, "tex": latex, "csv": formats.csv(lines), "json": json.dumps(document, indent=1) + "\n"}
-    if symbols := beyond_pdflatex(latex):
-        say(f"warning: pdflatex cannot set {symbols!r} in {stem.name}.tex: change the title, or compile with XeLaTeX")
+    texts = {"md": markdown, "csv": formats.csv(lines), "json": json.dumps(document, indent=1) + "\n"}
     for suffix, text in texts.items():
         write_text(stem.with_name(f"{stem.name}.{suffix}"), text, durable=False)
+    formats.write_latex(stem.with_name(f"{stem.name}.tex"), latex)

@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
-from bench.leaderboard.describe import all_conditions, exact_passes_note, heading, mixed_code, row_notes, show_settings
+from bench.leaderboard.describe import all_conditions, heading, mixed_code, row_notes, show_settings, time_notes
 from bench.leaderboard.intervals import Interval, paired_difference
-from bench.render.table import Cell, Table
+from bench.render.table import NOTHING, Cell, Table
 from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key
+from bench.schema.history import Epoch
 from bench.schema.published import table1
-from bench.schema.records import Epoch, Training
-
-NOTHING = Cell("-")
+from bench.schema.records import Training
 
 
 def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> list[Cell]:
@@ -25,7 +24,7 @@ def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> l
         if not entry:
             cells.append(NOTHING)
         elif not summary:
-            has_failed = any(result.failure for result in entry.results)
+            has_failed = any(result.has_failed_in([column]) for result in entry.results)
             cells.append(Cell("failed" if has_failed else "missing"))
         else:
             notes = []
@@ -47,7 +46,7 @@ def main_table(board: Board) -> Table:
         caption.append(_about_worst(board))
     times = [entry.train_seconds for entry in board.entries]
     longest = max((time.mean for time in times if time), default=0)
-    unit, unit_seconds = _time_unit(longest)
+    unit, unit_seconds = time_unit(longest)
     header = ["Method", "Step", *map(board.title, columns), f"Time ({unit})"]
     if board.timing:
         header.append(f"Fair time ({unit})")
@@ -58,10 +57,9 @@ def main_table(board: Board) -> Table:
     scores = [score_cells(board.entries, column, table) for column in columns]
     conditions_differ = len(all_conditions(board)) > 1
     for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
-        remarks = [f"Timed on {conditions}." for conditions in entry.conditions if conditions_differ]
-        time_notes = table.note([*remarks, *exact_passes_note(entry)])
+        remarks = table.note(time_notes(entry, conditions_differ=conditions_differ))
         row = [name, Cell(str(entry.row.steps or "-")), *cells]
-        row.append(Cell(f"{time.mean / unit_seconds:.2f}", notes=time_notes) if time else NOTHING)
+        row.append(Cell(f"{time.mean / unit_seconds:.2f}", notes=remarks) if time else NOTHING)
         if board.timing:
             fair = board.fair_seconds(entry)
             row.append(Cell(f"{fair / unit_seconds:.2f}") if fair else NOTHING)
@@ -80,7 +78,7 @@ def qub_table(board: Board) -> Table:
     for entry in board.entries:
         if base := board.base_of(entry):
             name = Cell(entry.row.title, notes=table.note(_differences(base, entry)))
-            changes = [_interval_cell(paired_difference(base, entry, column), table) for column in columns]
+            changes = [interval_cell(paired_difference(base, entry, column), table) for column in columns]
             table.rows.append([name, *changes, _extra_time(base, entry, board), _extra(base.cost, entry.cost)])
     return table
 
@@ -186,7 +184,7 @@ def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
     return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
 
 
-def _time_unit(longest: float) -> tuple[str, int]:
+def time_unit(longest: float) -> tuple[str, int]:
     """Return the name and the length in seconds of a unit that suits times of up to `longest` seconds."""
     if longest >= 3600:
         return "h", 3600
@@ -212,7 +210,8 @@ def _differences(base: Entry, variant: Entry) -> list[str]:
     return notes
 
 
-def _interval_cell(interval: Interval | None, table: Table) -> Cell:
+def interval_cell(interval: Interval | None, table: Table) -> Cell:
+    """Return a difference with its interval, in bold if that excludes 0, and add its footnote to `table`."""
     if interval is None:
         return NOTHING
     if interval.low is None:
@@ -227,7 +226,8 @@ def _interval_cell(interval: Interval | None, table: Table) -> Cell:
 
 def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
     """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
-    if len({*base.conditions, *variant.conditions}) == 1:
+    is_whole = not (base.stopped_early or variant.stopped_early)
+    if is_whole and len({*base.conditions, *variant.conditions}) == 1:
         return _extra(base.train_seconds, variant.train_seconds)
     before = Summary.of([board.fair_seconds(base)])
     after = Summary.of([board.fair_seconds(variant)])

@@ -3,14 +3,16 @@
 Such work keeps that hash for as long as the other files stay as they were when this release first saw them.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from bench.common.hashing import Hashes, digest
-from bench.schema.records import Adopted, Score
+from bench.schema.records import Adopted, Measurement, Score
 from bench.schema.storage import Unreadable
 from bench.store.runs import adopted_file, find_runs
+from bench.usercode.loading import UserFunction
 
 
 def stored_hash(hashes: Hashes, table: Path, is_in_use: Callable[[], bool]) -> str:
@@ -22,6 +24,18 @@ def stored_hash(hashes: Hashes, table: Path, is_in_use: Callable[[], bool]) -> s
     if adopted == hashes.whole:
         return hashes.main
     return digest([hashes.whole]) if hashes.whole == hashes.main else hashes.whole
+
+
+def as_stored(measurements: list[Measurement], files: Mapping[str, UserFunction], table: Path) -> list[Measurement]:
+    """Return the measurements, with each attack in the user's `files` under the hash that `table` knows it by."""
+    stored = []
+    for measurement in measurements:
+        if function := files.get(measurement.name):
+            hashes = function.code.hashes
+            code = stored_hash(hashes, table, partial(_has_scored_with, table, hashes.main))
+            measurement = measurement.model_copy(update={"code": code})
+        stored.append(measurement)
+    return stored
 
 
 def adopted_in(table: Path) -> dict[str, str]:
@@ -41,7 +55,7 @@ def has_trained_with(table: Path, code: str) -> bool:
     return False
 
 
-def has_scored_with(table: Path, code: str) -> bool:
+def _has_scored_with(table: Path, code: str) -> bool:
     """Return whether a run of the table was asked for a score by an attack that has this hash."""
     for run in find_runs(table):
         with suppress(Unreadable):

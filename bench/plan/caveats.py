@@ -14,9 +14,10 @@ from bench.store.runs import RunFolder, run_paths
 MAX_INITIAL_SHARE = 0.01
 
 
-def warn_of_caveats(plan: Plan) -> None:
+def warn_of_caveats(*plans: Plan) -> None:
     """Say each caveat once."""
-    caveats = [*_of_rows(plan), *_of_averaging(plan), *_of_attacks(plan), *_done_elsewhere(plan)]
+    kinds = _of_rows, _of_averaging, _of_attacks, _done_elsewhere
+    caveats = [caveat for plan in plans for of_kind in kinds for caveat in of_kind(plan)]
     for caveat in dict.fromkeys(caveats):
         say(f"warning: {caveat}")
 

@@ -68,16 +68,15 @@ def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], se
     chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows)]
     if not chosen:
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
-    swept = _parse_sweeps(sweeps)
+    swept = parse_sweeps(sweeps)
     axes = [
-        {setting: values for key, values in swept.items() if (setting := _setting(key, choice))} for choice in chosen
+        {setting: values for key, values in swept.items() if (setting := swept_setting(key, choice))}
+        for choice in chosen
     ]
     for key in swept:
-        if not any(_setting(key, choice) for choice in chosen):
+        if not any(swept_setting(key, choice) for choice in chosen):
             known = {f"{ROW_PREFIX}{c.entry.name}.{name}" for c in chosen for name in setting_types(c.entry.method)}
-            raise BadInput(
-                f"--sweep takes train.* keys and settings of the grid's methods; {unknown('key', key, sorted(known))}"
-            )
+            raise BadInput(f"--sweep names no method of the grid: {unknown('key', key, sorted(known))}")
     runs = seeds * sum(math.prod(map(len, axis.values())) for axis in axes)
     if runs > MAX_RUNS:
         raise BadInput(f"this grid has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer rows, seeds or values")
@@ -98,7 +97,8 @@ def _expand(item: str, rows: Mapping[str, Choice]) -> list[Choice]:
     return [replace(choice, settings=settings) for choice in matches or [find_row(pattern, rows)]]
 
 
-def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
+def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
+    """Return the values of each key, from the text of each `--sweep`."""
     swept: dict[str, list[str]] = {}
     for key, values in map(split_assignment, sweeps):
         swept.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
@@ -107,7 +107,12 @@ def _parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
     return swept
 
 
-def _setting(key: str, choice: Choice) -> str | None:
+def is_row_key(key: str) -> bool:
+    """Return whether sweeping a key makes rows of one table. Any other makes a table for each value."""
+    return key.startswith((TRAIN_PREFIX, ROW_PREFIX))
+
+
+def swept_setting(key: str, choice: Choice) -> str | None:
     """Return the setting that a swept key changes in a row, if any."""
     if key.startswith(TRAIN_PREFIX):
         return key

@@ -12,7 +12,7 @@ from bench.common.errors import BadInput
 from bench.data.dataset import training_size
 from bench.data.sources import Source
 from bench.models.zoo import build_model, check_model
-from bench.plan.adoption import has_scored_with, has_trained_with, stored_hash
+from bench.plan.adoption import as_stored, has_trained_with, stored_hash
 from bench.plan.grid import Choice, choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
@@ -140,7 +140,7 @@ def make_plan(
     model_code = [start.code] if start else []
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
-    shared = _as_recorded(settings.recipe, source, facts)
+    shared = as_recorded(settings.recipe, source.name, facts)
     code = _model_code(start, results.absolute(), loaded, shared, facts) if start else None
     published = _published_rows(shared, known)
     specs = [
@@ -158,11 +158,7 @@ def make_plan(
         for row in rows.values()
     ]
     table = table_folder(results.absolute(), loaded, table_id(shared, facts, code))
-    for index, measurement in enumerate(measurements):
-        if function := attack_files.get(measurement.name):
-            hashes = function.code.hashes
-            stored = stored_hash(hashes, table, partial(has_scored_with, table, hashes.main))
-            measurements[index] = measurement.model_copy(update={"code": stored})
+    measurements = as_stored(measurements, attack_files, table)
     return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start)
 
 
@@ -175,10 +171,10 @@ def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
     return make()
 
 
-def _as_recorded(recipe: Recipe, source: Source, facts: DataFacts) -> Recipe:
+def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
     """Return the recipe without paths, and without a subset that is the whole."""
     available = facts.train_images - recipe.select.held_out
-    data = recipe.data.model_copy(update={"name": source.name})
+    data = recipe.data.model_copy(update={"name": data_name})
     if (recipe.data.train_size or math.inf) >= available:
         data = data.model_copy(update={"train_size": None})
     model = recipe.model.model_copy(update={"name": without_folder(recipe.model.name)})

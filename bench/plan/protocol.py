@@ -26,6 +26,7 @@ class LoadedProtocol:
     changed: bool  # whether --set altered the recipe
     row_settings: RowSettings  # from the file: a row keeps its name under these
     row_overrides: RowSettings  # from --set: these become part of a row's name
+    files: list[Path]  # its own, then those that it extends
 
 
 def packaged_protocols() -> dict[str, Path]:
@@ -35,8 +36,9 @@ def packaged_protocols() -> dict[str, Path]:
 
 def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
     """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
-    path = _locate(str(name_or_file), Path())
-    written, row_settings = _split_rows(_read(path, ()))
+    path = locate(str(name_or_file), Path())
+    values, files = _read(path, [])
+    written, row_settings = _split_rows(values)
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
     try:
         original = validate(Protocol, nested(written))
@@ -44,7 +46,8 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
         raise BadInput(f"{path}: {error}") from None
     settings = validate(Protocol, nested(written | typed))
     settings.train.refuse_inert(typed)
-    return LoadedProtocol(path.stem, settings, settings.recipe != original.recipe, row_settings, row_overrides)
+    changed = settings.recipe != original.recipe
+    return LoadedProtocol(path.stem, settings, changed, row_settings, row_overrides, files)
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
@@ -55,7 +58,8 @@ def split_assignment(assignment: str, unquote: Callable[[str], str] = without_qu
     return key, unquote(value)
 
 
-def _locate(name: str, folder: Path) -> Path:
+def locate(name: str, folder: Path) -> Path:
+    """Return the file of a packaged protocol, or that at a path which starts from `folder`."""
     packaged = packaged_protocols()
     if name in packaged:
         return packaged[name]
@@ -65,19 +69,21 @@ def _locate(name: str, folder: Path) -> Path:
     raise unknown("protocol", name, packaged)
 
 
-def _read(path: Path, extended_by: tuple[Path, ...]) -> dict[str, Any]:
+def _read(path: Path, extended_by: list[Path]) -> tuple[dict[str, Any], list[Path]]:
+    """Return the values of a file over those that it extends, and all the files that have been read."""
     if path.resolve() in extended_by:
         raise BadInput(f"{path} ends up extending itself: remove one `extends`")
-    values = _anchored(flattened(read_toml(path)), path.parent)
+    values = anchored(flattened(read_toml(path)), path.parent)
+    files = [*extended_by, path.resolve()]
     if "extends" not in values:
-        return values
-    parent = _locate(str(values.pop("extends")), path.parent)
-    inherited = _read(parent, (*extended_by, path.resolve()))
+        return values, files
+    parent = locate(str(values.pop("extends")), path.parent)
+    inherited, files = _read(parent, files)
     inherited["description"] = ""
-    return inherited | values
+    return inherited | values, files
 
 
-def _anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return the values with their paths starting from `folder`, the file's own, wherever the command is run."""
 
     def anchor(name: Any, is_path: bool) -> Any:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
@@ -10,8 +11,10 @@ import rich.table
 from rich.console import Console
 from rich.text import Text
 
-from bench.render.latex_text import latex_text
-from bench.render.table import Cell, Table
+from bench.common.console import say
+from bench.common.files import write_text
+from bench.render.latex_text import beyond_pdflatex, latex_text
+from bench.render.table import Cell, Table, mark
 
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
 UNLIMITED_WIDTH = 10_000
@@ -25,14 +28,16 @@ def markdown_text(text: str) -> str:
 
 def markdown(table: Table, level: int = 2) -> str:
     """Return the title, caption, table and footnotes as Markdown. `level` is that of the title's heading."""
-    header = [markdown_text(title) for title in table.flat_header]
-    alignments = [":--"] + ["--:"] * (len(table.header) - 1)
-    body = [[_styled(cell, markdown_text, "**{}**", " <sup>{}</sup>") for cell in row] for row in table.rows]
+    header, rows = table.with_column_notes_once()
+    titles, *body = (
+        [_styled(cell, markdown_text, "**{}**") for cell in row] for row in [table.flattened(header), *rows]
+    )
+    alignments = [":--"] + ["--:"] * (len(header) - 1)
     blocks = [
         f"{'#' * level} {markdown_text(table.title)}",
         "\n".join(f"- {markdown_text(line)}" for line in table.caption),
-        "\n".join(f"| {' | '.join(row)} |" for row in [header, alignments, *body]),
-        "\n".join(f"{number}. {markdown_text(text)}" for text, number in table.notes.items()),
+        "\n".join(f"| {' | '.join(row)} |" for row in [titles, alignments, *body]),
+        "\n".join(f"- ({mark(number)}) {markdown_text(text)}" for text, number in table.notes.items()),
     ]
     return "\n\n".join(filter(None, blocks)) + "\n"
 
@@ -40,25 +45,49 @@ def markdown(table: Table, level: int = 2) -> str:
 def latex(table: Table) -> str:
     """Return a LaTeX `table*` with its caption and footnotes. It needs the booktabs package."""
     caption = latex_text(" ".join([f"{table.title}.", *table.caption]))
-    alignments = "l" + "r" * (len(table.header) - 1)
-    body = [[_styled(cell, latex_text, r"\textbf{{{}}}", "$^{{{}}}$") for cell in row] for row in table.rows]
     lines = [
         r"\begin{table*}",
         r"\centering\scriptsize\setlength{\tabcolsep}{3.5pt}",
         rf"\caption{{{caption}}}",
-        rf"\begin{{tabular}}{{{alignments}}}",
-        r"\toprule",
-        *_latex_groups(table),
-        _latex_row([latex_text(title) for title in table.header]),
-        r"\midrule",
-        *map(_latex_row, body),
-        r"\bottomrule",
-        r"\end{tabular}",
+        tabular(table),
         r"\par\smallskip\raggedright",
-        *(rf"$^{{{number}}}$ {latex_text(text)}\par" for text, number in table.notes.items()),
+        *(rf"{note}\par" for note in latex_notes(table)),
         r"\end{table*}",
     ]
     return "\n".join([LATEX_PACKAGES, *lines]) + "\n"
+
+
+def write_latex(file: Path, source: str) -> None:
+    """Write LaTeX source, and warn of any symbol in it that pdflatex will stop at."""
+    if symbols := beyond_pdflatex(source):
+        say(f"warning: pdflatex cannot set {symbols!r} in {file.name}: change the text, or compile with XeLaTeX")
+    write_text(file, source, durable=False)
+
+
+def tabular(table: Table) -> str:
+    """Return the table as a bare LaTeX `tabular`, with no newline after it. It needs the booktabs package."""
+    header, rows = table.with_column_notes_once()
+    alignments = table.alignments or "l" + "r" * (len(header) - 1)
+    lines = [
+        rf"\begin{{tabular}}{{{alignments}}}",
+        r"\toprule",
+        *_latex_groups(table),
+        _latex_cells(header),
+        r"\midrule",
+        *map(_latex_cells, rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines)
+
+
+def latex_notes(table: Table) -> list[str]:
+    """Return each footnote in LaTeX, after its mark."""
+    return [f"({mark(number)})~{latex_text(text)}" for text, number in table.notes.items()]
+
+
+def _latex_cells(cells: Sequence[Cell]) -> str:
+    return _latex_row([_styled(cell, latex_text, r"\textbf{{{}}}", r"\,{{\scriptsize({})}}") for cell in cells])
 
 
 def _latex_row(cells: Sequence[str]) -> str:
@@ -94,24 +123,21 @@ def csv(records: Sequence[Mapping[str, Any]]) -> str:
 def show(table: Table) -> None:
     """Print the table on stdout, never cut to the terminal's width: a shortened number would be a wrong one."""
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for index, title in enumerate(table.flat_header):
-        grid.add_column(Text(title), justify="right" if index else "left")
-    for row in table.rows:
-        texts = []
-        for cell in row:
-            style = "bold" if cell.bold else ""
-            texts.append(Text(_styled(cell, str, "{}", " [{}]"), style))
-        grid.add_row(*texts)
-    notes = [f"[{number}] {text}" for text, number in table.notes.items()]
+    header, rows = table.with_column_notes_once()
+    for index, cell in enumerate(table.flattened(header)):
+        grid.add_column(Text(_styled(cell, str, "{}")), justify="right" if index else "left")
+    for row in rows:
+        grid.add_row(*(Text(_styled(cell, str, "{}"), "bold" if cell.bold else "") for cell in row))
+    notes = [f"({mark(number)}) {text}" for text, number in table.notes.items()]
     console = Console(width=UNLIMITED_WIDTH, highlight=False, markup=False, emoji=False)
     console.print(Text(table.title, "bold"), *table.caption, "", grid, "", *notes, sep="\n")
 
 
-def _styled(cell: Cell, escape: Callable[[str], str], bold: str, mark: str) -> str:
-    """Return a cell in one format. `bold` is a template for its text, and `mark` one for its footnotes' numbers."""
+def _styled(cell: Cell, escape: Callable[[str], str], bold: str, marks: str = " ({})") -> str:
+    """Return a cell in one format. `bold` is a template for its text, and `marks` one for its footnotes' letters."""
     text = escape(cell.text)
     if cell.bold:
         text = bold.format(text)
     if cell.notes:
-        text += mark.format(",".join(map(str, cell.notes)))
+        text += marks.format(",".join(map(mark, cell.notes)))
     return text

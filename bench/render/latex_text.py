@@ -18,6 +18,7 @@ SPECIALS = {
 SIGNS = {
     "ALMOST EQUAL TO": r"\approx",
     "ASTERISK OPERATOR": r"\ast",
+    "CHECK MARK": r"\surd",
     "DEGREE SIGN": r"^\circ",
     "DIVISION SIGN": r"\div",
     "DOT OPERATOR": r"\cdot",

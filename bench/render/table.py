@@ -1,7 +1,8 @@
 """A table that belongs to no format yet. All its text is plain, and each format escapes it."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from string import ascii_lowercase
 
 
 @dataclass(frozen=True)
@@ -9,6 +10,10 @@ class Cell:
     text: str
     bold: bool = False
     notes: tuple[int, ...] = ()  # the numbers of its footnotes, from `Table.note`
+
+
+NOTHING = Cell("-")
+TICK = Cell("\N{CHECK MARK}")
 
 
 @dataclass
@@ -19,6 +24,7 @@ class Table:
     rows: list[list[Cell]] = field(default_factory=list)
     groups: list[tuple[str, int]] = field(default_factory=list)  # headings over several columns, with their widths
     notes: dict[str, int] = field(default_factory=dict)  # each footnote's number, by its text
+    alignments: str | None = None  # for LaTeX; by default the first column is to the left, and the others right
 
     def note(self, texts: Iterable[str]) -> tuple[int, ...]:
         """Add these footnotes to the table, and return their numbers in order. Equal texts share one."""
@@ -29,8 +35,25 @@ class Table:
             numbers.add(self.notes[text])
         return tuple(sorted(numbers))
 
-    @property
-    def flat_header(self) -> list[str]:
-        """The header with each group's heading before its columns' titles, for formats that cannot span columns."""
-        over = [title for title, width in self.groups for _ in range(width)] or [""] * len(self.header)
-        return [f"{group} {title}".strip() for group, title in zip(over, self.header, strict=True)]
+    def flattened(self, header: list[Cell]) -> list[Cell]:
+        """Return the header with each group's heading before its columns' titles, for formats that cannot span."""
+        over = [title for title, width in self.groups for _ in range(width)] or [""] * len(header)
+        return [replace(cell, text=f"{group} {cell.text}".strip()) for group, cell in zip(over, header, strict=True)]
+
+    def with_column_notes_once(self) -> tuple[list[Cell], list[list[Cell]]]:
+        """Return the header and the rows, with a footnote that all cells of a column have on its heading instead."""
+        header = []
+        columns = []
+        for index, title in enumerate(self.header):
+            cells = [row[index] for row in self.rows]
+            filled = [cell for cell in cells if cell != NOTHING]
+            common = set.intersection(*(set(cell.notes) for cell in filled)) if len(filled) > 1 else set()
+            header.append(Cell(title, notes=tuple(sorted(common))))
+            columns.append([replace(cell, notes=tuple(n for n in cell.notes if n not in common)) for cell in cells])
+        return header, [list(row) for row in zip(*columns, strict=True)]
+
+
+def mark(number: int) -> str:
+    """Return the letters of a footnote: a to z, then aa and on. A digit after a figure would read as an exponent."""
+    before, last = divmod(number - 1, len(ascii_lowercase))
+    return (mark(before) if before else "") + ascii_lowercase[last]

@@ -1,6 +1,7 @@
 """Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
 
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from operator import and_
 
@@ -11,17 +12,26 @@ from bench.schema.records import Measurement, Score
 LARGE_GAP_POINTS = 15
 ONE_CLASS_SHARE = 0.95
 MIN_IMAGES = 20
+# An attack is clearly weaker than FGSM if it leaves this many points more, and this many standard errors.
+WEAKER_POINTS = 2
+WEAKER_ERRORS = 2
 
 
-def alarms(scores: Mapping[str, Score]) -> list[str]:
-    """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns."""
-    found = [alarm for score in scores.values() for alarm in score.alarms]
+def alarms(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
+    """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns.
+
+    If only some columns are `shown`, the faults of the other attacks are left out. Those of the model never are.
+    """
+    found = []
+    for name, score in scores.items():
+        if shown is None or name in (CLEAN, *shown):
+            found += score.alarms
+            found += filter(None, [short_reach(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))])
     clean = scores.get(CLEAN)
     predicted = clean.predicted if clean else []
     if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
         found.append("the model predicts one class for nearly every image, so its robustness is trivial")
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
-    found += filter(None, (short_reach(score.measurement) for score in pgds))
     for name in reversed(ENSEMBLES):
         if pgds and name in scores:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
@@ -35,6 +45,24 @@ def alarms(scores: Mapping[str, Score]) -> list[str]:
                     "a sign of masked gradients"
                 )
     return list(dict.fromkeys(found))
+
+
+def _weaker_than_fgsm(score: Score, fgsm: Score | None) -> str | None:
+    """Return an alarm if an attack leaves clearly more of the same images than FGSM does, by McNemar's test."""
+    name = score.measurement.name
+    if name == "fgsm" or not is_attack(name):
+        return None
+    after_fgsm = fgsm.robust if fgsm else score.after_fgsm
+    size = min(len(after_fgsm), len(score.robust))
+    if not size:
+        return None
+    survive_attack = int(score.robust[:size], 2)
+    survive_fgsm = int(after_fgsm[:size], 2)
+    excess = survive_attack.bit_count() - survive_fgsm.bit_count()
+    disputed = (survive_attack ^ survive_fgsm).bit_count()
+    if 100 * excess / size > WEAKER_POINTS and excess > WEAKER_ERRORS * math.sqrt(disputed):
+        return f"{column_title(name)} is clearly weaker than FGSM on the same images, so it overstates robustness"
+    return None
 
 
 def short_reach(measurement: Measurement) -> str | None:

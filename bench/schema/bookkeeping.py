@@ -22,6 +22,7 @@ class Progress(Record):
 class Failure(Record):
     stage: Stage
     cause: str
+    measurement: Annotated[Measurement | None, Later()] = None  # if scoring failed in one
 
 
 class Origin(Part):

@@ -16,7 +16,7 @@ LIBRARY_ATTACKS = {
     "fgsm": ("FGSM", 2),
     "mi-fgsm": ("MI-FGSM", 40),
     "deepfool": ("DeepFool", 300),
-    "cw": ("CW", 1000),
+    "cw": ("Clipped L2 C&W", 1000),
     "apgd": ("APGD", 2000),
     AUDITED: ("APGD-audited", 2800),
     "aa": ("AA", 9800),
@@ -30,9 +30,12 @@ MIN_AUTOATTACK_CLASSES = 4
 
 
 def pgd_budget(name: str) -> tuple[int, int] | None:
-    """Return the steps and restarts of pgdK, pgdK-R or bimK (PGD from the clean image), or None for other names."""
+    """Return the steps and restarts of a PGD, or None for other names.
+
+    Those are pgdK and pgdK-R, cwK and cwK-R (on the margin loss), and bimK (from the clean image).
+    """
     number = "([1-9][0-9]{0,99})"
-    found = re.fullmatch(f"pgd{number}(?:-{number})?|bim{number}", name)
+    found = re.fullmatch(f"(?:pgd|cw){number}(?:-{number})?|bim{number}", name)
     if not found:
         return None
     steps = int(found[1] or found[3])
@@ -57,7 +60,7 @@ def canonical_attack(name: str, classes: int) -> str:
     if name == "autoattack":
         raise BadInput("unknown attack 'autoattack': did you mean 'aa'?")
     if name not in (CLEAN, *LIBRARY_ATTACKS):
-        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, *LIBRARY_ATTACKS]))
+        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *LIBRARY_ATTACKS]))
     return name
 
 
@@ -78,8 +81,8 @@ def rough_cost(name: str) -> int:
 def strongest(attacks: Iterable[str]) -> str:
     """Return the strongest of AutoAttack's columns, else the longest PGD. Others can cost more and find less."""
 
-    def rank(name: str) -> tuple[bool, bool, int]:
-        return name in ENSEMBLES, pgd_budget(name) is not None, rough_cost(name)
+    def rank(name: str) -> tuple[bool, bool, int, bool]:
+        return name in ENSEMBLES, pgd_budget(name) is not None, rough_cost(name), name.startswith("pgd")
 
     return max(attacks, key=rank, default=CLEAN)
 

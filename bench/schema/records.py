@@ -1,12 +1,14 @@
 """The JSON records in a run's folder; docs/records.md describes them. None holds a user, a host or a path."""
 
 import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from bench.common.hashing import digest
 from bench.common.notation import count
+from bench.schema.history import Epoch, probes_since_collapse
 from bench.schema.settings import Checkpoint, Recipe, Search, Split
 from bench.schema.storage import Later, Part, Record
 
@@ -40,9 +42,20 @@ class Row(Part):
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
     built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
 
+    @property
+    def identity(self) -> object:
+        """What tells it from the table's other rows, whatever it is called."""
+        method = f"built-in:{self.method}" if self.built_in else self.method
+        return [method, self.objective, self.changes]
+
+    def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
+        """Return the epoch at which a run of this row collapsed, if it did. Without an attack, none can."""
+        fallen = probes_since_collapse(history) if self.steps else []
+        return fallen[0].epoch if fallen else None
+
 
 class Spec(Record):
-    """What a run is. It is written at launch, and never changes once training has begun."""
+    """What a run is. It is written at launch. Once training has begun, only what its row is called can change."""
 
     protocol: str
     row: Row
@@ -66,9 +79,7 @@ class Spec(Record):
 
     @property
     def row_identity(self) -> object:
-        row = self.row
-        method = f"built-in:{row.method}" if row.built_in else row.method
-        return self.external or [method, row.objective, row.changes]
+        return self.external or self.row.identity
 
     @property
     def id(self) -> str:
@@ -109,16 +120,6 @@ class Slice(Part):
         return ", ".join(parts + self.ways)
 
 
-class Epoch(Part):
-    epoch: int
-    loss: float
-    lr: float
-    train_seconds: float  # so far
-    clean: float | None = None  # the probe's accuracies, in percent
-    robust: float | None = None
-    logged: dict[str, float | None] = {}
-
-
 class Training(Record):
     """Its presence says that training is over, and that both checkpoints are whole."""
 
@@ -134,6 +135,7 @@ class Training(Record):
     best_epoch: int
     history: list[Epoch] = Field(min_length=1)
     exact_cost: Annotated[float, Later()] = 0  # the part of the cost that ran in fp32 although the rest was bf16
+    stopped_early: Annotated[bool, Later(2)] = False  # by select.stop_collapsed
 
     @property
     def harnesses(self) -> set[str]:
@@ -190,6 +192,7 @@ class Outcome(Record):
     passes: Annotated[int | None, Later()] = None  # forward-equivalents, summed over images
     searched: Annotated[list[Search], Later()] = []  # the precisions in which attacks did search
     notes: Annotated[list[str], Later()] = []  # what a reader should know, though it is no reason for doubt
+    after_fgsm: Annotated[str, Later(), Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
 
     @property
     def accuracy(self) -> float:

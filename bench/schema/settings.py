@@ -13,6 +13,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, mo
 from bench.common.errors import BadInput
 from bench.common.limits import MAX_EPOCHS, MAX_IMAGES
 from bench.common.validation import Eps, Listed, Settings
+from bench.schema.storage import Later
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Images = Annotated[int, Field(ge=1, le=MAX_IMAGES)]
@@ -92,6 +93,7 @@ class Select(Settings):
     size: Images | None = None
     every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
+    stop_collapsed: Annotated[Epochs | None, Later(2)] = None
 
     @model_validator(mode="after")
     def _held_out_size(self) -> Self:

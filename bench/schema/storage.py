@@ -34,12 +34,15 @@ class Part(BaseModel):
 
 
 class Record(Part):
-    def write(self, path: Path, *, durable: bool = True) -> None:
-        """Write the record in the oldest format that can hold it. A durable one survives a power cut."""
+    def text(self) -> str:
+        """Return the record as JSON, in the oldest format that can hold it."""
         content = json.loads(self.model_dump_json())
         version = _drop_unused_keys(self, content)
-        text = json.dumps({"format": version, **content}, indent=1, ensure_ascii=False)
-        write_text(path, text + "\n", durable=durable)
+        return json.dumps({"format": version, **content}, indent=1, ensure_ascii=False) + "\n"
+
+    def write(self, path: Path, *, durable: bool = True) -> None:
+        """Write the record. A durable one survives a power cut."""
+        write_text(path, self.text(), durable=durable)
 
     @classmethod
     def read(cls, path: Path) -> Self | None:

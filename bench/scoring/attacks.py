@@ -11,7 +11,7 @@ from bench.schema.columns import pgd_budget
 from bench.schema.records import Measurement
 from bench.scoring.autoattack import Ensemble
 from bench.scoring.pgd import bim, pgd
-from bench.scoring.target import Target
+from bench.scoring.target import Target, cross_entropy, margin
 from bench.system.precision import tf32
 from bench.usercode.loading import UserFunction
 
@@ -28,7 +28,8 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
         assert measurement.pgd_step is not None
         if name.startswith("bim"):
             return partial(bim, steps=budget[0], step=measurement.pgd_step)
-        return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step)
+        loss = margin if name.startswith("cw") else cross_entropy
+        return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step, loss=loss)
     if name in files:
         function = files[name].load()
         return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)

@@ -12,8 +12,9 @@ from bench.data.dataset import Images
 from bench.schema.columns import CLEAN, DIAGNOSTICS, ENSEMBLES, LIBRARY_ATTACKS
 from bench.schema.records import UNRECORDED, Measurement, Outcome, Score
 from bench.scoring.attacks import Attack, survivors
-from bench.scoring.autoattack import collecting_warnings
+from bench.scoring.autoattack import Ensemble, collecting_warnings
 from bench.scoring.diagnostics import diagnose
+from bench.scoring.pgd import one_step
 from bench.scoring.target import WRONG, Target
 from bench.system.hardware import device_name, fixed_kernels
 from bench.system.precision import tf32
@@ -34,6 +35,7 @@ def _measure(target: Target, images: Images, what: str | Attack, eps: float, see
     passes_before = target.tally.passes
     pixels, labels = images.floats(target.place.device)
     values: list[float | None] = []
+    after_fgsm: list[bool] = []
     with collecting_warnings() as alarms:
         predictions = target.judge(pixels)
         robust = correct = predictions == labels
@@ -41,13 +43,19 @@ def _measure(target: Target, images: Images, what: str | Attack, eps: float, see
             alarms.append(NAN_LOGITS)
         if not isinstance(what, str):
             robust = survivors(what, target, pixels, labels, eps, seed)
-            if robust.any() and not _has_gradient(target, pixels[robust], labels[robust]).all():
+            # A stage of AutoAttack sees only what earlier ones have left, so FGSM is no measure of it.
+            is_stage = isinstance(what, Ensemble)
+            has_gradient, resists = _try_fgsm(target, pixels, labels, eps, robust if is_stage else correct)
+            if not has_gradient[robust].all():
                 alarms.append(ZERO_GRADIENTS)
+            if not is_stage:
+                after_fgsm = resists.tolist()
         elif what in DIAGNOSTICS:
             robust, values = diagnose(what, target, pixels, labels, eps, seed)
     return Outcome(
         correct=bits(correct.tolist()),
         robust=bits(robust.tolist()),
+        after_fgsm=bits(after_fgsm),
         values=values,
         predicted=predictions[predictions != WRONG].bincount().tolist() if what == CLEAN else [],
         alarms=list(dict.fromkeys(alarms)),
@@ -66,6 +74,7 @@ def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         measurement=measurement,
         correct="".join(shard.correct for shard in shards),
         robust="".join(shard.robust for shard in shards),
+        after_fgsm="".join(shard.after_fgsm for shard in shards) if all(shard.after_fgsm for shard in shards) else "",
         values=[value for shard in shards for value in shard.values],
         predicted=[sum(counts) for counts in by_class],
         alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
@@ -103,6 +112,13 @@ def _libraries(name: str) -> list[str]:
     return ["foolbox"] if name in LIBRARY_ATTACKS else []
 
 
-def _has_gradient(target: Target, images: Tensor, labels: Tensor) -> Tensor:
-    size = target.loss_gradient(images, labels).flatten(1).abs().amax(1)
-    return (size > 0) & size.isfinite()
+def _try_fgsm(target: Target, images: Tensor, labels: Tensor, eps: float, chosen: Tensor) -> tuple[Tensor, Tensor]:
+    """Return which of the `chosen` images have a usable gradient, and which of them survive FGSM."""
+    has_gradient = chosen.clone()
+    resists = chosen.clone()
+    if chosen.any():
+        gradient = target.loss_gradient(images[chosen], labels[chosen])
+        size = gradient.flatten(1).abs().amax(1)
+        has_gradient[chosen] = (size > 0) & size.isfinite()
+        resists[chosen] = target.judge(one_step(images[chosen], gradient, eps)) == labels[chosen]
+    return has_gradient, resists

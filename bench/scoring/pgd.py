@@ -1,4 +1,4 @@
-"""Projected gradient descent on cross-entropy (Madry et al., ICLR 2018). Images are in [0, 1]."""
+"""Projected gradient descent (Madry et al., ICLR 2018). Images are in [0, 1]."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -6,7 +6,7 @@ from itertools import islice
 import torch
 from torch import Tensor
 
-from bench.scoring.target import Target
+from bench.scoring.target import Loss, Target, cross_entropy
 from methods.core.threat import to_pixel_range
 
 # An image that is back where it was this many steps ago has a cycle of 1, 2 or 4 steps, which nearly all cycles have.
@@ -16,9 +16,16 @@ MIN_DROPPED_SHARE = 1 / 16
 
 
 def ascend(
-    target: Target, images: Tensor, labels: Tensor, eps: float | Tensor, start: Tensor, steps: int, step: float
+    target: Target,
+    images: Tensor,
+    labels: Tensor,
+    eps: float | Tensor,
+    start: Tensor,
+    steps: int,
+    step: float,
+    loss: Loss = cross_entropy,
 ) -> Tensor:
-    """Return the last iterate of projected sign steps up the cross-entropy, shaped as `images`.
+    """Return the last iterate of projected sign steps up the loss, shaped as `images`.
 
     An image in a cycle takes no more steps once those that are left would only bring it back to where it is
     (arXiv 2503.19347).
@@ -31,6 +38,7 @@ def ascend(
         start: The first iterate, shaped as `images`. It is projected first.
         steps: How many steps to take.
         step: The length of each, in units of eps.
+        loss: What the steps raise.
     """
     lowest = to_pixel_range(images - eps)
     highest = to_pixel_range(images + eps)
@@ -51,7 +59,7 @@ def ascend(
                 if not len(active):
                     break
             earlier = current.clone()
-        ascent = target.loss_gradient(current, labels).sign_().nan_to_num_()
+        ascent = target.loss_gradient(current, labels, loss).sign_().nan_to_num_()
         current.add_(ascent.mul_(stride)).clamp_(lowest, highest)
     found[active] = current
     return found
@@ -69,7 +77,16 @@ def random_starts(images: Tensor, eps: float, seed: int) -> Iterator[Tensor]:
 
 
 def pgd(
-    target: Target, images: Tensor, labels: Tensor, eps: float, seed: int, *, steps: int, restarts: int, step: float
+    target: Target,
+    images: Tensor,
+    labels: Tensor,
+    eps: float,
+    seed: int,
+    *,
+    steps: int,
+    restarts: int,
+    step: float,
+    loss: Loss = cross_entropy,
 ) -> Tensor:
     """Return, for each image, the end of the first restart that fools the model, or else of the last one.
 
@@ -81,7 +98,7 @@ def pgd(
     for start in islice(random_starts(images, eps, seed), restarts):
         if not standing.any():
             break
-        found[standing] = ascend(target, images[standing], labels[standing], eps, start[standing], steps, step)
+        found[standing] = ascend(target, images[standing], labels[standing], eps, start[standing], steps, step, loss)
         standing[standing.clone()] = target.judge(found[standing]) == labels[standing]
     return found
 
@@ -89,3 +106,8 @@ def pgd(
 def bim(target: Target, images: Tensor, labels: Tensor, eps: float, _seed: int, *, steps: int, step: float) -> Tensor:
     """Return the end of PGD with no random start (Kurakin et al., 2017). Small steps get further this way."""
     return ascend(target, images, labels, eps, images, steps, step)
+
+
+def one_step(images: Tensor, gradient: Tensor, eps: float) -> Tensor:
+    """Return FGSM's images (Goodfellow et al., ICLR 2015), given the gradient of the loss at the clean ones."""
+    return to_pixel_range(images + eps * gradient.sign().nan_to_num())

@@ -1,39 +1,66 @@
-"""The PGD-10 probe that follows training and picks the best checkpoint."""
+"""The probe that follows training. Its PGD10 picks the best checkpoint, and the rest shows how a run collapses."""
 
 from functools import partial
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from bench.data.dataset import Images
 from bench.schema.columns import USUAL_PGD_STEP
-from bench.scoring.pgd import pgd
+from bench.schema.history import Probe
+from bench.scoring.pgd import one_step, pgd, random_starts
 from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import Precision
 from bench.system.workplace import Workplace
+from methods.core.threat import to_pixel_range
 
 STEPS = 10
 SHARD = 1000
 
 
-def probe(model: nn.Module, images: Images, eps: float, precision: Precision, place: Workplace) -> tuple[float, float]:
-    """Return the clean and the robust accuracy in percent. The attack searches in the precision of training."""
+def probe(model: nn.Module, images: Images, eps: float, precision: Precision, place: Workplace) -> Probe:
+    """Return what the probe finds. Its attacks search in the precision of training, and the model is left as it is."""
     gpus = [place.device] if place.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), fixed_kernels():
         example, _ = images[:2].floats(place.device)
         target = Target(model, example, "fast" if precision == "bf16" else "fp32", place)
-        counts = [
-            target.within_memory(partial(_count, target, images[start : start + SHARD], eps, start), SHARD)
+        shards = [
+            target.within_memory(partial(_examine, target, images[start : start + SHARD], eps, start), SHARD)
             for start in range(0, len(images), SHARD)
         ]
-    clean, robust = map(sum, zip(*counts, strict=True))
-    return 100 * clean / len(images), 100 * robust / len(images)
+    clean, fgsm, robust, norms, alignments = map(torch.cat, zip(*shards, strict=True))
+    return Probe(
+        clean=_percent(clean),
+        fgsm=_percent(fgsm),
+        robust=_percent(robust),
+        gradient_norm=_mean(norms),
+        gradient_alignment=_mean(alignments),
+    )
 
 
-def _count(target: Target, images: Images, eps: float, seed: int) -> tuple[int, int]:
+def _examine(target: Target, images: Images, eps: float, seed: int) -> tuple[Tensor, ...]:
+    """Return a value for each image of: clean, FGSM and PGD10 correctness, and the gradient's norm and alignment."""
     pixels, labels = images.floats(target.place.device)
     found = pgd(target, pixels, labels, eps, seed, steps=STEPS, restarts=1, step=USUAL_PGD_STEP)
     correct = target.judge(pixels) == labels
     robust = correct & (target.judge(found) == labels)
-    return int(correct.sum()), int(robust.sum())
+
+    gradient = target.loss_gradient(pixels, labels)
+    resists_fgsm = correct & (target.judge(one_step(pixels, gradient, eps)) == labels)
+    nearby = to_pixel_range(next(random_starts(pixels, eps, seed)))
+    # In float64, since a confident model's gradients underflow when they are squared.
+    here = gradient.flatten(1).double()
+    there = target.loss_gradient(nearby, labels).flatten(1).double()
+    cosine = (here * there).sum(1) / (here.norm(dim=1) * there.norm(dim=1))
+    return correct, resists_fgsm, robust, here.norm(dim=1), cosine
+
+
+def _percent(flags: Tensor) -> float:
+    return 100 * int(flags.sum()) / len(flags)
+
+
+def _mean(values: Tensor) -> float | None:
+    """Return the mean of the finite values. A zero gradient has no direction, and so no alignment."""
+    finite = values[values.isfinite()]
+    return float(f"{finite.mean():.6g}") if len(finite) else None

@@ -1,6 +1,7 @@
 """The scoring stage of one run."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cache
 
 import torch
@@ -17,6 +18,14 @@ from bench.store.claims import Claim
 from bench.store.runs import RunFolder
 from bench.system.workplace import Workplace
 from bench.usercode.loading import UserFunction
+
+
+class MeasurementFailed(Exception):
+    """It says which measurement met the error that is its cause."""
+
+    def __init__(self, measurement: Measurement) -> None:
+        super().__init__(f"{column_title(measurement.name)} could not be scored")
+        self.measurement = measurement
 
 
 def score_run(
@@ -52,6 +61,16 @@ def score_run(
             fraction = sum(costs[:number]) / sum(costs)
             progress = Progress(stage="score", detail=detail, fraction=fraction, seconds_left=seconds_left)
             progress.write(run.progress_file, durable=False)
-            outcome = take_shard(scorer, measurement, index)
+            with _blaming(measurement):
+                outcome = take_shard(scorer, measurement, index)
             seconds_left = outcome.seconds / costs[number] * sum(costs[number + 1 :])
-        join_if_whole(scorer, measurement)
+        with _blaming(measurement):
+            join_if_whole(scorer, measurement)
+
+
+@contextmanager
+def _blaming(measurement: Measurement) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise MeasurementFailed(measurement) from error

@@ -26,6 +26,21 @@ GPU_CALL_SHARE = 0.15
 GPU_GRAPH_SHARE = 0.4
 WRONG = -1
 
+# From logits and labels to the sum of each image's loss.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the sum of each image's cross-entropy."""
+    return functional.cross_entropy(logits, labels, reduction="sum")
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the sum of each image's largest wrong logit minus its true one (Carlini and Wagner, 2017)."""
+    true = logits.gather(1, labels[:, None])
+    wrong = logits.scatter(1, labels[:, None], -torch.inf)
+    return wrong.max(1).values.sum() - true.sum()
+
 
 @dataclass
 class Tally:
@@ -82,14 +97,13 @@ class Target(nn.Module):
                 outputs.append(self._call(part))
         return torch.cat(outputs)
 
-    def loss_gradient(self, images: Tensor, labels: Tensor) -> Tensor:
-        """Return the gradient of each image's cross-entropy, shaped as `images`."""
+    def loss_gradient(self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy) -> Tensor:
+        """Return the gradient of each image's loss, shaped as `images`."""
         gradients = []
         with torch.enable_grad():
             for part, truth in zip(images.split(self.call_size), labels.split(self.call_size), strict=True):
                 part = part.detach().requires_grad_()
-                loss = functional.cross_entropy(self._call(part), truth, reduction="sum")
-                gradients += torch.autograd.grad(loss, part)
+                gradients += torch.autograd.grad(loss(self._call(part), truth), part)
         return torch.cat(gradients)
 
     @torch.no_grad()

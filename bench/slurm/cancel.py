@@ -1,6 +1,6 @@
 """Ending a folder's jobs, and no others."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,7 +9,7 @@ from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.schema.bookkeeping import Submitted
 from bench.schema.storage import Unreadable
-from bench.store.ownership import KINDS, folder_in, folder_key, is_from_elsewhere, is_own, job_name
+from bench.store.ownership import KINDS, folder_in, folder_key, is_from_elsewhere, is_own, job_name, sweep_key
 from bench.store.runs import find_runs
 from bench.system import queue
 
@@ -17,32 +17,47 @@ from bench.system import queue
 def cancel_kind(table: Path, kind: str) -> list[str]:
     """Cancel the folder's jobs of one kind, and return them."""
     jobs = queue.named(job_name(table, kind))
-    _cancel_arrays(jobs)
+    _scancel(queue.arrays_of(jobs))
     return jobs
 
 
-def cancel_stuck(table: Path) -> None:
+def cancel_stuck(tables: Iterable[Path]) -> None:
     """Cancel jobs that can never start, which would keep their runs from being submitted with a corrected profile."""
     known = queue.jobs(fresh=True) or {}
-    stuck = [name for name, job in known.items() if job.is_stuck and folder_in(job.name) == folder_key(table)]
+    keys = {key for table in tables for key in (folder_key(table), sweep_key(table))}
+    stuck = [name for name, job in known.items() if job.is_stuck and folder_in(job.name) in keys]
     if stuck:
         queue.ask("scancel", *stuck)
         say(f"Cancelled {count(len(stuck), 'job')} that could never start.")
 
 
-def cancel(table: Path) -> None:
-    """Cancel all of the folder's jobs, and forget that its runs were submitted."""
-    if (known := queue.jobs(fresh=True)) is None:
+def cancel(folder: Path) -> None:
+    """Cancel all jobs of a results folder or of one table, and forget that its runs were submitted."""
+    if queue.jobs(fresh=True) is None:
         raise BadInput(
             "no SLURM controller answers here: cancel from the login node, or stop a local launch with Ctrl-C"
         )
+    tables = list(dict.fromkeys(run.table for run in find_runs(folder)))
+    if folder not in tables and (of_sweeps := [job for kind in KINDS for job in cancel_kind(folder, kind)]):
+        say(f"Cancelled {count(len(of_sweeps), 'job')} of sweeps in {folder}.")
+    for table in tables:
+        _cancel_table(table)
+
+
+def _cancel_table(table: Path) -> None:
     mention_jobs_from_elsewhere(table)
-    own_arrays = _named_by_the_user(table, known)
+    known = queue.jobs(fresh=True) or {}
+    recorded = _recorded_jobs(table, known)
+    # The user's own arrays, as from slurm/table1.sbatch, go whole. A sweep's keeps the tasks of its other tables.
+    arrays = queue.arrays_of(job for job in recorded if not folder_in(known[job].name))
+    of_the_user = [job for job in known if job.partition("_")[0] in arrays]
+    of_sweeps = [job for job in recorded if folder_in(known[job].name) == sweep_key(table)]
     cancelled = [job for kind in KINDS for job in cancel_kind(table, kind)]
-    _cancel_arrays(own_arrays)
+    _scancel([*arrays, *of_sweeps])
     for run in find_runs(table):
         run.submitted_file.unlink(missing_ok=True)
-    say(f"Cancelled {count(len(cancelled + own_arrays), 'job')} of {table}. The launch command resumes them.")
+    total = len(cancelled + of_the_user + of_sweeps)
+    say(f"Cancelled {count(total, 'job')} of {table}. The launch command resumes them.")
 
 
 def mention_jobs_from_elsewhere(table: Path) -> None:
@@ -72,22 +87,20 @@ def _still_queued(submitted: Submitted) -> list[str]:
     return [name for name, job in known.items() if folder_in(job.name) in folders]
 
 
-def _named_by_the_user(table: Path, known: dict[str, queue.Job]) -> list[str]:
-    """Return the tasks of the user's own arrays, as from slurm/table1.sbatch, that work in this folder."""
-    arrays: set[str] = set()
+def _recorded_jobs(table: Path, known: dict[str, queue.Job]) -> list[str]:
+    """Return the jobs in the queue that the table's runs were handed to, with those that wait for others first."""
+    own = []
     for run in find_runs(table):
         try:
             submitted = run.submitted()
         except Unreadable as error:
             say(f"warning: {error}: it is deleted, and the launch command makes it again")
             continue
-        jobs = submitted.train | submitted.score
-        arrays.update(
-            queue.arrays_of(job for job in jobs if job in known and is_own(table, submitted, job, known[job]))
-        )
-    return [name for name, job in known.items() if name.partition("_")[0] in arrays and not folder_in(job.name)]
+        jobs = submitted.score | submitted.train
+        own += [job for job in jobs if job in known and is_own(table, submitted, job, known[job])]
+    return list(dict.fromkeys(own))
 
 
-def _cancel_arrays(jobs: Sequence[str]) -> None:
-    if jobs and queue.ask("scancel", *queue.arrays_of(jobs)) is None:
+def _scancel(jobs: Sequence[str]) -> None:
+    if jobs and queue.ask("scancel", *jobs) is None:
         raise BadInput("scancel failed: try again, or look at the jobs with squeue --me")

@@ -18,7 +18,7 @@ SLOWDOWN = 1.02
 TABLES_JOB_SECONDS = 30
 
 
-def follow(table: Path, tasks: Sequence[Task]) -> int:
+def follow(home: Path, tasks: Sequence[Task]) -> int:
     """Show the tasks' progress until none is queued or running, and return how many did not finish."""
     say("Following the jobs. Ctrl-C stops following, and leaves them running.")
     active = list(tasks)
@@ -39,8 +39,8 @@ def follow(table: Path, tasks: Sequence[Task]) -> int:
                     monitor.finished(task, state.detail, state.log)
             active = [task for task, state in states if state.is_active]
             monitor.show([task for task, state in states if state.name == "running"])
-    record_lost_jobs(table)
+    record_lost_jobs(home)
     deadline = time.monotonic() + TABLES_JOB_SECONDS
-    while not failures and queue.named(job_name(table, "tables")) and time.monotonic() < deadline:
+    while not failures and queue.named(job_name(home, "tables")) and time.monotonic() < deadline:
         time.sleep(FIRST_POLL_SECONDS)
     return failures

@@ -18,6 +18,7 @@ from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import Manifest
 from bench.store.claims import last_heartbeat
 from bench.store.ownership import folder_key, origins
+from bench.store.runs import find_runs
 from bench.store.state import next_stage, record_lost_jobs
 from bench.system import queue
 
@@ -46,12 +47,13 @@ def run_group(manifest: str, index: int) -> None:
         os._exit(status)
 
 
-def write_tables(table: str, figures: bool) -> None:
+def write_tables(home: str, figures: bool) -> None:
     """Record the failures of jobs that were killed, and write the tables. A submission's last job does this."""
     from bench.leaderboard.publish import refresh
 
-    record_lost_jobs(Path(table))
-    refresh(Path(table), figures=figures)
+    record_lost_jobs(Path(home))
+    for table in dict.fromkeys(run.table for run in find_runs(Path(home))):
+        refresh(table, figures=figures)
 
 
 def work(manifest: Manifest, index: int) -> int:
@@ -60,10 +62,11 @@ def work(manifest: Manifest, index: int) -> int:
     from bench.system.hardware import job_threads, open_device
     from bench.system.workplace import Restart, Stopped, Workplace
 
-    if not manifest.table.is_dir():
-        say(f"error: {manifest.table} has been moved or deleted since this job was made: launch again")
-        return 1
     tasks = manifest.groups[index]
+    for table in dict.fromkeys(task.folder.table for task in tasks):
+        if not table.is_dir():
+            say(f"error: {table} has been moved or deleted since this job was made: launch again")
+            return 1
     if not queue.own_restarts():
         _begin(tasks)
     try:
@@ -87,7 +90,7 @@ def work(manifest: Manifest, index: int) -> int:
             return _requeue()
         before = _progress(task)
         try:
-            if perform(task, manifest.context, place, _patience(task, place.check_stop)) is not None:
+            if perform(task, manifest.contexts[run.table], place, _patience(task, place.check_stop)) is not None:
                 failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")
@@ -96,7 +99,7 @@ def work(manifest: Manifest, index: int) -> int:
         except Stopped:
             return _hand_back(task, _progress(task) != before, task is not tasks[-1])
         if "score" in task.stages:
-            _refresh(manifest)
+            _refresh(run.table, manifest.figures)
     return int(failed > 0)
 
 
@@ -188,11 +191,11 @@ def _requeue() -> int:
     return INTERRUPTED
 
 
-def _refresh(manifest: Manifest) -> None:
+def _refresh(table: Path, figures: bool) -> None:
     from bench.leaderboard.publish import refresh
 
     with suppress(BadInput, OSError):  # the job's other runs matter more
-        refresh(manifest.table, figures=manifest.figures)
+        refresh(table, figures=figures)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from bench.common.errors import BadInput
 from bench.common.files import write_text
-from bench.jobs.tasks import Context, Task
+from bench.jobs.tasks import Contexts, Task
 from bench.slurm.profile import Profile
 
 # -P keeps the working directory, which may be the checkout, from coming before the snapshot.
@@ -19,8 +19,7 @@ PYTHON = f"{shlex.quote(sys.executable)} -P"
 
 
 class Manifest(BaseModel):
-    table: Path
-    context: Context
+    contexts: Contexts
     device: str
     figures: bool
     groups: list[list[Task]]  # by array index

@@ -8,20 +8,20 @@ from bench.common.console import say
 from bench.common.files import write_text
 from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Context, Task
+from bench.jobs.tasks import Contexts, Task
 from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
-from bench.store.ownership import folder_key, job_name
+from bench.store.ownership import folder_key, home_of, job_name
 from bench.store.state import has_live_job
 from bench.system import queue
 
 
-def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
+def directives(folder: Path, home: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
     """Return the #SBATCH lines of the script for `tasks`, which logs under `folder`."""
     size = len(_groups(tasks, profile))
     options = {
-        "job-name": _name(table, stamp),
+        "job-name": _name(home, stamp),
         "array": f"0-{size - 1}" + (f"%{profile.parallelism}" if profile.parallelism else ""),
         **profile.options(),
         "signal": f"USR2@{profile.warning}",
@@ -31,21 +31,22 @@ def directives(folder: Path, table: Path, tasks: Sequence[Task], profile: Profil
     return [f"#SBATCH {flag}" for flag in flags(escaped(options))]
 
 
-def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
+def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures: bool) -> None:
     """Write the script. Each has its own manifest and code, so an array that is already queued is not disturbed."""
     folder = folder.absolute()
+    home = home_of(contexts)
     stamp = new_stamp()
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     # Both stages, since the script may be run again at any point.
     groups = _groups([task.model_copy(update={"stages": ["train", "score"]}) for task in tasks], profile)
     code = folder / f"code-{stamp}"
     snapshot(code)
-    contents = Manifest(table=table, context=context, device=profile.device, figures=figures, groups=groups)
+    contents = Manifest(contexts=contexts, device=profile.device, figures=figures, groups=groups)
     manifest = contents.write(folder / f"manifest-{stamp}.json")
     lines = [
         "#!/bin/bash",
         f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
-        *directives(folder, table, tasks, profile, stamp),
+        *directives(folder, home, tasks, profile, stamp),
         "",
         *setup_lines(code, profile),
         "",
@@ -60,8 +61,8 @@ def emit(folder: Path, table: Path, tasks: Sequence[Task], context: Context, pro
                 awaited = Submitted(
                     measurements=task.measurements,
                     code=task.code,
-                    emitted=(_name(table, stamp), index),
-                    folder=folder_key(table),
+                    emitted=(_name(home, stamp), index),
+                    folder=folder_key(task.folder.table),
                 )
                 awaited.write(task.folder.submitted_file, durable=False)
     say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
@@ -71,5 +72,5 @@ def _groups(tasks: Sequence[Task], profile: Profile) -> list[list[Task]]:
     return dealt(tasks, min(profile.max_queued, queue.max_array_size() or profile.max_queued))
 
 
-def _name(table: Path, stamp: str) -> str:
-    return f"{job_name(table, 'array')}-{stamp}"
+def _name(home: Path, stamp: str) -> str:
+    return f"{job_name(home, 'array')}-{stamp}"

@@ -9,7 +9,7 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Context, Task
+from bench.jobs.tasks import Contexts, Task
 from bench.schema.bookkeeping import Submitted
 from bench.slurm import job
 from bench.slurm.arrays import Array, plan_arrays
@@ -17,7 +17,7 @@ from bench.slurm.cancel import cancel_kind
 from bench.slurm.extra import NO_ANSWER, stands_for
 from bench.slurm.manifest import PYTHON, Manifest, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
-from bench.store.ownership import KINDS, folder_key, job_name, origins
+from bench.store.ownership import KINDS, folder_key, home_of, job_name, origins
 from bench.store.state import jobs_of, live_jobs
 from bench.system import queue
 
@@ -52,50 +52,51 @@ def check_profile(profile: Profile) -> None:
             say(f"warning: extra.{option} does not hold for scoring jobs, which must end if their training fails")
 
 
-def preview(table: Path, tasks: Sequence[Task], profile: Profile) -> str:
+def preview(home: Path, tasks: Sequence[Task], profile: Profile) -> str:
     """Return the sbatch options of each job, with names in place of ids."""
     check_profile(profile)
     lines = []
-    for array in _arrays(table, tasks, profile):
-        options = _array_options(table, array, profile, "TRAINING")
-        options |= _added_by_submitit(table, array, profile)
+    for array in _arrays(home, tasks, profile):
+        options = _array_options(home, array, profile, "TRAINING")
+        options |= _added_by_submitit(home, array, profile)
         lines.append(f"{_described(array)}:\n  sbatch {' '.join(flags(options))}")
-    options = _tables_options(table, profile, ["ALL"]) | _added_by_submitit(table, None, profile)
+    options = _tables_options(home, profile, ["ALL"]) | _added_by_submitit(home, None, profile)
     return "\n".join([*lines, f"1 task to write the tables:\n  sbatch {' '.join(flags(options))}"])
 
 
-def submit(table: Path, tasks: Sequence[Task], context: Context, profile: Profile, figures: bool) -> None:
+def submit(tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures: bool) -> None:
     """Queue arrays for the tasks that have no job yet, and a last job that writes the tables."""
     check_cluster()
-    arrays = _arrays(table, tasks, profile)
-    if not arrays and (queue.named(job_name(table, "tables")) or not _working_jobs(table)):
+    home = home_of(contexts)
+    arrays = _arrays(home, tasks, profile)
+    if not arrays and (queue.named(job_name(home, "tables")) or not _working_jobs(home)):
         say("Nothing to submit: all that is missing is queued or running.")
         return
-    cancel_kind(table, "tables")  # a new one takes its place, which also waits for the new jobs
-    folder = table / "slurm" / new_stamp()
+    cancel_kind(home, "tables")  # a new one takes its place, which also waits for the new jobs
+    folder = home / "slurm" / new_stamp()
     snapshot(folder / "code")
     training = ""
     for number, array in enumerate(arrays):
-        manifest = Manifest(table=table, context=context, device=profile.device, figures=False, groups=array.groups)
+        manifest = Manifest(contexts=contexts, device=profile.device, figures=False, groups=array.groups)
         path = str(manifest.write(folder / f"manifest-{number}.json"))
         calls = [(path, index) for index in range(len(array.groups))]
         # However a task with several runs ends, those that it has trained must still be scored.
         teardown = ["exit 0"] if array.stage == "train" and len(array.groups[0]) > 1 else []
         jobs = queue_calls(
-            folder, profile, _array_options(table, array, profile, training), job.run_group, calls, teardown
+            folder, profile, _array_options(home, array, profile, training), job.run_group, calls, teardown
         )
-        _record(array, jobs, folder.relative_to(table))
+        _record(array, jobs, folder)
         name = jobs[0].partition("_")[0]
         if array.stage == "train":
             training = name
         say(f"Queued job {name}: {_described(array)}.")
-    options = _tables_options(table, profile, _working_jobs(table))
-    (last,) = queue_calls(folder, profile, options, job.write_tables, [(str(table), figures)])
-    say(f"Queued job {last}: writes the tables in {table} when those have ended.")
+    options = _tables_options(home, profile, _working_jobs(home))
+    (last,) = queue_calls(folder, profile, options, job.write_tables, [(str(home), figures)])
+    say(f"Queued job {last}: writes the tables in {home} when those have ended.")
 
 
-def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
-    others = len(queue.jobs() or {}) - len(queue.named(job_name(table, "tables")))
+def _arrays(home: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
+    others = len(queue.jobs() or {}) - len(queue.named(job_name(home, "tables")))
     max_size = queue.max_array_size() or profile.max_queued
     arrays = plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
     if arrays and arrays[-1].groups[0][0].parts < profile.scoring_tasks:
@@ -103,9 +104,9 @@ def _arrays(table: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]
     return arrays
 
 
-def _working_jobs(table: Path) -> list[str]:
+def _working_jobs(home: Path) -> list[str]:
     queue.forget()
-    jobs = [job for kind in KINDS if kind != "tables" for job in queue.named(job_name(table, kind))]
+    jobs = [job for kind in KINDS if kind != "tables" for job in queue.named(job_name(home, kind))]
     return queue.arrays_of(jobs)
 
 
@@ -114,8 +115,8 @@ def _described(array: Array) -> str:
     return f"{count(len(array.groups), 'task')} to {array.stage} {count(runs, 'run')}"
 
 
-def _array_options(table: Path, array: Array, profile: Profile, training: str) -> Options:
-    options = job_options(job_name(table, array.stage), profile)
+def _array_options(home: Path, array: Array, profile: Profile, training: str) -> Options:
+    options = job_options(job_name(home, array.stage), profile)
     if array.after == "training":
         # An array of one is submitted as a plain job, which has no index to match.
         kind = "aftercorr" if len(array.groups) > 1 else "afterok"
@@ -123,8 +124,8 @@ def _array_options(table: Path, array: Array, profile: Profile, training: str) -
     return options | _after_any(array.after)
 
 
-def _tables_options(table: Path, profile: Profile, jobs: Sequence[str]) -> Options:
-    return job_options(job_name(table, "tables"), profile, for_tables=True) | _after_any(jobs)
+def _tables_options(home: Path, profile: Profile, jobs: Sequence[str]) -> Options:
+    return job_options(job_name(home, "tables"), profile, for_tables=True) | _after_any(jobs)
 
 
 def job_options(name: str, profile: Profile, *, for_tables: bool = False) -> Options:
@@ -137,10 +138,10 @@ def _after_any(jobs: Sequence[str]) -> Options:
     return {"dependency": f"afterany:{':'.join(jobs)}"} if jobs else {}
 
 
-def _added_by_submitit(table: Path, array: Array | None, profile: Profile) -> Options:
+def _added_by_submitit(home: Path, array: Array | None, profile: Profile) -> Options:
     size = len(array.groups) if array else 1
     indices = {"array": f"0-{size - 1}%{min(size, profile.parallelism or size)}"} if size > 1 else {}
-    log = table / "slurm" / "STAMP" / f"{'%A_%a' if size > 1 else '%j'}_0_log.out"
+    log = home / "slurm" / "STAMP" / f"{'%A_%a' if size > 1 else '%j'}_0_log.out"
     return {**indices, "signal": f"USR2@{profile.warning}", "open-mode": "append", "output": str(log)}
 
 
@@ -191,8 +192,8 @@ def queue_calls(
 
 def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
-        entry = {queued: (folder / f"{queued}_0_log.out").as_posix()}
         for task in group:
+            entry = {queued: os.path.relpath(folder / f"{queued}_0_log.out", task.folder.table)}
             if array.stage == "train":
                 submitted = Submitted(train=entry, code=task.code, folder=folder_key(task.folder.table))
             else:

@@ -14,6 +14,7 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.hashing import syntax_digest
 from bench.schema.bookkeeping import Failure, Progress, Submitted
+from bench.schema.history import History
 from bench.schema.records import Outcome, Request, Score, Spec, Training
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder
@@ -23,6 +24,7 @@ RECORDS: dict[str, type[Record]] = {
     "spec.json": Spec,
     "train.json": Training,
     "progress.json": Progress,
+    "history.json": History,
     "failure.json": Failure,
     "jobs.json": Submitted,
     "requests/[!.]*.json": Request,

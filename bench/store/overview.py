@@ -1,8 +1,11 @@
 """The state of many runs, as `status` lists them."""
 
 from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
+from bench.schema.differences import shared_settings, told_apart
 from bench.schema.storage import Unreadable
 from bench.store.damage import damaged_files, needs_training_again
 from bench.store.runs import RunFolder
@@ -14,8 +17,28 @@ def overview(runs: Sequence[RunFolder]) -> dict[Path, list[tuple[str, State]]]:
     states = with_accounting({run: _damage(run) or state_without_accounting(run) for run in runs})
     tables: dict[Path, list[tuple[str, State]]] = {run.table: [] for run in runs}
     for run in sorted(runs, key=_place):
-        tables[run.table].append((_place(run)[-1], states[run]))
+        tables[run.table].append((_place(run)[-1], _with_collapse(run, states[run])))
     return tables
+
+
+def swept_settings(runs: Sequence[RunFolder]) -> dict[Path, str]:
+    """Return what sets each table apart from others of its protocol, in brackets after a space, or else nothing."""
+    settings = {}
+    for run in runs:
+        if run.table.name not in settings:
+            with suppress(Unreadable):
+                settings[run.table.name] = shared_settings(run.spec)
+    apart = {name: f" ({words})" for name, words in told_apart(settings).items() if words}
+    return {run.table: apart.get(run.table.name, "") for run in runs}
+
+
+def _with_collapse(run: RunFolder, state: State) -> State:
+    """Return the state, with a word on any collapse if training is over. Until then, the state tells of it."""
+    training = None if state.name == "damaged" else run.training()
+    if not training or not (epoch := run.spec.row.collapse_epoch(training.history)):
+        return state
+    stopped = f", and was stopped after epoch {training.history[-1].epoch}" if training.stopped_early else ""
+    return replace(state, detail=f"{state.detail}; COLLAPSED at epoch {epoch}{stopped}".removeprefix("; "))
 
 
 def _damage(run: RunFolder) -> State | None:

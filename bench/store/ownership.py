@@ -1,11 +1,13 @@
 """Which SLURM jobs are a folder's own.
 
 An id proves nothing: it is copied with the folder, and two clusters give out the same ones. A job is trusted only if
-what SLURM says about it fits the folder.
+what SLURM says about it fits the folder. Jobs are named after their home: the table that they work in, or the results
+folder if a sweep spreads them over several.
 """
 
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from bench.common.hashing import digest
@@ -20,6 +22,24 @@ FATBENCH_NAME = re.compile(rf"fatbench-(?:{'|'.join(KINDS)})-(?P<folder>[0-9a-f]
 def folder_key(table: Path) -> str:
     """Return a hash of where the table's folder is, which a copy or a move changes."""
     return digest(str(table.resolve()), 8)
+
+
+def home_of(tables: Collection[Path]) -> Path:
+    """Return the folder that jobs in these tables are named after, and keep their logs in."""
+    first, *others = tables
+    return first.parent if others else first
+
+
+def sweep_key(table: Path) -> str:
+    """Return the key in the names of jobs that work in this table among others."""
+    return folder_key(Path(os.path.abspath(table)).parent)  # noqa: PTH100 (a link to a table stays in its results)
+
+
+def is_named_for(name: str, table: Path, submitted: Submitted) -> bool:
+    """Return whether a job that a run of the table has recorded bears the name of the table or of its sweep."""
+    if folder_in(name) == sweep_key(table):
+        return submitted.folder == folder_key(table)
+    return folder_in(name) == folder_key(table)
 
 
 def job_name(table: Path, kind: str) -> str:
@@ -58,8 +78,8 @@ def is_from_elsewhere(table: Path, submitted: Submitted) -> bool:
 
 def is_own(table: Path, submitted: Submitted, job: str, known: queue.Job) -> bool:
     """Return whether `known`, which the queue lists under the recorded id `job`, works in this folder."""
-    if key := folder_in(known.name):
-        return key == folder_key(table)
+    if folder_in(known.name):
+        return is_named_for(known.name, table, submitted)
     if submitted.folder is None:
         return _script_leads_here(table, submitted, job)
     if not was_own(table, submitted, job, known.name):
@@ -70,8 +90,8 @@ def is_own(table: Path, submitted: Submitted, job: str, known: queue.Job) -> boo
 
 def was_own(table: Path, submitted: Submitted, job: str, name: str) -> bool:
     """Return whether `name`, which SLURM gives for the id `job`, is that of the recorded job."""
-    if key := folder_in(name):
-        return key == folder_key(table)
+    if folder_in(name):
+        return is_named_for(name, table, submitted)
     origin = submitted.origins.get(job)
     return submitted.folder == folder_key(table) and origin is not None and origin.name == digest(name)
 

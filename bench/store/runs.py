@@ -8,6 +8,7 @@ from pathlib import Path
 from bench.common.errors import BadInput, without_folders
 from bench.common.notation import show_eps
 from bench.schema.bookkeeping import Failure, Progress, Submitted
+from bench.schema.history import Epoch, History
 from bench.schema.records import Measurement, Request, Score, Spec, Stage, Training, slug
 from bench.schema.settings import Checkpoint
 
@@ -35,6 +36,14 @@ class RunFolder:
     @property
     def progress_file(self) -> Path:
         return self.path / "progress.json"
+
+    @property
+    def history_file(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def tensorboard_folder(self) -> Path:
+        return self.path / "tensorboard"
 
     @property
     def failure_file(self) -> Path:
@@ -71,10 +80,10 @@ class RunFolder:
 
     def score_file(self, measurement: Measurement) -> Path:
         """Return the file of the score that answers `measurement`, or where its own will be if there is none."""
-        files = [self._own_score_file(answer) for answer in measurement.answered_by]
+        files = [self.own_score_file(answer) for answer in measurement.answered_by]
         return next((file for file in files if file.exists()), files[0])
 
-    def _own_score_file(self, measurement: Measurement) -> Path:
+    def own_score_file(self, measurement: Measurement) -> Path:
         return self.path / "scores" / f"{measurement.key}.json"
 
     def shard_file(self, measurement: Measurement, index: int) -> Path:
@@ -86,6 +95,9 @@ class RunFolder:
 
     def score_files(self) -> list[Path]:
         return sorted(self.path.glob("scores/[!.]*.json"))
+
+    def request_file(self, leaderboard: str) -> Path:
+        return self.path / "requests" / f"{leaderboard}.json"
 
     def request_files(self) -> list[Path]:
         return sorted(self.path.glob("requests/[!.]*.json"))
@@ -102,6 +114,14 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return Progress.read(self.progress_file)
 
+    def history(self) -> list[Epoch]:
+        """Return the epochs so far, whether or not training is over."""
+        # In this order, since the first file goes only once the second is there.
+        so_far = History.read(self.history_file)
+        if training := self.training():
+            return training.history
+        return so_far.epochs if so_far else []
+
     def failure(self) -> Failure | None:
         return Failure.read(self.failure_file)
 
@@ -115,7 +135,7 @@ class RunFolder:
         return Score.read(self.score_file(measurement))
 
     def save_score(self, score: Score) -> None:
-        score.write(self._own_score_file(score.measurement))
+        score.write(self.own_score_file(score.measurement))
 
     def is_trained(self) -> bool:
         return self.training_file.exists() or self.spec.external is not None
@@ -124,11 +144,12 @@ class RunFolder:
         return [measurement for measurement in measurements if not self.score_file(measurement).exists()]
 
     def request(self, measurements: list[Measurement]) -> None:
-        name = table_name(measurements[0], self.spec)
-        Request(time=time.time(), measurements=measurements).write(self.path / "requests" / f"{name}.json")
+        """Record that these scores are wanted, in one request for each leaderboard that they belong in."""
+        for name, wanted in by_leaderboard(measurements, self.spec).items():
+            Request(time=time.time(), measurements=wanted).write(self.request_file(name))
 
-    def fail(self, stage: Stage, cause: str) -> None:
-        Failure(stage=stage, cause=without_folders(cause)[:500]).write(self.failure_file)
+    def fail(self, stage: Stage, cause: str, measurement: Measurement | None = None) -> None:
+        Failure(stage=stage, cause=without_folders(cause)[:500], measurement=measurement).write(self.failure_file)
 
     def supersede(self) -> None:
         """Move the run out of its leaderboard, and keep it."""
@@ -148,6 +169,14 @@ def table_name(measurement: Measurement, spec: Spec) -> str:
         parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
     parts += [part for part in (measurement.checkpoint, measurement.split) if part not in ("best", "test")]
     return "-".join(parts)
+
+
+def by_leaderboard(measurements: list[Measurement], spec: Spec) -> dict[str, list[Measurement]]:
+    """Return the measurements by the name of the leaderboard that each belongs in."""
+    groups: dict[str, list[Measurement]] = {}
+    for measurement in measurements:
+        groups.setdefault(table_name(measurement, spec), []).append(measurement)
+    return groups
 
 
 def timing_file(table: Path) -> Path:

@@ -1,5 +1,6 @@
 """What a run is doing, read from its folder and from SLURM's queue."""
 
+import os
 import re
 import time
 from collections.abc import Mapping, Sequence
@@ -13,7 +14,7 @@ from bench.schema.bookkeeping import Submitted
 from bench.schema.records import Measurement, Stage
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
-from bench.store.ownership import folder_in, folder_key, is_from_elsewhere, is_own, was_own
+from bench.store.ownership import is_from_elsewhere, is_named_for, is_own, was_own
 from bench.store.runs import RunFolder, find_runs
 from bench.system import queue
 
@@ -50,7 +51,9 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
         return State("done")
     stage = next_stage(run)
     jobs = submitted.score if stage == "score" else submitted.train
-    log = next((path for name in jobs.values() if (path := run.table / name).is_file()), run.log_file)
+    log = next(
+        (path for name in jobs.values() if (path := Path(os.path.normpath(run.table / name))).is_file()), run.log_file
+    )
     if held:
         return State("running", doing(run), log)
     if failure := run.failure():
@@ -64,7 +67,9 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
     if jobs:
         return _lost(next(iter(jobs)), _slurm_message(log) or "cancelled or killed", log)
     progress = run.progress()
-    return State("stopped", f"at {progress.detail}" if progress and progress.stage == stage else f"yet to {stage}")
+    if not progress or progress.stage != stage:
+        return State("stopped", f"yet to {stage}")
+    return State("stopped", f"at {progress.detail}{how_it_goes(run) if stage == 'train' else ''}")
 
 
 def with_accounting(states: Mapping[RunFolder, State]) -> dict[RunFolder, State]:
@@ -101,7 +106,20 @@ def doing(run: RunFolder) -> str:
     if not progress or progress.stage != next_stage(run):
         return "starting"
     left = f", about {show_duration(progress.seconds_left)} left" if progress.seconds_left else ""
-    return progress.detail + left
+    return progress.detail + left + (how_it_goes(run) if progress.stage == "train" else "")
+
+
+def how_it_goes(run: RunFolder) -> str:
+    """Return the latest loss and probe of a run in training, and any collapse, each after a semicolon."""
+    history = run.history()
+    if not history:
+        return ""
+    words = f"; loss {history[-1].loss:.4g}"
+    if probed := [epoch for epoch in history if epoch.accuracies]:
+        words += f"; after epoch {probed[-1].epoch}: {probed[-1].accuracies}"
+    if epoch := run.spec.row.collapse_epoch(history):
+        words += f"; COLLAPSED at epoch {epoch}"
+    return words
 
 
 def jobs_of(run: RunFolder) -> Submitted:
@@ -113,7 +131,7 @@ def jobs_of(run: RunFolder) -> Submitted:
     if submitted.emitted and not live_jobs(run.table, submitted, "train"):
         name, index = submitted.emitted
         queued = {job: "" for job in queue.named(name) if job.endswith(f"_{index}")}
-        if queued and folder_in(name) == folder_key(run.table):
+        if queued and is_named_for(name, run.table, submitted):
             return submitted.model_copy(update={"train": queued, "score": queued})
     return submitted
 
@@ -123,10 +141,10 @@ def has_live_job(run: RunFolder) -> bool:
     return bool(live_jobs(run.table, jobs_of(run)))
 
 
-def record_lost_jobs(table: Path) -> None:
+def record_lost_jobs(folder: Path) -> None:
     """Write down the failures of killed jobs, which could not do so themselves. Tables read records only."""
     states = {}
-    for run in find_runs(table):
+    for run in find_runs(folder):
         with suppress(Unreadable):
             if run.submitted_file.exists() and not run.failure():
                 states[run] = state_without_accounting(run)

@@ -4,7 +4,8 @@ import math
 
 from pydantic import BaseModel
 
-from bench.schema.records import Epoch, Slice
+from bench.schema.history import Epoch, Probe
+from bench.schema.records import Slice
 from bench.system.precision import Precision
 
 
@@ -32,7 +33,7 @@ class Ledger(BaseModel):
         current = self.slices[-1]
         self.slices[-1] = current.model_copy(update={"train_seconds": current.train_seconds + seconds})
 
-    def close_epoch(self, epoch: int, lr: float, clean: float | None, robust: float | None) -> None:
+    def close_epoch(self, epoch: int, lr: float, probe: Probe | None) -> None:
         means = {name: sum(values) / len(values) for name, values in self.logged.items()}
         self.history.append(
             Epoch(
@@ -40,9 +41,8 @@ class Ledger(BaseModel):
                 loss=sum(self.losses) / len(self.losses),
                 lr=lr,
                 train_seconds=round(self.train_seconds, 3),
-                clean=clean,
-                robust=robust,
                 logged={name: mean if math.isfinite(mean) else None for name, mean in means.items()},
+                **(probe._asdict() if probe else {}),
             )
         )
         self.losses = []

@@ -13,6 +13,7 @@ from bench.data.dataset import Dataset
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
 from bench.schema.bookkeeping import Progress
+from bench.schema.history import probes_since_collapse
 from bench.schema.records import UNRECORDED, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
@@ -25,6 +26,7 @@ from bench.training.assembly import build_trainer, training_kernels, ways_of
 from bench.training.bookmark import rehearse
 from bench.training.graphs.rehearsal import try_graphs
 from bench.training.graphs.replayer import CaptureFailed
+from bench.training.journal import journal_of
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.resume_file import saved_state
@@ -79,12 +81,15 @@ class TrainingStage:
     def complete(self) -> None:
         """Train to the end. This raises Stopped, after saving, on request, and Restart if a capture fails."""
         self._report()
+        history = self.ledger.history
+        epochs = self.trainer.epochs * self.trainer.method.replays
         try:
-            with training_kernels(self.place.execution):
+            with journal_of(self.run, epochs, history) as journal, training_kernels(self.place.execution):
                 self._warm_up()
-                while len(self.ledger.history) < self.trainer.epochs:
+                while len(history) < self.trainer.epochs and not self._is_given_up():
                     self._train_epoch()
                     self._close_epoch()
+                    journal.add(history)
         except Stopped:
             self._save()
             raise
@@ -93,6 +98,13 @@ class TrainingStage:
             write_text(self.run.no_graphs_file, f"{error}\n")
             raise Restart from error
         self._finish()
+
+    def _is_given_up(self) -> bool:
+        """Return whether the run has been collapsed for as many probes as the protocol waits."""
+        patience = self.recipe.select.stop_collapsed
+        if patience is None or not self.run.spec.row.steps:
+            return False
+        return len(probes_since_collapse(self.ledger.history)) >= patience
 
     def _open_ledger(self, saved: dict[str, Any] | None, code: str) -> Ledger:
         device = self.place.device
@@ -162,21 +174,21 @@ class TrainingStage:
         epoch = (index + 1) * trainer.method.replays
         scheduled = index % self.recipe.select.every == 0
         final = index == trainer.epochs - 1
-        clean = robust = None
+        found = None
         if scheduled or final:
             start = perf_counter()
             weights = copy_weights(trainer.result)
             if any(tensor.isnan().any() for tensor in weights.values()):
                 raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
-            clean, robust = probe(trainer.result, self.probe_images, trainer.eps, ledger.precision, self.place)
-            accuracy = clean if trainer.method.selects_on == "clean" else robust
+            found = probe(trainer.result, self.probe_images, trainer.eps, ledger.precision, self.place)
+            accuracy = found.clean if trainer.method.selects_on == "clean" else found.robust
             wins = accuracy > ledger.best_accuracy and (scheduled or self.recipe.final_epoch_competes)
             if wins or self.recipe.select.rule == "last":
                 self.best = weights
                 ledger.best_accuracy = accuracy
                 ledger.best_epoch = epoch
             ledger.validation_seconds += perf_counter() - start
-        ledger.close_epoch(epoch, trainer.lr, clean, robust)
+        ledger.close_epoch(epoch, trainer.lr, found)
 
     def _report(self) -> None:
         trainer = self.trainer
@@ -216,7 +228,10 @@ class TrainingStage:
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
         accounts = trainer.learner.accounts
-        images = trainer.batches.samples * self.recipe.train.epochs
+        share = len(ledger.history) / trainer.epochs
+        images = trainer.batches.samples * self.recipe.train.epochs * share
+        if share < 1:
+            say(f"{self.run.spec.label} stops early, since it has collapsed.")
         Training(
             **ledger.model_dump(include={"code", "precision", "validation_seconds", "warmup_seconds", "best_epoch"}),
             versions=versions("train", "torch"),
@@ -226,5 +241,7 @@ class TrainingStage:
             cost=accounts.passes / images,
             exact_cost=accounts.exact_passes / images if ledger.precision == "bf16" else 0,
             history=ledger.history,
+            stopped_early=share < 1,
         ).write(self.run.training_file)
         self.run.resume_file.unlink(missing_ok=True)
+        self.run.history_file.unlink(missing_ok=True)

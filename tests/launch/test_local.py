@@ -173,7 +173,7 @@ def test_sharing_the_machine(tmp_path, monkeypatch, variables, gpus, runs, expec
     monkeypatch.setattr(local, "WORKER_BYTES", 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpus > 0)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: gpus)
-    assert local.share_machine(plan, runs, None) == [local.Slot(*slot) for slot in expected]
+    assert local.share_machine([plan], runs, None) == [local.Slot(*slot) for slot in expected]
 
 
 def test_help_status_and_report_never_import_torch(trained, tmp_path):

@@ -1,6 +1,7 @@
 """Made-up records with known outcomes."""
 
-from bench.schema.records import Epoch, Score, Slice, Training
+from bench.schema.history import Epoch
+from bench.schema.records import Score, Slice, Training
 
 
 def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50), device=lambda spec: "H100"):

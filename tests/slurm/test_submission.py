@@ -42,9 +42,7 @@ def slices(tmp_path, monkeypatch):
     def run_job():
         plan = tiny_plan(tmp_path / "sliced")
         (task,) = prepare(plan, redo=False)
-        manifest = Manifest(
-            table=plan.table, context=context_of(plan, 60), device="cpu", figures=False, groups=[[task]]
-        )
+        manifest = Manifest(contexts={plan.table: context_of(plan, 60)}, device="cpu", figures=False, groups=[[task]])
         for restarts in range(30):
             monkeypatch.setattr(job, "_received", set())
             monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))

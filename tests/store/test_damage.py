@@ -45,6 +45,7 @@ def test_any_file_may_be_cut_short(tmp_path, capsys, moment, kept):
     original.fail("train", "an earlier failure")
     original.submitted().write(original.submitted_file)
     names = [file.relative_to(original.path) for file in original.path.rglob("*") if file.is_file()]
+    names = [name for name in names if name.parts[0] != "tensorboard"]  # nothing reads them back
     assert len(names) >= 9
 
     for number, name in enumerate(names):

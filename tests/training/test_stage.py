@@ -5,6 +5,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from bench.schema.history import Probe
 from bench.store.claims import Claim
 from bench.system.workplace import Stopped
 from bench.training import stage
@@ -169,7 +170,7 @@ def test_rows_of_one_seed_start_from_the_same_weights(tmp_path):
     ],
 )
 def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, best):
-    probes = iter(accuracies)
+    probes = (Probe(clean, 0, robust, None, None) for clean, robust in accuracies)
     monkeypatch.setattr(stage, "probe", lambda *_: next(probes))
     (run,) = finished(tiny_plan(tmp_path, row, "data.train_size=16", *settings))
     training = run.training()

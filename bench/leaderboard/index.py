@@ -1,0 +1,50 @@
+"""The page that lists all leaderboards of a results folder."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+from urllib.parse import quote
+
+from bench.common.console import say
+from bench.common.files import write_text
+from bench.common.notation import show_eps
+from bench.common.validation import flattened
+from bench.render.formats import markdown_text
+from bench.schema.columns import CLEAN
+from bench.schema.differences import told_apart
+
+HEADER = "| Leaderboard | Data | Model | Trained at | Scored at | Set apart by | Rows | Complete |"
+
+
+class Listed(NamedTuple):
+    """What the index needs of a leaderboard's JSON file."""
+
+    name: str
+    settings: dict[str, Any]
+    cells: list[str]
+    statuses: list[str]
+
+
+def write_index(root: Path) -> None:
+    """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
+    boards = {file: board for file in sorted(root.glob("*/leaderboard*.json")) if (board := _read(file))}
+    apart = told_apart({file.parent.name: board.settings for file, board in boards.items()})
+    lines = ["# Leaderboards", "", HEADER, "| :-- | :-- | :-- | --: | --: | :-- | --: | --: |"]
+    for file, board in boards.items():
+        page = file.relative_to(root).with_suffix(".md")
+        link = f"[{markdown_text(board.name)}]({quote(page.as_posix())})"
+        texts = [*board.cells, apart[file.parent.name], str(len(board.statuses)), str(board.statuses.count("done"))]
+        lines.append(f"| {' | '.join([link, *map(markdown_text, texts)])} |")
+    write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
+
+
+def _read(file: Path) -> Listed | None:
+    try:
+        board = json.loads(file.read_bytes())
+        settings = flattened(board["settings"]) | board.get("contents", {})
+        radii = settings["threat.eps"], board["columns"][CLEAN]["eps"]
+        cells = [settings["data.name"], settings["model.name"], *map(show_eps, radii)]
+        return Listed(board["name"], settings, cells, [row["status"] for row in board["rows"]])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
+        return None
