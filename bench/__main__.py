@@ -2,7 +2,7 @@
 
 from importlib import import_module
 
-COMMANDS = ("doctor", "run", "status", "report", "evaluate", "analyze", "speed")
+COMMANDS = ("doctor", "run", "status", "report", "paper", "evaluate", "analyze", "speed")
 
 if __name__ == "__main__":
     print(f"{__doc__}\n")

@@ -1,0 +1,1 @@
+"""From records to the tables, figures, settings and supplement of a paper."""

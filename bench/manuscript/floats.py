@@ -1,0 +1,61 @@
+"""A paper's tables and figures as LaTeX floats. They need the packages booktabs and graphicx."""
+
+from bench.common.console import say
+from bench.render.formats import latex_notes, tabular
+from bench.render.latex_text import latex_text
+from bench.render.table import Table
+
+# What fits across a column of a two-column paper: in a table at \small, and in a caption.
+TABLE_LETTERS = 62
+CAPTION_LETTERS = 54
+CAPTION_LINES = 3
+COLUMN_GAP_LETTERS = 2
+
+
+def table_float(name: str, table: Table) -> str:
+    """Return the table with its caption, its label tab:NAME and its notes. It spans both columns if it must."""
+    is_wide = _width(table) > TABLE_LETTERS
+    environment = "table*" if is_wide else "table"
+    lines = [
+        rf"\begin{{{environment}}}[t]",
+        _caption(table.title, f"Table {name}", columns=2 if is_wide else 1),
+        rf"\label{{tab:{name}}}",
+        r"\centering\small\setlength{\tabcolsep}{4pt}",
+        rf"\sbox0{{{tabular(table)}}}",
+        r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
+        r"\par\smallskip",
+        rf"\parbox{{\linewidth}}{{\footnotesize {table_notes(table)}}}",
+        rf"\end{{{environment}}}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def table_notes(table: Table) -> str:
+    """Return the text that belongs under a table: how to read its cells, and its footnotes."""
+    return "\n".join([*map(latex_text, table.caption), *latex_notes(table)])
+
+
+def figure_float(name: str, caption: str, file: str | None) -> str:
+    """Return a figure at a column's width, with its caption and its label fig:NAME. `file` is its path for LaTeX."""
+    lines = [
+        r"\begin{figure}[t]",
+        r"\centering",
+        rf"\includegraphics[width=\linewidth]{{{file}}}" if file else r"\fbox{missing}",
+        _caption(caption, f"Figure {name}", columns=1),
+        rf"\label{{fig:{name}}}",
+        r"\end{figure}",
+    ]
+    return "\n".join(lines) + "\n"
+
+
+def _caption(text: str, what: str, columns: int) -> str:
+    room = CAPTION_LINES * CAPTION_LETTERS * columns - len("Figure 1: ")
+    if len(text) > room:
+        say(f"warning: {what}: its caption may take over {CAPTION_LINES} lines. Give it one of up to {room} letters.")
+    return rf"\caption{{{latex_text(text)}}}"
+
+
+def _width(table: Table) -> int:
+    """Return roughly how many letters wide the table is."""
+    lines = [table.header, *([f"{cell.text}(a)" if cell.notes else cell.text for cell in row] for row in table.rows)]
+    return sum(max(map(len, column)) + COLUMN_GAP_LETTERS for column in zip(*lines, strict=True))

@@ -1,0 +1,64 @@
+"""How a paper's figures draw each row: the same way in all of them, and distinct in grey and to the colour-blind."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.typing import LineStyleType
+
+from bench.render.plotting import BLUE, GREEN, GREY, ORANGE, SKY, VERMILLION
+
+COLOURS = (BLUE, GREEN, "#000000", ORANGE, "#CC79A7", SKY, GREY)
+MARKERS = "s^vDPX<>"
+DASHES: tuple[LineStyleType, ...] = ((0, (4, 1.5)), (0, (1, 1.2)), (0, (5, 1.5, 1, 1.5)), (0, (2, 2)), (0, (8, 2)))
+# Letters of a legend that fit in one line across a column, and those that a key takes.
+LEGEND_LETTERS = 70
+KEY_LETTERS = 9
+
+
+@dataclass(frozen=True)
+class Look:
+    colour: str
+    marker: str
+    dashes: LineStyleType
+    stands_out: bool = False
+
+    @property
+    def line(self) -> dict[str, Any]:
+        """The arguments of a plot."""
+        return {
+            "color": self.colour,
+            "marker": self.marker,
+            "linestyle": self.dashes,
+            "linewidth": 1.8 if self.stands_out else 1,
+            "markersize": 4.5 if self.stands_out else 3.2,
+            "zorder": 4 if self.stands_out else 3,
+        }
+
+    @property
+    def point(self) -> dict[str, Any]:
+        """The arguments of a plot whose points are not joined."""
+        return self.line | {"linestyle": ""}
+
+
+HIGHLIGHT = Look(VERMILLION, "o", "-", stands_out=True)
+
+
+def usual_looks(rows: Iterable[str]) -> dict[str, Look]:
+    """Return a look for each row. No two of the first 40 share both their marker and their dashes."""
+    return {
+        row: Look(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)], DASHES[index % len(DASHES)])
+        for index, row in enumerate(dict.fromkeys(rows))
+    }
+
+
+def add_legend(axes: Axes, more: Iterable[Any] = ()) -> None:
+    """Put the keys of the plot's lines, and any `more`, above the figure, where they hide nothing."""
+    keys = [*axes.get_legend_handles_labels()[0], *more]
+    longest = max(len(str(key.get_label())) for key in keys)
+    fit = max(1, LEGEND_LETTERS // (longest + KEY_LETTERS))
+    lines = math.ceil(len(keys) / fit)
+    across = math.ceil(len(keys) / lines)
+    axes.figure.legend(handles=keys, loc="outside upper center", ncols=across, columnspacing=1, handlelength=2.6)

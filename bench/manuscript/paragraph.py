@@ -1,0 +1,186 @@
+"""The paragraph of a paper that gives its settings, written from the records of the runs that it shows."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from bench.common.notation import count, show_eps
+from bench.common.validation import flattened
+from bench.leaderboard.board import Board
+from bench.leaderboard.describe import audits, searches, selection, show_settings, stopping_rule
+from bench.manuscript.outline import Outline
+from bench.manuscript.questions import COST, Answer
+from bench.manuscript.titles import data_title, experiment_title, heading, model_title
+from bench.plan.grid import is_row_key
+from bench.render.latex_text import latex_text
+from bench.schema.columns import CLEAN, USUAL_PGD_STEP, pgd_budget
+from bench.schema.records import Measurement, Spec
+from bench.schema.settings import Train
+
+# The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.
+WORDED = {"model.name"} | {
+    f"train.{key}"
+    for keys in (
+        ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
+        ("crop_padding", "flip", "precision", "compile", "threads"),
+    )
+    for key in keys
+}
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+DEFINITIONS = {
+    "aa": "standard AutoAttack at its full budget",
+    "apgd": "the APGD-CE and APGD-T stages of AutoAttack",
+    "cw": "Carlini and Wagner's L2 attack, clipped to the ball",
+}
+
+
+def settings_paragraph(outline: Outline, answers: Sequence[Answer]) -> str:
+    """Return the paragraph in LaTeX. What holds for every experiment stands once, at its end."""
+    parts = {}
+    for name in outline.experiments:
+        if own := [answer for answer in answers if answer.question.experiment == name and answer.board]:
+            # A sweep's points are not the experiment itself, unless it has nothing else.
+            own.sort(key=lambda answer: answer.question.swept is not None)
+            parts[name] = experiment_title(outline, own[0]), list(dict.fromkeys(_sentences(outline, own)))
+    uses = Counter(sentence for _, sentences in parts.values() for sentence in sentences)
+    common = [sentence for sentence, number in uses.items() if number == len(parts)]
+    lines = [r"\paragraph{Experimental settings.}"]
+    for title, sentences in parts.values():
+        if particular := [sentence for sentence in sentences if sentence not in common]:
+            lines += [rf"\emph{{{latex_text(title)}.}}", *map(latex_text, particular)]
+    if len(parts) > 1 and common:
+        lines.append(r"\emph{All experiments.}")
+    return "\n".join([*lines, *map(latex_text, common)]) + "\n"
+
+
+def _sentences(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+    """Yield the sentences on one experiment, from all the answers that are about it."""
+    first = answers[0]
+    assert first.board
+    spec = first.board.spec
+    yield _task(spec)
+    yield _recipe(spec)
+    swept: dict[str, list[str]] = {}
+    for key, value in filter(None, (answer.question.swept for answer in answers)):
+        swept.setdefault(key, []).append(value.rpartition(".py:")[2])
+    for key, values in swept.items():
+        yield f"A sweep sets {key} to {_listed(dict.fromkeys(values))}, and leaves all else as it is."
+    for answer in answers:
+        if not (answer.question.swept and is_row_key(answer.question.swept[0])):
+            yield from _tuning(answer)
+    yield f"The checkpoint that we score is {selection(first.board)}{stopping_rule(spec)}"
+    yield from _scoring(outline, [answer for answer in answers if answer is first or not answer.question.swept])
+    for answer in answers:
+        yield from _attacks(outline, answer)
+    yield f"Each row is trained with {_seeds(first)}; for one seed, all rows share initial weights and data order."
+    for answer in answers:
+        yield from _timing(answer)
+
+
+def _task(spec: Spec) -> str:
+    recipe = spec.shared
+    available = spec.data.train_images - recipe.select.held_out
+    return (
+        f"We train {model_title(recipe.model.name)} on {recipe.data.train_size or available:,} images of "
+        f"{data_title(recipe.data.name)}, against L∞ perturbations of radius ε = {show_eps(recipe.threat.eps)}."
+    )
+
+
+def _recipe(spec: Spec) -> str:
+    train = spec.shared.train
+    details = [f"momentum {train.momentum:g}"] if train.optimizer == "sgd" else []
+    details.append(f"weight decay {train.weight_decay:g}")
+    augmentations = []
+    if train.crop_padding:
+        augmentations.append(f"random crops (padding {train.crop_padding})")
+    if train.flip:
+        augmentations.append("horizontal flips")
+    sentence = (
+        f"Training takes {count(train.epochs, 'epoch')} of {OPTIMIZERS[train.optimizer]} ({', '.join(details)}) in "
+        f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
+    )
+    changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
+    others = {key.partition(".")[2].replace("_", " "): value for key, value in changed.items() if key not in WORDED}
+    return f"{sentence} It also uses {show_settings(others)}." if others else sentence
+
+
+def _schedule(train: Train) -> str:
+    if train.schedule != "step":
+        return f"a {train.schedule} learning rate that peaks at {train.lr:g} after {train.peak:.0%} of the run"
+    if not train.milestones:
+        return f"a constant learning rate of {train.lr:g}"
+    shares = _listed(f"{share:.0%}" for share in train.milestones)
+    return f"a learning rate of {train.lr:g} that is divided by 10 after {shares} of the run"
+
+
+def _tuning(answer: Answer) -> Iterator[str]:
+    """Yield the settings of each row that are not its method's defaults, unless its title gives them."""
+    for row, entry in answer.present.items():
+        typed = {change.partition("=")[0] for change in row.split("@")[1:]}
+        if changes := {key: value for key, value in entry.row.changes.items() if key not in typed}:
+            yield f"{answer.titles[row]} has {show_settings(changes)}."
+
+
+def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+    titles: dict[int, dict[str, None]] = {}
+    for answer in answers:
+        for column, measurement in _measurements(answer).items():
+            title = heading(outline, answer, column)
+            titles.setdefault(measurement.size, {})["clean" if title == "Clean" else title] = None
+    clean = _measurements(answers[0])[CLEAN]
+    kind = "test" if clean.split == "test" else "held-out training"
+    radius = "" if answers[0].protocol.settings.eval.eps is None else f", at radius {show_eps(clean.eps)}"
+    sizes = [f"{_listed(names)} accuracy on {size:,} {kind} images" for size, names in titles.items()]
+    yield f"We measure {', and '.join(sizes)}{radius}."
+
+
+def _attacks(outline: Outline, answer: Answer) -> Iterator[str]:
+    for column, measurement in _measurements(answer).items():
+        if definition := _definition(measurement):
+            yield f"{heading(outline, answer, column)} is {definition}."
+    shown = _shown(answer)
+    yield from filter(None, [searches(shown).strip(), audits(shown).strip()])
+
+
+def _definition(measurement: Measurement) -> str | None:
+    budget = pgd_budget(measurement.name)
+    if not budget:
+        return DEFINITIONS.get(measurement.name)
+    size = "ε/4" if measurement.pgd_step == USUAL_PGD_STEP else f"{measurement.pgd_step:.3g} ε"
+    loss = "the margin loss" if measurement.name.startswith("cw") else "the cross-entropy"
+    steps, restarts = budget
+    start = "a random start" if restarts == 1 else f"each of {restarts} random starts"
+    if measurement.name.startswith("bim"):
+        start = "the clean image"
+    return f"{count(steps, 'projected step')} of {size} on {loss}, from {start}"
+
+
+def _timing(answer: Answer) -> Iterator[str]:
+    timing = _shown(answer).timing
+    conditions = dict.fromkeys(each for entry in answer.present.values() for each in entry.conditions)
+    if answer.shows_times and answer.uses_fair_times and timing:
+        yield f"Extrapolated times come from a few steps of each row on {timing.device}, {timing.precision}."
+    elif answer.shows_times and conditions:
+        yield f"Times are those of the training steps alone ({'; '.join(conditions)})."
+    if COST in answer.question.columns:
+        yield "Cost counts 1 for a forward pass or an input gradient, and 2 for a backward pass to the weights."
+
+
+def _shown(answer: Answer) -> Board:
+    assert answer.board
+    return answer.board.with_columns(answer.columns.values())
+
+
+def _measurements(answer: Answer) -> dict[str, Measurement]:
+    """Return each column's measurement, by the author's name for it."""
+    return {typed: _shown(answer).columns[name] for typed, name in answer.columns.items()}
+
+
+def _seeds(answer: Answer) -> str:
+    seeds = dict.fromkeys(answer.protocol.settings.seeds)
+    return f"{'seeds' if len(seeds) > 1 else 'seed'} {_listed(map(str, seeds))}"
+
+
+def _listed(items: Iterable[str]) -> str:
+    """Return the items as in "a, b and c"."""
+    *others, last = list(items) or [""]
+    return f"{', '.join(others)} and {last}" if others else last

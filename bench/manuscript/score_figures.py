@@ -1,0 +1,154 @@
+"""A paper's figures of final scores. Each function draws one, and returns its usual caption."""
+
+from contextlib import suppress
+from fractions import Fraction
+from typing import Any
+
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
+
+from bench.common.errors import BadInput
+from bench.common.notation import show_value
+from bench.leaderboard.views import time_unit
+from bench.manuscript.looks import add_legend
+from bench.manuscript.outline import Sweep, Time
+from bench.manuscript.questions import Answer
+from bench.manuscript.sheet import HEIGHT_INCHES, WIDTH_INCHES, Sheet
+from bench.manuscript.titles import data_title, heading, model_title
+from bench.render.plotting import drawing, label_points, wrapped
+from bench.schema.columns import DIAGNOSTICS
+
+# Values that span more than this factor get a logarithmic axis.
+LOGARITHMIC_SPAN = 12
+MAX_TICKS = 9
+LABELS = {
+    "threat.eps": "Radius ε in training and testing",
+    "eval.eps": "Test radius ε",
+    "train.lr": "Learning rate",
+    "train.epochs": "Epochs",
+    "data.train_size": "Training images",
+    "data.name": "Data set",
+    "model.name": "Model",
+}
+COLLAPSED: dict[str, Any] = {
+    "color": "black",
+    "marker": "o",
+    "markersize": 9,
+    "fillstyle": "none",
+    "mew": 0.6,
+    "linestyle": "",
+}
+
+
+def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
+    """Draw a score against the swept setting, with a line for each row."""
+    texts = [show_value(value) for value in asked.values]
+    numbers = _as_numbers(texts)
+    places = numbers or list(map(float, range(len(texts))))
+    label = asked.label or _label(asked.key, sheet.answers[0])
+    score = _score_title(sheet, asked.column)
+    with drawing(sheet.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
+        axes = figure.add_subplot(xlabel=label, ylabel=_with_unit(score, asked.column))
+        keys: list[Line2D] = []
+        for row, look in sheet.looks.items():
+            points = []
+            for place, text, answer in sorted(zip(places, texts, sheet.answers, strict=True), key=lambda each: each[0]):
+                if summary := answer.summary(row, asked.column):
+                    points.append((place, summary.mean, summary.sd or 0))
+                    sheet.record(row, text, summary)
+                    keys = _ring_if_collapsed(axes, answer, row, place, summary.mean) or keys
+            if points:
+                xs, means, spreads = zip(*points, strict=True)
+                axes.plot(xs, means, label=sheet.title(row), **(look.line if numbers else look.point))
+                axes.errorbar(
+                    xs, means, spreads, fmt="none", color=look.colour, elinewidth=0.6, capsize=1.5, capthick=0.6
+                )
+        if numbers:
+            _scale(axes, numbers)
+        if len(places) <= MAX_TICKS or not numbers:
+            named = {"data.name": data_title, "model.name": model_title}.get(asked.key, str)
+            axes.set_xticks(places, [wrapped(named(text), 50 // len(texts) + 4) for text in texts])
+            axes.xaxis.set_minor_locator(NullLocator())
+        axes.margins(x=0.06 if numbers else 0.2)
+        add_legend(axes, keys)
+    return f"{score} on {sheet.where}, by {label[0].lower()}{label[1:]}. {sheet.spread('Bars')}"
+
+
+def draw_time(sheet: Sheet, asked: Time) -> str:
+    """Draw a score against training time, with a named point for each row."""
+    answer = sheet.answers[0]
+    if answer.lacks_times:
+        raise BadInput("its rows' times do not compare: run the command that times them side by side")
+    pairs = {row: (answer.seconds(row), answer.summary(row, asked.column)) for row in sheet.looks}
+    points = {row: (time, summary) for row, (time, summary) in pairs.items() if time and summary}
+    if not points:
+        raise BadInput("none of its rows has both a time and a score: choose others")
+    unit, length = time_unit(max(time.mean for time, _ in points.values()))
+    score = _score_title(sheet, asked.column)
+    with drawing(sheet.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
+        kind = "Extrapolated training" if answer.uses_fair_times else "Training"
+        axes = figure.add_subplot(xlabel=f"{kind} time ({unit})", ylabel=_with_unit(score, asked.column))
+        keys: list[Line2D] = []
+        labels = []
+        bars = []
+        for row, (time, summary) in points.items():
+            x, y = time.mean / length, summary.mean
+            across, up = (time.sd or 0) / length, summary.sd or 0
+            axes.errorbar(x, y, up, across, elinewidth=0.6, **sheet.looks[row].point)
+            keys = _ring_if_collapsed(axes, answer, row, x, y) or keys
+            labels.append((sheet.title(row), (x, y)))
+            bars += [((x, y - up), (x, y + up)), ((x - across, y), (x + across, y))]
+            sheet.record(row, time.mean, summary)
+        _scale(axes, [x for _, (x, _) in labels])
+        axes.margins(0.15)
+        if axes.get_xscale() == "linear":
+            axes.set_xlim(left=0)
+        if keys:
+            add_legend(axes, keys)
+        label_points(axes, labels, [point for _, point in labels], bars, size=7)
+        for text, row in zip(axes.texts, points, strict=True):
+            if sheet.looks[row].stands_out:
+                text.set_color(sheet.looks[row].colour)
+    return f"{score} against training time on {sheet.where}. {sheet.spread('Bars')}"
+
+
+def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float) -> list[Line2D]:
+    """Ring a point that has a collapsed seed. Return the legend's key for that, or nothing."""
+    if not any(result.collapse_epoch for result in answer.present[row].results):
+        return []
+    axes.plot(x, y, zorder=5, **COLLAPSED)
+    return [Line2D([], [], label="a seed collapsed", **COLLAPSED)]
+
+
+def _scale(axes: Axes, values: list[float]) -> None:
+    if min(values) > 0 and max(values) > LOGARITHMIC_SPAN * min(values):
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3)))
+        axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
+        axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def _as_numbers(texts: list[str]) -> list[float] | None:
+    """Return the values of decimals and fractions, or None if any text is neither."""
+    with suppress(ValueError, ZeroDivisionError):
+        parts = [text.partition("/") for text in texts]
+        return [float(Fraction(top) / Fraction(bottom or 1)) for top, _, bottom in parts]
+    return None
+
+
+def _label(key: str, answer: Answer) -> str:
+    if key == "threat.eps" and answer.protocol.settings.eval.eps:
+        return "Training radius ε"
+    return LABELS.get(key, key.rpartition(".")[2])
+
+
+def _score_title(sheet: Sheet, column: str) -> str:
+    """Return what the score is called. If its heading differs between points, it is the more modest one."""
+    titles = {heading(sheet.outline, answer, column) for answer in sheet.answers}
+    title = max(sorted(titles), key=len)
+    return title if column in DIAGNOSTICS else f"{title} accuracy"
+
+
+def _with_unit(title: str, column: str) -> str:
+    return title if column in DIAGNOSTICS else f"{title} (%)"

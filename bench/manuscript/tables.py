@@ -1,0 +1,238 @@
+"""A paper's tables: scores, times, ticks and paired differences, with experiments side by side."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from bench.common.errors import BadInput, unknown
+from bench.common.notation import count, show_value
+from bench.common.validation import flattened
+from bench.leaderboard.board import WORST, Entry, Summary
+from bench.leaderboard.describe import time_notes
+from bench.leaderboard.intervals import Interval, paired_difference
+from bench.leaderboard.views import time_unit
+from bench.manuscript.evidence import Evidence
+from bench.manuscript.outline import Outline, TableOutline
+from bench.manuscript.questions import COST, DERIVED, TIME, Answer, Question
+from bench.manuscript.titles import experiment_title, heading
+from bench.render.table import NOTHING, TICK, Cell, Table
+from bench.schema.columns import DIAGNOSTICS, is_attack
+from methods.core.objectives import PLAIN
+
+# In `ticks`, this stands for the QUB loss, which is no setting.
+QUB = "qub"
+
+
+@dataclass(frozen=True)
+class BuiltTable:
+    table: Table  # its title is the caption, and its caption says how to read the cells
+    numbers: list[dict[str, Any]]
+
+
+def table_questions(evidence: Evidence, table: TableOutline) -> list[Question]:
+    """Return what a table needs of each of its experiments."""
+    for column in table.differences:
+        if column in (*DERIVED, *DIAGNOSTICS):
+            raise BadInput(f"differences are taken in accuracies, and {column} is none: use one such as sa or aa")
+    if WORST in table.columns and not any(is_attack(name) for name in table.columns if name not in DERIVED):
+        raise BadInput("the worst case is over the table's attacks, and it has none: add them to its columns")
+    rows = evidence.rows([*table.rows, *filter(None, [table.baseline])])
+    columns = tuple(dict.fromkeys([*table.columns, *table.differences]))
+    return [Question(experiment, rows, columns) for experiment in evidence.outline.experiments_of(table)]
+
+
+def build_table(evidence: Evidence, asked: TableOutline) -> BuiltTable:
+    """Return a table, and its numbers with all their digits."""
+    answers = [evidence.answer(question) for question in table_questions(evidence, asked)]
+    return _Builder(evidence.outline, asked, evidence.rows(asked.rows), answers).build()
+
+
+class _Builder:
+    """A table in the making, a column at a time."""
+
+    def __init__(self, outline: Outline, asked: TableOutline, rows: tuple[str, ...], answers: list[Answer]) -> None:
+        self.outline = outline
+        self.asked = asked
+        self.rows = rows
+        self.answers = answers
+        self.style = f".{outline.common.decimals}f"
+        self.table = Table(asked.caption or self._caption(), [], rows=[[] for _ in rows], alignments="")
+        self.numbers: list[dict[str, Any]] = []
+        pairs = [
+            self._difference(answer, row, column, 1)
+            for answer in answers
+            for row in rows
+            for column in asked.differences
+        ]
+        self.intervals = [interval for interval in pairs if interval]
+
+    def build(self) -> BuiltTable:
+        self._add("Method", [Cell(self._title(row)) for row in self.rows], "l")
+        for title, condition in self.asked.ticks.items():
+            self._add(title, [TICK if self._has(row, condition) else Cell("") for row in self.rows], "c")
+        groups = [("", len(self.table.header))]
+        for answer in self.answers:
+            before = len(self.table.header)
+            self._add_experiment(answer)
+            groups.append((experiment_title(self.outline, answer), len(self.table.header) - before))
+        if len(self.answers) > 1:
+            self.table.groups = groups
+        self.table.caption = self._legend()
+        return BuiltTable(self.table, self.numbers)
+
+    def _add(self, title: str, cells: list[Cell], alignment: str = "r") -> None:
+        self.table.header.append(title)
+        self.table.alignments = f"{self.table.alignments}{alignment}"
+        for row, cell in zip(self.table.rows, cells, strict=True):
+            row.append(cell)
+
+    def _add_experiment(self, answer: Answer) -> None:
+        scores = [column for column in self.asked.columns if column not in (TIME, COST)]
+        # A row's warnings stand on its last score, or failing that in its first column.
+        marked = len(self.table.header) + (self.asked.columns.index(scores[-1]) if scores else 0)
+        for column in self.asked.columns:
+            if column == TIME:
+                self._add_times(answer)
+            elif column == COST:
+                costs = {row: entry.cost for row, entry in answer.present.items()}
+                self._add("Cost", [self._cell(answer, row, COST, costs.get(row), ".3g") for row in self.rows])
+            else:
+                self._add_scores(answer, column)
+        for column in self.asked.differences:
+            cells = [self._difference_cell(answer, row, column) for row in self.rows]
+            self._add(f"Δ {heading(self.outline, answer, column)}", cells)
+        for row, cells in zip(self.rows, self.table.rows, strict=True):
+            notes = answer.warnings(row)
+            if self.asked.baseline and self.asked.baseline not in self.rows:
+                notes += [f"The baseline: {note}" for note in answer.warnings(self.asked.baseline)]
+            cell = cells[marked]
+            cells[marked] = Cell(cell.text, cell.bold, cell.notes + self.table.note(notes))
+
+    def _add_scores(self, answer: Answer, column: str) -> None:
+        summaries = {row: answer.summary(row, column) for row in self.rows}
+        is_accuracy = column not in DIAGNOSTICS
+        best = max((summary.mean for summary in summaries.values() if summary), default=0)
+        cells = []
+        for row, summary in summaries.items():
+            self._record(answer, row, column, summary)
+            if summary:
+                is_best = (
+                    is_accuracy and len(self.rows) > 1 and f"{summary.mean:{self.style}}" == f"{best:{self.style}}"
+                )
+                cells.append(Cell(summary.shown(self.style if is_accuracy else ".3g"), is_best))
+            else:
+                cells.append(self._gap(answer, row))
+        self._add(heading(self.outline, answer, column), cells)
+
+    def _add_times(self, answer: Answer) -> None:
+        times = {row: answer.seconds(row) for row in self.rows}
+        unit, length = time_unit(max((time.mean for time in times.values() if time), default=0))
+        cells = []
+        for row, time in times.items():
+            self._record(answer, row, TIME, time)
+            entry = answer.entries[row]
+            if not (time and entry):
+                cells.append(NOTHING)
+                continue
+            notes = time_notes(entry, conditions_differ=not answer.times_compare)
+            if answer.uses_fair_times:
+                notes = ["Extrapolated from a few steps of every row on one device."]
+            cells.append(Cell(f"{time.mean / length:.{2 if unit == 'h' else 1}f}", notes=self.table.note(notes)))
+        self._add(f"Time ({unit})", cells)
+
+    def _cell(self, answer: Answer, row: str, column: str, summary: Summary | None, style: str) -> Cell:
+        self._record(answer, row, column, summary)
+        return Cell(f"{summary.mean:{style}}") if summary else NOTHING
+
+    def _gap(self, answer: Answer, row: str) -> Cell:
+        return Cell("missing") if self.outline.grid_name(row, answer.question.experiment) else NOTHING
+
+    def _difference(self, answer: Answer, row: str, column: str, comparisons: int) -> Interval | None:
+        base = answer.entries[self.asked.baseline or row]
+        entry = answer.entries[row]
+        if not (base and entry) or base is entry:
+            return None
+        return paired_difference(base, entry, answer.columns[column], comparisons)
+
+    def _difference_cell(self, answer: Answer, row: str, column: str) -> Cell:
+        comparisons = len(self.intervals) if self.asked.correction == "bonferroni" else 1
+        interval = self._difference(answer, row, column, comparisons)
+        if interval is None:
+            return NOTHING
+        numbers = {"mean": interval.difference, "low": interval.low, "high": interval.high}
+        self.numbers.append(self._place(answer, row, f"difference in {column}") | numbers)
+        style = f"+z{self.style}"
+        if interval.low is None:
+            tie = "All seeds gave the same difference, which leaves no interval."
+            return Cell(f"{interval.difference:{style}}", notes=self.table.note([tie]))
+        notes = []
+        if interval.over == "images":
+            notes.append("One pair of runs: the interval is over images, and ignores training noise.")
+        text = f"{interval.difference:{style}} ({interval.low:{style}}, {interval.high:{style}})"
+        return Cell(text, interval.excludes_zero, self.table.note(notes))
+
+    def _record(self, answer: Answer, row: str, column: str, summary: Summary | None) -> None:
+        if summary:
+            self.numbers.append(self._place(answer, row, column) | vars(summary))
+
+    def _place(self, answer: Answer, row: str, column: str) -> dict[str, Any]:
+        return {"experiment": answer.question.experiment, "row": row, "column": column}
+
+    def _title(self, row: str) -> str:
+        """Return a row's title, from an experiment that has the row if there is one."""
+        having = [answer for answer in self.answers if answer.entries[row]]
+        return (having or self.answers)[0].titles[row]
+
+    def _has(self, row: str, condition: str) -> bool:
+        """Return whether a row has a component. That is read from its records, so a tick cannot be misplaced."""
+        entries = [entry for answer in self.answers for entry in answer.present.values()]
+        known = dict.fromkeys(key for entry in entries for key in _settings(entry))
+        key, equals, value = (part.strip() for part in condition.partition("="))
+        if entries and key not in known:
+            raise BadInput(f"a tick has an {unknown('setting', key, known)}")
+        found = set()
+        for answer in self.answers:
+            if entry := answer.entries[row]:
+                own = _settings(entry).get(key)
+                found.add(show_value(own) == value if equals else bool(own))
+        if len(found) > 1:
+            raise BadInput(f"{row} has {condition} in only some experiments: give each its own ablation table")
+        return True in found
+
+    def _caption(self) -> str:
+        where = f" on {experiment_title(self.outline, self.answers[0])}" if len(self.answers) == 1 else ""
+        if self.asked.ticks:
+            return f"Ablation{where}."
+        if not self.asked.columns:
+            return f"Paired differences in accuracy{where}."
+        return f"Accuracy{' and training time' if TIME in self.asked.columns else ''}{where}."
+
+    def _legend(self) -> list[str]:
+        """Return the sentences that say how to read the cells."""
+        seeds = sorted({len(set(answer.protocol.settings.seeds)) for answer in self.answers})
+        over = " or ".join([*map(str, seeds[:-1]), count(seeds[-1], "seed")])
+        legend = []
+        if any(column not in (TIME, COST, *DIAGNOSTICS) for column in self.asked.columns):
+            spread = f"mean ± standard deviation over {over}" if seeds[-1] > 1 else "one seed"
+            legend.append(f"Accuracy in percent, {spread}, with the highest in bold.")
+        if WORST in self.asked.columns:
+            legend.append("Worst: the images that survive all of the table's attacks.")
+        if COST in self.asked.columns:
+            legend.append("Cost: forward-equivalent passes per image and epoch.")
+        if self.asked.baseline:
+            interval = "95% t interval" if seeds[-1] > 1 else "95% interval"
+            correction = "not corrected for the number of comparisons"
+            if self.asked.correction == "bonferroni":
+                correction = f"Bonferroni-corrected for {count(len(self.intervals), 'comparison')}"
+            legend.append(
+                f"Δ: points above {self._title(self.asked.baseline)}, paired over {over}, with a {interval}, "
+                f"{correction}; in bold if that excludes 0."
+            )
+        return legend
+
+
+def _settings(entry: Entry) -> dict[str, Any]:
+    spec = entry.results[0].spec
+    if spec.external:
+        return {}
+    train = flattened(spec.recipe.model_dump(mode="json", include={"train"}))
+    return spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
