@@ -36,8 +36,10 @@ class Images:
         return Images(self.pixels[index], self.labels[index])
 
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
-        """Return the images on `device`, contiguous and in [0, 1], and their labels."""
-        return to_unit_range(self.pixels).contiguous().to(device), self.labels.to(device)
+        """Return a copy of the images on `device`, contiguous and in [0, 1], and their labels."""
+        # `contiguous` would leave one channel with strides that convolutions take for channels-last.
+        pixels = to_unit_range(self.pixels).clone(memory_format=torch.contiguous_format)
+        return pixels.to(device), self.labels.to(device)
 
     def shuffled(self) -> "Images":
         """Return the images in one fixed random order."""
@@ -52,6 +54,7 @@ class Dataset:
     test: Images
     classes: int
     subsets: Literal["first", "seeded"] = "first"
+    notes: tuple[str, ...] = ()  # about files that are not in it
 
     def shuffled(self) -> "Dataset":
         """Return data that may be sorted by class in a fixed random order, so that its first N are a fair sample."""

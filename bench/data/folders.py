@@ -2,18 +2,25 @@
 
 import os
 import zipfile
+from collections import Counter
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 from PIL import Image, ImageMode
 
+from bench.common.console import say
 from bench.common.errors import BadInput, summary
 from bench.common.files import replacing
 from bench.common.hashing import digest
 from bench.data.dataset import Dataset, Images, check_size
 
-EXTENSIONS = {".bmp", ".jpeg", ".jpg", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"}
+EXTENSIONS = {
+    *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
+    *(".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
+}
+NEVER_IMAGES = {".csv", ".db", ".ini", ".json", ".md", ".txt", ".xml", ".yaml", ".yml"}
 CACHE_NAME = ".fatbench-cache.npz"
 
 Listing = list[tuple[Path, int]]
@@ -23,12 +30,63 @@ def read_folders(root: Path, *, cache: bool) -> Dataset:
     """Return the data set in the class folders under `root`. With `cache`, the decoded pixels are saved there."""
     classes = [folder.name for folder in _class_folders(root / "train")]
     if len(classes) < 2:
-        raise BadInput(f"{root} needs train/CLASS/ and test/CLASS/ folders of images, for two or more classes")
+        layout = "train/CLASS/ and test/CLASS/ folders of images, for two or more classes"
+        raise BadInput(" ".join([f"{root} needs {layout}.", *_left_out(root, set())]))
     train = _by_folder(root / "train", classes)
     test = _test_listing(root, classes)
-    pixels = _decoded([file for file, _ in train + test], root, cache)
+    files = [file for file, _ in train + test]
+    notes = _left_out(root, set(files))
+    for note in notes:
+        say(f"warning: {note}")
+    pixels = _decoded(files, root, cache)
     images = Images.from_arrays(pixels, np.array([label for _, label in train + test]))
-    return Dataset(images[: len(train)], images[len(train) :], len(classes)).shuffled()
+    return Dataset(images[: len(train)], images[len(train) :], len(classes), notes=notes).shuffled()
+
+
+def _left_out(root: Path, used: set[Path]) -> tuple[str, ...]:
+    """Return a sentence for each reason why files that may be images are not in the data set."""
+    is_tiny_imagenet = (root / "wnids.txt").exists()  # its test images have no labels
+    counts: Counter[str] = Counter()
+    examples: dict[str, Path] = {}
+    for split in ("train", "val") if is_tiny_imagenet else ("train", "test", "val"):
+        is_read = not used or any(file.is_relative_to(root / split) for file in used)
+        for path in _candidates(root / split):
+            if path not in used and (used or path.suffix.lower() not in EXTENSIONS):
+                reason = _reason(path, root / split) if is_read else f"{split}/ is neither trained on nor scored"
+                counts[reason] += 1
+                examples.setdefault(reason, path.relative_to(root))
+    return tuple(
+        f"The data leaves out {examples[reason].as_posix()}{f' and {count - 1:,} more' if count > 1 else ''}: {reason}."
+        for reason, count in counts.items()
+    )
+
+
+def _candidates(split: Path) -> Iterator[Path]:
+    """Yield all under a split that may be or hold images: files, and links to folders below the classes."""
+    for top in sorted(split.glob("*")):
+        if top.is_file() and _may_be_image(top.name):
+            yield top
+        for parent, folders, files in os.walk(top) if top.name != "__MACOSX" else ():
+            folders[:] = sorted(name for name in folders if name != "__MACOSX")
+            yield from (Path(parent, name) for name in folders if Path(parent, name).is_symlink())
+            yield from (Path(parent, name) for name in sorted(files) if _may_be_image(name))
+
+
+def _may_be_image(name: str) -> bool:
+    suffix = Path(name).suffix.lower()
+    if name.startswith("."):
+        return suffix in EXTENSIONS and not name.startswith("._")  # macOS keeps attributes in those
+    return suffix not in NEVER_IMAGES
+
+
+def _reason(path: Path, split: Path) -> str:
+    if not all(map(_is_visible, path.relative_to(split).parts)):
+        return "hidden files and folders are not read"
+    if path.is_dir():
+        return "links to folders within a class are not followed"
+    if path.suffix.lower() not in EXTENSIONS:
+        return f"files with {f'the extension {path.suffix.lower()}' if path.suffix else 'no extension'} are not read"
+    return "an image outside a class's folder has no label"
 
 
 def _is_visible(name: str) -> bool:
@@ -74,7 +132,8 @@ def _test_listing(root: Path, classes: list[str]) -> Listing:
             return _by_annotation(annotations, classes)
         if any(folder.name != "images" for folder in _class_folders(split)):
             return _by_folder(split, classes)
-    raise BadInput(f"{root} has no labelled test images: put them in test/CLASS/ or val/CLASS/")
+    problem = f"{root} has no labelled test images: put them in test/CLASS/ or val/CLASS/."
+    raise BadInput(" ".join([problem, *_left_out(root, set())]))
 
 
 def _by_annotation(annotations: Path, classes: list[str]) -> Listing:

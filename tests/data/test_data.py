@@ -16,7 +16,7 @@ from bench.common.errors import BadInput
 from bench.data import dataset
 from bench.data.sources import Source
 from bench.plan.planner import make_plan
-from tests.support import finished, tiny_plan
+from tests.support import finished, tiny_plan, write
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 8, 8, 3), dtype=np.uint8)
 LABELS = np.arange(24) % 4
@@ -98,6 +98,42 @@ def test_stray_files_and_upper_case_change_nothing(tmp_path):
         (messy / stray).parent.mkdir(exist_ok=True)
         (messy / stray).write_text("junk")
     assert load(messy).facts == load(folders(tmp_path / "clean")).facts
+
+
+@pytest.mark.parametrize("suffix", [".gif", ".tga", ".pnm", ".webp"])
+def test_other_formats_are_the_same_data(tmp_path, capsys, suffix):
+    mixed = folders(tmp_path / "mixed")
+    for file in sorted(mixed.glob("*/*/*.png"))[::2]:
+        Image.open(file).save(file.with_suffix(suffix), lossless=True)
+        file.unlink()
+    assert load(mixed).facts == load(folders(tmp_path / "clean")).facts
+    assert capsys.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("test/class1/9.HEIC", "the extension .heic"),
+        ("train/class4/9", "no extension"),
+        ("train/9.png", "has no label"),
+        ("train/class1/.9.png", "hidden"),
+        ("val/class1/9.png", "neither trained on nor scored"),
+    ],
+)
+def test_no_file_that_may_be_an_image_is_left_out_in_silence(tmp_path, capsys, name, reason):
+    root = folders(tmp_path / "data")
+    for file in (name, "train/class0/Thumbs.db", "train/labels.csv", "test/class1/._1.png"):
+        write(root / file, "")
+    (note,) = load(root).notes
+    assert (name in note, reason in note, note in capsys.readouterr().err) == (True, True, True)
+
+
+def test_a_linked_folder_and_a_folder_of_unread_files_are_named(tmp_path):
+    root = folders(tmp_path / "data")
+    (root / "train" / "class0" / "more").symlink_to(root / "test" / "class0")
+    assert "train/class0/more: links" in load(root).notes[0]
+    with pytest.raises(BadInput, match=r"two or more classes.* and 31 more: files with the extension \.dcm"):
+        load(folders(tmp_path / "scans", "dcm"))
 
 
 def test_images_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
