@@ -19,6 +19,7 @@ from pydantic import BaseModel
 
 from bench.common.errors import BadInput, summary, unknown
 from bench.common.hashing import digest
+from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
 from bench.usercode.opened import files_opened
 from bench.usercode.references import split_reference
 from bench.usercode.sources import UNREACHABLE, Module, UserCode, read_module
@@ -162,7 +163,8 @@ def importing(what: object) -> Iterator[None]:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         own = [frame for frame in frames if Path(frame.filename).name == Path(str(what)).name]
         where = f" at line {own[-1].lineno}" if own else ""
-        raise BadInput(f"{what} does not import{where}: {summary(error)}") from error
+        cause = f"{located(error)}. {DEVICE_FIX}." if is_about_devices(error) else summary(error)
+        raise BadInput(f"{what} does not import{where}: {cause}") from error
 
 
 def _import_name(code: UserCode, name: str) -> str:

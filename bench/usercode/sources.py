@@ -22,6 +22,8 @@ from bench.common.hashing import Hashes, syntax_digest
 
 MAX_FILES = 1000
 MAX_FILE_BYTES = 5_000_000
+# A file such as repository/src/models/net.py imports from the folders above its own.
+FOLDERS_ABOVE = 3
 # The name of a main file that is in no package, and that none of the others imports.
 UNREACHABLE = "_main_"
 IMPORT_FUNCTIONS = ("import_module", "__import__")
@@ -201,7 +203,7 @@ def _find(name: str, known: dict[str, Module], root: Path, root_first: bool) -> 
     elif name in sys.stdlib_module_names or name in HARNESS_PACKAGES:
         return None
     else:
-        spec = PathFinder.find_spec(name, [*sys.path, str(root)])
+        spec = _top_level(name, root)
         if spec and _is_installed(spec, root):
             return None
     if spec is None:
@@ -209,6 +211,19 @@ def _find(name: str, known: dict[str, Module], root: Path, root_first: bool) -> 
     if spec.origin is None:
         return Module(file=_place(spec) / "__init__.py", text="")
     return read_module(Path(spec.origin).absolute()) if spec.origin.endswith(".py") else None
+
+
+def _top_level(name: str, root: Path) -> ModuleSpec | None:
+    """Return what a name means on Python's path, in `root`, or failing those in the project that `root` is part of."""
+    spec = PathFinder.find_spec(name, [*sys.path, str(root)])
+    if spec and spec.origin:
+        return spec
+    above = root.parents[:FOLDERS_ABOVE]
+    # Any folder counts as a package, such as a cache called models. The one that holds the main file comes first.
+    own = [str(folder) for folder in above if root.is_relative_to(folder / name)]
+    if spec and (not own or _place(spec).parent == root):
+        return spec
+    return PathFinder.find_spec(name, own or [*map(str, above)])
 
 
 def _place(spec: ModuleSpec) -> Path:
