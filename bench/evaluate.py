@@ -2,6 +2,8 @@
 
 import argparse
 import json
+import sys
+from contextlib import redirect_stdout
 
 from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
 from bench.common.console import command_parser, exit_with, say, up_to, user_path
@@ -42,7 +44,7 @@ def main() -> int:
 
     from bench.checkpoints import export, external, scores
     from bench.checkpoints.progress import work_folder
-    from bench.checkpoints.subject import load_subject
+    from bench.checkpoints.subject import describing, examined, load_subject
     from bench.common.validation import validate
     from bench.plan.measurements import plan_measurements
     from bench.render.formats import show
@@ -53,9 +55,10 @@ def main() -> int:
     if board:
         args.dataset = args.dataset or board.spec.shared.data.name
         args.eps = args.eps or board.spec.shared.threat.eps
-    subject = load_subject(args.subject, args)
-    if (args.model or args.mean or args.std) and (subject.run or subject.architecture == "RobustBench"):
-        raise BadInput(f"{subject.title} comes with its model: leave out --model, --mean and --std")
+    with redirect_stdout(sys.stderr):  # a model may print
+        subject = load_subject(args.subject, args)
+    if describing(args) and not subject.foreign:
+        raise BadInput(f"{subject.title} comes with its model: leave out --model, --weights, --mean and --std")
     if args.which and not subject.run:
         raise BadInput(f"--checkpoint chooses among a run's weights, and {subject.title} is not a run: leave it out")
     if subject.run:
@@ -68,8 +71,11 @@ def main() -> int:
     if args.export:
         export.check_export(subject, args.export)
 
-    folder = work_folder(subject, args.work)
-    found = scores.score_model(subject.model, subject.dataset, measurements, files, folder)
+    with redirect_stdout(sys.stderr):
+        subject = examined(subject, max(measurement.size for measurement in measurements))
+        folder = work_folder(subject, args.work)
+        found = scores.score_model(subject.model, subject.dataset, measurements, files, folder)
+    found = scores.with_findings(found, subject)
     if args.json:
         print(json.dumps(scores.as_json(found)))
     else:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
-from bench.analysis.output import distinct_titles, publish
+from bench.analysis.output import distinct_titles, note_findings, publish
 from bench.checkpoints.scores import score_model
 from bench.checkpoints.subject import Subject
 from bench.common.notation import show_eps
@@ -60,6 +60,7 @@ def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> Non
         table.rows.append([Cell(text) for text in texts])
         numbers += _lines(title, score)
     _draw(values, what, logarithmic=name == "eigenvalue", stem=out / name)
+    note_findings(table, subjects)
     publish(out / name, table, numbers)
 
 

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
-from bench.analysis.output import distinct_titles, losses, publish, target_of
+from bench.analysis.output import distinct_titles, losses, note_findings, publish, target_of
 from bench.checkpoints.subject import Subject
 from bench.common.errors import BadInput
 from bench.common.notation import show_eps
@@ -87,6 +87,7 @@ def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
         for title, (loss, right) in surfaces.items()
         for i, j in np.ndindex(loss.shape)
     ]
+    note_findings(table, subjects)
     publish(out / "landscape", table, numbers)
 
 

@@ -40,6 +40,13 @@ def distinct_titles(subjects: Sequence[Subject]) -> list[str]:
     return distinct
 
 
+def note_findings(table: Table, subjects: Sequence[Subject]) -> None:
+    """Add each model's notes and alarms to the table's footnotes."""
+    for title, subject in zip(distinct_titles(subjects), subjects, strict=True):
+        table.note(f"{title}: {note}" for note in subject.notes)
+        table.note(f"Alarm for {title}: {alarm}." for alarm in subject.alarms)
+
+
 def target_of(subject: Subject) -> Target:
     """Return the subject's model, ready to be attacked on the default device."""
     example, _ = subject.dataset.test[:2].floats(default_device())

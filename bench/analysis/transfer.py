@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.analysis.output import distinct_titles, losses, publish, target_of
+from bench.analysis.output import distinct_titles, losses, note_findings, publish, target_of
 from bench.checkpoints.subject import Subject
 from bench.common.notation import show_eps
 from bench.data.dataset import Images
@@ -61,6 +61,7 @@ def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> N
         for i, j in np.ndindex(accuracy.shape)
     ]
     _draw(titles, accuracy, loss, out / "transfer")
+    note_findings(table, subjects)
     publish(out / "transfer", table, numbers)
 
 

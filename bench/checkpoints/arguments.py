@@ -10,7 +10,10 @@ MODEL_HELP = "a run's folder, a file of weights, or robustbench:NAME"
 def add_subject_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `load_subject` reads."""
     parser.add_argument("--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: best")
-    parser.add_argument("--model", metavar="NAME|FILE.py:FACTORY", help="for a file of weights; default: resnet18")
+    parser.add_argument(
+        "--model", metavar="NAME|timm:NAME|FILE.py:FACTORY", help="for a file of weights; default: resnet18"
+    )
+    parser.add_argument("--weights", metavar="NAME", help="which copy, if the file holds several")
     parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")
     parser.add_argument("--std", metavar="R,G,B")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")

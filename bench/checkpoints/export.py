@@ -8,19 +8,24 @@ from typing import Any
 
 import torch
 
+from bench.checkpoints import traced
 from bench.checkpoints.subject import Subject
-from bench.common.errors import BadInput
+from bench.common.console import say
+from bench.common.errors import BadInput, summary
 from bench.common.files import replacing, write_text
 from bench.common.notation import show_eps
-from bench.models.weights import copy_weights, model_settings
+from bench.models.weights import copy_weights, model_settings, new_model
 from bench.models.zoo import Normalized, constructor
 from bench.schema.columns import CLEAN
 from bench.schema.records import Score
 from bench.store.runs import RunFolder
+from bench.usercode.loading import UserFunction, opened_on_import
+from bench.usercode.opened import files_opened
 from bench.usercode.references import names_file
 from bench.usercode.sources import UserCode, imports_file, relative_file
 
-FILES = ("model.py", "weights.pt", "entry.json")
+FILES = ("model.py", "weights.pt", "entry.json", traced.PROGRAM_FILE)
+WITNESSES = 5  # test images on which a trace is compared with its model
 LOADER = '''
 
 def load_model():
@@ -31,7 +36,8 @@ def load_model():
 
     model = {call}
     model.load_state_dict(torch.load(Path(__file__).with_name("weights.pt"), weights_only=True))
-    return {result}.eval()
+{wrapping}    model.eval()
+    return model
 '''
 
 
@@ -49,12 +55,35 @@ def check_export(subject: Subject, folder: Path) -> None:
 def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
     """Write the run's code, weights and RobustBench entry into `folder`. `check_export` must have passed."""
     assert subject.run
-    write_text(folder / "model.py", _standalone_source(subject.run))
-    for name, text in _helpers(subject.run).items():
-        write_text(folder / name, text)
+    if program := _program(subject, subject.run):
+        write_text(folder / "model.py", traced.SOURCE)
+        with replacing(folder / traced.PROGRAM_FILE) as file:
+            file.write(program)
+    else:
+        write_text(folder / "model.py", _standalone_source(subject, subject.run))
+        for name, text in _helpers(subject.run).items():
+            write_text(folder / name, text)
     with replacing(folder / "weights.pt") as file:
         torch.save(copy_weights(subject.model), file)
     write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
+
+
+def _program(subject: Subject, run: RunFolder) -> bytes | None:
+    """Return the model as a trace if its code reads files, such as starting weights, that its readers will not have."""
+    if run.spec.model_code is None:
+        return None
+    with files_opened() as files:
+        new_model(run, starting_weights=False)
+    files |= opened_on_import(UserFunction.read(model_settings(run).name).code)
+    needed = sorted(file.name for file in files if file.parent != run.path)
+    if not needed:
+        return None
+    images, _ = subject.dataset.test[:WITNESSES].floats(torch.device("cpu"))
+    try:
+        return traced.traced_program(subject.model, images)
+    except Exception as error:  # tracing runs the model's own code on stand-ins for tensors
+        say(f"warning: the exported code still reads {', '.join(needed)}, as it cannot be traced ({summary(error)}).")
+        return None
 
 
 def _helpers(run: RunFolder) -> dict[Path, str]:
@@ -77,20 +106,21 @@ def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
     return code.modules[code.main].text
 
 
-def _standalone_source(run: RunFolder) -> str:
+def _standalone_source(subject: Subject, run: RunFolder) -> str:
     """Return the text of model.py: the network's source, and a `load_model` that needs nothing of the harness."""
     settings = model_settings(run)
     facts = run.spec.data
-    make = constructor(settings, facts.shape, facts.classes)
+    make = constructor(settings, facts.shape, facts.classes, starting_weights=False)
     factory_name = settings.name.rpartition(":")[2] if names_file(settings.name) else make.func.__name__
     source = _network_source(run, make.func)
     arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
     call = f"{factory_name}({', '.join(arguments)})"
-    if not settings.mean:
-        return source + LOADER.format(call=call, result="model")
+    if not isinstance(subject.model, Normalized):
+        return source + LOADER.format(call=call, wrapping="")
     imports = "\n\nfrom collections.abc import Sequence\n\nimport torch\nfrom torch import Tensor, nn\n\n\n"
-    result = f"Normalized(model, {settings.mean}, {settings.std})"
-    return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, result=result)
+    mean, std = (values.flatten().tolist() for values in (subject.model.mean, subject.model.std))
+    wrapping = f"    model = Normalized(model, {mean}, {std})\n"
+    return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, wrapping=wrapping)
 
 
 def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:

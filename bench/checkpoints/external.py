@@ -54,6 +54,9 @@ def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Map
     changes = {"row": row, "seed": 0, "as_published": False, "external": content.hexdigest()[:16]}
     spec = board.spec.model_copy(update=changes)
     run = RunFolder(run_paths(table).get(spec.id) or RunFolder.of(spec, table).path)
+    if run.spec_file.exists() and run.spec.row.source != row.source:
+        run.supersede()  # the same weights in another network, whose scores must not stay in the row
+        run = RunFolder.of(spec, table)
     spec.write(run.spec_file)
     for score in scores.values():
         run.save_score(score)

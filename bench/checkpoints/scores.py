@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from bench.checkpoints.subject import Subject
 from bench.common.console import say
 from bench.common.notation import show_duration, show_eps
 from bench.data.dataset import Dataset
@@ -23,13 +24,7 @@ from bench.system.hardware import default_device
 from bench.system.workplace import Workplace
 from bench.usercode.loading import UserFunction
 
-# Clean accuracy below this many times chance suggests that the images are not what the model expects.
-NEAR_CHANCE = 2.5
 SLOW_SECONDS = 5
-NORMALISATION_HINT = (
-    "hint: clean accuracy is near chance. If the model was trained on standardised images, give its --mean and "
-    "--std; if it standardises them itself, leave those out. Also check --dataset."
-)
 
 
 def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
@@ -66,9 +61,14 @@ def score_model(
         score = _scored(scorer, measurement)
         scores[measurement.name] = score
         say(f"{earned_title(measurement.name, [score], ())}: {_shown(score)}")
-        if measurement.name == CLEAN and score.accuracy < min(60, 100 * NEAR_CHANCE / dataset.classes):
-            say(NORMALISATION_HINT)
     return scores
+
+
+def with_findings(scores: Mapping[str, Score], subject: Subject) -> dict[str, Score]:
+    """Return the scores with the subject's notes and alarms in the clean one, from where they reach every table."""
+    clean = scores[CLEAN]
+    findings = {"notes": [*clean.notes, *subject.notes], "alarms": [*subject.alarms, *clean.alarms]}
+    return {**scores, CLEAN: clean.model_copy(update=findings)}
 
 
 def _scored(scorer: Scorer, measurement: Measurement) -> Score:

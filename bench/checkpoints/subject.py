@@ -1,24 +1,29 @@
 """A model to score or analyse, with the data and the eps that go with it."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
 from torch import nn
 
+from bench.checkpoints.doubts import doubts
+from bench.checkpoints.foreign import Description, Foreign, load_foreign
 from bench.checkpoints.robustbench import PREFIX, load_zoo_model
+from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.validation import validate
 from bench.data.dataset import Dataset
 from bench.data.sources import Source
-from bench.models.weights import load_weights, trained_model
-from bench.models.zoo import build_model, check_model
-from bench.schema.settings import Checkpoint, Model, Threat
+from bench.models.weights import trained_model
+from bench.models.zoo import check_model
+from bench.schema.records import DataFacts
+from bench.schema.settings import Checkpoint, Threat
 from bench.store.runs import RunFolder
 from bench.usercode.references import without_folder
 
 USUAL_EPS = {"mnist": 0.3, "digits": 0.2}
+DESCRIBING_FLAGS = ("model", "mean", "std", "weights")
 
 
 @dataclass(frozen=True)
@@ -31,6 +36,10 @@ class Subject:
     eps: float
     run: RunFolder | None = None
     checkpoint: Checkpoint = "best"
+    foreign: Foreign | None = None
+    # What `examined` has found.
+    notes: tuple[str, ...] = ()
+    alarms: tuple[str, ...] = ()
 
 
 def load_subject(reference: str, flags: Namespace) -> Subject:
@@ -48,25 +57,43 @@ def load_subject(reference: str, flags: Namespace) -> Subject:
             return _from_run(run, flags.which or checkpoint, flags, eps)
 
     source = Source.find(flags.dataset or "cifar10", flags.data)
-    facts = _fetched(source).facts if source.is_present else source.expected_facts()
     if reference.startswith(PREFIX):
-        title = reference.removeprefix(PREFIX)
-        architecture = "RobustBench"
-        model = load_zoo_model(title, source.name, flags.model_dir)
-    else:
-        given = {"name": flags.model or "resnet18", "mean": flags.mean or (), "std": flags.std or ()}
-        settings = validate(Model, given, "--")
-        title = path.stem
-        architecture = without_folder(settings.name)
-        model = build_model(settings, facts.shape, facts.classes)
-        load_weights(model, path)
-    check_model(model, architecture, facts.shape, facts.classes)
-    eps = eps or USUAL_EPS.get(source.name, Threat().eps)
-    return Subject(title, architecture, model, source, _fetched(source), eps)
+        return _from_zoo(reference.removeprefix(PREFIX), source, flags.model_dir, eps)
+    return foreign_subject(validate(Description, {"file": path} | describing(flags), "--"), source, eps)
+
+
+def describing(flags: Namespace) -> dict[str, str]:
+    """Return those of the given flags that describe a file of weights."""
+    return {key: value for key in DESCRIBING_FLAGS if (value := getattr(flags, key))}
+
+
+def foreign_subject(described: Description, source: Source, eps: float | None = None) -> Subject:
+    """Return a file of weights as a subject. The default eps is the usual one for the data."""
+    facts = _facts(source)
+    foreign = load_foreign(described, facts.shape, facts.classes)
+    architecture = without_folder(described.model)
+    check_model(foreign.model, architecture, facts.shape, facts.classes)
+    eps = eps or _usual_eps(source)
+    return Subject(described.file.stem, architecture, foreign.model, source, _fetched(source), eps, foreign=foreign)
+
+
+def examined(subject: Subject, scored: int = 0) -> Subject:
+    """Return the subject with the notes and alarms that belong beside its scores on `scored` test images.
+
+    The alarms are also said at once, so that nobody waits for attacks on the wrong model.
+    """
+    foreign = subject.foreign
+    if foreign is None:
+        return replace(subject, notes=subject.dataset.notes)
+    notes, alarms = doubts(foreign, subject.source.name, subject.dataset, scored)
+    alarms = foreign.alarms + alarms
+    for alarm in alarms:
+        say(f"warning: {subject.title}: {alarm}.")
+    return replace(subject, notes=(*subject.dataset.notes, *foreign.notes, *notes), alarms=tuple(alarms))
 
 
 def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
-    """Return models to compare, each read by `load_subject`. They must share their data and eps."""
+    """Return models to compare, each loaded and examined. They must share their data and eps."""
     subjects = [load_subject(reference, flags) for reference in references]
     if flags.which and not any(subject.run for subject in subjects):
         raise BadInput("--checkpoint chooses among a run's weights, and none of these is a run: leave it out")
@@ -75,7 +102,14 @@ def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
             raise BadInput(f"{subject.title} and {subjects[0].title} are on different data: give --dataset")
         if subject.eps != subjects[0].eps:
             raise BadInput(f"{subject.title} and {subjects[0].title} have different eps: give --eps")
-    return subjects
+    return [examined(subject) for subject in subjects]
+
+
+def _from_zoo(name: str, source: Source, cache: Path, eps: float | None) -> Subject:
+    facts = _facts(source)
+    model = load_zoo_model(name, source.name, cache)
+    check_model(model, "RobustBench", facts.shape, facts.classes)
+    return Subject(name, "RobustBench", model, source, _fetched(source), eps or _usual_eps(source))
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: float | None) -> Subject:
@@ -94,6 +128,15 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: flo
         title += " (last)"
     eps = eps or spec.shared.threat.eps
     return Subject(title, spec.shared.model.name, model, source, dataset, eps, run, checkpoint)
+
+
+def _usual_eps(source: Source) -> float:
+    return USUAL_EPS.get(source.name, Threat().eps)
+
+
+def _facts(source: Source) -> DataFacts:
+    """Return the data's sizes without downloading it, so that a bad checkpoint is refused first."""
+    return _fetched(source).facts if source.is_present else source.expected_facts()
 
 
 @cache

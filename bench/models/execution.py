@@ -2,7 +2,7 @@
 
 import copy
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from types import MethodType
 from typing import Any
@@ -11,10 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.fx.experimental.optimization import fuse
 from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
+from bench.common.errors import BadInput
 from bench.schema.settings import Layout
 from bench.system.precision import tf32
+from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
+
+# Rounding can flip a ReLU, so the gradients of equal networks may differ by this share of their length.
+GRADIENT_TOLERANCE = 0.05
 
 
 def at_least_fp32(tensor: Tensor) -> Tensor:
@@ -38,6 +44,47 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
+def pair_of(example: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+    """Return a new batch of two images to try a model on.
+
+    A model may change its input in place, and one that calls `.squeeze()` cannot take a single image.
+    """
+    return torch.cat([example[:1], example[-1:]]).detach().clone(memory_format=layout)
+
+
+def check_device(model: nn.Module, example: Tensor) -> None:
+    """Refuse a model that has been moved to the example's device, if its code keeps some tensor on another."""
+    try:
+        with torch.no_grad(), evaluating(model):
+            model(pair_of(example))
+    except RuntimeError as error:
+        if is_about_devices(error):
+            raise BadInput(f"the model cannot run on {example.device} ({located(error)}). {DEVICE_FIX}.") from error
+        raise
+
+
+def takes_one_image(model: nn.Module, example: Tensor) -> bool:
+    """Return whether the model gives a batch of logits for a batch of one image."""
+    try:
+        with torch.no_grad(), evaluating(model):
+            return bool(model(pair_of(example)[:1]).shape[:-1] == (1,))
+    except (RuntimeError, IndexError, ValueError):
+        return False
+
+
+def copied(model: nn.Module) -> nn.Module:
+    """Return a deep copy, also of a model that holds computed tensors, as weight normalisation does."""
+    with _DetachingCopies():
+        return copy.deepcopy(model)
+
+
+class _DetachingCopies(TorchFunctionMode):
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **(kwargs or {}))
+
+
 def resolve_layout(layout: Layout, device_type: str, *, reduced: bool) -> Layout:
     """Return what `auto` means. Channels-last is made for tensor cores, so a GPU has it only at `reduced` precision."""
     if layout != "auto":
@@ -47,22 +94,37 @@ def resolve_layout(layout: Layout, device_type: str, *, reduced: bool) -> Layout
 
 def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bool) -> torch.memory_format:
     """Put the model's weights in a memory layout, and return the one that its inputs should have."""
-    if resolve_layout(layout, example.device.type, reduced=reduced) == "contiguous":
-        model.to(memory_format=torch.contiguous_format)
-        return torch.contiguous_format
-    return _try_channels_last(model, example)
+    wanted = resolve_layout(layout, example.device.type, reduced=reduced) == "channels-last"
+    chosen = torch.channels_last if wanted and _runs_channels_last(model, example) else torch.contiguous_format
+    model.to(memory_format=chosen)
+    return chosen
 
 
-def _try_channels_last(model: nn.Module, example: Tensor) -> torch.memory_format:
-    """Return channels-last if the model runs in it. One that calls `.view` on a feature map stays contiguous."""
-    pair = example[:1].expand(2, -1, -1, -1).contiguous(memory_format=torch.channels_last)
+def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
+    """Return whether a copy runs in that layout, in each mode that it may be used in. `.view` often does not."""
+    is_trainable = any(weight.requires_grad for weight in model.parameters())
     try:
-        with torch.no_grad(), evaluating(model):
-            model.to(memory_format=torch.channels_last)(pair)
-    except RuntimeError:
-        model.to(memory_format=torch.contiguous_format)
-        return torch.contiguous_format
-    return torch.channels_last
+        trial = copied(model).to(memory_format=torch.channels_last)
+        with torch.random.fork_rng([example.device] if example.is_cuda else []):
+            for training in (False, True) if is_trainable else (False,):
+                trial.train(training)
+                _behaviour(trial, example, torch.channels_last)
+    except Exception:  # if the layout is not the cause, the model's first real call raises it again
+        return False
+    return True
+
+
+def _behaviour(
+    model: nn.Module, example: Tensor, layout: torch.memory_format = torch.contiguous_format
+) -> tuple[Tensor, Tensor]:
+    """Return the logits of two images, and a gradient in those images. It is zero if the model gives none."""
+    images = pair_of(example, layout).requires_grad_()
+    with torch.enable_grad():
+        logits = model(images.clone())
+        if not logits.requires_grad:
+            return logits, torch.zeros_like(images)
+        (gradient,) = torch.autograd.grad(logits[:, 0].sum(), images, materialize_grads=True)
+    return logits.detach(), gradient
 
 
 def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
@@ -77,7 +139,7 @@ def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
                 hooks.enter_context(
                     module.register_forward_hook(lambda layer, _, out: called.append((layer, out.shape)))
                 )
-        logits = model(example[:1])
+        logits = model(pair_of(example))
     for layer, shape in reversed(called):
         is_used, is_bypassed = _paths(model, layer, example)
         if is_used:
@@ -88,7 +150,7 @@ def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
 
 def _paths(model: nn.Module, layer: nn.Module, example: Tensor) -> tuple[bool, bool]:
     """Return whether the logits depend on the output of `layer`, and whether the images reach them around it."""
-    images = example[:1].detach().clone().requires_grad_()
+    images = pair_of(example).requires_grad_()
     cuts: list[Tensor] = []
 
     def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
@@ -127,13 +189,15 @@ def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
 def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
     """Return the FLOPs of a model on the CPU for one image, whose `shape` is (channels, height, width)."""
     with FlopCounterMode(display=False) as counter, torch.no_grad(), evaluating(model):
-        model(torch.zeros(1, *shape))
-    return counter.get_total_flops()
+        model(torch.zeros(2, *shape))
+    return counter.get_total_flops() // 2
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """Return a copy of the model in eval mode, whose weights take no gradients."""
-    return copy.deepcopy(model).eval().requires_grad_(False)
+    frozen = copied(model)
+    frozen.eval()  # not chained, since a model's own train() may return nothing
+    return frozen.requires_grad_(False)
 
 
 @tf32(False)
@@ -143,23 +207,34 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
         gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
     plain = frozen_copy(model)
     try:
-        fused = frozen_copy(fuse(plain))
-        same = torch.allclose(fused(example), plain(example), rtol=1e-3, atol=1e-3)
+        fused = frozen_copy(fuse(frozen_copy(plain), inplace=True))
+        logits, gradient = _behaviour(plain, example)
+        fused_logits, fused_gradient = _behaviour(fused, example)
+        same_logits = torch.allclose(fused_logits, logits, rtol=1e-3, atol=1e-3)
+        # Tracing loses no_grad blocks and backward passes that are written by hand.
+        same_gradient = (fused_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm()
     except Exception:  # tracing runs the model's own code on stand-ins for tensors
         return plain
-    return fused if same else plain
+    return fused if same_logits and same_gradient else plain
 
 
-def in_bf16(network: nn.Module, exact: nn.Linear | None) -> nn.Module:
-    """Return a frozen network under autocast, with its weights cast once rather than on every call.
+def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
+    """Return a frozen copy under autocast, or None if the network does not run so.
 
-    The weights are cast in place, but for those of the layer `exact`, which is kept out of bf16.
+    Its weights are cast once rather than on every call, but for the output layer's, which is kept out of bf16.
     """
+    network = frozen_copy(network)
+    exact = output_layer(network, example)
     keep_logits_exact(exact)
     for module in network.modules():
         if type(module) in (nn.Conv2d, nn.Linear) and module is not exact:
             module.bfloat16()
-    return _Autocast(network).eval()
+    reduced = _Autocast(network).eval()
+    try:
+        _behaviour(reduced, example)
+    except (RuntimeError, TypeError):
+        return None
+    return reduced
 
 
 class _Autocast(nn.Module):

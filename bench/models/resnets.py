@@ -41,8 +41,9 @@ class BasicBlock(nn.Module):
 
 
 class PreActBlock(nn.Module):
-    def __init__(self, inputs: int, outputs: int, stride: int) -> None:
+    def __init__(self, inputs: int, outputs: int, stride: int, raw_shortcut: bool) -> None:
         super().__init__()
+        self.raw_shortcut = raw_shortcut
         self.bn1 = nn.BatchNorm2d(inputs)
         self.conv1 = conv(inputs, outputs, stride=stride)
         self.bn2 = nn.BatchNorm2d(outputs)
@@ -53,7 +54,9 @@ class PreActBlock(nn.Module):
         active = self.bn1(x).relu_()
         out = self.bn2(self.conv1(active)).relu_()
         out = self.conv2(out)
-        return out.add_(x if self.shortcut is None else self.shortcut(active))
+        if self.shortcut is None:
+            return out.add_(x)
+        return out.add_(self.shortcut(x if self.raw_shortcut else active))
 
 
 class WideBlock(nn.Module):
@@ -91,20 +94,25 @@ class ResNet18(nn.Module):
 
 
 class PreActResNet18(nn.Module):
-    """He et al., ECCV 2016, with the final BatchNorm that Rice, Wong and Kolter use."""
+    """He et al., ECCV 2016. The defaults give the form of Rice, Wong and Kolter.
 
-    def __init__(self, channels: int, classes: int) -> None:
+    With `raw_shortcut`, a projection takes its block's input before BatchNorm and ReLU. No weight's name shows that.
+    """
+
+    def __init__(self, channels: int, classes: int, raw_shortcut: bool = False, final_bn: bool = True) -> None:
         super().__init__()
-        self.conv1 = conv(channels, 64)
-        self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(PreActBlock)
-        self.bn = nn.BatchNorm2d(512)
-        self.linear = nn.Linear(512, classes)
+        block = partial(PreActBlock, raw_shortcut=raw_shortcut)
+        self.conv1 = conv(channels, RESNET_WIDTHS[0])
+        self.layer1, self.layer2, self.layer3, self.layer4 = resnet_stages(block)
+        self.bn = nn.BatchNorm2d(RESNET_WIDTHS[-1]) if final_bn else None
+        self.linear = nn.Linear(RESNET_WIDTHS[-1], classes)
 
     def forward(self, x: Tensor) -> Tensor:
         x = self.conv1(x)
         for layer in (self.layer1, self.layer2, self.layer3, self.layer4):
             x = layer(x)
-        x = relu(self.bn(x))
+        if self.bn is not None:
+            x = relu(self.bn(x))
         return self.linear(x.mean((2, 3)))
 
 

@@ -2,22 +2,38 @@
 
 import inspect
 import re
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from bench.common.errors import BadInput, summary, unknown
+from bench.common.errors import BadInput, unknown
 from bench.models import small
+from bench.models.execution import evaluating
+from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
 from bench.schema.settings import Model
+from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
 from bench.usercode.loading import UserFunction
 from bench.usercode.references import names_file
 
-RESNETS = {"resnet18": ResNet18, "preact-resnet18": PreActResNet18}
+PREACT_FORMS: dict[str, dict[str, bool]] = {
+    "preact-resnet18": {},
+    "preact-resnet18-raw-shortcut": {"raw_shortcut": True},
+    "preact-resnet18-no-final-bn": {"final_bn": False},
+    "preact-resnet18-raw-shortcut-no-final-bn": {"raw_shortcut": True, "final_bn": False},
+}
+RESNETS: dict[str, Callable[[int, int], nn.Module]] = {
+    "resnet18": ResNet18,
+    **{name: partial(PreActResNet18, **form) for name, form in PREACT_FORMS.items()},
+}
+LIBRARIES = {"timm": from_timm, "torchvision": from_torchvision}
 SMALL_NETWORKS = {
     "small-cnn": small.small_cnn,
     "fast-mnist": small.fast_mnist,
@@ -26,10 +42,12 @@ SMALL_NETWORKS = {
 }
 MAX_WRN_DEPTH = 250
 MAX_WRN_WIDTH = 32
+COLOURS = 3
+FACTORY_FIX = "It may take num_classes, in_channels and image_shape, and starting_weights if it loads any"
 
 
 class Normalized(nn.Module):
-    """Standardises inside the model, so that eps stays in pixel units."""
+    """Standardises inside the model, so that eps stays in pixel units. Three means turn grey images into colour."""
 
     mean: Tensor
     std: Tensor
@@ -49,31 +67,59 @@ def unwrapped(model: nn.Module) -> nn.Module:
     return model.model if isinstance(model, Normalized) else model
 
 
-def build_model(settings: Model, shape: Shape, classes: int) -> nn.Module:
-    """Return a new network for images of `shape`. It standardises them itself if `settings` has a mean and a std."""
+def build_model(settings: Model, shape: Shape, classes: int, *, starting_weights: bool = True) -> nn.Module:
+    """Return a new network for images of `shape`. It standardises them itself if `settings` has a mean and a std.
+
+    Without `starting_weights`, a user's factory is told that it need not load any, as others will replace them.
+    """
     if settings.dropout and not settings.name.startswith("wrn-"):
         raise BadInput(f"model.dropout applies to wrn-* only, not to {settings.name}: set it to 0")
-    model = _network(settings, shape, classes)
-    if not settings.mean:
-        return model
-    if {len(settings.mean), len(settings.std)} - {1, shape[0]}:
-        raise BadInput(f"mean and std need one value each, or one for each of the images' {shape[0]} channels")
-    return Normalized(model, settings.mean, settings.std)
+    network = build_network(settings, shape, classes, starting_weights=starting_weights)
+    return adapted(network, shape, settings.mean, settings.std)
+
+
+def adapted(network: nn.Module, shape: Shape, mean: Sequence[float] = (), std: Sequence[float] = ()) -> nn.Module:
+    """Return the network behind a standardisation, if any. If it needs colour, it gets a grey channel three times."""
+    channels = COLOURS if needs_colour(network, shape) else shape[0]
+    if {len(mean), len(std)} - {0, 1, channels}:
+        raise BadInput(f"mean and std need one value each, or one for each of the images' {channels} channels")
+    if channels != shape[0] and len(mean) != channels:
+        mean = [*(mean or [0.0])] * channels
+        std = std or [1.0]
+    return Normalized(network, mean, std) if mean else network
+
+
+def needs_colour(network: nn.Module, shape: Shape) -> bool:
+    """Return whether the images are grey, and the network runs only on three channels."""
+    is_for_colour = any(isinstance(layer, nn.Conv2d) and layer.in_channels == COLOURS for layer in network.modules())
+    return shape[0] == 1 and is_for_colour and not _runs(network, shape) and _runs(network, (COLOURS, *shape[1:]))
+
+
+def _runs(network: nn.Module, shape: tuple[int, ...]) -> bool:
+    try:
+        with torch.no_grad(), evaluating(network):
+            network(torch.zeros(2, *shape))
+    except Exception:  # check_model reports it
+        return False
+    return True
 
 
 def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None:
     """Refuse a model that does not fit the data. It is left in eval mode."""
     try:
+        model.eval()
         with torch.no_grad():
-            logits = model.eval()(torch.zeros(2, *shape))
+            logits = model(torch.zeros(2, *shape))
     except Exception as error:
-        raise BadInput(f"{name} cannot take images shaped {shape} ({summary(error)}): check the data set") from error
+        if is_about_devices(error):
+            raise BadInput(f"{name} cannot run on the CPU ({located(error)}). {DEVICE_FIX}.") from error
+        raise BadInput(f"{name} cannot take images shaped {shape} ({located(error)}): check the data set") from error
     if not isinstance(logits, Tensor) or logits.shape != (2, classes):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise BadInput(f"{name} returns {found} for 2 images: it must return one tensor of {classes} logits for each")
 
 
-def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
+def constructor(settings: Model, shape: Shape, classes: int, starting_weights: bool) -> partial[Any]:
     """Return the call that makes the bare network."""
     name = settings.name
     if name in RESNETS:
@@ -82,11 +128,20 @@ def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
         return partial(SMALL_NETWORKS[name], shape, classes)
     if names_file(name):
         factory = UserFunction.read(name).load()
-        offered = {"num_classes": classes, "in_channels": shape[0], "image_shape": shape}
+        offered = {
+            "num_classes": classes,
+            "in_channels": shape[0],
+            "image_shape": shape,
+            "starting_weights": starting_weights,
+        }
         accepted = {key: offered[key] for key in inspect.signature(factory).parameters if key in offered}
         return partial(factory, **accepted)
+    library, separator, network = name.partition(":")
+    if separator and library in LIBRARIES:
+        _check_library_name(library, network)
+        return partial(LIBRARIES[library], network, shape, classes)
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
-        raise unknown("model", name, [*RESNETS, "wrn-34-10", *SMALL_NETWORKS])
+        raise unknown("model", name, [*RESNETS, "wrn-34-10", *SMALL_NETWORKS, "timm:NAME", "torchvision:NAME"])
     depth, width = map(int, size.groups())
     if depth not in range(10, MAX_WRN_DEPTH + 1, 6) or not 1 <= width <= MAX_WRN_WIDTH:
         raise BadInput(
@@ -96,14 +151,34 @@ def constructor(settings: Model, shape: Shape, classes: int) -> partial[Any]:
     return partial(WideResNet, shape[0], classes, depth, width, settings.dropout)
 
 
-def _network(settings: Model, shape: Shape, classes: int) -> nn.Module:
-    make = constructor(settings, shape, classes)
+def _check_library_name(library: str, name: str) -> None:
+    """Refuse all but the library's own architectures. timm would fetch any other from a hub."""
+    if library == "torchvision":
+        from torchvision import models
+
+        known = models.list_models(module=models)
+    elif find_spec("timm"):
+        import timm
+
+        known = timm.list_models()
+        name = name.partition(".")[0]  # what follows names a set of published weights
+    else:
+        raise BadInput("timm is not installed: pip install '.[timm]'")
+    if name not in known:
+        raise unknown(f"{library} model", name, known)
+
+
+def build_network(settings: Model, shape: Shape, classes: int, *, starting_weights: bool = True) -> nn.Module:
+    """Return the bare network, which is what checkpoints hold."""
+    make = constructor(settings, shape, classes, starting_weights)
     try:
-        model = make()
+        with redirect_stdout(sys.stderr):
+            model = make()
     except Exception as error:
-        hint = "It may take num_classes, in_channels and image_shape." if names_file(settings.name) else ""
+        usual_fix = FACTORY_FIX if names_file(settings.name) else "Choose another model"
+        fix = DEVICE_FIX if is_about_devices(error) else usual_fix
         raise BadInput(
-            f"{settings.name} cannot be built for images shaped {shape} ({summary(error)}). {hint}"
+            f"{settings.name} cannot be built for images shaped {shape} ({located(error)}). {fix}."
         ) from error
     if not isinstance(model, nn.Module):
         raise BadInput(f"{settings.name} returned a {type(model).__name__}: it must return a torch.nn.Module")

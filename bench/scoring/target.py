@@ -12,7 +12,16 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from bench.common.console import say
-from bench.models.execution import at_least_fp32, folded, frozen_copy, in_bf16, output_layer, use_layout
+from bench.models.execution import (
+    at_least_fp32,
+    check_device,
+    folded,
+    frozen_copy,
+    in_bf16,
+    pair_of,
+    takes_one_image,
+    use_layout,
+)
 from bench.schema.settings import Search
 from bench.system.precision import tf32
 from bench.system.workplace import Workplace
@@ -63,18 +72,24 @@ class Target(nn.Module):
         self, model: nn.Module, example: Tensor, search: Search = "fp32", place: Workplace | None = None
     ) -> None:
         super().__init__()
-        example = example[:2]
+        example = pair_of(example)
         self.search = search
         self.place = place or Workplace(example.device, torch.get_num_threads())
         self.tally = Tally()
         layout = self.place.execution.search_layout
         self.model = frozen_copy(model).to(example.device)
+        check_device(self.model, example)
+        self._takes_one_image = takes_one_image(self.model, example)
         self._model_layout = use_layout(self.model, example, layout, reduced=False)
         self.network = folded(self.model, example)
         self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
         self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
         if search == "fast":
-            self.network = in_bf16(self.network, output_layer(self.network, example))
+            reduced = in_bf16(self.network, example)
+            if reduced is None:
+                self.search = "fp32"
+            else:
+                self.network = reduced
         self.eval()
 
     def exact(self) -> "Target":
@@ -129,7 +144,10 @@ class Target(nn.Module):
     def _call(self, images: Tensor) -> Tensor:
         self.place.check_stop()
         self.tally.passes += len(images)
-        return at_least_fp32(self.network(_Entrance.apply(images, self.layout, self.tally)))
+        entered = _Entrance.apply(images, self.layout, self.tally)
+        if len(images) == 1 and not self._takes_one_image:
+            return at_least_fp32(self.network(torch.cat([entered, entered]))[:1])
+        return at_least_fp32(self.network(entered))
 
 
 class _Entrance(torch.autograd.Function):
@@ -165,7 +183,7 @@ def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple
         return tensor.detach()
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        network(example.clone().requires_grad_())
+        network(example.clone().requires_grad_().clone())  # not the leaf, which a model cannot change in place
     per_image = max(sum(activations.values()), example.nbytes) / len(example)
     call_bytes, graph_bytes = memory_budget(example.device, sharing)
     return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)

@@ -60,6 +60,7 @@ def robustbench(monkeypatch):
 def test_published_clean_accuracy(public, arguments, published):
     scores = public(*arguments, "--attacks", "sa")
     assert (scores["sa"], scores["images"]["sa"]) == (pytest.approx(published), 10_000)
+    assert scores["alarms"] == []
 
 
 def test_pgd_on_the_certified_model_is_the_published_one_and_above_the_certificate(public):
@@ -71,12 +72,6 @@ def test_pyautoattack_s_example_resnet(evaluate, real_data):
     assert (
         evaluate(EXAMPLE, "--model", "resnet18", "--data", real_data, "--size", 1000, "--attacks", "sa")["sa"] == 93.7
     )
-
-
-def test_accuracy_near_chance_prompts_a_hint(cli, real_data):
-    flags = "--data", real_data, "--size", 100, "--attacks", "sa"
-    assert "--mean" in cli("evaluate", EXAMPLE, *flags, "--mean", "0.5", "--std", "0.02").err
-    assert "--mean" not in cli("evaluate", EXAMPLE, *flags).err
 
 
 def test_a_run_scores_as_in_its_leaderboard(evaluate, trained):

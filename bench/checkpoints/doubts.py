@@ -1,0 +1,184 @@
+"""Evidence that a foreign checkpoint is not being run as its authors ran it. It never changes a score.
+
+Weights load into any network that has their names, and say nothing of how images were standardised. So other choices
+are tried on clean training images, which leaves the test images out of any choice that the user then makes.
+"""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from bench.checkpoints.foreign import Foreign
+from bench.data.dataset import Dataset, Images, to_unit_range
+from bench.models.beside import Standardisation
+from bench.models.execution import forward_flops
+from bench.models.zoo import COLOURS, PREACT_FORMS, build_network, unwrapped
+from bench.schema.settings import Model
+from bench.scoring.target import Target
+from bench.system.hardware import default_device
+
+# A cheap network is tried on more images, as many as these FLOPs allow.
+MIN_IMAGES = 300
+MAX_IMAGES = 3000
+TRIAL_FLOPS = 1e10
+BATCH = 100
+# Every other choice is tried on this many of the mistakes, and those that mend most go on to all the images.
+SCREENED = 50
+FINALISTS = 3
+STANDARD_ERRORS = 3
+# More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
+LARGE_GAIN_POINTS = 5
+LARGE_GAIN_SHARE = 1 / 3  # of the mistakes
+# In points, what a stored accuracy may differ by besides sampling. It may be from other images or another epoch.
+SLACK = 0.5
+LOOSE_SLACK = 3
+# Clean accuracy below this many times chance suggests that the images are not what the model expects.
+NEAR_CHANCE = 2.5
+
+CIFAR10 = Standardisation((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))
+CIFAR10_NARROW = Standardisation(CIFAR10.mean, (0.2023, 0.1994, 0.2010))
+IMAGENET = Standardisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+USUAL = {
+    "mnist": [Standardisation((0.1307,), (0.3081,))],
+    "cifar10": [CIFAR10, CIFAR10_NARROW],
+    "cifar100": [Standardisation((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)), CIFAR10, CIFAR10_NARROW],
+    "tiny-imagenet": [Standardisation((0.4802, 0.4481, 0.3975), (0.2302, 0.2265, 0.2262))],
+}
+# None, images in [-1, 1], and images in [0, 255].
+ON_ANY_DATA = [Standardisation(), Standardisation((0.5,), (0.5,)), Standardisation(std=(1 / 255,))]
+
+
+@dataclass(frozen=True)
+class Choice:
+    """One way to run the weights."""
+
+    form: str
+    network: Target
+    channels: int
+    standardisation: Standardisation
+
+    @torch.no_grad()
+    def right(self, images: Images) -> Tensor:
+        """Return whether each image is classified rightly."""
+        device = default_device()
+        mean = torch.tensor(self.standardisation.mean, device=device).view(-1, 1, 1)
+        std = torch.tensor(self.standardisation.std, device=device).view(-1, 1, 1)
+        found = []
+        for start in range(0, len(images), BATCH):
+            pixels, labels = images[start : start + BATCH].floats(device)
+            logits = self.network((pixels.expand(-1, self.channels, -1, -1) - mean) / std)
+            found.append(logits.argmax(1) == labels)
+        return torch.cat(found).cpu()
+
+    def flags_from(self, given: "Choice") -> str:
+        """Return the flags that would turn the given choice into this one."""
+        flags = [f"--model {self.form}"] if self.form != given.form else []
+        if self.standardisation != given.standardisation:
+            flags.append(self.standardisation.flags)
+        return " ".join(flags)
+
+
+def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> tuple[list[str], list[str]]:
+    """Return notes and alarms about how the checkpoint was read. `scored` test images are going to be scored."""
+    network = unwrapped(foreign.model)
+    affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, foreign.shape)))
+    size = min(max(affordable, MIN_IMAGES), MAX_IMAGES)
+    images = dataset.train[:size]
+    example = images[:2].floats(default_device())[0].expand(-1, foreign.shape[0], -1, -1)
+    given = Choice(foreign.described.model, Target(network, example), foreign.shape[0], foreign.standardisation)
+    right = given.right(images)
+    accuracy = _percent(right)
+
+    notes = []
+    alarms = []
+    if better := _clearly_better(right, images, _other_choices(given, foreign, data_name, dataset, example)):
+        others = "; ".join(f"{percent:.1f}% with {choice.flags_from(given)}" for percent, choice in better)
+        evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
+        percent, best = better[0]
+        is_large = percent - accuracy >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
+        if is_large or best.form != given.form:
+            alarms.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
+        else:
+            notes.append(f"{evidence}. Check the authors' --mean and --std.")
+    elif accuracy < min(60, 100 * NEAR_CHANCE / dataset.classes):
+        alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
+    if foreign.accuracies:
+        alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
+    return notes, alarms
+
+
+def _other_choices(given: Choice, foreign: Foreign, name: str, dataset: Dataset, example: Tensor) -> Iterator[Choice]:
+    networks = {given.form: given.network}
+    weights = unwrapped(foreign.model).state_dict()
+    for form in PREACT_FORMS if given.form in PREACT_FORMS else ():
+        if form != given.form and PREACT_FORMS[form].get("final_bn") == PREACT_FORMS[given.form].get("final_bn"):
+            network = build_network(Model(name=form), foreign.shape, dataset.classes)
+            network.load_state_dict(weights)
+            networks[form] = Target(network, example)
+    usual = [*(USUAL.get(name) or [_measured(dataset)]), *ON_ANY_DATA]
+    if given.channels == COLOURS:
+        usual.append(IMAGENET)
+    others = [each for each in usual if not each.is_close(given.standardisation)]
+    for standardisation in (given.standardisation, *others):
+        for form, target in networks.items():
+            if (form, standardisation) != (given.form, given.standardisation):
+                yield Choice(form, target, given.channels, standardisation)
+
+
+def _measured(dataset: Dataset) -> Standardisation:
+    std, mean = torch.std_mean(to_unit_range(dataset.train[:MAX_IMAGES].pixels), (0, 2, 3))
+    return Standardisation(tuple(mean.tolist()), tuple(std.clamp(min=1e-3).tolist()))
+
+
+def _clearly_better(right: Tensor, images: Images, choices: Iterator[Choice]) -> list[tuple[float, Choice]]:
+    """Return the choices that mend clearly more images than they spoil, best first and with their accuracies."""
+    mistakes = images[~right]
+    successes = images[right]
+    if not _is_clear(len(mistakes), 0):
+        return []
+    ranked = sorted(choices, key=lambda choice: -int(choice.right(mistakes[:SCREENED]).sum()))
+    better = []
+    for choice in ranked[:FINALISTS]:
+        mended = int(choice.right(mistakes).sum())
+        spoilt = 0
+        for start in range(0, len(successes), BATCH):
+            if _is_clear(mended, spoilt):
+                spoilt += int((~choice.right(successes[start : start + BATCH])).sum())
+        if _is_clear(mended, spoilt):
+            better.append((100 * (len(successes) + mended - spoilt) / len(images), choice))
+    return sorted(better, key=lambda found: -found[0])
+
+
+def _is_clear(mended: int, spoilt: int) -> bool:
+    """Return whether McNemar's test for paired outcomes finds a gain."""
+    return mended - spoilt > STANDARD_ERRORS * math.sqrt(mended + spoilt)
+
+
+def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[str]:
+    """Return an alarm unless a stored accuracy explains that on the first of `total` test images."""
+    measured = _percent(right)
+    for name, percent in stored.items():
+        unseen_share = 1 - len(right) / total
+        standard_error = math.sqrt(percent * (100 - percent) * unseen_share / len(right))
+        is_of_test = re.search("test", name, re.IGNORECASE) and not re.search("best", name, re.IGNORECASE)
+        if abs(measured - percent) <= STANDARD_ERRORS * standard_error + (SLACK if is_of_test else LOOSE_SLACK):
+            return []
+    # A bare "acc" or "best_acc" is often a robust accuracy, and so lower.
+    clean = re.compile("test|clean|nat|std|standard", re.IGNORECASE)
+    claims = [
+        f"{name} = {percent:.2f}%" for name, percent in stored.items() if percent > measured or clean.search(name)
+    ]
+    if not claims:
+        return []
+    return [
+        f"the file stores {', '.join(claims)}, but clean accuracy is {measured:.2f}% on {len(right):,} test images: "
+        "check --model, --weights, --mean and --std"
+    ]
+
+
+def _percent(right: Tensor) -> float:
+    return 100 * int(right.sum()) / len(right)

@@ -1,0 +1,137 @@
+"""A file of weights from elsewhere: what the user says of it, and the model that it makes."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+import torch
+from pydantic import PositiveFloat, model_validator
+from torch import Tensor, nn
+
+from bench.common.errors import BadInput, unknown
+from bench.common.validation import Listed, Settings
+from bench.models.beside import Standardisation, accuracies, standardisations
+from bench.models.fitting import Copy, bare, find_copies, own_entries, some
+from bench.models.reading import SAVE_AGAIN, Entry, read_entries
+from bench.models.small import Shape
+from bench.models.weights import load_copy
+from bench.models.zoo import COLOURS, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
+from bench.schema.settings import Model
+
+# Of several copies, one under these keys or under none is scored unless another is chosen.
+USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")
+USUAL_MODELS = (*RESNETS, *SMALL_NETWORKS, "wrn-28-10", "wrn-34-10", "wrn-34-20", "wrn-16-8")
+GREY_NOTE = "The model takes colour, so it gets each grey image as three equal channels. Attacks keep them equal."
+
+
+class Description(Settings):
+    """How to read a checkpoint. Each key but `file` is a flag of `bench.evaluate`."""
+
+    file: Path
+    model: str = Model().name
+    mean: Listed[float] = ()
+    std: Listed[PositiveFloat] = ()
+    weights: str | None = None  # which copy, if the file holds several
+
+    @model_validator(mode="after")
+    def _mean_with_std(self) -> Self:
+        if bool(self.mean) != bool(self.std):
+            raise ValueError("give both mean and std, or neither")
+        return self
+
+
+@dataclass(frozen=True)
+class Foreign:
+    """A loaded checkpoint, with all that is needed to question how it was read."""
+
+    described: Description
+    model: nn.Module  # it takes the data's images, in [0, 1]
+    shape: Shape  # of what the network within it takes
+    standardisation: Standardisation
+    accuracies: dict[str, float]  # those that the file stores
+    notes: list[str]
+    alarms: list[str]
+
+
+def load_foreign(described: Description, shape: Shape, classes: int) -> Foreign:
+    """Return the checkpoint as a model for images of `shape`, or raise BadInput with what would fit instead."""
+    entries = read_entries(described.file)
+    network, copies = _fitted(described, entries, shape, classes)
+    copy, alarms = _chosen(described, copies)
+    load_copy(network, copy)
+    network.eval()
+    if copy.beside:
+        alarms.append(f"the file's weights include {some(copy.beside)}, which the model does not use")
+
+    notes = []
+    own = standardisations(own_entries(network))
+    stored = [each for each in standardisations(entries) if not any(map(each.is_close, own))]
+    layers = [each for each in stored if each.entries[0].holder in copy.holders]
+    used = Standardisation(described.mean, described.std) if described.mean else None
+    if layers and not used and not own:
+        used = layers[0]
+        notes.append(f"Images are standardised by the normaliser that the file stores: {used.flags}.")
+    is_declined = bool(described.mean) and used == Standardisation()
+    unused = [each for each in stored if not is_declined and not each.is_close(used or Standardisation())]
+    if unused:
+        alarms.append(
+            f"the file stores a standardisation that was not applied ({unused[0].entries[0].name}): "
+            f"give {unused[0].flags}, or {Standardisation().flags} if the model needs none from outside"
+        )
+    model = adapted(network, shape, *((used.mean, used.std) if used else ()))
+    if needs_colour(network, shape):
+        notes.append(GREY_NOTE)
+        shape = (COLOURS, *shape[1:])
+    return Foreign(described, model, shape, used or Standardisation(), accuracies(entries), notes, alarms)
+
+
+def _fitted(
+    described: Description, entries: Sequence[Entry], shape: Shape, classes: int
+) -> tuple[nn.Module, list[Copy]]:
+    """Return the network, and the copies of its weights in the file."""
+    if not any(isinstance(entry.value, Tensor) for entry in entries):
+        raise BadInput(f"{described.file} holds no weights, and pickled code is never run: {SAVE_AGAIN}")
+    misses = []
+    for each in _shapes(shape):
+        network = build_network(Model(name=described.model), each, classes, starting_weights=False)
+        copies = find_copies(network, entries)
+        if not copies[0].problems:
+            return network, copies
+        misses += copies
+    fix = "Check --model and --dataset, or give the authors' own network as --model FILE.py:FACTORY"
+    if others := list(_models_that_fit(entries, shape, classes)):
+        fix = f"Its names fit --model {' and '.join(others)}. Any other network is given as --model FILE.py:FACTORY"
+    raise BadInput(f"{described.file} does not fit the model: it {'; it '.join(misses[0].problems)}. {fix}.")
+
+
+def _shapes(shape: Shape) -> list[Shape]:
+    """Return what a network for these images may have been built for. Many loaders give grey files three channels."""
+    return [shape, (COLOURS, *shape[1:])] if shape[0] == 1 else [shape]
+
+
+def _models_that_fit(entries: Sequence[Entry], shape: Shape, classes: int) -> Iterator[str]:
+    for name in USUAL_MODELS:
+        with suppress(BadInput):  # the images may be too small for it
+            with torch.device("meta"):
+                network = build_network(Model(name=name), shape, classes)
+            if not find_copies(network, entries)[0].problems:
+                yield name
+
+
+def _chosen(described: Description, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
+    """Return the copy to score, and an alarm if that was a choice which the user has not made."""
+    if choice := described.weights:
+        exact = [copy for copy in copies if copy.name == choice]
+        within = [copy for copy in copies if f".{choice}." in f".{copy.name}."]
+        if not within:
+            raise unknown("copy of the weights", choice, [copy.name for copy in copies])
+        copies = exact or within
+    if all(copy.equals(copies[0]) for copy in copies[1:]):
+        return copies[0], []
+    listed = f"different copies of the weights ({', '.join(copy.name for copy in copies)})"
+    usual = [copy for key in USUAL_KEYS for copy in copies if bare(copy.prefix).strip(".") in (key, f"0.{key}")]
+    if choice or not usual:
+        raise BadInput(f"{described.file} holds {listed}: choose one with --weights NAME")
+    return usual[0], [f"the file holds {listed}, and {usual[0].name} was scored: choose with --weights NAME"]

@@ -1,0 +1,36 @@
+"""Networks from timm and torchvision, sized to the data. Their weights are fresh, so nothing is downloaded."""
+
+from torch import nn
+
+Shape = tuple[int, int, int]  # channels, height, width
+
+
+def from_timm(name: str, shape: Shape, classes: int) -> nn.Module:
+    """Return one of timm's networks. One that is built for a single size of image is built for this one."""
+    import timm
+
+    channels, height, width = shape
+    defaults = timm.get_pretrained_cfg(name)
+    sizing = {"img_size": height if height == width else (height, width)}
+    options = sizing if defaults and defaults.fixed_input_size else {}
+    return timm.create_model(name, pretrained=False, num_classes=classes, in_chans=channels, **options)
+
+
+def from_torchvision(name: str, shape: Shape, classes: int) -> nn.Module:
+    """Return one of torchvision's classifiers, with a first convolution for the images' channels."""
+    from torchvision.models import get_model
+
+    channels, height, width = shape
+    options: dict[str, object] = {}
+    if name.startswith("vit_"):
+        options = {"image_size": height}
+    elif name == "maxvit_t":
+        options = {"input_size": (height, width)}
+    elif name in ("googlenet", "inception_v3"):
+        options = {"aux_logits": False, "init_weights": True}  # or they return several outputs in training
+    model = get_model(name, weights=None, num_classes=classes, **options)
+    first = next(module for module in model.modules() if isinstance(module, nn.Conv2d))
+    if channels != first.in_channels:
+        first.weight = nn.Parameter(first.weight.detach()[:, :channels].clone())
+        first.in_channels = channels
+    return model

@@ -1,0 +1,133 @@
+"""Weights that load but are run wrongly raise an alarm, and those that are run rightly raise none."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from torch.nn.functional import cross_entropy, relu
+
+from bench import api
+from bench.checkpoints import external
+from bench.data.standard import read_digits
+from bench.leaderboard.publish import refresh
+from bench.models import resnets
+from bench.models.zoo import PREACT_FORMS, build_model
+from bench.schema.settings import Model
+from tests.support import CPU, finished, read_csv, tiny_plan
+
+DIGITS = read_digits()
+
+
+def fitted(name, steps, **standardisation):
+    torch.manual_seed(0)
+    model = build_model(Model(name=name, **standardisation), (1, 8, 8), 10)
+    images, labels = DIGITS.train.floats(CPU)
+    optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    for batch in torch.randint(len(images), (steps, 64)):
+        optimiser.zero_grad()
+        cross_entropy(model(images[batch]), labels[batch]).backward()
+        optimiser.step()
+    return model.eval()
+
+
+def accuracy(model):
+    images, labels = DIGITS.test.floats(CPU)
+    return 100 * (model(images).argmax(1) == labels).double().mean().item()
+
+
+@pytest.fixture
+def evaluate(cli):
+    def call(*flags):
+        status, out, err = cli("evaluate", "theirs.pt", "--dataset", "digits", "--attacks", "sa", "--json", *flags)
+        assert status == 0, err
+        return json.loads(out)
+
+    return call
+
+
+@pytest.fixture
+def narrow(monkeypatch):
+    """ResNets with few channels, which train in a moment, and leaderboards without their figures."""
+    monkeypatch.setattr(resnets, "RESNET_WIDTHS", (8, 12, 16, 32))
+    monkeypatch.setattr(external, "refresh", lambda table, figures: refresh(table, figures=False))
+
+
+@pytest.mark.parametrize("name", PREACT_FORMS)
+def test_each_form_is_the_function_that_its_name_says(name):
+    model = build_model(Model(name=name), (1, 8, 8), 10)
+    images = torch.rand(4, 1, 8, 8)
+    x = model.conv1(images)
+    for block in (*model.layer1, *model.layer2, *model.layer3, *model.layer4):
+        active = relu(block.bn1(x))
+        skipped = block.shortcut(x if "raw-shortcut" in name else active) if block.shortcut else x
+        x = block.conv2(relu(block.bn2(block.conv1(active)))) + skipped
+    x = x if "no-final-bn" in name else relu(model.bn(x))
+    torch.testing.assert_close(model(images), model.linear(x.mean((2, 3))))
+
+
+@pytest.mark.usefixtures("narrow")
+def test_another_form_is_an_alarm_in_the_leaderboard_until_it_is_chosen(evaluate, trained, tmp_path):
+    raw = "preact-resnet18-raw-shortcut"
+    model = fitted(raw, 25)
+    torch.save(model.state_dict(), "theirs.pt")
+    table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
+    (alarm,) = evaluate("--model", "preact-resnet18", "--add-to", table)["alarms"]
+    assert f"% with --model {raw}" in alarm
+    assert raw in (table / "leaderboard.md").read_text()
+
+    scores = evaluate("--model", raw)
+    assert (scores["sa"], scores["alarms"]) == (pytest.approx(accuracy(model)), [])
+    evaluate("--model", raw, "--add-to", table)
+    assert "the authors' network" not in (table / "leaderboard.md").read_text()
+    assert [row["title"] for row in read_csv(table / "leaderboard.csv")].count("theirs") == 1
+
+
+def test_a_standardisation_that_is_left_out_or_wrongly_given_is_an_alarm(cli, evaluate):
+    model = fitted("digits-cnn", 60, mean=0.5, std=0.5)
+    torch.save(model.model.state_dict(), "theirs.pt")
+    assert "--mean 0.5 --std 0.5" in evaluate("--model", "digits-cnn")["alarms"][0]
+    scores = evaluate("--model", "digits-cnn", "--mean", 0.5, "--std", 0.5)
+    assert (scores["sa"], scores["alarms"]) == (pytest.approx(accuracy(model)), [])
+    assert (
+        cli("analyze", "transfer", "theirs.pt", "--model", "digits-cnn", "--dataset", "digits", "--size", 4).status == 0
+    )
+    assert "Alarm for theirs" in Path("results/analysis/transfer.md").read_text()
+
+    torch.save(fitted("digits-cnn", 60).state_dict(), "theirs.pt")
+    assert "--mean 0 --std 1" in evaluate("--model", "digits-cnn", "--mean", 0.9, "--std", 0.3)["alarms"][0]
+
+
+@pytest.mark.parametrize(
+    ("stored", "is_alarm"),
+    [
+        ({"test_acc": 0}, False),
+        ({"test_acc": 1}, True),
+        ({"test_acc": -1}, True),
+        ({"test_acc": 0, "best_acc": 5}, False),
+        ({"best_acc": 1}, False),
+        ({"best_acc": 5}, True),
+        ({"best_acc": -40}, False),
+    ],
+)
+def test_a_stored_accuracy_is_compared(evaluate, trained, stored, is_alarm):
+    model = api.load_model(trained["n-fgsm"].path)
+    figures = {name: (accuracy(model) + offset) / 100 for name, offset in stored.items()}
+    torch.save({"state_dict": model.state_dict()} | figures, "theirs.pt")
+    alarms = evaluate("--model", "digits-cnn", "--size", 10)["alarms"]
+    assert [f"{next(iter(stored))} = " in alarm for alarm in alarms] == [True] * is_alarm
+
+
+def test_a_small_gain_from_more_contrast_is_only_noted(evaluate, trained):
+    torch.save(api.load_model(trained["n-fgsm"].path).state_dict(), "theirs.pt")
+    scores = evaluate("--model", "digits-cnn")
+    assert (scores["alarms"], "Check the authors' --mean" in scores["notes"][0]) == ([], True)
+
+
+def test_near_chance_only_a_foreign_file_is_asked_about_its_standardisation(cli, evaluate):
+    (run,) = finished(tiny_plan("results", "no-at", "train.lr=1e-9", "train.epochs=1"))
+    status, out, err = cli("evaluate", run.path, "--attacks", "sa", "--json")
+    assert (status, json.loads(out)["sa"] < 25, "--mean" in out + err) == (0, True, False)
+    torch.save(api.load_model(run.path).state_dict(), "theirs.pt")
+    assert "--mean" in evaluate("--model", "digits-cnn")["alarms"][0]
