@@ -35,13 +35,15 @@ def paper_table(
 
     table = Table("Main results", ["Method"], rows=[[Cell(titles[row])] for row in rows], groups=[("", 1)])
     records: list[dict[str, Any]] = [{"row": row, "title": titles[row]} for row in rows]
-    apart = told_apart({board.name: shared_settings(board.spec) for board in boards})
+    apart = told_apart({board.folder: shared_settings(board.spec) for board in boards})
     for board in chosen:
         by_name = {entry.row.name: entry for entry in board.entries}
         entries = [by_name.get(row) for row in rows]
         mixed = mixed_code(board)
         shown = _columns(board, columns)
-        name = f"{without_hash(board.name)} ({apart[board.name]})" if apart[board.name] else without_hash(board.name)
+        name = (
+            f"{without_hash(board.name)} ({apart[board.folder]})" if apart[board.folder] else without_hash(board.name)
+        )
         table.groups.append((name, len(shown)))
         table.header += map(board.title, shown)
         lines = heading(board.with_columns(shown))

@@ -11,13 +11,13 @@ def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50),
         spec.write(run.spec_file, durable=False)
         run.request(plan.measurements)
         history = [
-            Epoch(epoch=epoch, loss=1, lr=0.1, train_seconds=epoch, clean=90, robust=robust)
+            Epoch(epoch=epoch, loss=1, lr=0.1, train_seconds=epoch, clean=90, fgsm=robust + 5, robust=robust)
             for epoch, robust in enumerate(probes(spec), 1)
         ]
         Training(
-            code="abc", versions={}, precision="bf16", train_seconds=seconds, cost=seconds / 2, history=history,
+            code=plan.code(spec), versions={}, precision="bf16", train_seconds=seconds, cost=seconds / 2,
             slices=[Slice(device=device(spec), threads=None, sharing=1, train_seconds=seconds)],
-            validation_seconds=0, warmup_seconds=0, lost_seconds=0,
+            validation_seconds=0, warmup_seconds=0, lost_seconds=0, history=history,
             best_epoch=max(history, key=lambda epoch: epoch.robust).epoch,
         ).write(run.training_file, durable=False)  # fmt: skip
         for measurement in plan.measurements:

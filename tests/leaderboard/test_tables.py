@@ -13,7 +13,7 @@ from bench import api
 from bench.plan.planner import make_plan
 from bench.store.runs import find_runs
 from tests.leaderboard.records import fabricate
-from tests.support import ROOT, finished, read_csv, require, tiny_plan, write
+from tests.support import ROOT, finished, read_csv, require, tiny_plan, work_here, write
 
 PAIR = "n-fgsm,n-fgsm+qub-static"
 NASTY = "=SUM(1|2) <b>50%_of</b> $x$ & #1 [a](b) *c* \\d {e} ^~"
@@ -250,3 +250,25 @@ def test_results_that_cannot_be_written_lead_to_out(cli, monkeypatch):
 def test_there_is_no_worst_case_until_every_attack_has_run(report):
     _, (row,), _ = report(fabricate(plan_for("gat"), lambda _, name: None if name == "aa" else 50))
     assert (row["pgd10"], row["worst"]) == (50, None)
+
+
+def test_the_paper_table_speaks_only_of_the_columns_that_it_shows(cli):
+    fabricate(plan_for("gat,nuat", "eval.attacks=pgd20", "model.mean=0.25", "model.std=0.5"))
+    table = fabricate(plan_for("gat", "eval.attacks=pgd20,pgd3", "model.mean=0.25", "model.std=0.5"))
+    shown = cli("report", "--paper", table.name, "--columns", "sa,pgd20").out
+    assert ("missing" in shown, "PGD3" in shown, "mean = (0.25)" in shown) == (False, False, True)
+
+
+def test_an_attack_that_never_ran_has_not_failed(report, tmp_path):
+    broken = write(tmp_path / "broken.py", "def attack(model, images, labels, eps):\n    return images + 1\n")
+    plan = tiny_plan("results", "n-fgsm", f"eval.attacks={broken}:attack,cw")
+    assert "outside [0, 1]" in work_here(plan)[0]
+    assert "| failed | missing |" in report(plan.table)[0]
+
+
+def test_marks_are_letters_and_a_note_on_a_whole_column_stands_once(report):
+    table = fabricate(plan_for("n-fgsm*", "seeds=0,1"), lambda spec, _: 40 + spec.seed * (1 + spec.row.order[1]))
+    text, _, _ = report(table)
+    assert "| SA change (a) | AA change (a) |" in text
+    assert text.count("(a)") == 3
+    assert "^" not in (table / "leaderboard.tex").read_text()

@@ -184,3 +184,26 @@ def test_the_doctor_as_one_job_on_a_node_without_its_gpu_and_in_a_full_partition
     cluster.run("scontrol", "update", "PartitionName=gpu", "MaxTime=10")
     (failure,) = doctor(PROFILE)
     assert failure["detail"].startswith("it can never start (Partition")
+
+
+def test_a_sweep_over_tables_is_one_array_of_which_one_table_can_be_cancelled(cluster, tmp_path):
+    arguments = *flags(tmp_path, "n-fgsm"), "--sweep", "threat.eps=0.1,0.3"
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
+    said = cluster.bench("run", *arguments).stderr
+    assert (said.count("Queued job"), "2 tasks to train 2 runs" in said) == (3, True)
+    assert cluster.bench("status").stdout.count("1 queued") == 2
+    assert "Nothing to submit" in cluster.bench("run", *arguments).stderr
+
+    shutil.copytree(tmp_path / "results", tmp_path / "copy")
+    cluster.bench("status", "--results", "copy", "--cancel")
+    assert len(cluster.jobs()) == 2 + 2 + 1
+    first, _ = find_runs(tmp_path / "results")
+    cluster.bench("status", "--results", first.table, "--cancel")
+    assert len(cluster.jobs()) == 1 + 1 + 1
+
+    assert "1 task to train 1 run" in cluster.bench("run", *arguments).stderr
+    cluster.run("scontrol", "update", "PartitionName=gpu", "State=UP")
+    cluster.wait_until_empty()
+    for eps in ("0.1", "0.3"):
+        assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", "n-fgsm", f"threat.eps={eps}"))
+    assert [read_csv(file)[0]["status"] for file in tmp_path.glob("results/*/leaderboard.csv")] == ["done", "done"]

@@ -1,0 +1,125 @@
+"""What a run shows while it trains, and what its probes measure."""
+
+import foolbox
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+from bench import api
+from bench.data.standard import read_digits
+from bench.schema.history import Epoch, Probe, probes_since_collapse
+from bench.scoring.probe import probe
+from bench.system.workplace import Stopped, Workplace
+from bench.training import stage
+from tests.support import CPU, finished, read_csv, tiny_plan, work_here
+
+FALLING = [Probe(90, fgsm, robust, 1, 1) for fgsm, robust in [(45, 40), (50, 45), (95, 1), (99, 0), (99, 0), (99, 0)]]
+
+
+@pytest.mark.parametrize(
+    ("robust", "fgsm", "fall"),
+    [
+        ([5, 14, 13, 2, 3, 14 / 3, 2, 1], None, 4),  # a wobble up to a third of the peak
+        ([30, 45, 2, 0, 16], None, 3),
+        ([30, 4, 44, 45], None, None),
+        ([30, 4, 44, 45, 0], None, 5),
+        ([9, 8, 1, 1], None, None),
+        ([3, 0, 0], [10, 80, 95], 2),  # it never had a peak to fall from
+        ([0, 20, 42], [80, 45, 50], None),
+        ([2, 5, 9], [10, 20, 30], None),
+    ],
+)
+def test_the_epoch_of_a_collapse_is_that_of_the_fall(robust, fgsm, fall):
+    history = [
+        Epoch(epoch=index + 1, loss=1, lr=1, train_seconds=1, robust=value, fgsm=fgsm and fgsm[index])
+        for index, value in enumerate(robust)
+    ]
+    assert next((epoch.epoch for epoch in probes_since_collapse(history)), None) == fall
+
+
+def test_the_probe_s_fgsm_is_foolbox_s(trained):
+    model = api.load_model(trained["n-fgsm"].path)
+    images = read_digits().test[:200]
+    pixels, labels = images.floats(CPU)
+    _, _, fooled = foolbox.attacks.FGSM()(foolbox.PyTorchModel(model, (0, 1), "cpu"), pixels, labels, epsilons=0.2)
+    survivors = ~fooled & (model(pixels).argmax(1) == labels)
+    found = probe(model, images, 0.2, "fp32", Workplace(CPU, 1))
+    assert found.fgsm == pytest.approx(100 * survivors.float().mean().item(), abs=0.51)
+    assert found.robust < found.fgsm < found.clean
+    assert 0 < found.gradient_alignment < 0.999
+
+
+def test_a_linear_model_s_gradient_has_a_closed_form():
+    images = read_digits().test[:300]
+    images = images[(images.labels < 2).nonzero().flatten()]
+    pixels, labels = images.floats(CPU)
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
+    wrong = 1 - model(pixels).softmax(1).gather(1, labels[:, None])
+    direction = model[1].weight[0] - model[1].weight[1]
+    found = probe(model, images, 0.2, "fp32", Workplace(CPU, 1))
+    assert found.gradient_norm == pytest.approx((wrong.mean() * direction.norm()).item(), rel=1e-4)
+    assert found.gradient_alignment == pytest.approx(1, abs=1e-5)
+
+
+def test_probes_change_no_bit_of_the_training(tmp_path):
+    often, seldom = (finished(tiny_plan(tmp_path, "n-fgsm", f"select.every={every}"))[0] for every in (1, 50))
+    assert often.weights_file("last").read_bytes() == seldom.weights_file("last").read_bytes()
+
+
+@pytest.fixture
+def falling(monkeypatch):
+    def plan(*settings):
+        probes = iter(FALLING)
+        monkeypatch.setattr(stage, "probe", lambda *_: next(probes))
+        return tiny_plan("results", "fgsm-rs", "train.epochs=6", "select.every=1", *settings)
+
+    return plan
+
+
+def test_a_run_can_be_watched_and_its_history_survives_a_stop(falling, cli, capsys):
+    plan = falling()
+    run = plan.folder(plan.specs[0])
+    seen = []
+
+    def after_three_epochs():
+        if len(run.history()) == 3:
+            seen.extend([capsys.readouterr().err, cli("status").out, api.histories()])
+        return bool(seen)
+
+    with pytest.raises(Stopped):
+        work_here(plan, stop=after_three_epochs)
+    log, status, so_far = seen
+    assert "fgsm-rs seed 0: epoch 2/6: loss " in log
+    assert "has collapsed at epoch 3" in log
+    assert "running" in status
+    assert f"loss {so_far.loss[2]:.4g}; after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0; COLLAPSED at epoch 3" in status
+    assert so_far[["epoch", "fgsm", "robust"]].to_numpy().tolist() == [[1, 45, 40], [2, 50, 45], [3, 95, 1]]
+    assert "COLLAPSED at epoch 3" in cli("status").out
+
+    finished(plan)
+    assert not run.history_file.exists()
+    assert "done     COLLAPSED at epoch 3" in cli("status").out
+    events = EventAccumulator(str(run.tensorboard_folder)).Reload()
+    assert [(event.step, event.value) for event in events.Scalars("robust")] == [
+        (epoch, each.robust) for epoch, each in enumerate(FALLING, 1)
+    ]
+
+
+def test_without_tensorboard_nothing_is_written_for_it(monkeypatch, tmp_path):
+    monkeypatch.setattr("bench.training.journal.find_spec", lambda _: None)
+    assert not finished(tiny_plan(tmp_path))[0].tensorboard_folder.exists()
+
+
+def test_a_collapsed_run_stops_early_and_the_table_says_so(falling, cli):
+    (run,) = finished(falling("select.stop_collapsed=2"))
+    training = run.training()
+    assert (len(training.history), training.best_epoch, training.cost) == (4, 2, 5)
+    assert '"format": 2' in run.training_file.read_text()
+    shown = cli("report", "--no-figures").out
+    assert "A run stops once it has been collapsed for 2 probes." in shown
+    assert "make this time too short" in shown
+    (line,) = read_csv(run.table / "leaderboard.csv")
+    assert "collapsed, at epoch 3. 1 stopped early for that reason, after epoch 4." in line["notes"]
+    assert "was stopped after epoch 4" in cli("status").out
