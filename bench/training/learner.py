@@ -1,5 +1,6 @@
 """The network and its optimiser behind a method's `Step`: layout, precision, compilation and counted cost."""
 
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -41,7 +42,8 @@ class NetworkLearner:
     ) -> None:
         model.train()
         self.model = model
-        example = example.clone()  # a model may change its input
+        self._may_change_input = _may_change_input(model)
+        example = example.clone()
         self.output_layer = output_layer(model, example)
         self._reduced = precision == "bf16"
         self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)
@@ -54,7 +56,7 @@ class NetworkLearner:
         self.accounts = Accounts()
         self.method_has_weights = False
         self._backward_cost: int | None = None  # of the backward pass that runs now, if it was started here
-        # For each forward pass that the method's own backward passes came through, whether they reached its images.
+        # For each forward pass that a method's own backward came through: can it read a gradient at either end?
         self._own_passes: list[bool] = []
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
@@ -135,8 +137,8 @@ class NetworkLearner:
         if self.model.training != (mode == "train"):
             self.model.train(mode == "train")
         inputs = images.contiguous(memory_format=self._layout)
-        if inputs is images:
-            inputs = images.clone()  # a model may change its input
+        if inputs is images and self._may_change_input:
+            inputs = images.clone()
         with autocast(images.device, self._reduced and not exact):
             logits = _with_batch_axis(network(inputs))
         self._charge(len(images), exact)
@@ -146,10 +148,11 @@ class NetworkLearner:
         """Charge for every backward pass that comes through `result`, which was computed from `images`."""
         size = len(result)
         reaches_images = images.requires_grad
+        held = weakref.ref(result)  # since it will hold this hook
 
         def charge(_: Tensor) -> None:
             if self._backward_cost is None:
-                self._own_passes.append(reaches_images)
+                self._own_passes.append(reaches_images or getattr(held(), "retains_grad", False))
                 self.optimizer.zero_grad()  # so that any gradient that is found later is the method's
             self._charge((self._backward_cost or 1) * size, exact)
 
@@ -183,6 +186,17 @@ class NetworkLearner:
     def _set_trainable(self, trainable: bool) -> None:
         for parameter in self._parameters.values():
             parameter.requires_grad_(trainable)
+
+
+def _may_change_input(model: nn.Module) -> bool:
+    """Return whether any of the model's code is the user's own, or works in place."""
+    return any(
+        not type(module).__module__.startswith(("torch.nn.", "bench.models."))
+        or getattr(module, "inplace", False)
+        or module._forward_pre_hooks
+        or "forward" in vars(module)
+        for module in model.modules()
+    )
 
 
 def _with_batch_axis(rows: Tensor) -> Tensor:

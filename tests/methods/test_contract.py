@@ -118,8 +118,17 @@ class Sloping(NFGSM):
         return super().perturb(step)
 
 
+class Retaining(NFGSM):
+    def perturb(self, step):
+        logits = step.logits(step.images, "eval")
+        logits.retain_grad()
+        step.attack_loss(logits).backward()
+        return super().perturb(step)
+
+
 @pytest.mark.parametrize(
-    ("method", "twin"), [(Attacking(own_backward=True), Attacking()), (Tempering(), NFGSM()), (Sloping(), NFGSM())]
+    ("method", "twin"),
+    [(Attacking(own_backward=True), Attacking()), *((kind(), NFGSM()) for kind in (Tempering, Sloping, Retaining))],
 )
 def test_a_backward_pass_with_a_use_of_its_own_goes_on_working(method, twin):
     torch.testing.assert_close(outcome(method), outcome(twin), atol=0, rtol=0)

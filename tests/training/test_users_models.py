@@ -36,6 +36,16 @@ class Forgetful(Tidy):
         super().train(mode)
 
 
+def hooked():
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 5))
+    model.register_forward_pre_hook(lambda _, inputs: inputs[0].sub_(0.5))
+    return model
+
+
+def dropping():
+    return nn.Sequential(nn.Flatten(), nn.Dropout(inplace=True), nn.Linear(64, 5))
+
+
 def weight_normalised(normalise):
     model = Tidy()
     normalise(model.conv)
@@ -52,6 +62,16 @@ def outcome(row, model):
 @pytest.mark.parametrize("model", [InPlace, Squeezing, Forgetful])
 def test_a_habit_changes_nothing(row, model):
     torch.testing.assert_close(outcome(row, model), outcome(row, Tidy))
+
+
+@pytest.mark.parametrize(("model", "is_copied"), [(hooked, True), (dropping, True), ("digits-cnn", False)])
+def test_the_images_are_copied_only_for_a_model_that_may_change_them(model, is_copied):
+    learner, seen = trainer_for("no-at", model).learner, []
+    learner.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    images = torch.ones(2, 1, 8, 8)
+    learner.logits(images, "train")
+    assert images.eq(1).all()
+    assert (seen[0] is not images) == is_copied
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm")
