@@ -60,6 +60,11 @@ def work_here(plan, stop=lambda: False, save_every=60, device=CPU):
     return [perform(task, context, place, place.check_stop) for task in prepare(plan, redo=False)]
 
 
+def in_this_process(_plans, tasks, contexts, _workers):
+    """It stands in for the local launcher, whose workers take seconds to start."""
+    return sum(perform(task, contexts[task.folder.table], Workplace(CPU, 1), print) is not None for task in tasks)
+
+
 def finished(plan, **options):
     """The plan's run folders, once all is done."""
     assert not any(work_here(plan, **options))

@@ -15,17 +15,17 @@ import torch
 from bench.checkup.examination import Examination
 from bench.common.validation import keys_of
 from bench.data.sources import Source
-from bench.jobs.perform import perform
 from bench.launch import grid
+from bench.manuscript import outline
 from bench.models.zoo import build_model
 from bench.plan import protocol
 from bench.schema.settings import Model, Protocol
 from bench.slurm.profile import Profile
-from bench.system.workplace import Workplace
 from bench.timing import contest
-from tests.support import CPU, ROOT, require, write
+from tests.support import ROOT, in_this_process, require, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs" / "tutorial.md"  # it has a test of its own
 SHRUNK = """
 data = { name = "digits", train_size = 64 }
 model.name = "digits-cnn"
@@ -67,9 +67,6 @@ def reader_s_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
 
-    def in_this_process(_plan, tasks, contexts, _workers):
-        return sum(perform(task, contexts[task.folder.table], Workplace(CPU, 1), print) is not None for task in tasks)
-
     def no_checks(examination):  # tests/checkup and tests/slurm run them
         return examination.report
 
@@ -107,7 +104,9 @@ def shrunk(line):
 
 
 @pytest.mark.usefixtures("reader_s_folder")
-@pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
+)
 def test_commands(cli, request, tmp_path, page):
     if any(sign in line for line in commands(page) for sign in REAL_DATA):
         (tmp_path / "data").symlink_to(request.getfixturevalue("real_data"))
@@ -134,6 +133,13 @@ def test_python_and_toml_blocks(tmp_path):
 def test_every_key_is_documented(page, settings):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [key for key in keys_of(settings) if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
+
+
+def test_every_key_of_a_paper_s_file_is_documented():
+    text = (ROOT / "docs" / "paper.md").read_text("utf-8")
+    sections = outline.Common, outline.Experiment, outline.NamedRow, outline.TableOutline, *outline.FIGURES.values()
+    keys = {key for section in sections for key in section.model_fields}
+    assert [key for key in keys if f"`{key}`" not in text and f"`[{key}." not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -88,7 +88,7 @@ def _draw_probes(axes: Axes, sheet: Sheet, row: str, result: Result) -> None:
     axes.plot(epochs, fgsm, **FGSM)
     axes.plot(epochs, pgd, **PGD)
     fell = epochs == result.collapse_epoch
-    axes.plot(epochs[fell], pgd[fell], zorder=4, clip_on=False, **COLLAPSE)
+    axes.plot(epochs[fell], pgd[fell], zorder=4, clip_on=False, in_layout=False, **COLLAPSE)
     for probe in probes:
         sheet.numbers.append(
             {"row": row, "seed": result.spec.seed} | dict(zip(("epoch", "fgsm", "pgd10"), probe, strict=True))
