@@ -14,6 +14,7 @@ from bench.checkup.patient import FEW_IMAGES, Patient
 from bench.checkup.report import Finding
 from bench.checkup.tape import OutOfStep, Tape
 from bench.common.errors import summary
+from bench.models.execution import copied
 from bench.plan.planner import Plan
 from bench.schema.columns import ENSEMBLES, is_attack
 from bench.schema.records import Measurement, Spec
@@ -23,7 +24,6 @@ from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import resolve_search, tf32
 from bench.training.assembly import training_kernels
-from bench.training.copies import copy_of
 from bench.training.trainer import Trainer
 
 CPU = torch.device("cpu")
@@ -50,7 +50,7 @@ def check_row(patient: Patient, spec: Spec) -> Finding:
     network = patient.new_network()
     precision = patient.precision(spec)
     with tape.recording(), training_kernels(patient.place.execution):
-        _train(patient.small_trainer(spec, copy_of(network)), tape)
+        _train(patient.small_trainer(spec, copied(network)), tape)
 
     def follow() -> None:
         _train(patient.on_cpu().small_trainer(spec, network.double(), "fp32"), tape)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_layout
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
-from bench.training.copies import floating_state, keeping_buffers
+from bench.training.network_state import floating_state, keeping_buffers
 from bench.training.optimizers import make_optimizer
 from bench.training.second_order import closed_forms, closed_forms_work
 from methods import Mode
@@ -43,7 +43,6 @@ class NetworkLearner:
         model.train()
         self.model = model
         self._may_change_input = _may_change_input(model)
-        example = example.clone()
         self.output_layer = output_layer(model, example)
         self._reduced = precision == "bf16"
         self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from bench.models.execution import copied
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
 from bench.training.batches import Batch, Batches, FullBatches
-from bench.training.copies import copy_of, floating_state
 from bench.training.learner import Accounts, NetworkLearner
 from bench.training.method_state import (
     detach_state,
@@ -20,6 +20,7 @@ from bench.training.method_state import (
     optimizers_of,
     restore_method,
 )
+from bench.training.network_state import floating_state
 from bench.training.optimizers import load_optimizer, set_fused
 from bench.training.schedule import drops, learning_rate
 from methods import Method, Noise, Setup, Step
@@ -108,7 +109,7 @@ class Trainer:
 
     def _separate_result(self) -> nn.Module:
         if self.result is self.learner.model:
-            self.result = copy_of(self.result)
+            self.result = copied(self.result)
         return self.result
 
     @property

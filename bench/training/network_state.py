@@ -1,17 +1,9 @@
-"""Copying a network, and keeping or averaging its state."""
+"""The tensors of a network that are averaged, or kept from changing."""
 
-import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from torch import Tensor, nn
-
-
-def copy_of(model: nn.Module) -> nn.Module:
-    """Return a deep copy, even if a layer holds a computed tensor, as one with weight normalisation does."""
-    held = [value for module in model.modules() for value in vars(module).values()]
-    computed = [value for value in held if isinstance(value, Tensor) and not value.is_leaf]
-    return copy.deepcopy(model, {id(tensor): tensor.detach().clone() for tensor in computed})
 
 
 def floating_state(model: nn.Module) -> list[Tensor]:
