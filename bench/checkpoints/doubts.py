@@ -6,11 +6,15 @@ are tried on clean training images, which leaves the test images out of any choi
 
 import math
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
 
 from bench.checkpoints.foreign import Foreign
 from bench.data.dataset import Dataset, Images, to_unit_range
@@ -20,6 +24,7 @@ from bench.models.zoo import COLOURS, PREACT_FORMS, build_network, unwrapped
 from bench.schema.settings import Model
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
+from bench.usercode.references import names_file
 
 # A cheap network is tried on more images, as many as these FLOPs allow.
 MIN_IMAGES = 300
@@ -29,6 +34,7 @@ BATCH = 100
 # Every other choice is tried on this many of the mistakes, and those that mend most go on to all the images.
 SCREENED = 50
 FINALISTS = 3
+RUNNER_UP_POINTS = 3  # a choice that is further behind the best is not worth naming
 STANDARD_ERRORS = 3
 # More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
 LARGE_GAIN_POINTS = 5
@@ -50,6 +56,21 @@ USUAL = {
 }
 # None, images in [-1, 1], and images in [0, 255].
 ON_ANY_DATA = [Standardisation(), Standardisation((0.5,), (0.5,)), Standardisation(std=(1 / 255,))]
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "SiLU": functional.silu,
+    "GELU": functional.gelu,
+    "ELU": functional.elu,
+    "Softplus": functional.softplus,
+}
+
+
+class _InPlaceOfRelu(TorchFunctionMode):
+    def __init__(self, activation: str) -> None:
+        super().__init__()
+        self.activation = ACTIVATIONS[activation]
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.activation(args[0]) if func in (functional.relu, Tensor.relu_) else func(*args, **(kwargs or {}))
 
 
 @dataclass(frozen=True)
@@ -60,6 +81,7 @@ class Choice:
     network: Target
     channels: int
     standardisation: Standardisation
+    activation: str | None = None  # in place of ReLU
 
     @torch.no_grad()
     def right(self, images: Images) -> Tensor:
@@ -70,15 +92,18 @@ class Choice:
         found = []
         for start in range(0, len(images), BATCH):
             pixels, labels = images[start : start + BATCH].floats(device)
-            logits = self.network((pixels.expand(-1, self.channels, -1, -1) - mean) / std)
+            with _InPlaceOfRelu(self.activation) if self.activation else nullcontext():
+                logits = self.network((pixels.expand(-1, self.channels, -1, -1) - mean) / std)
             found.append(logits.argmax(1) == labels)
         return torch.cat(found).cpu()
 
-    def flags_from(self, given: "Choice") -> str:
-        """Return the flags that would turn the given choice into this one."""
+    def change_from(self, given: "Choice") -> str:
+        """Return what would turn the given choice into this one, as flags where there are any for it."""
         flags = [f"--model {self.form}"] if self.form != given.form else []
         if self.standardisation != given.standardisation:
             flags.append(self.standardisation.flags)
+        if self.activation:
+            flags.append(f"{self.activation} in place of ReLU")
         return " ".join(flags)
 
 
@@ -92,19 +117,20 @@ def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> t
     given = Choice(foreign.described.model, Target(network, example), foreign.shape[0], foreign.standardisation)
     right = given.right(images)
     accuracy = _percent(right)
+    near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
 
     notes = []
     alarms = []
     if better := _clearly_better(right, images, _other_choices(given, foreign, data_name, dataset, example)):
-        others = "; ".join(f"{percent:.1f}% with {choice.flags_from(given)}" for percent, choice in better)
+        others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
         evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
         percent, best = better[0]
         is_large = percent - accuracy >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
         if is_large or best.form != given.form:
             alarms.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
         else:
-            notes.append(f"{evidence}. Check the authors' --mean and --std.")
-    elif accuracy < min(60, 100 * NEAR_CHANCE / dataset.classes):
+            notes.append(f"{evidence}. Check the authors' code.")
+    elif accuracy < near_chance and _percent(given.right(dataset.test[:size])) < near_chance:
         alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
     if foreign.accuracies:
         alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
@@ -127,6 +153,8 @@ def _other_choices(given: Choice, foreign: Foreign, name: str, dataset: Dataset,
         for form, target in networks.items():
             if (form, standardisation) != (given.form, given.standardisation):
                 yield Choice(form, target, given.channels, standardisation)
+    if not names_file(given.form):  # the authors' own file has their activation
+        yield from (replace(given, activation=activation) for activation in ACTIVATIONS)
 
 
 def _measured(dataset: Dataset) -> Standardisation:
@@ -150,7 +178,8 @@ def _clearly_better(right: Tensor, images: Images, choices: Iterator[Choice]) ->
                 spoilt += int((~choice.right(successes[start : start + BATCH])).sum())
         if _is_clear(mended, spoilt):
             better.append((100 * (len(successes) + mended - spoilt) / len(images), choice))
-    return sorted(better, key=lambda found: -found[0])
+    better.sort(key=lambda found: -found[0])
+    return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
 
 
 def _is_clear(mended: int, spoilt: int) -> bool:
@@ -161,11 +190,12 @@ def _is_clear(mended: int, spoilt: int) -> bool:
 def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[str]:
     """Return an alarm unless a stored accuracy explains that on the first of `total` test images."""
     measured = _percent(right)
-    for name, percent in stored.items():
-        unseen_share = 1 - len(right) / total
+    of_test = {name: percent for name, percent in stored.items() if re.search("^(?!.*best).*(?<!la)test", name.lower())}
+    stored = of_test or stored
+    unseen_share = 1 - len(right) / total
+    for percent in stored.values():
         standard_error = math.sqrt(percent * (100 - percent) * unseen_share / len(right))
-        is_of_test = re.search("test", name, re.IGNORECASE) and not re.search("best", name, re.IGNORECASE)
-        if abs(measured - percent) <= STANDARD_ERRORS * standard_error + (SLACK if is_of_test else LOOSE_SLACK):
+        if abs(measured - percent) <= STANDARD_ERRORS * standard_error + (SLACK if of_test else LOOSE_SLACK):
             return []
     # A bare "acc" or "best_acc" is often a robust accuracy, and so lower.
     clean = re.compile("test|clean|nat|std|standard", re.IGNORECASE)

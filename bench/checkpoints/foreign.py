@@ -1,5 +1,6 @@
 """A file of weights from elsewhere: what the user says of it, and the model that it makes."""
 
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -17,13 +18,18 @@ from bench.models.fitting import Copy, bare, find_copies, own_entries, some
 from bench.models.reading import SAVE_AGAIN, Entry, read_entries
 from bench.models.small import Shape
 from bench.models.weights import load_copy
-from bench.models.zoo import COLOURS, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
+from bench.models.zoo import COLOURS, LIBRARIES, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
 from bench.schema.settings import Model
 
 # Of several copies, one under these keys or under none is scored unless another is chosen.
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")
 USUAL_MODELS = (*RESNETS, *SMALL_NETWORKS, "wrn-28-10", "wrn-34-10", "wrn-34-20", "wrn-16-8")
+AVERAGE = re.compile(r"(^|[._])(ema|swa|wa|(?<!exp_)(?<!square_)(?<!grad_)avg|averaged?|shadow)([._]|$)", re.IGNORECASE)
 GREY_NOTE = "The model takes colour, so it gets each grey image as three equal channels. Attacks keep them equal."
+LIBRARY_NOTE = (
+    "The network gets the images at their own size. If its authors enlarged them or changed a layer, give their "
+    "version as --model FILE.py:FACTORY."
+)
 
 
 class Description(Settings):
@@ -62,29 +68,49 @@ def load_foreign(described: Description, shape: Shape, classes: int) -> Foreign:
     copy, alarms = _chosen(described, copies)
     load_copy(network, copy)
     network.eval()
-    if copy.beside:
-        alarms.append(f"the file's weights include {some(copy.beside)}, which the model does not use")
+    if unused := copy.beside or _unread_average(copies, entries):
+        alarms.append(f"the file's weights include {some(unused)}, which the model does not use")
+    used, notes, more = _standardisation(described, network, copy, entries)
+    model = adapted(network, shape, used.mean, used.std) if used else adapted(network, shape)
+    if needs_colour(network, shape):
+        notes.append(GREY_NOTE)
+        shape = (COLOURS, *shape[1:])
+    if described.model.partition(":")[0] in LIBRARIES:
+        notes.append(LIBRARY_NOTE)
+    return Foreign(described, model, shape, used or Standardisation(), accuracies(entries), notes, alarms + more)
 
-    notes = []
+
+def _unread_average(copies: Sequence[Copy], entries: Sequence[Entry]) -> list[str]:
+    """Return the names of tensors that look like averaged weights, and are in none of the copies."""
+    read = {entry.name for copy in copies for entry in copy.found.values()}
+    tensors = [entry for entry in entries if isinstance(entry.value, Tensor) and entry.name not in read]
+    averaged = [entry for entry in tensors if AVERAGE.search(entry.name)]
+    size = sum(tensor.numel() for tensor in copies[0].weights.values())
+    is_large = sum(entry.value.numel() for entry in averaged) > size / 2
+    return [entry.name for entry in averaged] if is_large else []
+
+
+def _standardisation(
+    described: Description, network: nn.Module, copy: Copy, entries: Sequence[Entry]
+) -> tuple[Standardisation | None, list[str], list[str]]:
+    """Return what goes in front of the network, with notes and alarms about any that the file stores."""
     own = standardisations(own_entries(network))
     stored = [each for each in standardisations(entries) if not any(map(each.is_close, own))]
     layers = [each for each in stored if each.entries[0].holder in copy.holders]
     used = Standardisation(described.mean, described.std) if described.mean else None
+    if used == Standardisation():
+        return used, [], []
+    notes = []
     if layers and not used and not own:
         used = layers[0]
         notes.append(f"Images are standardised by the normaliser that the file stores: {used.flags}.")
-    is_declined = bool(described.mean) and used == Standardisation()
-    unused = [each for each in stored if not is_declined and not each.is_close(used or Standardisation())]
-    if unused:
-        alarms.append(
-            f"the file stores a standardisation that was not applied ({unused[0].entries[0].name}): "
-            f"give {unused[0].flags}, or {Standardisation().flags} if the model needs none from outside"
-        )
-    model = adapted(network, shape, *((used.mean, used.std) if used else ()))
-    if needs_colour(network, shape):
-        notes.append(GREY_NOTE)
-        shape = (COLOURS, *shape[1:])
-    return Foreign(described, model, shape, used or Standardisation(), accuracies(entries), notes, alarms)
+    alarms = [
+        f"the file stores a standardisation that was not applied ({each.entries[0].name}): "
+        f"give {each.flags}, or {Standardisation().flags} if the model needs none from outside"
+        for each in stored
+        if not each.is_close(used or Standardisation())
+    ]
+    return used, notes, alarms[:1]
 
 
 def _fitted(

@@ -8,7 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from bench.checkpoints.doubts import doubts
-from bench.checkpoints.foreign import Description, Foreign, load_foreign
+from bench.checkpoints.foreign import GREY_NOTE, Description, Foreign, load_foreign
 from bench.checkpoints.robustbench import PREFIX, load_zoo_model
 from bench.common.console import say
 from bench.common.errors import BadInput
@@ -16,7 +16,7 @@ from bench.common.validation import validate
 from bench.data.dataset import Dataset
 from bench.data.sources import Source
 from bench.models.weights import trained_model
-from bench.models.zoo import check_model
+from bench.models.zoo import adapted, check_model, needs_colour
 from bench.schema.records import DataFacts
 from bench.schema.settings import Checkpoint, Threat
 from bench.store.runs import RunFolder
@@ -37,7 +37,7 @@ class Subject:
     run: RunFolder | None = None
     checkpoint: Checkpoint = "best"
     foreign: Foreign | None = None
-    # What `examined` has found.
+    # What belongs beside its scores. `examined` completes both.
     notes: tuple[str, ...] = ()
     alarms: tuple[str, ...] = ()
 
@@ -84,7 +84,7 @@ def examined(subject: Subject, scored: int = 0) -> Subject:
     """
     foreign = subject.foreign
     if foreign is None:
-        return replace(subject, notes=subject.dataset.notes)
+        return replace(subject, notes=(*subject.dataset.notes, *subject.notes))
     notes, alarms = doubts(foreign, subject.source.name, subject.dataset, scored)
     alarms = foreign.alarms + alarms
     for alarm in alarms:
@@ -122,12 +122,14 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: flo
     dataset = _fetched(source)
     if not flags.dataset and dataset.facts.fingerprint != spec.data.fingerprint:
         raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
+    notes = (GREY_NOTE,) if needs_colour(model, dataset.facts.shape) else ()
+    model = adapted(model, dataset.facts.shape)
     check_model(model, spec.label, dataset.facts.shape, dataset.classes)
     title = spec.row.title
     if checkpoint == "last":
         title += " (last)"
     eps = eps or spec.shared.threat.eps
-    return Subject(title, spec.shared.model.name, model, source, dataset, eps, run, checkpoint)
+    return Subject(title, spec.shared.model.name, model, source, dataset, eps, run, checkpoint, notes=notes)
 
 
 def _usual_eps(source: Source) -> float:

@@ -42,7 +42,10 @@ def traced_program(model: nn.Module, images: Tensor) -> bytes:
     any_batch = ({0: torch.export.Dim.AUTO},)
     content = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        torch.export.save(torch.export.export(model, (pair_of(images),), dynamic_shapes=any_batch), content)
+        program = torch.export.export(model, (pair_of(images),), dynamic_shapes=any_batch)
+        for node in program.graph.nodes:
+            node.meta.pop("stack_trace", None)  # its paths would name the author
+        torch.export.save(program, content)
         loaded = torch.export.load(io.BytesIO(content.getvalue())).module()
     torch.testing.assert_close(loaded(images.clone()), model(images.clone()), rtol=1e-4, atol=1e-4)
     return content.getvalue()

@@ -44,12 +44,16 @@ def read_folders(root: Path, *, cache: bool) -> Dataset:
 
 
 def _left_out(root: Path, used: set[Path]) -> tuple[str, ...]:
-    """Return a sentence for each reason why files that may be images are not in the data set."""
+    """Return a sentence for each reason why files that may be images are not among the `used`.
+
+    If none is used, it is only about those that are of no known format.
+    """
     is_tiny_imagenet = (root / "wnids.txt").exists()  # its test images have no labels
     counts: Counter[str] = Counter()
     examples: dict[str, Path] = {}
+    read = {file.parts[len(root.parts)] for file in used}
     for split in ("train", "val") if is_tiny_imagenet else ("train", "test", "val"):
-        is_read = not used or any(file.is_relative_to(root / split) for file in used)
+        is_read = not used or split in read
         for path in _candidates(root / split):
             if path not in used and (used or path.suffix.lower() not in EXTENSIONS):
                 reason = _reason(path, root / split) if is_read else f"{split}/ is neither trained on nor scored"

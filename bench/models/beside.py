@@ -12,9 +12,10 @@ from bench.models.reading import Entry
 MEAN = re.compile(r"(.*[._]|)(means?|mu)", re.IGNORECASE)
 STD = re.compile(r"(.*[._]|)(stds?|sds|stddev|sigma)", re.IGNORECASE)
 OTHER_STATISTIC = re.compile(r"running|loss|acc|noise|grad|time", re.IGNORECASE)
-ACCURACY = re.compile(r"(acc|accuracy|prec|top)[@_]?1?(_[a-z_]+)?$", re.IGNORECASE)
+ACCURACY = re.compile(r"(acc(uracy)?([@_]?1)?|(prec|top)[@_]?1)(_[a-z_]+)?$", re.IGNORECASE)
 NOT_CLEAN_TEST = re.compile(
-    r"rob|adv|pgd|fgsm|attack|(\b|_)(aa|cw|r|tr)(\b|_)|(\b|_)racc|train|loss|err|epoch|top_?[k5]|grad|arg|conf|cfg|hyper",
+    r"rob|adv|pgd|fgsm|attack|(\b|_)(aa|cw|r|tr)(\b|_)|(\b|_)racc|train|loss|err|top_?[k5]"
+    r"|epoch|step|threshold|grad|arg|conf|cfg|hyper",  # these are settings
     re.IGNORECASE,
 )
 
@@ -54,7 +55,8 @@ def accuracies(entries: Sequence[Entry]) -> dict[str, float]:
     """Return the stored figures that may be the clean accuracy on unseen images, in percent and by name."""
     found = {}
     for entry in entries:
-        if ACCURACY.search(entry.name) and not NOT_CLEAN_TEST.search(entry.name):
+        is_flag = isinstance(entry.value, bool)
+        if ACCURACY.search(entry.name) and not NOT_CLEAN_TEST.search(entry.name) and not is_flag:
             values = _numbers(entry.value)
             if len(values) == 1 and 0 < values[0] <= 100:
                 found[entry.name] = values[0] if values[0] > 1 else 100 * values[0]

@@ -17,7 +17,8 @@ TOP = "top"  # the name of weights that are under no key
 COUNTER = "num_batches_tracked"
 # Tensors that take no part in a forward pass. The TRADES code builds sub_block1 of its WideResNet and never runs it.
 BOOKKEEPING = re.compile(
-    rf"(^|\.)({COUNTER}|n_averaged|num_updates|decay|initted|(global_)?step|epoch|total_ops|total_params)$"
+    rf"(^|\.)({COUNTER}|n_averaged|num_updates|decay|initted|(global_)?step|epoch)$"
+    r"|(^|\.)(total_ops|total_params|n_classes|num_classes)$"
     r"|(^|\.)(sub_block1|criterion|loss|loss_fn)\."
 )
 # Torch's two forms of weight normalisation.

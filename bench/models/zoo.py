@@ -182,4 +182,6 @@ def build_network(settings: Model, shape: Shape, classes: int, *, starting_weigh
         ) from error
     if not isinstance(model, nn.Module):
         raise BadInput(f"{settings.name} returned a {type(model).__name__}: it must return a torch.nn.Module")
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        _runs(model, shape)  # which gives lazy layers their shapes
     return model

@@ -4,8 +4,10 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from torch import nn
 from torch.nn.functional import cross_entropy, relu
 
 from bench import api
@@ -15,20 +17,22 @@ from bench.leaderboard.publish import refresh
 from bench.models import resnets
 from bench.models.zoo import PREACT_FORMS, build_model
 from bench.schema.settings import Model
-from tests.support import CPU, finished, read_csv, tiny_plan
+from tests.support import CPU, finished, read_csv, tiny_plan, write
 
 DIGITS = read_digits()
 
 
-def fitted(name, steps, **standardisation):
+def fitted(name, steps, change=lambda model: model, **standardisation):
     torch.manual_seed(0)
-    model = build_model(Model(name=name, **standardisation), (1, 8, 8), 10)
+    model = change(build_model(Model(name=name, **standardisation), (1, 8, 8), 10))
     images, labels = DIGITS.train.floats(CPU)
     optimiser = torch.optim.Adam(model.parameters(), 0.01)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)  # so that BatchNorm's statistics settle
     for batch in torch.randint(len(images), (steps, 64)):
         optimiser.zero_grad()
         cross_entropy(model(images[batch]), labels[batch]).backward()
         optimiser.step()
+        schedule.step()
     return model.eval()
 
 
@@ -70,7 +74,7 @@ def test_each_form_is_the_function_that_its_name_says(name):
 @pytest.mark.usefixtures("narrow")
 def test_another_form_is_an_alarm_in_the_leaderboard_until_it_is_chosen(evaluate, trained, tmp_path):
     raw = "preact-resnet18-raw-shortcut"
-    model = fitted(raw, 25)
+    model = fitted(raw, 50)
     torch.save(model.state_dict(), "theirs.pt")
     table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
     (alarm,) = evaluate("--model", "preact-resnet18", "--add-to", table)["alarms"]
@@ -106,6 +110,7 @@ def test_a_standardisation_that_is_left_out_or_wrongly_given_is_an_alarm(cli, ev
         ({"test_acc": 1}, True),
         ({"test_acc": -1}, True),
         ({"test_acc": 0, "best_acc": 5}, False),
+        ({"test_acc": 5, "best_acc": 0}, True),
         ({"best_acc": 1}, False),
         ({"best_acc": 5}, True),
         ({"best_acc": -40}, False),
@@ -116,13 +121,30 @@ def test_a_stored_accuracy_is_compared(evaluate, trained, stored, is_alarm):
     figures = {name: (accuracy(model) + offset) / 100 for name, offset in stored.items()}
     torch.save({"state_dict": model.state_dict()} | figures, "theirs.pt")
     alarms = evaluate("--model", "digits-cnn", "--size", 10)["alarms"]
-    assert [f"{next(iter(stored))} = " in alarm for alarm in alarms] == [True] * is_alarm
+    assert any(f"the file stores {next(iter(stored))} = " in alarm for alarm in alarms) == is_alarm
 
 
-def test_a_small_gain_from_more_contrast_is_only_noted(evaluate, trained):
-    torch.save(api.load_model(trained["n-fgsm"].path).state_dict(), "theirs.pt")
-    scores = evaluate("--model", "digits-cnn")
-    assert (scores["alarms"], "Check the authors' --mean" in scores["notes"][0]) == ([], True)
+def test_another_activation_is_an_alarm(evaluate):
+    def with_elu(model):
+        return nn.Sequential(*(nn.ELU() if isinstance(layer, nn.ReLU) else layer for layer in model))
+
+    torch.save(fitted("digits-cnn", 60, with_elu).state_dict(), "theirs.pt")
+    assert "with ELU in place of ReLU" in evaluate("--model", "digits-cnn")["alarms"][0]
+
+
+@pytest.mark.parametrize(("mislabelled", "kind"), [(0, "alarms"), (300, "notes")])
+def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(evaluate, mislabelled, kind):
+    """The model tests for x > 0.94 and the truth is x > 0.97, which is 2x - 1 > 0.94. That mends 30 of 1,000."""
+    pixels = np.linspace(0.0005, 0.9995, 1000)
+    labels = pixels > 0.97
+    labels[:mislabelled] = True
+    np.savez("line.npz", x_train=pixels.reshape(-1, 1, 1), y_train=labels, x_test=np.zeros((2, 1, 1)), y_test=[0, 0])
+    write(Path("net.py"), "from torch import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(1, 2))")
+    torch.save({"1.weight": torch.tensor([[0.0], [1.0]]), "1.bias": torch.tensor([0, -0.94])}, "theirs.pt")
+    scores = evaluate("--model", "net.py:make", "--dataset", "line.npz")
+    (finding,) = scores["alarms"] + scores["notes"]
+    assert scores[kind] == [finding]
+    assert f"{97 - mislabelled / 10}% as scored, but {100 - mislabelled / 10}% with --mean 0.5 --std 0.5" in finding
 
 
 def test_near_chance_only_a_foreign_file_is_asked_about_its_standardisation(cli, evaluate):

@@ -180,6 +180,18 @@ def test_the_usual_key_is_scored_with_an_alarm_about_an_average(kept):
     assert chosen.alarms == []
 
 
+def test_an_average_that_cannot_be_read_is_an_alarm():
+    model = network()
+    flat = nn.utils.parameters_to_vector(model.parameters())
+    assert "include model_ema.flat," in opened({"model": model.state_dict(), "model_ema": {"flat": flat}}).alarms[0]
+
+
+def test_lazy_layers_take_their_weights():
+    source = "from torch import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.LazyLinear(10))"
+    model = nn.Sequential(nn.Flatten(), nn.Linear(64, 10))
+    assert_computes(opened(model.state_dict(), f"{write(Path('net.py'), source)}:make"), model)
+
+
 def test_a_layer_that_the_model_lacks_is_never_passed_over():
     model = network()
     with pytest.raises(BadInput, match="has the extra temperature"):
@@ -212,6 +224,7 @@ def test_a_standardisation_among_the_settings_is_an_alarm_until_it_is_given():
 def test_only_accuracies_that_may_be_clean_and_of_unseen_images_are_read():
     figures = {"test_acc": np.float64(0.9), "best_prec1": torch.tensor(91.0), "stats": {"val_accuracy": 92}}
     others = {"test_robust_acc": 0.5, "pgd_acc": 40, "train_acc": 99, "top5": 99, "accum_steps": 2, "acc5": 99}
+    others |= {"early_stop": 10, "acc_steps": 1, "log_acc": True}
     found = opened({"net": network().state_dict()} | figures | others).accuracies
     assert found == {"test_acc": 90, "best_prec1": 91, "stats.val_accuracy": 92}
 

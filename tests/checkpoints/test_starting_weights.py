@@ -56,5 +56,6 @@ def test_a_factory_that_always_loads_them_is_exported_as_a_trace(cli):
     assert cli("evaluate", run.path, "--attacks", "sa", "--export", "out").status == 0
     Path("init.pth").unlink()
     assert_exported(model)
+    assert b".py" not in Path("out/network.pt2").read_bytes()
     with pytest.raises(api.BadInput, match=r"init\.pth.*starting_weights"):
         api.load_model(run.path)
