@@ -124,9 +124,9 @@ def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> t
     if better := _clearly_better(right, images, _other_choices(given, foreign, data_name, dataset, example)):
         others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
         evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
-        percent, best = better[0]
-        is_large = percent - accuracy >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
-        if is_large or best.form != given.form:
+        gain = better[0][0] - accuracy
+        is_large = gain >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
+        if is_large or any(choice.form != given.form for _, choice in better):
             alarms.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
         else:
             notes.append(f"{evidence}. Check the authors' code.")

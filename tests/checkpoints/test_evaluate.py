@@ -141,6 +141,18 @@ def test_an_export_stands_alone_and_robustbench_agrees(evaluate, robustbench, tm
     assert entry.keys() <= {field.name for field in fields(robustbench.utils.ModelInfo)}
 
 
+def test_a_run_on_colour_scores_grey_images_as_three_equal_channels(evaluate):
+    digits = Source.find("digits", ROOT).load().test
+    labels = digits.labels.numpy()
+    for name, channels in (("grey", 1), ("colour", 3)):
+        pixels = digits.pixels.repeat(1, channels, 1, 1).numpy()
+        np.savez(name, x_train=pixels, y_train=labels, x_test=pixels, y_test=labels)
+    (run,) = finished(tiny_plan("results", "no-at", "data.name=colour.npz"))
+    grey, colour = (evaluate(run.path, "--dataset", f"{name}.npz", "--attacks", "sa") for name in ("grey", "colour"))
+    assert grey["sa"] == colour["sa"] > 30
+    assert ("three equal channels" in grey["notes"][0], colour["notes"]) == (True, [])
+
+
 def test_a_run_keeps_the_pgd_step_of_its_leaderboard(evaluate):
     for eps in (0.2, 0.1):
         (run,) = finished(tiny_plan("results", "no-at", "eval.pgd_step=0.03", f"eval.eps={eps}"))

@@ -64,3 +64,5 @@ def test_it_trains_and_is_exported(cli):
     assert cli("evaluate", run.path, "--attacks", "sa", "--size", 4, "--export", "out").status == 0
     images = torch.rand(2, 1, 8, 8)
     torch.testing.assert_close(runpy.run_path("out/model.py")["load_model"]()(images), api.load_model(run.path)(images))
+    flags = "--model", "timm:test_efficientnet", "--dataset", "digits", "--attacks", "sa", "--size", 4, "--json"
+    assert "at their own size" in cli("evaluate", "out/weights.pt", *flags).out
