@@ -55,7 +55,7 @@ def read_entries(path: Path) -> list[Entry]:
     if not path.is_file():
         raise BadInput(f"there is no checkpoint {path}: check the path")
     try:
-        return list(_entries(_content(path), "", "", set()))
+        return list(_entries(_content(path), "", "", {}))
     except BadInput:
         raise
     except pickle.UnpicklingError:
@@ -103,7 +103,7 @@ def _named_in_pickles(path: Path) -> set[str]:
         return {name for _ in range(LEGACY_PICKLES - 1) for name in get_globals_in_pkl(file)}
 
 
-def _entries(value: Any, name: str, holder: str, seen: set[int]) -> Iterator[Entry]:
+def _entries(value: Any, name: str, holder: str, seen: dict[int, object]) -> Iterator[Entry]:
     if isinstance(value, NumpyArray):
         value = value.tensor
     is_numbers = type(value) in (list, tuple) and all(isinstance(item, int | float) for item in value)
@@ -113,7 +113,7 @@ def _entries(value: Any, name: str, holder: str, seen: set[int]) -> Iterator[Ent
     children = _children(value)
     if id(value) in seen and not all(isinstance(child, Tensor) for child in children.values()):
         return  # objects may refer to each other in a circle
-    seen.add(id(value))
+    seen[id(value)] = value  # kept, so that nothing else is given its id
     for key, child in children.items():
         yield from _entries(child, f"{name}.{key}" if name else str(key), name, seen)
 
