@@ -86,7 +86,7 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     sweeps = [f"methods.trades.beta={args.betas}"]
     plan = with_data(partial(make_plan, protocol, "trades", assignments=assignments, sweeps=sweeps, **where))
     warn_of_caveats(plan)
-    failures = launch(plan, Options(launcher, profile, wait=True, show=False))
+    failures = launch([plan], Options(launcher, profile, wait=True, show=False))
     tradeoff(plan, out)
     return 1 if failures else 0
 
@@ -107,12 +107,16 @@ def main() -> int:
         source = Source.find("mnist", args.data)
         source.fetch()
         tightness.tightness(source.load(), args.lambdas, args.epochs, out)
-    elif args.analysis == "landscape":
-        landscape.landscape(load_subjects(args.subjects, args), args.image, out)
+        return 0
+    subjects = load_subjects(args.subjects, args)
+    if args.analysis in ("landscape", "sparsity") and subjects[0].threat.norm != "linf":
+        raise BadInput(f"{args.analysis} is defined for L-infinity only: add --norm linf")
+    if args.analysis == "landscape":
+        landscape.landscape(subjects, args.image, out)
     elif args.analysis == "transfer":
-        transfer.transfer(load_subjects(args.subjects, args), args.size, args.steps, out)
+        transfer.transfer(subjects, args.size, args.steps, out)
     else:
-        comparison.compare(args.analysis, load_subjects(args.subjects, args), args.size, out)
+        comparison.compare(args.analysis, subjects, args.size, out)
     return 0
 
 

@@ -18,7 +18,7 @@ from bench.leaderboard import export, frames, publish
 from bench.leaderboard.board import Board
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
-from bench.models.zoo import check_model
+from bench.models.zoo import adapted, check_model
 from bench.plan.caveats import warn_of_caveats
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan, with_data
@@ -73,7 +73,7 @@ def run(
     }
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
     warn_of_caveats(plan)
-    launch(plan, Options(redo=redo, show=False))
+    launch([plan], Options(redo=redo, show=False))
     return _frame(publish.board_of(plan.table, plan.measurements[0]))
 
 
@@ -148,6 +148,7 @@ def evaluate(
     attacks: Sequence[str] = Eval().attacks,
     size: int | None = None,
     data: str | Path = "data",
+    norm: Literal["linf", "l2"] = "linf",
 ) -> dict[str, Any]:
     """Score a model on the test images of a data set, on the GPU if there is one.
 
@@ -155,10 +156,11 @@ def evaluate(
         model: It takes images shaped (n, channels, height, width) in [0, 1], and gives logits shaped (n, classes).
             It is copied, and left as it is.
         dataset: The name of a known data set, such as "cifar10", or the path of an .npz file or a folder of images.
-        eps: The L-infinity radius in pixel units, above 0 and below 1: a number, or a fraction such as "8/255".
+        eps: The radius in pixel units, where images are in [0, 1]: a number, or a fraction such as "8/255".
         attacks: The attacks, as `eval.attacks` names them. Clean accuracy is always measured too.
         size: How many of the test images to score, at least 1. The default is all of them.
         data: The folder that data sets are looked for in and downloaded to.
+        norm: The norm in which `eps` is measured.
 
     Returns:
         What `bench.evaluate --json` prints. Accuracies are in percent: "sa" is the clean one, each attack has its own
@@ -169,13 +171,13 @@ def evaluate(
         BadInput: An argument cannot be used, or the model does not fit the data.
     """
     settings = validate(Eval, {"attacks": attacks, "size": size})
-    radius = validate(Threat, {"eps": eps}).eps
+    threat = validate(Threat, {"norm": norm, "eps": eps})
     source = Source.find(str(dataset), user_path(data))
     source.fetch()
     loaded = source.load()
-    model = frozen_copy(model).cpu()
+    model = adapted(frozen_copy(model).cpu(), loaded.facts.shape)
     check_model(model, "the model", loaded.facts.shape, loaded.classes)
-    measurements, files = plan_measurements(settings, radius, len(loaded.test), loaded.classes)
+    measurements, files = plan_measurements(settings, threat, len(loaded.test), loaded.classes)
     return as_json(score_model(model, loaded, measurements, files))
 
 

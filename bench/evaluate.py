@@ -54,6 +54,7 @@ def main() -> int:
     board = external.open_board(args.add_to) if args.add_to else None
     if board:
         args.dataset = args.dataset or board.spec.shared.data.name
+        args.norm = args.norm or board.spec.shared.threat.norm
         args.eps = args.eps or board.spec.shared.threat.eps
     with redirect_stdout(sys.stderr):  # a model may print
         subject = load_subject(args.subject, args)
@@ -62,10 +63,12 @@ def main() -> int:
     if args.which and not subject.run:
         raise BadInput(f"--checkpoint chooses among a run's weights, and {subject.title} is not a run: leave it out")
     if subject.run:
-        settings = validate(Eval, scores.as_launched(subject.run, subject.eps) | given, "--")
+        settings = validate(Eval, scores.as_launched(subject.run, subject.threat) | given, "--")
     if board and not args.attacks:
         settings = settings.model_copy(update={"attacks": ()})
-    measurements, files = plan_measurements(settings, subject.eps, len(subject.dataset.test), subject.dataset.classes)
+    measurements, files = plan_measurements(
+        settings, subject.threat, len(subject.dataset.test), subject.dataset.classes
+    )
     if board:
         measurements = external.board_measurements(board, subject, measurements if args.attacks else None)
     if args.export:

@@ -22,7 +22,9 @@ from bench.common.notation import count
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("run", __doc__)
     what = parser.add_argument_group("what to run")
-    what.add_argument("--grid", required=True, help="all, table1, or row names and globs: 'n-fgsm*,trades@beta=3'")
+    rows = what.add_mutually_exclusive_group(required=True)
+    rows.add_argument("--grid", help="all, table1, single-step, plain, or names and globs: 'n-fgsm*,trades@beta=3'")
+    rows.add_argument("--list", action="store_true", help="show every method, and stop")
     add_protocol(what, "default: cifar10 with a GPU or a cluster, else digits")
     what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
     what.add_argument(
@@ -59,6 +61,12 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = parser().parse_args()
+    if args.list:
+        from bench.launch.listing import method_table
+        from bench.render.formats import show
+
+        show(method_table(args.plugin))
+        return 0
     if args.array_task:
         from bench.slurm.job import listen_for_signals
 
@@ -116,7 +124,7 @@ def main() -> int:
     elif args.fetch:
         for name in dict.fromkeys(plan.source.name for plan in plans):
             say(f"{name} is ready.")
-    elif failures := grid.launch_all(plans, options):
+    elif failures := grid.launch(plans, options):
         say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
     return 0

@@ -5,7 +5,7 @@ from torch import Tensor
 from methods import Method, Step, register
 
 
-@register("no-at", title="No AT", qub=False, graphs=True)
+@register("no-at", title="No AT", qub=False, graphs=True, norms=("linf", "l2"))
 class NoAT(Method):
     selects_on = "clean"
     steps = 0

@@ -19,7 +19,8 @@ from bench.launch import grid
 from bench.manuscript import outline
 from bench.models.zoo import build_model
 from bench.plan import protocol
-from bench.schema.settings import Model, Protocol
+from bench.schema.inputs import Model
+from bench.schema.settings import Protocol
 from bench.slurm.profile import Profile
 from bench.timing import contest
 from tests.support import ROOT, in_this_process, require, write

@@ -30,10 +30,10 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
     python("-m", "bench.run", "--grid", "n-fgsm", *TINY_FLAGS)
     assert read_csv(next(tmp_path.glob("results/*/leaderboard.csv")))[0]["status"] == "done"
     python("-m", "bench.run", "--grid", "all", *TINY_FLAGS, "--emit-sbatch", "jobs")
-    assert "#SBATCH --array=0-29" in (tmp_path / "jobs" / "array.sbatch").read_text()
+    assert "#SBATCH --array=0-72" in (tmp_path / "jobs" / "array.sbatch").read_text()
     assert list(tmp_path.glob("jobs/code-*/bench/protocols/table1.csv"))
 
 
 def test_the_public_api_is_what_was_released():
-    assert api.__all__ == ["BadInput", "evaluate", "leaderboards", "load_model", "run"]
+    assert api.__all__ == ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
     assert methods.__all__ == ["AWP", "Method", "Mode", "Noise", "Setup", "Step", "register", "to_pixel_range"]

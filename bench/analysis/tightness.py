@@ -23,6 +23,7 @@ from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from methods import Method, Step
 from methods.core.objectives import PLAIN
+from methods.core.threat import LinfBall
 from methods.trades import START_STD
 
 EPS = 0.1
@@ -98,7 +99,7 @@ def risks(network: nn.Module, images: Tensor, labels: Tensor, scale: float) -> R
 
     def attacked(away_from: Tensor) -> Tensor:
         """Return the network's output on the images after PGD has pushed them away from these classes."""
-        found = ascend(target, images, away_from, EPS, images, STEPS, STEP)
+        found = ascend(target, images, away_from, LinfBall(EPS), images, STEPS, STEP)
         return target(found)[:, 1]
 
     clean = target(images)[:, 1]

@@ -7,20 +7,20 @@ import numpy as np
 
 from bench.analysis.output import distinct_titles, losses, note_findings, publish, target_of
 from bench.checkpoints.subject import Subject
-from bench.common.notation import show_eps
 from bench.data.dataset import Images
 from bench.render.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.render.table import Cell, Table
 from bench.schema.columns import USUAL_PGD_STEP
 from bench.schema.settings import Eval
-from bench.scoring.pgd import ascend, random_starts
+from bench.scoring.pgd import ascend, ball_of, random_starts
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
 from bench.system.precision import tf32
+from methods.core.threat import Ball
 
 
 @tf32(False)
-def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps: int) -> tuple[np.ndarray, np.ndarray]:
+def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps: int) -> tuple[np.ndarray, np.ndarray]:
     """Return the accuracy in percent and the mean cross-entropy under PGD, each indexed [source, target].
 
     Every model is both a source and a target. As in scoring, an image that is wrong when clean counts as an error.
@@ -31,10 +31,10 @@ def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps
     shard = Eval().shard
     for seed, first in enumerate(range(0, len(images), shard)):
         clean, labels = images[first : first + shard].floats(default_device())
-        start = next(random_starts(clean, eps, seed))
+        start = next(random_starts(clean, ball, seed))
         correct = [target.judge(clean) == labels for target in targets]
         for row, source in enumerate(targets):
-            found = ascend(source, clean, labels, eps, start, steps, USUAL_PGD_STEP)
+            found = ascend(source, clean, labels, ball, start, steps, USUAL_PGD_STEP)
             for column, target in enumerate(targets):
                 survived = correct[column] & (target.judge(found) == labels)
                 survivors[row, column] += int(survived.sum())
@@ -45,12 +45,12 @@ def transfer_matrix(targets: Sequence[Target], images: Images, eps: float, steps
 def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> None:
     """Write the transfer matrix into `out`, for the first `size` test images and `steps` steps of PGD."""
     images = subjects[0].dataset.test[:size]
-    eps = subjects[0].eps
+    threat = subjects[0].threat
     titles = distinct_titles(subjects)
-    accuracy, loss = transfer_matrix([target_of(subject) for subject in subjects], images, eps, steps)
+    accuracy, loss = transfer_matrix([target_of(subject) for subject in subjects], images, ball_of(threat), steps)
     caption = (
         f"The target's accuracy in percent (and its mean cross-entropy) on PGD{steps} images made on the source, at "
-        f"eps {show_eps(eps)}, for the first {len(images):,} test images. The diagonal is the white-box attack."
+        f"{threat.shown}, for the first {len(images):,} test images. The diagonal is the white-box attack."
     )
     table = Table("Black-box transfer", ["Source \\ target", *titles], [caption])
     for title, percents, means in zip(titles, accuracy, loss, strict=True):

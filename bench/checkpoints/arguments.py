@@ -18,5 +18,6 @@ def add_subject_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--std", metavar="R,G,B")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
     add_data(parser)
+    parser.add_argument("--norm", type=str.lower, choices=["linf", "l2"], help="default: the run's, else linf")
     parser.add_argument("--eps", metavar="8/255", help="default: the run's, else the usual one for the data set")
     parser.add_argument("--model-dir", type=user_path, default="models", metavar="DIR", help="RobustBench's cache")

@@ -21,7 +21,7 @@ from bench.data.dataset import Dataset, Images, to_unit_range
 from bench.models.beside import Standardisation
 from bench.models.execution import forward_flops
 from bench.models.zoo import COLOURS, PREACT_FORMS, build_network, unwrapped
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from bench.scoring.target import Target
 from bench.system.hardware import default_device
 from bench.usercode.references import names_file

@@ -33,8 +33,8 @@ def board_measurements(board: Board, subject: Subject, asked: Sequence[Measureme
     """
     if subject.dataset.facts.fingerprint != board.spec.data.fingerprint:
         raise BadInput(f"{subject.source.path} is not the data of {board.name}: check --data and --dataset")
-    if subject.eps != board.columns[CLEAN].eps:
-        raise BadInput(f"{board.name} is scored at another eps: leave out --eps")
+    if subject.threat != board.columns[CLEAN].threat:
+        raise BadInput(f"{board.name} is scored at another eps or norm: leave out --eps and --norm")
     if asked is None:
         return [measurement for measurement in board.columns.values() if measurement.code is None]
     for measurement in asked:

@@ -19,7 +19,7 @@ from bench.models.reading import SAVE_AGAIN, Entry, read_entries
 from bench.models.small import Shape
 from bench.models.weights import load_copy
 from bench.models.zoo import COLOURS, LIBRARIES, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 
 # Of several copies, one under these keys or under none is scored unless another is chosen.
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")

@@ -11,6 +11,7 @@ from bench.checkpoints.subject import Subject
 from bench.common.console import say
 from bench.common.hashing import digest
 from bench.scoring.target import Target
+from bench.system.generators import generators_kept, seed_globals
 from bench.system.hardware import default_device, device_name, fixed_kernels
 from bench.system.precision import tf32
 from bench.system.versions import versions
@@ -39,7 +40,8 @@ def _identity(subject: Subject) -> str:
     """Return a hash of all that scores depend on. Logits and gradients on a few images stand for the model's code."""
     device = default_device()
     images, labels = subject.dataset.test[:WITNESSES].floats(device)
-    with fixed_kernels(), tf32(False):
+    with generators_kept(uses_gpu=True), fixed_kernels(), tf32(False):
+        seed_globals(0)  # the model may be random
         target = Target(subject.model, images).exact()
         behaviour = [target(images), target.loss_gradient(images, labels)]
     content = hashlib.sha256()

@@ -10,10 +10,11 @@ from types import ModuleType
 from torch import nn
 
 from bench.common.errors import BadInput, summary, unknown
+from bench.schema.settings import Norm
+from bench.scoring.autoattack import NORMS
 
 PREFIX = "robustbench:"
 DATASETS = ("cifar10", "cifar100")
-THREAT = "Linf"
 
 
 def import_robustbench() -> ModuleType:
@@ -27,19 +28,22 @@ def import_robustbench() -> ModuleType:
         raise BadInput(f"RobustBench is not installed ({summary(error)}): pip install '.[robustbench]'") from None
 
 
-def load_zoo_model(name: str, dataset: str, cache: Path) -> nn.Module:
-    """Return a model of RobustBench's L-infinity zoo. Its weights are downloaded into `cache` if they are not there."""
+def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Module:
+    """Return a model of RobustBench's zoo for a norm. Its weights are downloaded into `cache` if need be."""
     if dataset not in DATASETS:
         raise BadInput(f"RobustBench models are scored on {' or '.join(DATASETS)}, not on {dataset}: change --dataset")
     robustbench = import_robustbench()
     enums = robustbench.model_zoo.enums
-    zoo = robustbench.model_zoo.model_dicts[enums.BenchmarkDataset(dataset)][enums.ThreatModel(THREAT)]
-    if name not in zoo:
-        raise unknown("RobustBench model", name, zoo)
+    zoos = robustbench.model_zoo.model_dicts[enums.BenchmarkDataset(dataset)]
+    names = {each: zoos.get(enums.ThreatModel(spelt), {}) for each, spelt in NORMS.items()}
+    if name not in names[norm]:
+        if others := [each for each in names if name in names[each]]:
+            raise BadInput(f"RobustBench has {name} for another norm: give --norm {others[0]}")
+        raise unknown("RobustBench model", name, names[norm])
     try:
         with redirect_stdout(sys.stderr):
-            return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=THREAT)
+            return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=NORMS[norm])
     except Exception as error:
-        file = cache / dataset / THREAT / f"{name}.pt"
+        file = cache / dataset / NORMS[norm] / f"{name}.pt"
         fix = "It may be Google Drive's quota page: delete it, and fetch it again" if file.exists() else "Put it there"
         raise BadInput(f"the weights {file} could not be loaded ({summary(error)}). {fix}.") from None

@@ -16,6 +16,7 @@ from bench.render.table import Cell, Table
 from bench.schema.alarms import alarms, worst_accuracy, worst_case
 from bench.schema.columns import CLEAN, DIAGNOSTICS, column_key, column_title, earned_title, is_attack
 from bench.schema.records import AUDITED, Measurement, Score
+from bench.schema.settings import Threat
 from bench.scoring.scorer import Scorer
 from bench.scoring.shards import join_if_whole, take_shard
 from bench.store.damage import set_aside_damage
@@ -27,17 +28,17 @@ from bench.usercode.loading import UserFunction
 SLOW_SECONDS = 5
 
 
-def as_launched(run: RunFolder, eps: float) -> dict[str, Any]:
+def as_launched(run: RunFolder, threat: Threat) -> dict[str, Any]:
     """Return the run's own shard, PGD step and search, so that its scores match its leaderboard's."""
 
     def preference(measurement: Measurement) -> tuple[bool, bool]:
         """Return a sort key that puts this eps first, and within it the main leaderboard."""
-        return measurement.eps != eps, table_name(measurement, run.spec) != "leaderboard"
+        return measurement.threat != threat, table_name(measurement, run.spec) != "leaderboard"
 
     requested = sorted(run.requested(), key=preference)
     if not requested:
         return {}
-    step = next((measurement.pgd_step * eps for measurement in requested if measurement.pgd_step), None)
+    step = next((measurement.pgd_step * threat.eps for measurement in requested if measurement.pgd_step), None)
     search = next((measurement.search for measurement in requested if is_attack(measurement.name)), "fp32")
     return {"shard": requested[0].shard, "pgd_step": step, "search": search}
 
@@ -97,6 +98,7 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
             summary.setdefault("aa", audited.accuracy)
     return summary | {
         "worst": worst_accuracy(scores.values()),
+        "norm": scores[CLEAN].measurement.norm,
         "eps": scores[CLEAN].measurement.eps,
         "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
         "images": {column_key(name): score.measurement.size for name, score in scores.items()},
@@ -110,7 +112,7 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
 def as_table(title: str, scores: Mapping[str, Score]) -> Table:
     """Return what is printed without `--json`."""
     summary = as_json(scores)
-    caption = f"L-infinity eps {show_eps(summary['eps'])}."
+    caption = f"{scores[CLEAN].measurement.threat.shown}."
     if summary["search"] != "fp32":
         caption += f" Search: {summary['search']}, judged in fp32."
     if summary["pgd_step"]:

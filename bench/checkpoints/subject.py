@@ -22,7 +22,7 @@ from bench.schema.settings import Checkpoint, Threat
 from bench.store.runs import RunFolder
 from bench.usercode.references import without_folder
 
-USUAL_EPS = {"mnist": 0.3, "digits": 0.2}
+USUAL_EPS = {"linf": {"mnist": 0.3, "digits": 0.2}, "l2": {"cifar10": 0.5, "cifar100": 0.5, "mnist": 2.0}}
 DESCRIBING_FLAGS = ("model", "mean", "std", "weights")
 
 
@@ -33,7 +33,7 @@ class Subject:
     model: nn.Module
     source: Source
     dataset: Dataset
-    eps: float
+    threat: Threat
     run: RunFolder | None = None
     checkpoint: Checkpoint = "best"
     foreign: Foreign | None = None
@@ -41,25 +41,29 @@ class Subject:
     notes: tuple[str, ...] = ()
     alarms: tuple[str, ...] = ()
 
+    @property
+    def eps(self) -> float:
+        return self.threat.eps
+
 
 def load_subject(reference: str, flags: Namespace) -> Subject:
     """Return the model that `reference` names: a run's folder, a file of weights, or robustbench:NAME.
 
     `flags` are those of `add_subject_flags`. A run knows its own model, and ignores the flags that describe one.
     """
-    eps = validate(Threat, {"eps": flags.eps}, "--").eps if flags.eps else None
     path = Path(reference).expanduser()
     if path.is_dir():
-        return _from_run(RunFolder(path.absolute()), flags.which or "best", flags, eps)
+        return _from_run(RunFolder(path.absolute()), flags.which or "best", flags)
     run = RunFolder(path.absolute().parent)
     for checkpoint in ("best", "last"):
         if run.spec_file.exists() and path.absolute() == run.weights_file(checkpoint):
-            return _from_run(run, flags.which or checkpoint, flags, eps)
+            return _from_run(run, flags.which or checkpoint, flags)
 
     source = Source.find(flags.dataset or "cifar10", flags.data)
+    threat = _threat(flags, source)
     if reference.startswith(PREFIX):
-        return _from_zoo(reference.removeprefix(PREFIX), source, flags.model_dir, eps)
-    return foreign_subject(validate(Description, {"file": path} | describing(flags), "--"), source, eps)
+        return _from_zoo(reference.removeprefix(PREFIX), source, flags.model_dir, threat)
+    return foreign_subject(validate(Description, {"file": path} | describing(flags), "--"), source, threat)
 
 
 def describing(flags: Namespace) -> dict[str, str]:
@@ -67,14 +71,13 @@ def describing(flags: Namespace) -> dict[str, str]:
     return {key: value for key in DESCRIBING_FLAGS if (value := getattr(flags, key))}
 
 
-def foreign_subject(described: Description, source: Source, eps: float | None = None) -> Subject:
-    """Return a file of weights as a subject. The default eps is the usual one for the data."""
+def foreign_subject(described: Description, source: Source, threat: Threat) -> Subject:
+    """Return a file of weights as a subject."""
     facts = _facts(source)
     foreign = load_foreign(described, facts.shape, facts.classes)
     architecture = without_folder(described.model)
     check_model(foreign.model, architecture, facts.shape, facts.classes)
-    eps = eps or _usual_eps(source)
-    return Subject(described.file.stem, architecture, foreign.model, source, _fetched(source), eps, foreign=foreign)
+    return Subject(described.file.stem, architecture, foreign.model, source, _fetched(source), threat, foreign=foreign)
 
 
 def examined(subject: Subject, scored: int = 0) -> Subject:
@@ -100,19 +103,21 @@ def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
     for subject in subjects:
         if subject.dataset.facts != subjects[0].dataset.facts:
             raise BadInput(f"{subject.title} and {subjects[0].title} are on different data: give --dataset")
-        if subject.eps != subjects[0].eps:
-            raise BadInput(f"{subject.title} and {subjects[0].title} have different eps: give --eps")
+        if subject.threat != subjects[0].threat:
+            raise BadInput(
+                f"{subject.title} and {subjects[0].title} have different eps or norms: give --eps and --norm"
+            )
     return [examined(subject) for subject in subjects]
 
 
-def _from_zoo(name: str, source: Source, cache: Path, eps: float | None) -> Subject:
+def _from_zoo(name: str, source: Source, cache: Path, threat: Threat) -> Subject:
     facts = _facts(source)
-    model = load_zoo_model(name, source.name, cache)
+    model = load_zoo_model(name, source.name, threat.norm, cache)
     check_model(model, "RobustBench", facts.shape, facts.classes)
-    return Subject(name, "RobustBench", model, source, _fetched(source), eps or _usual_eps(source))
+    return Subject(name, "RobustBench", model, source, _fetched(source), threat)
 
 
-def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: float | None) -> Subject:
+def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace) -> Subject:
     spec = run.spec
     model = trained_model(run, checkpoint)
     if flags.dataset:
@@ -128,12 +133,18 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace, eps: flo
     title = spec.row.title
     if checkpoint == "last":
         title += " (last)"
-    eps = eps or spec.shared.threat.eps
-    return Subject(title, spec.shared.model.name, model, source, dataset, eps, run, checkpoint, notes=notes)
+    threat = _threat(flags, source, spec.shared.threat)
+    return Subject(title, spec.shared.model.name, model, source, dataset, threat, run, checkpoint, notes=notes)
 
 
-def _usual_eps(source: Source) -> float:
-    return USUAL_EPS.get(source.name, Threat().eps)
+def _threat(flags: Namespace, source: Source, own: Threat | None = None) -> Threat:
+    """Return the threat that the flags give. The rest is a run's `own`, or else the usual one for the data."""
+    norm = flags.norm or (own or Threat()).norm
+    usual = USUAL_EPS[norm].get(source.name, Threat().eps if norm == "linf" else None)
+    eps = flags.eps or (own.eps if own and own.norm == norm else usual)
+    if eps is None:
+        raise BadInput(f"{source.name} has no usual radius for --norm {norm}: give --eps")
+    return validate(Threat, {"norm": norm, "eps": eps}, "--")
 
 
 def _facts(source: Source) -> DataFacts:

@@ -20,6 +20,7 @@ from bench.schema.columns import ENSEMBLES, is_attack
 from bench.schema.records import Measurement, Spec
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble, collecting_warnings
+from bench.scoring.pgd import ball_of
 from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import resolve_search, tf32
@@ -84,7 +85,7 @@ def check_attack(patient: Patient, name: str, measurement: Measurement) -> Findi
             tape.watch(watched)
         _stop_after(NETWORK_CALLS, {target.model, target.network})
         with suppress(_Enough), fixed_kernels(), tf32(False), collecting_warnings():
-            survivors(attack, target, images, target.judge(images), measurement.eps, seed=0)
+            survivors(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
 
     target = Target(network, images, search, patient.place)
     reference = Target(network.double(), images.to(CPU, torch.float64)).exact()

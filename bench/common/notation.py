@@ -6,6 +6,9 @@ import re
 from contextlib import suppress
 from typing import Any
 
+# An L2 radius may be over 1, though not by this much.
+MAX_RADIUS = 255
+
 
 def parse_eps(value: Any) -> float:
     """Return a radius in pixel units, from a number or a fraction such as "8/255"."""
@@ -16,9 +19,7 @@ def parse_eps(value: Any) -> float:
         if re.search(r"[./]\d+\W*,", str(value)):
             raise ValueError(f"{value!r} is several radii: give one, or all of them to --sweep") from None
         raise ValueError(f'{value!r} is not a number or a fraction such as "8/255"') from None
-    if 1 <= eps < 255:
-        raise ValueError(f'{value} spans the whole pixel range [0, 1]: did you mean "{eps:g}/255"?')
-    if not 0 < eps < 1:
+    if not 0 < eps < MAX_RADIUS:
         raise ValueError(f'{value} is not between 0 and 1: give a size in pixel units, such as "8/255"')
     return eps
 

@@ -56,14 +56,14 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     replays = plan.method(spec).replays
     epochs = recipe.train.passes(replays)
     rule_of_thumb = (replays * (3 + 2 * spec.row.steps), 0, 0)
-    passes, exact_passes, state_bytes = _count_batch(plan, spec) or rule_of_thumb
+    passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
     probes = 1 + math.ceil((epochs - 1) / recipe.select.every)
     probed = (recipe.select.size or spec.data.test_images) * probes
     return Counts(
         batches=epochs * math.ceil(samples / recipe.train.batch_size),
         passes=epochs * samples * passes,
         exact_passes=epochs * samples * exact_passes,
-        probe_passes=2 * probe.STEPS * probed,
+        probe_passes=probe.PASSES * probed,
         state_bytes=state_bytes,
     )
 
@@ -73,7 +73,7 @@ def size_in_bytes(state: object) -> int:
     return sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
 
 
-def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
+def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
     """Return the passes and the exact passes for each image of a usual batch, and the size of the method's state."""
     facts = spec.data
     network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META))
@@ -92,6 +92,7 @@ def _count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             objective=spec.row.objective,
             train=spec.recipe.train.model_copy(update={"compile": False}),
             eps=spec.recipe.threat.eps,
+            norm=spec.recipe.threat.norm,
             classes=facts.classes,
         )
         with redirect_stdout(sys.stderr):

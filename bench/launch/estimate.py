@@ -38,7 +38,7 @@ class Estimate:
 
 def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | None = None) -> Estimate:
     """Return what `tasks` of the plan will take, if `at_once` of them train at one time."""
-    network = plan.network().eval()
+    network = plan.network()
     flops = forward_flops(network, plan.specs[0].data.shape)
     specs = {plan.folder(spec).path: spec for spec in plan.specs}
     untrained = [specs[task.run] for task in tasks if "train" in task.stages]

@@ -132,12 +132,7 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
     return "\n".join(lines)
 
 
-def launch(plan: Plan, options: Options) -> int:
-    """Do what `launch_all` does, for one plan."""
-    return launch_all([plan], options)
-
-
-def launch_all(plans: Sequence[Plan], options: Options) -> int:
+def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
     contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
     home = home_of(contexts)

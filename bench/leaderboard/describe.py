@@ -106,6 +106,8 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
     if AUDITED in columns:
         notes += _full_aa_notes(entry, board)
     notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores, columns)]
+    if entry.row.is_extension:
+        notes.append("This use of QUB is fatbench's extension, which no paper has published.")
     if entry.row.caveat:
         notes.append(entry.row.caveat)
     return notes
@@ -143,7 +145,7 @@ def _setting(spec: Spec) -> str:
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
         f"Data: {recipe.data.name.removeprefix('./')}, {images} training images. Model: {recipe.model.name}. "
-        f"Trained at L-infinity eps {show_eps(recipe.threat.eps)}."
+        f"Trained at {recipe.threat.shown}."
     )
 
 

@@ -48,7 +48,7 @@ def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> di
         "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
         "timed_on": "; ".join(entry.conditions),
         "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
-        **{key: board.settings[key] for key in ("data.name", "model.name", "threat.eps", "eval.eps")},
+        **{key: board.settings[key] for key in ("data.name", "model.name", "threat.norm", "threat.eps", "eval.eps")},
     }
 
 

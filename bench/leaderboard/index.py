@@ -12,8 +12,9 @@ from bench.common.validation import flattened
 from bench.render.formats import markdown_text
 from bench.schema.columns import CLEAN
 from bench.schema.differences import told_apart
+from bench.schema.settings import NORMS, Recipe
 
-HEADER = "| Leaderboard | Data | Model | Trained at | Scored at | Set apart by | Rows | Complete |"
+HEADER = "| Leaderboard | Data | Model | Norm | Trained at | Scored at | Set apart by | Rows | Complete |"
 
 
 class Listed(NamedTuple):
@@ -29,7 +30,7 @@ def write_index(root: Path) -> None:
     """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
     boards = {file: board for file in sorted(root.glob("*/leaderboard*.json")) if (board := _read(file))}
     apart = told_apart({file.parent.name: board.settings for file, board in boards.items()})
-    lines = ["# Leaderboards", "", HEADER, "| :-- | :-- | :-- | --: | --: | :-- | --: | --: |"]
+    lines = ["# Leaderboards", "", HEADER, "| :-- | :-- | :-- | :-- | --: | --: | :-- | --: | --: |"]
     for file, board in boards.items():
         page = file.relative_to(root).with_suffix(".md")
         link = f"[{markdown_text(board.name)}]({quote(page.as_posix())})"
@@ -41,9 +42,13 @@ def write_index(root: Path) -> None:
 def _read(file: Path) -> Listed | None:
     try:
         board = json.loads(file.read_bytes())
-        settings = flattened(board["settings"]) | board.get("contents", {})
+        # Through the recipe, which gives their defaults to the keys that an older file lacks.
+        settings = flattened(Recipe.model_validate(board["settings"]).model_dump(mode="json")) | board.get(
+            "contents", {}
+        )
         radii = settings["threat.eps"], board["columns"][CLEAN]["eps"]
-        cells = [settings["data.name"], settings["model.name"], *map(show_eps, radii)]
+        norm = NORMS[settings["threat.norm"]]
+        cells = [settings["data.name"], settings["model.name"], norm, *map(show_eps, radii)]
         return Listed(board["name"], settings, cells, [row["status"] for row in board["rows"]])
     except (ValueError, KeyError, TypeError, AttributeError):
         say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")

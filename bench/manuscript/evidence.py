@@ -16,7 +16,7 @@ from bench.leaderboard.collect import Run, Runs, read_tables
 from bench.manuscript.outline import Outline
 from bench.manuscript.questions import DERIVED, Answer, Launch, Question
 from bench.plan.adoption import as_stored
-from bench.plan.grid import choose_rows, is_row_key, registered_rows, swept_setting
+from bench.plan.grid import choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import as_recorded
 from bench.plan.protocol import PACKAGED, LoadedProtocol, anchored, load_protocol, locate
@@ -52,7 +52,7 @@ class Evidence:
         rows = []
         for name in names:
             head, at, changes = name.partition("@")
-            if name not in self.outline.rows and (head in ("all", "table1") or set(head) & set("*?[")):
+            if name not in self.outline.rows and is_group(head, self._known):
                 rows += [choice.name + at + changes for choice in choose_rows(head, [], self._known, 1)]
             else:
                 rows.append(name)
@@ -82,7 +82,7 @@ class Evidence:
         attacks = [canonical_attack(name, MIN_AUTOATTACK_CLASSES) for name in protocol.settings.eval.attacks]
         references = told_apart(filter(names_file, [*attacks, *scores.values()]))
         columns = {typed: references.get(name, name) for typed, name in scores.items()}
-        names = {name: self._grid_name(name, question) for name in question.rows}
+        names = {name: self._grid_name(name, question, protocol) for name in question.rows}
         rows = {name: self._resolved(text, protocol) for name, text in names.items() if text}
         table = self._table_of(protocol)
         board = _board(table, protocol, rows, [*attacks, *scores.values()], columns) if table else None
@@ -127,13 +127,13 @@ class Evidence:
         except BadInput as error:
             raise BadInput(f"{error} (a column may also be {', '.join(DERIVED)})") from None
 
-    def _grid_name(self, name: str, question: Question) -> str | None:
+    def _grid_name(self, name: str, question: Question, protocol: LoadedProtocol) -> str | None:
         """Return a row as `--grid` takes it, with the value of a swept key that is its own."""
         text = self.outline.grid_name(name, question.experiment)
         if text is None or text.startswith(EXTERNAL) or not question.swept:
             return text
         key, value = question.swept
-        setting = swept_setting(key, choose_rows(text, [], self._known, 1)[0])
+        setting = swept_setting(key, choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)[0])
         return f"{text}@{setting}={value}" if setting else text
 
     def _resolved(self, text: str, protocol: LoadedProtocol) -> Row | str:
@@ -141,10 +141,10 @@ class Evidence:
         if text.startswith(EXTERNAL):
             return text
         head = text.partition("@")[0].partition("+")[0]
-        if head not in self._registry and not set(head) & set("*?["):
+        if head not in self._registry and not is_group(head, self._known):
             error = unknown("row", head, [*self.outline.rows, *self._known])
             raise BadInput(f"{error} (a plug-in's file goes in the list `plugins`)")
-        choices = choose_rows(text, [], self._known, 1)
+        choices = choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)
         if len(choices) > 1:
             raise BadInput(f"{text} is {len(choices)} rows, so it cannot have one name: give each its own")
         return resolve_row(choices[0], protocol)
@@ -197,9 +197,7 @@ def _board(
         "diagnostics": [name for name in scores if name in DIAGNOSTICS],
     }
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
-    planned, files = plan_measurements(
-        settings.eval.model_copy(update=wanted), settings.threat.eps, images, facts.classes
-    )
+    planned, files = plan_measurements(settings.eval.model_copy(update=wanted), settings.threat, images, facts.classes)
     measurements = as_stored(planned, files, table.runs[0].folder.table)
     runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, table, settings.seeds)}
     if not runs:

@@ -25,6 +25,7 @@ WORDED = {"model.name"} | {
     )
     for key in keys
 }
+NORMS = {"linf": "L∞", "l2": "L₂"}
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 DEFINITIONS = {
     "aa": "standard AutoAttack at its full budget",
@@ -81,7 +82,8 @@ def _task(spec: Spec) -> str:
     available = spec.data.train_images - recipe.select.held_out
     return (
         f"We train {model_title(recipe.model.name)} on {recipe.data.train_size or available:,} images of "
-        f"{data_title(recipe.data.name)}, against L∞ perturbations of radius ε = {show_eps(recipe.threat.eps)}."
+        f"{data_title(recipe.data.name)}, against {NORMS[recipe.threat.norm]} perturbations of radius "
+        f"ε = {show_eps(recipe.threat.eps)}."
     )
 
 
@@ -134,10 +136,12 @@ def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
 
 
 def _attacks(outline: Outline, answer: Answer) -> Iterator[str]:
+    shown = _shown(answer)
     for column, measurement in _measurements(answer).items():
         if definition := _definition(measurement):
             yield f"{heading(outline, answer, column)} is {definition}."
-    shown = _shown(answer)
+    if any(score.averaged for name in shown.columns for score in shown.scores(name)):
+        yield "For a random model, attacks average their gradients, and AutoAttack is its version for such models."
     yield from filter(None, [searches(shown).strip(), audits(shown).strip()])
 
 

@@ -55,7 +55,7 @@ class _Builder:
         self.rows = rows
         self.answers = answers
         self.style = f".{outline.common.decimals}f"
-        self.table = Table(asked.caption or self._caption(), [], rows=[[] for _ in rows], alignments="")
+        self.table = Table(asked.caption or self._caption(), [], rows=[[] for _ in rows])
         self.numbers: list[dict[str, Any]] = []
         pairs = [
             self._difference(answer, row, column, 1)
@@ -81,7 +81,7 @@ class _Builder:
 
     def _add(self, title: str, cells: list[Cell], alignment: str = "r") -> None:
         self.table.header.append(title)
-        self.table.alignments = f"{self.table.alignments}{alignment}"
+        self.table.alignments += alignment
         for row, cell in zip(self.table.rows, cells, strict=True):
             row.append(cell)
 

@@ -11,7 +11,8 @@ from bench.common.files import replacing
 from bench.models.fitting import Copy, find_copies
 from bench.models.reading import Entry, read_entries
 from bench.models.zoo import build_model, unwrapped
-from bench.schema.settings import Checkpoint, Model
+from bench.schema.inputs import Model
+from bench.schema.settings import Checkpoint
 from bench.store.damage import damaged_model_files
 from bench.store.runs import RunFolder
 from bench.usercode.references import names_file

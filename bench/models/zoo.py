@@ -18,7 +18,7 @@ from bench.models.execution import evaluating
 from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
 from bench.usercode.loading import UserFunction
 from bench.usercode.references import names_file

@@ -7,26 +7,42 @@ from bench.common.console import say
 from bench.common.notation import count
 from bench.data.dataset import training_size
 from bench.plan.planner import Plan
+from bench.plan.protocol import PACKAGED
 from bench.plan.tables import any_spec
 from bench.schema.alarms import short_reach
+from bench.schema.records import Row
 from bench.store.runs import RunFolder, run_paths
 
 MAX_INITIAL_SHARE = 0.01
+SMALL_L2_RADIUS = 0.1
 
 
 def warn_of_caveats(*plans: Plan) -> None:
     """Say each caveat once."""
-    kinds = _of_rows, _of_averaging, _of_attacks, _done_elsewhere
+    kinds = _of_threat, _of_rows, _of_averaging, _of_attacks, _done_elsewhere
     caveats = [caveat for plan in plans for of_kind in kinds for caveat in of_kind(plan)]
     for caveat in dict.fromkeys(caveats):
         say(f"warning: {caveat}")
 
 
+def _of_threat(plan: Plan) -> Iterator[str]:
+    threat = plan.protocol.settings.threat
+    if threat.norm == "l2" and threat.eps < SMALL_L2_RADIUS:
+        yield f"{threat.shown} is tiny, and looks like a radius for L-infinity. Set threat.eps; 0.5 is usual on CIFAR."
+
+
 def _of_rows(plan: Plan) -> Iterator[str]:
-    caveats = {spec.row.name: spec.row.caveat for spec in plan.specs if spec.row.caveat}
+    # Under a packaged protocol as it comes, a packaged row is not the user's to mend. Its table still has the footnote.
+    is_ours = plan.protocol.files[0].parent == PACKAGED.resolve() and not plan.protocol.changed
+    chosen = [spec.row for spec in plan.rows if not is_ours or spec.row.own or _is_plug_in(plan, spec.row)]
+    caveats = {row.name: row.caveat for row in chosen if row.caveat}
     for caveat in dict.fromkeys(caveats.values()):
         first, *others = (name for name in caveats if caveats[name] == caveat)
         yield f"{first} and {count(len(others), 'more row')}: {caveat}" if others else f"{first}: {caveat}"
+
+
+def _is_plug_in(plan: Plan, row: Row) -> bool:
+    return not plan.registry[row.method].method.__module__.startswith("methods.")
 
 
 def _of_averaging(plan: Plan) -> Iterator[str]:

@@ -13,10 +13,12 @@ from bench.common.notation import split_outside_quotes, unquoted
 from bench.plan.protocol import ROW_PREFIX, split_assignment
 from bench.plugins.registry import refuse_unloadable
 from bench.schema.published import table1
-from bench.schema.settings import TRAIN_PREFIX
+from bench.schema.settings import TRAIN_PREFIX, Norm
 from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN
 from methods.core.registry import Entry
+
+GROUPS = ("all", "table1", "single-step", "plain")
 
 
 @dataclass(frozen=True)
@@ -53,10 +55,12 @@ def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
     if method in rows and objective in OBJECTIVES:
         raise BadInput(f"{name} does not exist: {method} has a loss of its own, and so no QUB rows. Use {method!r}.")
     refuse_unloadable(method)
-    raise unknown("row", name, [*rows, "all", "table1"])
+    raise unknown("row", name, [*rows, *GROUPS])
 
 
-def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int) -> list[Choice]:
+def choose_rows(
+    grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int, norm: Norm = "linf"
+) -> list[Choice]:
     """Return the rows that `grid` names, once for each combination of the values that `sweeps` gives them.
 
     Args:
@@ -64,8 +68,9 @@ def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], se
         sweeps: The text of each `--sweep`, as KEY=A,B,C.
         rows: All rows that exist, by name.
         seeds: How many runs each row will have, to check the limit on runs.
+        norm: The threat's. A row that is not defined for it is left out of a group, and refused by its name.
     """
-    chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows)]
+    chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows, norm)]
     if not chosen:
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
     swept = parse_sweeps(sweeps)
@@ -87,14 +92,34 @@ def choose_rows(grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], se
     ]
 
 
-def _expand(item: str, rows: Mapping[str, Choice]) -> list[Choice]:
+def is_group(pattern: str, rows: Mapping[str, Choice]) -> bool:
+    """Return whether the text is a glob, or names a group of rows. A user's method wins over a group of its name."""
+    return pattern not in rows and (pattern in GROUPS or bool(set(pattern) & set("*?[")))
+
+
+def _expand(item: str, rows: Mapping[str, Choice], norm: Norm) -> list[Choice]:
     pattern, _, changes = item.partition("@")
-    if pattern == "table1":
-        matches = [find_row(name, rows) for name in table1()]
-    else:
-        matches = [choice for name, choice in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
+    matches = _members(pattern, rows) if is_group(pattern, rows) else []
+    matches = matches or [find_row(pattern, rows)]
+    defined = [choice for choice in matches if norm in choice.entry.norms]
+    if not defined:
+        others = [choice.name for choice in rows.values() if norm in choice.entry.norms and choice.objective == PLAIN]
+        raise BadInput(
+            f"{pattern} is not defined for threat.norm={norm}: choose from {', '.join(others)}, or if it is yours, "
+            f'register it with norms=["{norm}"]'
+        )
     settings = dict(split_assignment(change, unquoted) for change in split_outside_quotes(changes, "@"))
-    return [replace(choice, settings=settings) for choice in matches or [find_row(pattern, rows)]]
+    return [replace(choice, settings=settings) for choice in defined]
+
+
+def _members(pattern: str, rows: Mapping[str, Choice]) -> list[Choice]:
+    if pattern == "table1":
+        return [find_row(name, rows) for name in table1()]
+    if pattern == "single-step":
+        return [choice for choice in rows.values() if choice.entry.method.steps == 1]
+    if pattern == "plain":
+        return [choice for choice in rows.values() if choice.objective == PLAIN]
+    return [choice for name, choice in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
 
 
 def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:

@@ -1,6 +1,7 @@
 """From the `eval.*` settings to what is measured of each run."""
 
 from bench.common.errors import BadInput
+from bench.common.validation import validate
 from bench.schema.columns import (
     CLEAN,
     DIAGNOSTICS,
@@ -11,19 +12,19 @@ from bench.schema.columns import (
     pgd_budget,
 )
 from bench.schema.records import AUDITED, Measurement
-from bench.schema.settings import Eval
+from bench.schema.settings import Eval, Threat
 from bench.usercode.loading import UserFunction, refuse_clashes
 from bench.usercode.references import names_file, told_apart
 
 
 def plan_measurements(
-    settings: Eval, eps: float, images: int, classes: int
+    settings: Eval, threat: Threat, images: int, classes: int
 ) -> tuple[list[Measurement], dict[str, UserFunction]]:
     """Return the measurements, cheapest first, and the user's own attacks by the names of their columns.
 
     Args:
         settings: The `eval` keys.
-        eps: The radius in pixel units, unless `settings` has its own.
+        threat: The norm, and the radius unless `settings` has its own.
         images: How many there are to score.
         classes: How many the data has.
     """
@@ -32,7 +33,9 @@ def plan_measurements(
     files = {name: UserFunction.read(reference) for reference, name in columns.items()}
     refuse_clashes(function.code for function in files.values())
 
-    eps = settings.eps or eps
+    eps = validate(Threat, {"norm": threat.norm, "eps": settings.eps or threat.eps}, "eval.").eps
+    if "sparsity" in settings.diagnostics and threat.norm != "linf":
+        raise BadInput("sparsity is defined for L-infinity only: leave it out of eval.diagnostics")
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP
     if step > 2:
         raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
@@ -44,6 +47,7 @@ def plan_measurements(
         limit = limits.get(name)
         return Measurement(
             name=name,
+            norm=threat.norm,
             eps=eps,
             size=min(images, settings.size or images, limit or images),
             shard=settings.shard,

@@ -21,9 +21,10 @@ from bench.plan.tables import any_spec, table_folder
 from bench.plugins.build import build_method
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import Registry, load_methods, read_plugins
+from bench.schema.inputs import Model
 from bench.schema.published import table1
 from bench.schema.records import DataFacts, Measurement, Row, Spec, table_id
-from bench.schema.settings import Model, Recipe
+from bench.schema.settings import Recipe
 from bench.store.runs import RunFolder, run_paths
 from bench.usercode.loading import UserFunction, opened_on_import, refuse_clashes
 from bench.usercode.opened import files_opened
@@ -126,7 +127,7 @@ def make_plan(
     registry = load_methods(plugin_code)
     known = registered_rows(registry)
     check_row_settings(loaded, known)
-    choices = choose_rows(grid, sweeps, known, len(seeds))
+    choices = choose_rows(grid, sweeps, known, len(seeds), settings.threat.norm)
     rows = {row.name: row for row in (resolve_row(choice, loaded) for choice in choices)}
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
@@ -135,7 +136,7 @@ def make_plan(
     facts = source.load(cache=cache).facts if source.is_present else source.expected_facts()
     training_size(facts, settings)  # raises if no image is left to train on
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
-    measurements, attack_files = plan_measurements(settings.eval, settings.threat.eps, images, facts.classes)
+    measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, facts.classes)
     start = _checked_model(settings.model, facts)
     model_code = [start.code] if start else []
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])

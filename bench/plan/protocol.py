@@ -1,7 +1,7 @@
 """Finding a protocol, following its `extends`, and applying `--set`."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +26,7 @@ class LoadedProtocol:
     changed: bool  # whether --set altered the recipe
     row_settings: RowSettings  # from the file: a row keeps its name under these
     row_overrides: RowSettings  # from --set: these become part of a row's name
-    files: list[Path]  # its own, then those that it extends
+    files: list[Path] = field(compare=False)  # its own, then those that it extends
 
 
 def packaged_protocols() -> dict[str, Path]:

@@ -64,6 +64,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
         settings=settings,
         changes={key: value for key, value in values.items() if value != defaults[key]},
         own=own,
+        is_extension=objective != PLAIN and (entry.qub_is_extension or protocol.settings.threat.norm != "linf"),
         built_in=is_later_built_in(entry),
     )
 

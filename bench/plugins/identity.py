@@ -19,8 +19,8 @@ from methods import Method
 # that is hashed in its place. The text is kept, and not only its hash, since users' subclasses are hashed with it.
 SAME_RESULTS_AS = {
     "f5e65993b8": "elle_a-1a09571.txt",
-    "eff44fe1c1": "pgd_at-1a09571.txt",
-    "07697f5b82": "trades-1a09571.txt",
+    "6d0f075af9": "pgd_at-1a09571.txt",
+    "fe33c2d214": "trades-1a09571.txt",
 }
 # Packaged methods that 1a09571 did not have. A user's plug-in may have the same name, and stored runs under it.
 LATER_BUILT_INS = {
@@ -85,10 +85,10 @@ def _imported_by(source: _Source) -> Iterator[_Source]:
 
 def _as_hashed(source: Module) -> ast.Module:
     module = source.tree
-    # Allowing graphs changes how a method runs, not what it computes.
+    # Allowing graphs or another norm changes where a method runs, not what it computes.
     for node in ast.walk(module):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
-            node.keywords = [keyword for keyword in node.keywords if keyword.arg != "graphs"]
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in ("graphs", "norms")]
     if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
         return ast.parse((Path(__file__).parent / "earlier" / earlier).read_bytes())
     return module

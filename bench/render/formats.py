@@ -8,7 +8,7 @@ from typing import Any
 import pandas as pd
 import rich.box
 import rich.table
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.text import Text
 
 from bench.common.console import say
@@ -18,6 +18,7 @@ from bench.render.table import Cell, Table, mark
 
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
 UNLIMITED_WIDTH = 10_000
+JUSTIFIED: dict[str, JustifyMethod] = {"l": "left", "c": "center", "r": "right"}
 
 
 def markdown_text(text: str) -> str:
@@ -67,9 +68,8 @@ def write_latex(file: Path, source: str) -> None:
 def tabular(table: Table) -> str:
     """Return the table as a bare LaTeX `tabular`, with no newline after it. It needs the booktabs package."""
     header, rows = table.with_column_notes_once()
-    alignments = table.alignments or "l" + "r" * (len(header) - 1)
     lines = [
-        rf"\begin{{tabular}}{{{alignments}}}",
+        rf"\begin{{tabular}}{{{table.sides}}}",
         r"\toprule",
         *_latex_groups(table),
         _latex_cells(header),
@@ -124,8 +124,8 @@ def show(table: Table) -> None:
     """Print the table on stdout, never cut to the terminal's width: a shortened number would be a wrong one."""
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     header, rows = table.with_column_notes_once()
-    for index, cell in enumerate(table.flattened(header)):
-        grid.add_column(Text(_styled(cell, str, "{}")), justify="right" if index else "left")
+    for cell, side in zip(table.flattened(header), table.sides, strict=True):
+        grid.add_column(Text(_styled(cell, str, "{}")), justify=JUSTIFIED[side])
     for row in rows:
         grid.add_row(*(Text(_styled(cell, str, "{}"), "bold" if cell.bold else "") for cell in row))
     notes = [f"({mark(number)}) {text}" for text, number in table.notes.items()]

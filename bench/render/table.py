@@ -24,7 +24,12 @@ class Table:
     rows: list[list[Cell]] = field(default_factory=list)
     groups: list[tuple[str, int]] = field(default_factory=list)  # headings over several columns, with their widths
     notes: dict[str, int] = field(default_factory=dict)  # each footnote's number, by its text
-    alignments: str | None = None  # for LaTeX; by default the first column is to the left, and the others right
+    alignments: str = ""  # l, c or r for each column
+
+    @property
+    def sides(self) -> str:
+        """How each column is aligned. By default the first is to the left, and the others are to the right."""
+        return self.alignments or "l" + "r" * (len(self.header) - 1)
 
     def note(self, texts: Iterable[str]) -> tuple[int, ...]:
         """Add these footnotes to the table, and return their numbers in order. Equal texts share one."""

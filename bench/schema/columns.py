@@ -17,6 +17,7 @@ LIBRARY_ATTACKS = {
     "mi-fgsm": ("MI-FGSM", 40),
     "deepfool": ("DeepFool", 300),
     "cw": ("Clipped L2 C&W", 1000),
+    "square": ("Square", 5000),
     "apgd": ("APGD", 2000),
     AUDITED: ("APGD-audited", 2800),
     "aa": ("AA", 9800),
@@ -101,6 +102,8 @@ def column_title(name: str) -> str:
 
 def earned_title(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:
     """Return the title of a column of `scores`. An audited one is AA once all are, unless AA stands `beside` it."""
+    if scores and name in ENSEMBLES and all(score.averaged for score in scores):
+        return "AA-rand"
     if scores and "aa" not in beside and all(score.is_full_aa for score in scores):
         return column_title("aa")
     return column_title(name)

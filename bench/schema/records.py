@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from bench.common.hashing import digest
 from bench.common.notation import count
 from bench.schema.history import Epoch, probes_since_collapse
-from bench.schema.settings import Checkpoint, Recipe, Search, Split
+from bench.schema.settings import Checkpoint, Norm, Recipe, Search, Split, Threat
 from bench.schema.storage import Later, Part, Record
 
 Stage = Literal["train", "score"]
@@ -41,6 +41,7 @@ class Row(Part):
     changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
     built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
+    is_extension: Annotated[bool, Later()] = False  # a QUB row that no paper has published
 
     @property
     def identity(self) -> object:
@@ -155,6 +156,11 @@ class Measurement(Part):
     pgd_step: float | None = None  # in units of eps
     search: Search = "fp32"
     code: str | None = None  # a hash of the user's attack file
+    norm: Annotated[Norm, Later(2)] = "linf"
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(norm=self.norm, eps=self.eps)
 
     @property
     def key(self) -> str:
@@ -193,6 +199,7 @@ class Outcome(Record):
     searched: Annotated[list[Search], Later()] = []  # the precisions in which attacks did search
     notes: Annotated[list[str], Later()] = []  # what a reader should know, though it is no reason for doubt
     after_fgsm: Annotated[str, Later(), Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
+    averaged: Annotated[bool, Later(2)] = False  # the model is random, so attacks averaged its gradients
 
     @property
     def accuracy(self) -> float:

@@ -8,47 +8,49 @@ import re
 from collections.abc import Collection
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, NonNegativeFloat, PositiveFloat, field_validator, model_validator
+from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from bench.common.errors import BadInput
-from bench.common.limits import MAX_EPOCHS, MAX_IMAGES
+from bench.common.limits import MAX_EPOCHS
+from bench.common.notation import show_eps
 from bench.common.validation import Eps, Listed, Settings
+from bench.schema.inputs import Data, Images, Model, Share
 from bench.schema.storage import Later
 
-Share = Annotated[float, Field(ge=0, lt=1)]
-Images = Annotated[int, Field(ge=1, le=MAX_IMAGES)]
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Split = Literal["test", "val"]
 Checkpoint = Literal["best", "last"]
 Search = Literal["fp32", "tf32", "fast"]
 Layout = Literal["auto", "channels-last", "contiguous"]
+Norm = Literal["linf", "l2"]
 
+NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
 LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
 TRAIN_PREFIX = "train."
 
 
-class Data(Settings):
-    name: str = "cifar10"
-    train_size: Images | None = None
-
-
-class Model(Settings):
-    name: str = "resnet18"
-    dropout: Share = 0.0
-    mean: Listed[float] = ()
-    std: Listed[PositiveFloat] = ()
-
-    @model_validator(mode="after")
-    def _mean_with_std(self) -> Self:
-        if bool(self.mean) != bool(self.std):
-            raise ValueError("give both mean and std, or neither")
-        return self
-
-
 class Threat(Settings):
+    norm: Annotated[Norm, Later(2)] = "linf"
     eps: Eps = 8 / 255
+
+    @field_validator("norm", mode="before")
+    @classmethod
+    def _in_any_case(cls, norm: Any) -> Any:
+        return str(norm).lower()
+
+    @field_validator("eps")
+    @classmethod
+    def _within_the_pixel_range(cls, eps: float, info: ValidationInfo) -> float:
+        if info.data.get("norm") == "linf" and eps >= 1:
+            raise ValueError(f'{eps:g} spans the whole pixel range [0, 1]: did you mean "{eps:g}/255"?')
+        return eps
+
+    @property
+    def shown(self) -> str:
+        """The threat in words, as in "L-infinity eps 8/255"."""
+        return f"{NORMS[self.norm]} eps {show_eps(self.eps)}"
 
 
 class Train(Settings):
@@ -63,6 +65,7 @@ class Train(Settings):
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
     crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
     flip: bool = True
+    cutout: Annotated[int, Field(ge=0, le=4096), Later(2)] = 0
     label_smoothing: Share = 0.0
     weight_averaging: Share = 0.0
     qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0

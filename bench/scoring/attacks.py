@@ -14,11 +14,13 @@ from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target, cross_entropy, margin
 from bench.system.precision import tf32
 from bench.usercode.loading import UserFunction
+from methods.core.threat import Ball
 
-# From the target, images in [0, 1], their labels, eps and a seed to as many adversarial images.
-Attack = Callable[[Target, Tensor, Tensor, float, int], Tensor]
+# From the target, images in [0, 1], their labels, the ball and a seed to as many adversarial images.
+Attack = Callable[[Target, Tensor, Tensor, Ball, int], Tensor]
 
-ROUNDING = 1e-6
+# In L2, the rounding of every pixel adds up.
+ROUNDING = {"linf": 1e-6, "l2": 1e-5}
 
 
 def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> Attack:
@@ -32,23 +34,23 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
         return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step, loss=loss)
     if name in files:
         function = files[name].load()
-        return lambda target, images, labels, eps, _seed: function(target, images, labels, eps)
+        return lambda target, images, labels, ball, _seed: function(target, images, labels, ball.eps)
     from bench.scoring.foolbox_attacks import foolbox_attack  # slow to import, and seldom needed
 
     return partial(foolbox_attack, name=name)
 
 
-def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int) -> Tensor:
+def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
     """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
-    robust, disputed = _attempt(attack, target, images, labels, eps, seed)
-    if disputed.any():
+    robust, disputed = _attempt(attack, target, images, labels, ball, seed)
+    if disputed.any() and target.draws == 1:  # a random model disputes its own verdicts
         # The attack stopped at images that fool only its faster copy of the model.
-        robust[disputed] = _attempt(attack, target.exact(), images[disputed], labels[disputed], eps, seed)[0]
+        robust[disputed] = _attempt(attack, target.exact(), images[disputed], labels[disputed], ball, seed)[0]
     return robust
 
 
 def _attempt(
-    attack: Attack, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
+    attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int
 ) -> tuple[Tensor, Tensor]:
     """Attack once. Return which images are robust, and which of those the attack took for broken."""
     correct = target.judge(images) == labels
@@ -57,8 +59,8 @@ def _attempt(
     torch.manual_seed(seed)
     with tf32(target.search != "fp32"):
         with torch.enable_grad():
-            found = attack(target, images.clone(), labels.clone(), eps, seed)
-        found = _checked(found, images, correct, eps)
+            found = attack(target, images.clone(), labels.clone(), ball, seed)
+        found = _checked(found, images, correct, ball)
         with torch.no_grad():
             fooled_copy = target(found).argmax(1) != labels
     if isinstance(attack, Ensemble):
@@ -68,7 +70,7 @@ def _attempt(
     return robust, robust & fooled_copy
 
 
-def _checked(found: object, images: Tensor, correct: Tensor, eps: float) -> Tensor:
+def _checked(found: object, images: Tensor, correct: Tensor, ball: Ball) -> Tensor:
     if not isinstance(found, Tensor) or found.shape != images.shape:
         raise BadInput("the attack must return one tensor, shaped as the images that it was given")
     found = found.detach().to(images).where(correct.view(-1, 1, 1, 1), images)
@@ -76,6 +78,8 @@ def _checked(found: object, images: Tensor, correct: Tensor, eps: float) -> Tens
         raise BadInput("the attack returned images that are not finite: check the model's gradients")
     if found.min() < 0 or found.max() > 1:
         raise BadInput("the attack returned pixels outside [0, 1]: clip its result")
-    if (distance := float((found - images).abs().max())) > eps + ROUNDING:
-        raise BadInput(f"the attack moved a pixel by {distance:.6g}, beyond eps = {eps:.6g}: project its result")
+    distance = float(ball.measure((found - images).double()).max())
+    if distance > ball.eps + ROUNDING[ball.norm] * max(1, ball.eps):
+        moved = "a pixel" if ball.norm == "linf" else "an image"
+        raise BadInput(f"the attack moved {moved} by {distance:.6g}, beyond eps = {ball.eps:.6g}: project its result")
     return found

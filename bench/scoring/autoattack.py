@@ -6,13 +6,21 @@ import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Literal
 
 from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
+from bench.schema.records import AUDITED
+from methods.core.threat import Ball
+
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
 SCREENING = ("apgd-ce", "apgd-t")
 AUDITING = ("fab-t", "square")
+FOR_RANDOM_MODELS = ("apgd-ce", "apgd-dlr")
+# The attacks behind each column.
+STAGES = {"aa": STANDARD, "apgd": SCREENING, AUDITED: SCREENING, "square": ("square",)}
+NORMS = {"linf": "Linf", "l2": "L2"}
 LOGGER = logging.getLogger("auto-attack")
 
 
@@ -39,12 +47,15 @@ FULL = Budget()
 class Ensemble:
     attacks: Sequence[str]
     budget: Budget = FULL
+    version: Literal["standard", "rand"] = "standard"
 
     def __call__(
-        self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, eps: float, seed: int
+        self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, ball: Ball, seed: int
     ) -> Tensor:
         """Return the adversarial images. All are one batch, since Square's results depend on where batches end."""
-        ensemble = AutoAttack(model, norm="Linf", eps=eps, seed=seed, version="standard", device=images.device)
+        ensemble = AutoAttack(
+            model, norm=NORMS[ball.norm], eps=ball.eps, seed=seed, version=self.version, device=images.device
+        )
         ensemble.attacks_to_run = list(self.attacks)
         self.budget.apply(ensemble, classes=model(images[:1]).shape[1])
         tracer = sys.gettrace()

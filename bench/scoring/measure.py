@@ -9,29 +9,32 @@ from typing import Any
 from torch import Tensor
 
 from bench.data.dataset import Images
-from bench.schema.columns import CLEAN, DIAGNOSTICS, ENSEMBLES, LIBRARY_ATTACKS
+from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS
 from bench.schema.records import UNRECORDED, Measurement, Outcome, Score
 from bench.scoring.attacks import Attack, survivors
-from bench.scoring.autoattack import Ensemble, collecting_warnings
+from bench.scoring.autoattack import STAGES, Ensemble, collecting_warnings
 from bench.scoring.diagnostics import diagnose
 from bench.scoring.pgd import one_step
 from bench.scoring.target import WRONG, Target
+from bench.system.generators import seed_globals
 from bench.system.hardware import device_name, fixed_kernels
 from bench.system.precision import tf32
 from bench.system.versions import HARNESS, versions
+from methods.core.threat import Ball
 
 ZERO_GRADIENTS = "some images have a zero or non-finite gradient, so gradient attacks overstate their robustness"
 NAN_LOGITS = "some images give NaN logits, and count as wrong"
 
 
-def measure(target: Target, images: Images, what: str | Attack, eps: float, seed: int) -> Outcome:
+def measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed: int) -> Outcome:
     """Return the outcome on `images` of an attack, or of `sa` or a diagnostic by name."""
     with fixed_kernels(), tf32(False):
-        return target.within_memory(partial(_measure, target, images, what, eps, seed), len(images))
+        return target.within_memory(partial(_measure, target, images, what, ball, seed), len(images))
 
 
-def _measure(target: Target, images: Images, what: str | Attack, eps: float, seed: int) -> Outcome:
+def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed: int) -> Outcome:
     start = perf_counter()
+    seed_globals(seed)  # for a model that draws random numbers
     passes_before = target.tally.passes
     pixels, labels = images.floats(target.place.device)
     values: list[float | None] = []
@@ -42,16 +45,16 @@ def _measure(target: Target, images: Images, what: str | Attack, eps: float, see
         if (predictions == WRONG).any():
             alarms.append(NAN_LOGITS)
         if not isinstance(what, str):
-            robust = survivors(what, target, pixels, labels, eps, seed)
+            robust = survivors(what, target, pixels, labels, ball, seed)
             # A stage of AutoAttack sees only what earlier ones have left, so FGSM is no measure of it.
             is_stage = isinstance(what, Ensemble)
-            has_gradient, resists = _try_fgsm(target, pixels, labels, eps, robust if is_stage else correct)
-            if not has_gradient[robust].all():
+            has_gradient, resists = _try_fgsm(target, pixels, labels, ball, robust if is_stage else correct)
+            if target.has_gradient and not has_gradient[robust].all():
                 alarms.append(ZERO_GRADIENTS)
             if not is_stage:
                 after_fgsm = resists.tolist()
         elif what in DIAGNOSTICS:
-            robust, values = diagnose(what, target, pixels, labels, eps, seed)
+            robust, values = diagnose(what, target, pixels, labels, ball.eps, seed)
     return Outcome(
         correct=bits(correct.tolist()),
         robust=bits(robust.tolist()),
@@ -64,6 +67,7 @@ def _measure(target: Target, images: Images, what: str | Attack, eps: float, see
         harnesses=[HARNESS["score"]],
         passes=target.tally.passes - passes_before,
         searched=[target.search],
+        averaged=target.draws > 1,
     )
 
 
@@ -79,6 +83,7 @@ def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         predicted=[sum(counts) for counts in by_class],
         alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
         searched=sorted({search for shard in shards for search in shard.searched or [measurement.search]}),
+        averaged=any(shard.averaged for shard in shards),
         notes=sorted({note for shard in shards for note in shard.notes}),
         versions=versions("score", "torch", *_libraries(measurement.name)),
         **effort(shards),
@@ -107,12 +112,12 @@ def standing(images: Sequence[int], outcome: Outcome) -> list[int]:
 
 
 def _libraries(name: str) -> list[str]:
-    if name in ENSEMBLES:
+    if name in STAGES:
         return ["pyautoattack"]
     return ["foolbox"] if name in LIBRARY_ATTACKS else []
 
 
-def _try_fgsm(target: Target, images: Tensor, labels: Tensor, eps: float, chosen: Tensor) -> tuple[Tensor, Tensor]:
+def _try_fgsm(target: Target, images: Tensor, labels: Tensor, ball: Ball, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """Return which of the `chosen` images have a usable gradient, and which of them survive FGSM."""
     has_gradient = chosen.clone()
     resists = chosen.clone()
@@ -120,5 +125,5 @@ def _try_fgsm(target: Target, images: Tensor, labels: Tensor, eps: float, chosen
         gradient = target.loss_gradient(images[chosen], labels[chosen])
         size = gradient.flatten(1).abs().amax(1)
         has_gradient[chosen] = (size > 0) & size.isfinite()
-        resists[chosen] = target.judge(one_step(images[chosen], gradient, eps)) == labels[chosen]
+        resists[chosen] = target.judge(one_step(images[chosen], gradient, ball)) == labels[chosen]
     return has_gradient, resists

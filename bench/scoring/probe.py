@@ -13,20 +13,21 @@ from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import Precision
 from bench.system.workplace import Workplace
-from methods.core.threat import to_pixel_range
+from methods.core.threat import Ball, to_pixel_range
 
 STEPS = 10
 SHARD = 1000
+PASSES = 2 * STEPS + 9  # for each image: the steps, two more gradients and five verdicts
 
 
-def probe(model: nn.Module, images: Images, eps: float, precision: Precision, place: Workplace) -> Probe:
+def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, place: Workplace) -> Probe:
     """Return what the probe finds. Its attacks search in the precision of training, and the model is left as it is."""
     gpus = [place.device] if place.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), fixed_kernels():
         example, _ = images[:2].floats(place.device)
         target = Target(model, example, "fast" if precision == "bf16" else "fp32", place)
         shards = [
-            target.within_memory(partial(_examine, target, images[start : start + SHARD], eps, start), SHARD)
+            target.within_memory(partial(_examine, target, images[start : start + SHARD], ball, start), SHARD)
             for start in range(0, len(images), SHARD)
         ]
     clean, fgsm, robust, norms, alignments = map(torch.cat, zip(*shards, strict=True))
@@ -39,16 +40,16 @@ def probe(model: nn.Module, images: Images, eps: float, precision: Precision, pl
     )
 
 
-def _examine(target: Target, images: Images, eps: float, seed: int) -> tuple[Tensor, ...]:
+def _examine(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:
     """Return a value for each image of: clean, FGSM and PGD10 correctness, and the gradient's norm and alignment."""
     pixels, labels = images.floats(target.place.device)
-    found = pgd(target, pixels, labels, eps, seed, steps=STEPS, restarts=1, step=USUAL_PGD_STEP)
+    found = pgd(target, pixels, labels, ball, seed, steps=STEPS, restarts=1, step=USUAL_PGD_STEP)
     correct = target.judge(pixels) == labels
     robust = correct & (target.judge(found) == labels)
 
     gradient = target.loss_gradient(pixels, labels)
-    resists_fgsm = correct & (target.judge(one_step(pixels, gradient, eps)) == labels)
-    nearby = to_pixel_range(next(random_starts(pixels, eps, seed)))
+    resists_fgsm = correct & (target.judge(one_step(pixels, gradient, ball)) == labels)
+    nearby = to_pixel_range(next(random_starts(pixels, ball, seed)))
     # In float64, since a confident model's gradients underflow when they are squared.
     here = gradient.flatten(1).double()
     there = target.loss_gradient(nearby, labels).flatten(1).double()

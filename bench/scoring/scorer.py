@@ -10,14 +10,22 @@ from torch import nn
 from bench.common.console import say
 from bench.common.hashing import digest
 from bench.data.dataset import Images
-from bench.schema.columns import ENSEMBLES, USUAL_PGD_STEP, is_attack
+from bench.schema.columns import CLEAN, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
 from bench.schema.records import Measurement, Outcome
 from bench.schema.settings import Search
 from bench.scoring.attacks import Attack, find_attack
-from bench.scoring.autoattack import FULL, SCREENING, STANDARD, Budget, Ensemble, square_warnings
+from bench.scoring.autoattack import (
+    FOR_RANDOM_MODELS,
+    FULL,
+    STAGES,
+    Budget,
+    Ensemble,
+    square_warnings,
+)
 from bench.scoring.measure import bits, effort, measure, standing
-from bench.scoring.pgd import pgd
+from bench.scoring.pgd import ball_of, pgd
 from bench.scoring.target import Target
+from bench.scoring.traits import Traits, examine
 from bench.store.runs import RunFolder
 from bench.system.precision import emulation_warning, resolve_search
 from bench.system.versions import versions
@@ -27,7 +35,9 @@ from bench.usercode.loading import UserFunction
 # A search in reduced precision is given up if this attack breaks over this many points more in fp32.
 TRIAL = partial(pgd, steps=20, restarts=1, step=USUAL_PGD_STEP)
 MAX_WEAKER_POINTS = 0.5
-FELL_BACK = "The reduced-precision search was weaker on a sample, so attacks searched in fp32."
+WITNESSES = 8  # images on which a model's traits are examined
+DRAWS = 20  # of a random model for each gradient, as in AutoAttack's version for those
+FELL_BACK = "The reduced-precision search was weaker on a sample or did not run, so attacks searched in fp32."
 
 
 @dataclass
@@ -46,15 +56,24 @@ class Scorer:
         """Return a shard's outcome. Its index is its seed, so no launcher or order of work changes it."""
         name = measurement.name
         shard = measurement.shards[index]
+        if name not in (CLEAN, "square", *self.attack_files):
+            self.traits.refuse_without_gradient(column_title(name))
         target = self.target_for(measurement)
-        if name in ENSEMBLES:
-            outcome = self.in_stages(measurement, STANDARD if name == "aa" else SCREENING, shard, index)
+        if name in STAGES:
+            is_random = self.traits.is_random and name in ENSEMBLES
+            outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else STAGES[name], shard, index)
         else:
             what = find_attack(measurement, self.attack_files) if is_attack(name) else name
-            outcome = measure(target, self.images[shard.start : shard.stop], what, measurement.eps, index)
-        if target.search != resolve_search(measurement.search, self.place.device):
-            return outcome.model_copy(update={"notes": [FELL_BACK]})
-        return outcome
+            outcome = measure(target, self.images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
+        findings = {"alarms": [*self.traits.alarms, *outcome.alarms]}
+        if target.search != resolve_search(measurement.search, self.place.device) and not self.traits.alarms:
+            findings["notes"] = [FELL_BACK]
+        return outcome.model_copy(update=findings)
+
+    @cached_property
+    def traits(self) -> Traits:
+        """What about the model would fool an attack."""
+        return examine(self.model, self.images[:WITNESSES].floats(self.place.device)[0])
 
     def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
         """Return the outcome of AutoAttack's `attacks` on the numbered `images`, each on the last one's survivors."""
@@ -64,7 +83,8 @@ class Scorer:
         accuracies = {}
         for name in attacks:
             if left:
-                outcomes.append(self._attack(measurement, target, name, Ensemble([name], self.budget), left, seed))
+                attack = Ensemble([name], self.budget, "rand" if self.traits.is_random else "standard")
+                outcomes.append(self._attack(measurement, target, name, attack, left, seed))
                 left = standing(left, outcomes[-1])
                 accuracies[name] = len(left) / len(images)
         alarms = [alarm for outcome in outcomes for alarm in outcome.alarms] + square_warnings(accuracies)
@@ -74,12 +94,15 @@ class Scorer:
             robust=bits(image in survivors for image in images),
             alarms=list(dict.fromkeys(alarms)),
             searched=[target.search],
+            averaged=self.traits.is_random,
             **effort(outcomes),
         )
 
     def target_for(self, measurement: Measurement) -> Target:
         """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
         search = resolve_search(measurement.search, self.place.device)
+        if self.traits.is_random or self.traits.without_gradient:
+            return self._target("fp32")  # the trial below would say nothing
         if search != "fp32" and self.tries_search:
             sample = list(measurement.shards[0])
             reduced = self._attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
@@ -97,19 +120,21 @@ class Scorer:
             if search == "fast" and (warning := emulation_warning("the fast search", self.place.device)):
                 say(warning)
             example, _ = self.images[:2].floats(self.place.device)
-            self._targets[search] = Target(self.model, example, search, self.place)
+            self._targets[search] = Target(
+                self.model, example, search, self.place, DRAWS if self.traits.is_random else 1
+            )
         return self._targets[search]
 
     def _attack(
         self, measurement: Measurement, target: Target, name: str, attack: Attack, images: list[int], seed: int
     ) -> Outcome:
         """Return the saved outcome of an attack on the numbered `images`, running it first if there is none."""
-        setting = [measurement.checkpoint, measurement.split, measurement.eps, target.search]
+        setting = [measurement.checkpoint, measurement.split, measurement.norm, measurement.eps, target.search]
         key = digest([setting, images, seed, astuple(self.budget), self._software], 16)
         file = self.folder.stage_file(f"{name}-{key}")
         if saved := Outcome.read(file):
             return saved
-        outcome = measure(target, self.images[torch.tensor(images)], attack, measurement.eps, seed)
+        outcome = measure(target, self.images[torch.tensor(images)], attack, ball_of(measurement.threat), seed)
         self.before_saving()
         outcome.write(file)
         return outcome

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from bench.scoring.pgd import ascend, pgd
 from bench.scoring.target import Target
-from methods.core.threat import to_pixel_range
+from methods.core.threat import LinfBall, to_pixel_range
 
 TRIALS = 64  # random corners of the ball for each image
 ROUNDS = 12  # of the binary search
@@ -22,7 +22,7 @@ def adversarial_sparsity(
     resists, or that is wrong when clean.
     """
     correct = target.judge(images) == labels
-    attacked = pgd(target, images, labels, eps, seed, steps=STEPS, restarts=1, step=STEP)
+    attacked = pgd(target, images, labels, LinfBall(eps), seed, steps=STEPS, restarts=1, step=STEP)
     robust = correct & (target.judge(attacked) == labels)
     values = images.new_full((len(images),), torch.nan)
     for index in (correct & ~robust).nonzero().flatten().tolist():
@@ -58,8 +58,7 @@ def fewest_free_pixels(
             break
         middle = (low + high) // 2
         free = ranks < middle.view(-1, 1, 1, 1)
-        # A coordinate is pinned by giving it a ball of radius 0 around the corner.
-        found = ascend(target, images.where(free, start), labels, eps * free.to(image), start, STEPS, STEP)
+        found = ascend(target, images, labels, LinfBall(eps), start, STEPS, STEP, free=free)
         broken = target.judge(found) != labels
         low = low.where(broken, middle + 1)
         high = middle.where(broken, high)

@@ -33,6 +33,8 @@ CPU_CALL_BYTES = 2**27
 CPU_GRAPH_BYTES = 2**30
 GPU_CALL_SHARE = 0.15
 GPU_GRAPH_SHARE = 0.4
+# Assumed of a model that saves none for a backward pass, in units of its input.
+UNSEEN_ACTIVATIONS = 100
 WRONG = -1
 
 # From logits and labels to the sum of each image's loss.
@@ -66,24 +68,27 @@ class Target(nn.Module):
         example: At least one image, shaped (n, channels, height, width), on the device to work on.
         search: The precision of the copy that attacks search on.
         place: It says how many workers share the device, which layout to use, and when to stop.
+        draws: How many calls a gradient is averaged over, for a model that is random.
     """
 
     def __init__(
-        self, model: nn.Module, example: Tensor, search: Search = "fp32", place: Workplace | None = None
+        self, model: nn.Module, example: Tensor, search: Search = "fp32", place: Workplace | None = None, draws: int = 1
     ) -> None:
         super().__init__()
         example = pair_of(example)
         self.search = search
         self.place = place or Workplace(example.device, torch.get_num_threads())
+        self.draws = draws
         self.tally = Tally()
         layout = self.place.execution.search_layout
         self.model = frozen_copy(model).to(example.device)
         check_device(self.model, example)
+        self.has_gradient = _has_gradient(self.model, example)
         self._takes_one_image = takes_one_image(self.model, example)
         self._model_layout = use_layout(self.model, example, layout, reduced=False)
         self.network = folded(self.model, example)
         self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
-        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
+        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing, self.has_gradient)
         if search == "fast":
             reduced = in_bf16(self.network, example)
             if reduced is None:
@@ -113,12 +118,15 @@ class Target(nn.Module):
         return torch.cat(outputs)
 
     def loss_gradient(self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy) -> Tensor:
-        """Return the gradient of each image's loss, shaped as `images`."""
+        """Return the gradient of each image's loss, shaped as `images`. It is zero if the model has none."""
+        if not self.has_gradient:
+            return torch.zeros_like(images)
         gradients = []
         with torch.enable_grad():
             for part, truth in zip(images.split(self.call_size), labels.split(self.call_size), strict=True):
                 part = part.detach().requires_grad_()
-                gradients += torch.autograd.grad(loss(self._call(part), truth), part)
+                draws = [torch.autograd.grad(loss(self._call(part), truth), part)[0] for _ in range(self.draws)]
+                gradients.append(torch.stack(draws).mean(0) if self.draws > 1 else draws[0])
         return torch.cat(gradients)
 
     @torch.no_grad()
@@ -172,7 +180,15 @@ def memory_budget(device: torch.device, sharing: int) -> tuple[float, float]:
     return GPU_CALL_SHARE * memory, GPU_GRAPH_SHARE * memory
 
 
-def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple[int, int]:
+def _has_gradient(model: nn.Module, example: Tensor) -> bool:
+    try:
+        with torch.enable_grad():
+            return bool(model(example.clone().requires_grad_().clone()).requires_grad)
+    except RuntimeError:  # as from a call of .numpy(); the model is known to run without gradients
+        return False
+
+
+def _images_that_fit(network: nn.Module, example: Tensor, sharing: int, has_gradient: bool) -> tuple[int, int]:
     """Return how many images fit in one call, and in the graphs of one attack step."""
     activations: dict[int, int] = {}
     weights = {tensor.data_ptr() for tensor in network.state_dict().values()}
@@ -182,8 +198,9 @@ def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple
             activations[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.set_grad_enabled(has_gradient), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         network(example.clone().requires_grad_().clone())  # not the leaf, which a model cannot change in place
-    per_image = max(sum(activations.values()), example.nbytes) / len(example)
+    measured = sum(activations.values()) if has_gradient else UNSEEN_ACTIVATIONS * example.nbytes
+    per_image = max(measured, example.nbytes) / len(example)
     call_bytes, graph_bytes = memory_budget(example.device, sharing)
     return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)

@@ -139,7 +139,8 @@ def plain_step(model: nn.Module, images: Images, spec: Spec, device: torch.devic
 
     def step() -> None:
         x, y = next(batches)
-        value = loss(model.train(), x.to(device), y.to(device), eps, steps)
+        model.train()
+        value = loss(model, x.to(device), y.to(device), eps, steps)
         optimizer.zero_grad()
         value.backward()
         optimizer.step()

@@ -10,13 +10,14 @@ import torch
 from torch import nn
 
 from bench.common.console import say
+from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.data.dataset import Dataset, Images
 from bench.leaderboard.publish import refresh
 from bench.models.weights import load_weights
 from bench.plan.planner import Plan
+from bench.schema.inputs import Model
 from bench.schema.records import Timing
-from bench.schema.settings import Model
 from bench.scoring.target import Target
 from bench.store.damage import is_readable, set_aside
 from bench.store.runs import find_runs, timing_file
@@ -40,6 +41,8 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
         images: How many test images to attack, or None for 500 on a GPU and 64 on a CPU.
         compiled: Whether to time training with torch.compile too.
     """
+    if plan.protocol.settings.threat.norm != "linf":
+        raise BadInput("the baselines are for L-infinity: choose another --protocol, or time rows with --grid")
     device = default_device()
     dataset = _data(plan)
     rivals = []

@@ -39,6 +39,7 @@ def build_trainer(
         objective=spec.row.objective,
         train=recipe.train,
         eps=recipe.threat.eps,
+        norm=recipe.threat.norm,
         classes=dataset.classes,
         precision=precision,
         execution=place.execution,

@@ -180,7 +180,7 @@ class TrainingStage:
             weights = copy_weights(trainer.result)
             if any(tensor.isnan().any() for tensor in weights.values()):
                 raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
-            found = probe(trainer.result, self.probe_images, trainer.eps, ledger.precision, self.place)
+            found = probe(trainer.result, self.probe_images, trainer.ball, ledger.precision, self.place)
             accuracy = found.clean if trainer.method.selects_on == "clean" else found.robust
             wins = accuracy > ledger.best_accuracy and (scheduled or self.recipe.final_epoch_competes)
             if wins or self.recipe.select.rule == "last":

@@ -16,7 +16,7 @@ from bench.data.standard import read_digits
 from bench.leaderboard.publish import refresh
 from bench.models import resnets
 from bench.models.zoo import PREACT_FORMS, build_model
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from tests.support import CPU, finished, read_csv, tiny_plan, write
 
 DIGITS = read_digits()

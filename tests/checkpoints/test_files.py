@@ -19,7 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 from bench.checkpoints.foreign import Description, load_foreign
 from bench.common.errors import BadInput
 from bench.models.zoo import build_model
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from tests.support import write
 
 GREY = (1, 8, 8)

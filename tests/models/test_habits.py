@@ -8,7 +8,7 @@ from bench import api
 from bench.common.errors import BadInput
 from bench.models.execution import forward_flops, output_layer, use_layout
 from bench.models.zoo import build_model, check_model
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from bench.scoring.target import Target
 from tests.models.habits import HABITS, HidesAPath, Plain, SqueezesFeatures, Views, ViewsInTraining
 from tests.support import write

@@ -159,7 +159,9 @@ def test_cifar10_is_the_paper_s_protocol():
 @pytest.mark.parametrize("name", packaged_protocols())
 def test_every_protocol_plans(name):
     plan = make_plan(name, "table1")
-    assert len(plan.specs) == 31 * len(plan.protocol.settings.seeds)
+    assert len(plan.specs) == (5 if plan.protocol.settings.threat.norm == "l2" else 31) * len(
+        plan.protocol.settings.seeds
+    )
     assert plan.specs[0].as_published == (name == "cifar10")
 
 

@@ -3,6 +3,7 @@
 import pytest
 
 from bench import api
+from bench.plan.grid import GROUPS
 from bench.store.runs import find_runs
 from tests.leaderboard.records import fabricate
 from tests.support import TINY_FLAGS, fingerprint, finished, read_csv, tiny_plan, write
@@ -93,3 +94,26 @@ def test_logged_values_never_hide_the_history_s_own(tmp_path):
     finished(tiny_plan("results", "mine", plugins=[write(tmp_path / "mine.py", source)]))
     line = api.histories().iloc[0]
     assert (line["logged.loss"], line["logged.seed"], line["size"], line["seed"]) == (7, 8, 9, 0)
+
+
+def test_the_groups_of_rows(tmp_path):
+    rows = {grid: [spec.row for spec in tiny_plan(tmp_path, grid).specs] for grid in GROUPS}
+    assert (len(rows["table1"]), len(rows["plain"])) == (31, 28)
+    assert rows["plain"] == [row for row in rows["all"] if row.base is None]
+    assert rows["single-step"] == [row for row in rows["all"] if row.steps == 1]
+
+
+def test_the_list_has_every_method_with_its_cost(cli):
+    status, out, _ = cli("run", "--list")
+    lines = {line.split()[0]: " ".join(line.split()) for line in out.splitlines() if "linf" in line}
+    assert (status, len(lines)) == (0, 28)
+    assert lines["n-fgsm"].endswith("de Jorge et al., NeurIPS 2022 linf 5 8 noise=2 step_size=1 attack_mode=train")
+    assert " linf, l2 30 - " in lines["trades"]
+
+
+def test_our_own_defaults_give_no_warning(cli):
+    assert "warning" not in cli("run", "--protocol", "digits", "--grid", "all", "--dry-run").err
+    assert (
+        "warning: fgsm-ga"
+        in cli("run", "--protocol", "digits", "--grid", "fgsm-ga", "--set", "threat.eps=0.1", "--dry-run").err
+    )

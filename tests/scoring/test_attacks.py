@@ -16,9 +16,11 @@ from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.measure import NAN_LOGITS, ZERO_GRADIENTS
 from bench.scoring.pgd import ascend, pgd, random_starts
 from bench.scoring.target import Target
+from methods.core.threat import LinfBall
 from tests.support import CPU, write
 
 EPS = 0.2
+BALL = LinfBall(EPS)
 
 
 @pytest.fixture
@@ -45,7 +47,7 @@ def test_pgd_agrees_with_foolbox_image_for_image(scene):
         foolbox.PyTorchModel(model, (0, 1), "cpu"), images, labels, epsilons=EPS
     )
     target = Target(model, images)
-    ours = ascend(target, images, labels, EPS, start, 20, 0.25)
+    ours = ascend(target, images, labels, BALL, start, 20, 0.25)
     torch.testing.assert_close(ours, theirs)
     assert (target.judge(ours) != labels).equal(fooled)
     assert 5 < fooled.sum() < 55
@@ -56,14 +58,14 @@ def test_bim_is_foolbox_s_basic_iterative_attack(scene):
     model, images = model.double(), images.double()
     attack = foolbox.attacks.LinfBasicIterativeAttack(rel_stepsize=0.25, steps=7)
     _, theirs, _ = attack(foolbox.PyTorchModel(model, (0, 1), "cpu"), images, labels, epsilons=EPS)
-    torch.testing.assert_close(attack_named("bim7")(Target(model, images), images, labels, EPS, 0), theirs)
+    torch.testing.assert_close(attack_named("bim7")(Target(model, images), images, labels, BALL, 0), theirs)
 
 
 def test_restarts_only_ever_break_more(scene):
     model, images, labels = scene
     target = Target(model, images)
     once, often = (
-        target.judge(pgd(target, images, labels, EPS, 0, steps=2, restarts=restarts, step=0.5)) == labels
+        target.judge(pgd(target, images, labels, BALL, 0, steps=2, restarts=restarts, step=0.5)) == labels
         for restarts in (1, 20)
     )
     assert (often <= once).all()
@@ -75,7 +77,7 @@ def test_aa_is_the_stock_ensemble(scene):
     images, labels = images[:16], labels[:16]
     stock = AutoAttack(model, norm="Linf", eps=EPS, seed=0, version="standard", device="cpu")
     _, predictions = stock.run_standard_evaluation(images, labels, batch_size=16)
-    ours = survivors(attack_named("aa"), Target(model, images), images, labels, EPS, 0)
+    ours = survivors(attack_named("aa"), Target(model, images), images, labels, BALL, 0)
     assert ours.equal(predictions == labels)
     assert ours.any()
 
@@ -97,7 +99,7 @@ def test_attacks_against_a_linear_model_s_exact_robustness(name, classes, exact)
     if classes == 200:
         eps, truth = eps / 4, (logits.gather(1, labels[:, None]) - logits >= reach / 4).all(1)
 
-    found = survivors(attack_named(name, eps), Target(model, images), images, labels, eps, 0)
+    found = survivors(attack_named(name, eps), Target(model, images), images, labels, LinfBall(eps), 0)
     assert 0 < truth.sum() < 40
     assert (found >= truth).all()
     assert found.equal(truth) if exact else found.sum() < 40
@@ -118,7 +120,7 @@ def test_attacks_against_a_linear_model_s_exact_robustness(name, classes, exact)
 def test_attacks_are_not_trusted(scene, result, message):
     model, images, labels = scene
     with pytest.raises(BadInput, match=message):
-        survivors(lambda _, x, *__: result(x), Target(model, images), images, labels, EPS, 0)
+        survivors(lambda _, x, *__: result(x), Target(model, images), images, labels, BALL, 0)
 
 
 def test_an_image_that_is_wrong_when_clean_is_never_robust(scene):
@@ -127,11 +129,11 @@ def test_an_image_that_is_wrong_when_clean_is_never_robust(scene):
     wrong = target(images).topk(2).indices[:, 1]
     wrong[0] = target.judge(images)[0]
 
-    def helpful(target, x, y, eps, _):
-        return (x - eps * target.loss_gradient(x, y).sign()).clamp(0, 1)
+    def helpful(target, x, y, ball, _):
+        return (x - ball.eps * target.loss_gradient(x, y).sign()).clamp(0, 1)
 
-    assert (target.judge(helpful(target, images, wrong, EPS, 0)) == wrong).sum() > 1
-    assert survivors(helpful, target, images, wrong, EPS, 0).tolist() == [True] + [False] * 59
+    assert (target.judge(helpful(target, images, wrong, BALL, 0)) == wrong).sum() > 1
+    assert survivors(helpful, target, images, wrong, BALL, 0).tolist() == [True] + [False] * 59
 
 
 def test_fooling_only_the_search_network_is_no_success_and_no_escape(scene):
@@ -142,7 +144,7 @@ def test_fooling_only_the_search_network_is_no_success_and_no_escape(scene):
     misled.network[1].bias.data = torch.eye(10)[0]
     others = labels != 0
     expected, found = (
-        survivors(attack_named("fgsm"), t, images[others], labels[others], EPS, 0) for t in (honest, misled)
+        survivors(attack_named("fgsm"), t, images[others], labels[others], BALL, 0) for t in (honest, misled)
     )
     assert found.equal(expected)
 
@@ -153,7 +155,7 @@ def test_neither_memory_nor_fast_search_moves_the_score(scene, name):
     roomy, cramped, fast = Target(model, images), Target(model, images), Target(model, images, "fast")
     cramped.call_size, cramped.graph_size = 25, 25
     expected, split, searched = (
-        survivors(attack_named(name), t, images, labels, EPS, 0) for t in (roomy, cramped, fast)
+        survivors(attack_named(name), t, images, labels, BALL, 0) for t in (roomy, cramped, fast)
     )
     assert split.equal(expected)
     assert (searched != expected).sum() <= 1
@@ -203,7 +205,7 @@ def test_a_user_s_attack_and_the_worst_case(scene, tmp_path):
 
 
 def test_pgd_starts_are_uniform_in_the_ball():
-    first, second = islice(random_starts(torch.full((100, 1, 8, 8), 0.5), EPS, 0), 2)
+    first, second = islice(random_starts(torch.full((100, 1, 8, 8), 0.5), BALL, 0), 2)
     assert stats.kstest((first - 0.5).flatten(), stats.uniform(-EPS, 2 * EPS).cdf).pvalue > 0.01
     assert not first.equal(second)
 
@@ -213,4 +215,4 @@ def test_an_image_that_a_fickle_model_gets_right_only_later_is_not_robust(scene)
     target = Target(model, images)
     verdicts = iter([labels.where(torch.arange(60) < 5, -1), labels])
     target.judge = lambda _: next(verdicts)
-    assert survivors(lambda _, x, *__: x, target, images, labels, EPS, 0).sum() == 5
+    assert survivors(lambda _, x, *__: x, target, images, labels, BALL, 0).sum() == 5

@@ -12,16 +12,18 @@ from bench.schema.records import Measurement, Score
 from bench.scoring.attacks import find_attack
 from bench.scoring.pgd import random_starts
 from bench.scoring.target import Target
+from methods.core.threat import LinfBall
 from tests.support import CPU, write
 
 EPS = 0.2
+BALL = LinfBall(EPS)
 
 
 def test_cw_is_foolbox_s_pgd_on_the_margin_of_its_carlini_wagner(trained):
     model = api.load_model(trained["n-fgsm"].path).double()
     images, labels = read_digits().test[:60].floats(CPU)
     images = images.double()
-    start = next(random_starts(images, EPS, 7)).clamp(0, 1)
+    start = next(random_starts(images, BALL, 7)).clamp(0, 1)
 
     class OnMargin(foolbox.attacks.LinfPGD):
         def get_random_start(self, x0, epsilon):
@@ -42,7 +44,7 @@ def test_cw_is_foolbox_s_pgd_on_the_margin_of_its_carlini_wagner(trained):
     correct = target.judge(images) == labels
     found = {
         name: find_attack(Measurement(name=name, eps=EPS, size=1, shard=1, pgd_step=0.25), {})(
-            target, images, labels, EPS, 7
+            target, images, labels, BALL, 7
         )
         for name in ("cw20", "pgd20")
     }

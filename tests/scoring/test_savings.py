@@ -21,6 +21,7 @@ from bench.scoring.scorer import FELL_BACK, Scorer
 from bench.scoring.target import Target, memory_budget
 from bench.store.runs import RunFolder
 from bench.system.workplace import Stopped, Workplace
+from methods.core.threat import LinfBall
 from tests.support import CPU, finished, tiny_plan, work_here
 
 CUT = Budget(iterations=10, targets=2, queries=30)
@@ -62,7 +63,7 @@ def test_pgd_skips_cycles_and_ends_on_the_same_bits(model, monkeypatch, steps):
     images, labels = read_digits().test[:100].floats(CPU)
     skipping, plain = Target(model, images), Target(model, images)
     skipping.call_size = plain.call_size = 1  # a kernel's rounding may depend on the size of its batch
-    found = pgd.ascend(skipping, images, labels, 0.05, images, steps, 0.5)
+    found = pgd.ascend(skipping, images, labels, LinfBall(0.05), images, steps, 0.5)
     current = images
     for _ in range(steps):
         current = current + 0.5 * 0.05 * plain.loss_gradient(current, labels).sign()

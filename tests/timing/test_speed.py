@@ -10,7 +10,8 @@ import torch
 from bench import api
 from bench.models.zoo import build_model
 from bench.plugins.registry import load_methods
-from bench.schema.settings import LAYOUTS, Model, Train
+from bench.schema.inputs import Model
+from bench.schema.settings import LAYOUTS, Train
 from bench.timing import contest
 from bench.timing.plain_loops import LOSSES
 from bench.training.learner import NetworkLearner

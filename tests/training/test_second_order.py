@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
-from bench.schema.settings import Model
+from bench.schema.inputs import Model
 from bench.training import second_order
 from bench.training.second_order import closed_forms
 from tests.support import finished, tiny_plan

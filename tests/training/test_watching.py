@@ -12,6 +12,7 @@ from bench.schema.history import Epoch, Probe, probes_since_collapse
 from bench.scoring.probe import probe
 from bench.system.workplace import Stopped, Workplace
 from bench.training import stage
+from methods.core.threat import LinfBall
 from tests.support import CPU, finished, read_csv, tiny_plan, work_here
 
 FALLING = [Probe(90, fgsm, robust, 1, 1) for fgsm, robust in [(45, 40), (50, 45), (95, 1), (99, 0), (99, 0), (99, 0)]]
@@ -44,7 +45,7 @@ def test_the_probe_s_fgsm_is_foolbox_s(trained):
     pixels, labels = images.floats(CPU)
     _, _, fooled = foolbox.attacks.FGSM()(foolbox.PyTorchModel(model, (0, 1), "cpu"), pixels, labels, epsilons=0.2)
     survivors = ~fooled & (model(pixels).argmax(1) == labels)
-    found = probe(model, images, 0.2, "fp32", Workplace(CPU, 1))
+    found = probe(model, images, LinfBall(0.2), "fp32", Workplace(CPU, 1))
     assert found.fgsm == pytest.approx(100 * survivors.float().mean().item(), abs=0.51)
     assert found.robust < found.fgsm < found.clean
     assert 0 < found.gradient_alignment < 0.999
@@ -58,7 +59,7 @@ def test_a_linear_model_s_gradient_has_a_closed_form():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     wrong = 1 - model(pixels).softmax(1).gather(1, labels[:, None])
     direction = model[1].weight[0] - model[1].weight[1]
-    found = probe(model, images, 0.2, "fp32", Workplace(CPU, 1))
+    found = probe(model, images, LinfBall(0.2), "fp32", Workplace(CPU, 1))
     assert found.gradient_norm == pytest.approx((wrong.mean() * direction.norm()).item(), rel=1e-4)
     assert found.gradient_alignment == pytest.approx(1, abs=1e-5)
 
