@@ -13,17 +13,17 @@ from bench.data.dataset import training_size
 from bench.data.sources import Source
 from bench.models.zoo import build_model, check_model
 from bench.plan.adoption import as_stored, has_trained_with, stored_hash
-from bench.plan.grid import Choice, choose_rows, registered_rows
+from bench.plan.grid import choose_rows, registered_rows
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
+from bench.plan.published import marked_as_published
 from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.tables import any_spec, table_folder
 from bench.plugins.build import build_method
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.schema.inputs import Model
-from bench.schema.published import table1
-from bench.schema.records import DataFacts, Measurement, Row, Spec, table_id
+from bench.schema.records import DataFacts, Measurement, Spec, table_id
 from bench.schema.settings import Recipe
 from bench.store.runs import RunFolder, run_paths
 from bench.usercode.loading import UserFunction, opened_on_import, refuse_clashes
@@ -32,10 +32,6 @@ from bench.usercode.references import names_file, without_folder
 from bench.usercode.sources import UserCode
 from bench.usercode.start import Start
 from methods import Method
-
-PAPER_PROTOCOL = "cifar10"
-# How a run is computed, not what it computes.
-EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 
 @dataclass(frozen=True)
@@ -143,7 +139,6 @@ def make_plan(
 
     shared = as_recorded(settings.recipe, source.name, facts)
     code = _model_code(start, results.absolute(), loaded, shared, facts) if start else None
-    published = _published_rows(shared, known)
     specs = [
         Spec(
             protocol=loaded.name,
@@ -153,11 +148,11 @@ def make_plan(
             data=facts,
             model_code=code,
             model_files=start.code.hashes.whole if start else None,
-            as_published=row.name in published and row.changes == published[row.name].changes,
         )
         for seed in seeds
         for row in rows.values()
     ]
+    specs = marked_as_published(specs, shared, known)
     table = table_folder(results.absolute(), loaded, table_id(shared, facts, code))
     measurements = as_stored(measurements, attack_files, table)
     return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start)
@@ -180,14 +175,6 @@ def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
         data = data.model_copy(update={"train_size": None})
     model = recipe.model.model_copy(update={"name": without_folder(recipe.model.name)})
     return recipe.model_copy(update={"data": data, "model": model})
-
-
-def _published_rows(recipe: Recipe, known: dict[str, Choice]) -> dict[str, Row]:
-    """Return Table 1's rows if this is its recipe, and otherwise none."""
-    paper = load_protocol(PAPER_PROTOCOL)
-    if recipe.model_dump(exclude=EXECUTION_KEYS) != paper.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
-        return {}
-    return {name: resolve_row(known[name], paper) for name in table1() if name in known}
 
 
 def _checked_model(settings: Model, facts: DataFacts) -> Start | None:

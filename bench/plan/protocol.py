@@ -96,6 +96,9 @@ def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         values["data.name"] = anchor(data, (folder / data).exists())
     if isinstance(model, str):
         values["model.name"] = anchor(model, names_file(model))
+    for key in ("data.extra", "model.weights"):
+        if isinstance(name := values.get(key), str):
+            values[key] = anchor(name, (folder / name).is_file())
     if isinstance(attacks, list):
         values["eval.attacks"] = [anchor(attack, names_file(str(attack))) for attack in attacks]
     return values

@@ -1,7 +1,7 @@
 """What a run records of each epoch, and when that amounts to a collapse."""
 
 from collections.abc import Sequence
-from typing import Annotated, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from bench.schema.storage import Later, Part, Record
 
@@ -36,6 +36,8 @@ class Epoch(Part):
     fgsm: Annotated[float | None, Later()] = None
     gradient_norm: Annotated[float | None, Later()] = None
     gradient_alignment: Annotated[float | None, Later()] = None
+    # Where the network and its average compete: the one that did better, and that the probe's numbers are of.
+    probed: Annotated[Literal["network", "average"] | None, Later()] = None
 
     @property
     def values(self) -> dict[str, float | None]:

@@ -42,6 +42,7 @@ class Row(Part):
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
     built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
     is_extension: Annotated[bool, Later()] = False  # a QUB row that no paper has published
+    note: Annotated[str | None, Later()] = None  # the protocol's footnote on it
 
     @property
     def identity(self) -> object:
@@ -66,6 +67,7 @@ class Spec(Record):
     model_code: str | None = None  # one hash of all that a user's model is built from
     model_files: Annotated[str | None, Later()] = None  # a hash of its Python files alone
     as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
+    published_in: Annotated[str | None, Later()] = None  # another publication that has this row under this recipe
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
 
     @property
