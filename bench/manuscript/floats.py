@@ -6,7 +6,7 @@ from bench.render.latex_text import latex_text
 from bench.render.table import Table
 
 # What fits across a column of a two-column paper: in a table at \small, and in a caption.
-TABLE_LETTERS = 62
+TABLE_LETTERS = 66
 CAPTION_LETTERS = 54
 CAPTION_LINES = 3
 COLUMN_GAP_LETTERS = 2
@@ -16,15 +16,17 @@ def table_float(name: str, table: Table) -> str:
     """Return the table with its caption, its label tab:NAME and its notes. It spans both columns if it must."""
     is_wide = _width(table) > TABLE_LETTERS
     environment = "table*" if is_wide else "table"
+    notes_width = r"\tablewidth" if is_wide else r"\linewidth"
     lines = [
         rf"\begin{{{environment}}}[t]",
         _caption(table.title, f"Table {name}", columns=2 if is_wide else 1),
         rf"\label{{tab:{name}}}",
-        r"\centering\small\setlength{\tabcolsep}{4pt}",
+        r"\smallskip\centering\small\setlength{\tabcolsep}{4pt}",
         rf"\sbox0{{{tabular(table)}}}",
+        r"\edef\tablewidth{\ifdim\wd0>\linewidth\the\linewidth\else\the\wd0\fi}",
         r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
         r"\par\smallskip",
-        rf"\parbox{{\linewidth}}{{\footnotesize {table_notes(table)}}}",
+        rf"\parbox{{{notes_width}}}{{\footnotesize {table_notes(table)}}}",
         rf"\end{{{environment}}}",
     ]
     return "\n".join(lines) + "\n"

@@ -17,7 +17,7 @@ from bench.manuscript.sheet import HEIGHT_INCHES, WIDTH_INCHES, Sheet
 from bench.render.plotting import BLUE, ORANGE, drawing, wrapped
 
 MARKERS_ON_A_LINE = 8
-PANEL_INCHES = 1.15
+PANEL_INCHES = 1.25
 FGSM: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 0.9}
 PGD: dict[str, Any] = {"color": BLUE, "linestyle": "-", "linewidth": 0.9}
 COLLAPSE: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
@@ -49,13 +49,13 @@ def draw_overfitting(sheet: Sheet, _: Overfitting) -> str:
         grid[0].set_ylim(bottom=0)
         for axes in grid[len(entries) :]:
             axes.remove()
-        keys = [Line2D([], [], label="FGSM", **FGSM), Line2D([], [], label="PGD10", **PGD)]
+        keys = [Line2D([], [], label="under FGSM", **FGSM), Line2D([], [], label="under PGD10", **PGD)]
         if any(result.collapse_epoch for entry in entries.values() for result in entry.results):
             keys.append(Line2D([], [], label="collapse", **COLLAPSE))
         add_legend(grid[0], keys)
         figure.supxlabel("Epoch", size="medium")
         figure.supylabel("Accuracy (%)", size="medium")
-    return f"FGSM and PGD10 accuracy during training on {sheet.where}, with a pair of lines for each seed."
+    return f"FGSM and PGD10 accuracy during training ({sheet.where}). Each seed has its own lines."
 
 
 def draw_curves(sheet: Sheet, asked: Curves) -> str:
@@ -78,7 +78,7 @@ def draw_curves(sheet: Sheet, asked: Curves) -> str:
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlim(left=0)
         add_legend(axes)
-    return f"{label.removesuffix(' (%)')} during training on {sheet.where}. {sheet.spread('Bands')}"
+    return f"{label.removesuffix(' (%)')} during training ({sheet.where}). {sheet.spread('Bands')}"
 
 
 def _draw_probes(axes: Axes, sheet: Sheet, row: str, result: Result) -> None:

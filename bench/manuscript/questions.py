@@ -1,5 +1,6 @@
 """What a table or a figure needs of the records, and what they have for it."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,7 +70,8 @@ class Answer:
         wanted = len(set(self.protocol.settings.seeds))
         if 0 < len(entry.seeds) < wanted:
             notes.insert(0, f"Only {len(entry.seeds)} of {wanted} seeds.")
-        return list(dict.fromkeys(notes))
+        # AutoAttack follows each warning with lines of advice.
+        return list(dict.fromkeys(re.sub(r"(AutoAttack warns: .*?)[.!] .*", r"\1.", note) for note in notes))
 
     @property
     def times_compare(self) -> bool:

@@ -23,7 +23,7 @@ from bench.schema.columns import DIAGNOSTICS
 LOGARITHMIC_SPAN = 12
 MAX_TICKS = 9
 LABELS = {
-    "threat.eps": "Radius ε in training and testing",
+    "threat.eps": "Training and test radius ε",
     "eval.eps": "Test radius ε",
     "train.lr": "Learning rate",
     "train.epochs": "Epochs",
@@ -72,7 +72,7 @@ def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
             axes.xaxis.set_minor_locator(NullLocator())
         axes.margins(x=0.06 if numbers else 0.2)
         add_legend(axes, keys)
-    return f"{score} on {sheet.where}, by {label[0].lower()}{label[1:]}. {sheet.spread('Bars')}"
+    return f"{score} against {label[0].lower()}{label[1:]} ({sheet.where}). {sheet.spread('Bars')}"
 
 
 def draw_time(sheet: Sheet, asked: Time) -> str:
@@ -110,7 +110,7 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
         for text, row in zip(axes.texts, points, strict=True):
             if sheet.looks[row].stands_out:
                 text.set_color(sheet.looks[row].colour)
-    return f"{score} against training time on {sheet.where}. {sheet.spread('Bars')}"
+    return f"{score} against training time ({sheet.where}). {sheet.spread('Bars')}"
 
 
 def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float) -> list[Line2D]:

@@ -13,7 +13,7 @@ from bench.manuscript.titles import experiment_title
 
 # The narrowest column among the usual conference styles, so that text is never scaled down.
 WIDTH_INCHES = 3.25
-HEIGHT_INCHES = 2.4
+HEIGHT_INCHES = 2.2
 
 
 @dataclass
@@ -39,4 +39,4 @@ class Sheet:
     def spread(self, marks: str) -> str:
         """Return a sentence on what the bands or the bars show."""
         seeds = len(set(self.answers[0].protocol.settings.seeds))
-        return f"{marks}: ± one standard deviation over {count(seeds, 'seed')}." if seeds > 1 else "One seed."
+        return f"{marks}: ± 1 s.d. over {count(seeds, 'seed')}." if seeds > 1 else "One seed."

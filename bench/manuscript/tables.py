@@ -15,7 +15,7 @@ from bench.manuscript.outline import Outline, TableOutline
 from bench.manuscript.questions import COST, DERIVED, TIME, Answer, Question
 from bench.manuscript.titles import experiment_title, heading
 from bench.render.table import NOTHING, TICK, Cell, Table
-from bench.schema.columns import DIAGNOSTICS, is_attack
+from bench.schema.columns import CLEAN, DIAGNOSTICS, is_attack
 from methods.core.objectives import PLAIN
 
 # In `ticks`, this stands for the QUB loss, which is no setting.
@@ -74,6 +74,9 @@ class _Builder:
             before = len(self.table.header)
             self._add_experiment(answer)
             groups.append((experiment_title(self.outline, answer), len(self.table.header) - before))
+        if self._shares_costs:
+            self._add_costs(self.answers[0])
+            groups.append(("", 1))
         if len(self.answers) > 1:
             self.table.groups = groups
         self.table.caption = self._legend()
@@ -86,17 +89,16 @@ class _Builder:
             row.append(cell)
 
     def _add_experiment(self, answer: Answer) -> None:
-        scores = [column for column in self.asked.columns if column not in (TIME, COST)]
         # A row's warnings stand on its last score, or failing that in its first column.
-        marked = len(self.table.header) + (self.asked.columns.index(scores[-1]) if scores else 0)
+        marked = len(self.table.header)
         for column in self.asked.columns:
             if column == TIME:
                 self._add_times(answer)
-            elif column == COST:
-                costs = {row: entry.cost for row, entry in answer.present.items()}
-                self._add("Cost", [self._cell(answer, row, COST, costs.get(row), ".3g") for row in self.rows])
-            else:
+            elif column != COST:
+                marked = len(self.table.header)
                 self._add_scores(answer, column)
+            elif not self._shares_costs:
+                self._add_costs(answer)
         for column in self.asked.differences:
             cells = [self._difference_cell(answer, row, column) for row in self.rows]
             self._add(f"Δ {heading(self.outline, answer, column)}", cells)
@@ -139,9 +141,20 @@ class _Builder:
             cells.append(Cell(f"{time.mean / length:.{2 if unit == 'h' else 1}f}", notes=self.table.note(notes)))
         self._add(f"Time ({unit})", cells)
 
-    def _cell(self, answer: Answer, row: str, column: str, summary: Summary | None, style: str) -> Cell:
-        self._record(answer, row, column, summary)
-        return Cell(f"{summary.mean:{style}}") if summary else NOTHING
+    def _add_costs(self, answer: Answer) -> None:
+        for row, entry in answer.present.items():
+            self._record(answer, row, COST, entry.cost)
+        self._add("Cost", self._costs(answer))
+
+    def _costs(self, answer: Answer) -> list[Cell]:
+        costs = {row: entry.cost for row, entry in answer.present.items()}
+        return [Cell(f"{cost.mean:.3g}") if (cost := costs.get(row)) else NOTHING for row in self.rows]
+
+    @property
+    def _shares_costs(self) -> bool:
+        """Whether one column of costs, after all the experiments, serves for each of them."""
+        is_beside_others = COST in self.asked.columns and len(self.asked.columns) > 1 and len(self.answers) > 1
+        return is_beside_others and all(self._costs(answer) == self._costs(self.answers[0]) for answer in self.answers)
 
     def _gap(self, answer: Answer, row: str) -> Cell:
         return Cell("missing") if self.outline.grid_name(row, answer.question.experiment) else NOTHING
@@ -199,7 +212,7 @@ class _Builder:
         return True in found
 
     def _caption(self) -> str:
-        where = f" on {experiment_title(self.outline, self.answers[0])}" if len(self.answers) == 1 else ""
+        where = f" ({experiment_title(self.outline, self.answers[0])})" if len(self.answers) == 1 else ""
         if self.asked.ticks:
             return f"Ablation{where}."
         if not self.asked.columns:
@@ -214,6 +227,7 @@ class _Builder:
         if any(column not in (TIME, COST, *DIAGNOSTICS) for column in self.asked.columns):
             spread = f"mean ± standard deviation over {over}" if seeds[-1] > 1 else "one seed"
             legend.append(f"Accuracy in percent, {spread}, with the highest in bold.")
+        legend += self._smaller_sets()
         if WORST in self.asked.columns:
             legend.append("Worst: the images that survive all of the table's attacks.")
         if COST in self.asked.columns:
@@ -228,6 +242,18 @@ class _Builder:
                 f"{correction}; in bold if that excludes 0."
             )
         return legend
+
+    def _smaller_sets(self) -> list[str]:
+        """Return a sentence on each column with fewer images than the clean one, which it may therefore exceed."""
+        sentences = []
+        for answer in self.answers:
+            sizes = {typed: answer.board.columns[name].size for typed, name in answer.columns.items() if answer.board}
+            where = f" for {experiment_title(self.outline, answer)}" if len(self.answers) > 1 else ""
+            for column, size in sizes.items():
+                if size < sizes[CLEAN]:
+                    title = heading(self.outline, answer, column)
+                    sentences.append(f"{title} is on the first {size:,} of the {sizes[CLEAN]:,} images{where}.")
+        return sentences
 
 
 def _settings(entry: Entry) -> dict[str, Any]:

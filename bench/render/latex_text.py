@@ -18,7 +18,7 @@ SPECIALS = {
 SIGNS = {
     "ALMOST EQUAL TO": r"\approx",
     "ASTERISK OPERATOR": r"\ast",
-    "CHECK MARK": r"\surd",
+    "CHECK MARK": r"\ifdefined\checkmark\checkmark\else\surd\fi",
     "DEGREE SIGN": r"^\circ",
     "DIVISION SIGN": r"\div",
     "DOT OPERATOR": r"\cdot",
@@ -86,6 +86,7 @@ def latex_text(text: str) -> str:
     """Return the text on one line, escaped. Symbols that LaTeX has no command for are left as they are."""
     line = unicodedata.normalize("NFC", " ".join(text.split()))
     escaped = "".join(SYMBOLS.get(symbol, symbol) for symbol in line)
+    escaped = re.sub(r"(\bL|\$\\ell\$)\$\\infty\$", r"\1$_\\infty$", escaped)  # the norm's name
     with_minus_signs = re.sub(r"(?<![\w.-])-(?=\d)", "$-$", escaped)
     return with_minus_signs.replace("--", "-{}-")  # LaTeX would join two hyphens into a dash
 

@@ -79,10 +79,10 @@ def test_the_main_table_has_one_row_for_a_method_that_is_tuned_twice(paper):
     status, _, err = paper(MAIN)
     assert status == 0, err
     lines = generated("tabular-main.tex").splitlines()
-    assert (lines[0], lines[-1]) == (r"\begin{tabular}{lrrrrrrrr}", r"\end{tabular}%")
-    assert r"\multicolumn{4}{c}{Large \& 100\%}" in lines[2]
+    assert (lines[0], lines[-1]) == (r"\begin{tabular}{lrrrrrrr}", r"\end{tabular}%")
+    assert r"\multicolumn{3}{c}{Large \& 100\%}" in lines[2]
     best, small, large = r"\textbf{47.67 $\pm$ 6.43}", r"45.00 $\pm$ 5.57", r"22.00 $\pm$ 2.65"
-    assert lines[6] == rf"Ours\_1 & {best} & {best} & 10.0 & 5 & {large} & {large} & 10.0 & 5 \\"
+    assert lines[6] == rf"Ours\_1 & {best} & {best} & 10.0 & {large} & {large} & 10.0 & 5 \\"
     assert lines[7].startswith(f"GAT & {small} & ")
     assert r"\label{tab:main}" in generated("table-main.tex")
     settings = generated("settings.tex")
@@ -235,3 +235,9 @@ def test_what_gives_an_author_away(line, is_found):
 def test_mistakes_are_named(paper, items, message):
     status, _, err = paper(items)
     assert (status, message in err) == (2, True), err
+
+
+def test_a_column_with_fewer_images_says_so(paper):
+    records("gat,mine", "eval.aa_size=20")
+    common = COMMON.replace("eval.size = 100 }", "eval.size = 100, eval.aa_size = 20 }")
+    assert "AA is on the first 20 of the 100 images." in paper(MAIN + 'experiments = "small"', common=common).out

@@ -19,7 +19,7 @@ train = {{ epochs = 2, batch_size = 32 }}
 select = {{ size = 8, every = 1 }}
 eval.size = 16
 """
-SMALLER = {"[0, 1, 2]": "[0, 1]", '"aa"': '"pgd10"', '"digits"\n': '"digits.toml"\n', "epochs = 30": "epochs = 3"}
+SMALLER = {"[0, 1, 2]": "[0, 1]", '"digits"\n': '"digits.toml"\n', "epochs = 30": "epochs = 3"}
 
 
 def shrink(folder):
