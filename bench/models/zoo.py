@@ -18,6 +18,7 @@ from bench.models.execution import evaluating
 from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
+from bench.models.vit import VisionTransformer
 from bench.schema.inputs import Model
 from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
 from bench.usercode.loading import UserFunction
@@ -124,6 +125,8 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
     name = settings.name
     if name in RESNETS:
         return partial(RESNETS[name], shape[0], classes)
+    if name == "vit-tiny":
+        return partial(VisionTransformer, shape, classes)
     if name in SMALL_NETWORKS:
         return partial(SMALL_NETWORKS[name], shape, classes)
     if names_file(name):
@@ -139,9 +142,11 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
     library, separator, network = name.partition(":")
     if separator and library in LIBRARIES:
         _check_library_name(library, network)
-        return partial(LIBRARIES[library], network, shape, classes)
+        channels = COLOURS if len(settings.mean) == COLOURS else shape[0]  # which turns grey images into colour
+        return partial(LIBRARIES[library], network, (channels, *shape[1:]), classes)
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
-        raise unknown("model", name, [*RESNETS, "wrn-34-10", *SMALL_NETWORKS, "timm:NAME", "torchvision:NAME"])
+        known = [*RESNETS, "wrn-34-10", "vit-tiny", *SMALL_NETWORKS, "timm:NAME", "torchvision:NAME"]
+        raise unknown("model", name, known)
     depth, width = map(int, size.groups())
     if depth not in range(10, MAX_WRN_DEPTH + 1, 6) or not 1 <= width <= MAX_WRN_WIDTH:
         raise BadInput(
@@ -184,4 +189,18 @@ def build_network(settings: Model, shape: Shape, classes: int, *, starting_weigh
         raise BadInput(f"{settings.name} returned a {type(model).__name__}: it must return a torch.nn.Module")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _runs(model, shape)  # which gives lazy layers their shapes
+    if not names_file(settings.name):
+        _check_patches(model, settings.name, shape)
     return model
+
+
+def _check_patches(model: nn.Module, name: str, shape: Shape) -> None:
+    """Refuse a network whose patches do not cover the image. It would never see the rest, nor an attack on it."""
+    first = next((layer for layer in model.modules() if isinstance(layer, nn.Conv2d)), None)
+    if first is None or first.kernel_size != first.stride or first.padding != (0, 0):
+        return
+    if any(side % patch for side, patch in zip(shape[1:], first.stride, strict=True)):
+        raise BadInput(
+            f"{name} takes patches of {first.stride[0]} pixels, which do not cover images of {shape[2]}x{shape[1]}: "
+            "choose a model with other patches, or resize the images"
+        )

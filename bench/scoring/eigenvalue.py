@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.scoring.target import Target
 
@@ -16,7 +17,8 @@ def dominant_eigenvalues(target: Target, images: Tensor, labels: Tensor) -> Tens
     """Return the largest absolute eigenvalue of each image's Hessian, shaped (n,)."""
     size = max(1, target.call_size // SECOND_ORDER_MEMORY)
     parts = zip(images.split(size), labels.split(size), strict=True)
-    return torch.cat([_power_iteration(target, *part) for part in parts])
+    with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+        return torch.cat([_power_iteration(target, *part) for part in parts])
 
 
 @torch.enable_grad()
