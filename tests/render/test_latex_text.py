@@ -12,7 +12,7 @@ from tests.support import require, write
     [
         ("FGSM (μ=0.3)", r"FGSM ($\mu$=0.3)"),
         ("\u03c3 Δ Ω ς ϵ", r"$\sigma$ $\Delta$ $\Omega$ $\varsigma$ $\epsilon$"),
-        ("\u2113∞ ≤ \u22121²", r"$\ell$$\infty$ $\leq$ $-$1$^2$"),
+        ("\u2113∞ ≤ \u22121²", r"$\ell$$_\infty$ $\leq$ $-$1$^2$"),
         ("e\u0301", "é"),
     ],
 )
