@@ -18,8 +18,7 @@ from bench.system.hardware import fixed_kernels, synchronize
 from bench.system.precision import tf32
 from bench.timing.samples import repeated
 from bench.training.assembly import training_kernels
-from bench.training.bookmark import rehearse
-from bench.training.graphs.rehearsal import try_graphs
+from bench.training.warm_up import warm_up
 
 # An eager batch, and a capture of each parity.
 WARM_UP_BATCHES = 3
@@ -41,18 +40,13 @@ def time_row(patient: Patient, spec: Spec, seconds: float) -> Timed:
     _forget_peak(place.device)
     trainer = patient.trainer(spec)
     trainer.position = trainer.usual_start
-    refusal = None
 
     def advance() -> None:
         trainer.position %= trainer.length
         trainer.advance()
 
     with training_kernels(place.execution):
-        # A CPU has no kernels to choose for each row, and its steps are too slow to spare.
-        if place.device.type == "cuda" or spec.recipe.train.compile:
-            rehearse(trainer)
-        if place.execution.graphs:
-            refusal = try_graphs(trainer, allowed=patient.plan.registry[spec.row.method].graphs)
+        refusal = warm_up(trainer, patient.plan.registry[spec.row.method], graphs=place.execution.graphs)
         if place.device.type == "cuda" or not patient.is_warm:
             for _ in range(WARM_UP_BATCHES):
                 advance()

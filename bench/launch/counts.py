@@ -58,6 +58,8 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     rule_of_thumb = (replays * (3 + 2 * spec.row.steps), 0, 0)
     passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
     probes = 1 + math.ceil((epochs - 1) / recipe.select.every)
+    if recipe.select.network_competes and recipe.train.weight_averaging:
+        probes *= 2
     probed = (recipe.select.size or spec.data.test_images) * probes
     return Counts(
         batches=epochs * math.ceil(samples / recipe.train.batch_size),

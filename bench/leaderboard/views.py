@@ -8,7 +8,7 @@ from bench.leaderboard.intervals import Interval, paired_difference
 from bench.render.table import NOTHING, Cell, Table
 from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key
 from bench.schema.history import Epoch
-from bench.schema.published import table1
+from bench.schema.published import PUBLICATIONS, TABLE1_PROTOCOL, Publication
 from bench.schema.records import Training
 
 
@@ -135,25 +135,33 @@ def checkpoint_table(board: Board) -> Table:
     return table
 
 
+def footnotes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
+    """Return all footnotes to a row: what `row_notes` finds, and what its protocol says of it."""
+    return row_notes(entry, board, mixed) + ([entry.row.note] if entry.row.note else [])
+
+
 def published_figures(entry: Entry, board: Board) -> dict[str, float]:
-    """Return the paper's accuracies by column, where this row was trained and attacked as in the paper."""
-    if board.view != "leaderboard" or not entry.results[0].spec.as_published:
+    """Return the published accuracies by column, where this row was trained and attacked as they were."""
+    publication = _publication(entry)
+    if board.view != "leaderboard" or not publication:
         return {}
-    figures = table1().get(entry.planned_name, {})
+    figures = publication.figures().get(entry.planned_name, {})
     comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, USUAL_PGD_STEP)]
-    return {name: figures[column_key(name)] for name in comparable if name in PAPER_COLUMNS and figures}
+    return {name: figures[column_key(name)] for name in comparable if column_key(name) in figures}
 
 
 def published_table(board: Board) -> Table:
-    """Return a table of our accuracies beside the paper's, for the rows that have published figures."""
+    """Return a table of our accuracies beside the published ones, for the rows that have any."""
     figures = [(entry, published) for entry in board.entries if (published := published_figures(entry, board))]
-    columns = list(figures[0][1]) if figures else []
+    publication = _publication(figures[0][0]) if figures else None
+    if not publication:
+        return Table("Against published figures", [], [])
+    columns = list(figures[0][1])
     lines = heading(board)
     table = Table(
-        "Against the published Table 1",
+        f"Against the published {publication.title}",
         ["Method", *["ours", "published", "difference"] * len(columns)],
-        ["Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."]
-        + [f"Ours. {line}" for line in (lines.seeds, lines.scoring)],
+        [publication.about, *(f"Ours. {line}" for line in (lines.seeds, lines.scoring))],
         groups=[("", 1), *((board.title(column), 3) for column in columns)],
     )
     names = _named([entry for entry, _ in figures], board, table)
@@ -163,9 +171,18 @@ def published_table(board: Board) -> Table:
             ours = entry.summary(column)
             measured = Cell(f"{ours.mean:.2f}") if ours else NOTHING
             difference = Cell(f"{ours.mean - published[column]:+z.2f}") if ours else NOTHING
-            row += [measured, Cell(f"{published[column]:.2f}"), difference]
+            spread = publication.figures()[entry.planned_name].get(f"{column_key(column)}_sd")
+            theirs = f"{published[column]:.2f}" if spread is None else f"{published[column]:.2f} ± {spread:.2f}"
+            row += [measured, Cell(theirs), difference]
         table.rows.append(row)
     return table
+
+
+def _publication(entry: Entry) -> Publication | None:
+    spec = entry.results[0].spec
+    if spec.external:
+        return None
+    return PUBLICATIONS.get(TABLE1_PROTOCOL if spec.as_published else spec.published_in or "")
 
 
 def _about_worst(board: Board) -> str:
@@ -181,7 +198,7 @@ def _best_epoch(training: Training, board: Board) -> Epoch:
 def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
     """Return the rows' titles with their footnotes, which every table repeats since each may be read alone."""
     mixed = mixed_code(board)
-    return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
+    return [Cell(entry.row.title, notes=table.note(footnotes(entry, board, mixed))) for entry in entries]
 
 
 def time_unit(longest: float) -> tuple[str, int]:

@@ -21,7 +21,9 @@ WORDED = {"model.name"} | {
     f"train.{key}"
     for keys in (
         ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
-        ("crop_padding", "flip", "precision", "compile", "threads"),
+        ("nesterov", "peak_momentum", "clip_norm", "warmup", "schedule_every", "crop_padding", "flip", "cutout"),
+        ("label_smoothing", "attack_smoothing", "weight_averaging", "average_from"),
+        ("precision", "compile", "threads"),
     )
     for key in keys
 }
@@ -69,6 +71,7 @@ def _sentences(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
         if not (answer.question.swept and is_row_key(answer.question.swept[0])):
             yield from _tuning(answer)
     yield f"The checkpoint that we score is {selection(first.board)}{stopping_rule(spec)}"
+    yield from _selection(spec)
     yield from _scoring(outline, [answer for answer in answers if answer is first or not answer.question.swept])
     for answer in answers:
         yield from _attacks(outline, answer)
@@ -89,23 +92,64 @@ def _task(spec: Spec) -> str:
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
-    details = [f"momentum {train.momentum:g}"] if train.optimizer == "sgd" else []
-    details.append(f"weight decay {train.weight_decay:g}")
     augmentations = []
     if train.crop_padding:
         augmentations.append(f"random crops (padding {train.crop_padding})")
     if train.flip:
         augmentations.append("horizontal flips")
+    if train.cutout:
+        augmentations.append(f"Cutout ({train.cutout} pixels)")
     sentence = (
-        f"Training takes {count(train.epochs, 'epoch')} of {OPTIMIZERS[train.optimizer]} ({', '.join(details)}) in "
+        f"Training takes {count(train.epochs, 'epoch')} of {OPTIMIZERS[train.optimizer]} ({_details(train)}) in "
         f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
+    sentence = " ".join([sentence, *_regularisers(train)])
     changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     others = {key.partition(".")[2].replace("_", " "): value for key, value in changed.items() if key not in WORDED}
     return f"{sentence} It also uses {show_settings(others)}." if others else sentence
 
 
+def _details(train: Train) -> str:
+    details = []
+    if train.optimizer == "sgd":
+        momentum = f"{'Nesterov ' if train.nesterov else ''}momentum {train.momentum:g}"
+        if train.cycles_momentum:
+            momentum += f" that moves to {train.peak_momentum:g} at the peak rate and back"
+        details.append(momentum)
+    exempt = " except on biases and normalisation layers" if train.optimizer == "adamw" else ""
+    details.append(f"weight decay {train.weight_decay:g}{exempt}")
+    if train.clip_norm:
+        details.append(f"gradients clipped to norm {train.clip_norm:g}")
+    return ", ".join(details)
+
+
+def _regularisers(train: Train) -> Iterator[str]:
+    amounts = {"the loss": train.label_smoothing, "the training attack": train.attack_smoothing}
+    if smoothed := [f"by {amount:g} in {place}" for place, amount in amounts.items() if amount]:
+        yield f"Labels are smoothed {_listed(smoothed)}."
+    if train.weight_averaging:
+        start = "the initial weights" if train.average_from == "start" else "those after the first update"
+        yield f"We keep a moving average of the weights with decay {train.weight_averaging:g}, starting from {start}."
+
+
+def _selection(spec: Spec) -> Iterator[str]:
+    select = spec.shared.select
+    if select.rule == "last":
+        return
+    if select.network_competes and spec.shared.train.weight_averaging:
+        yield "Both the network and its average are probed, and the network wins a tie between them."
+    if select.ties == "clean":
+        yield "Clean accuracy decides a tie between epochs."
+
+
 def _schedule(train: Train) -> str:
+    return _shape(train) + (", set once in each epoch" if train.schedule_every == "epoch" else "")
+
+
+def _shape(train: Train) -> str:
+    if train.schedule == "cosine":
+        rise = f" after a linear warm-up over {100 * train.warmup:g}% of the run" if train.warmup else ""
+        return f"a learning rate that falls from {train.lr:g} to 0 on a cosine{rise}"
     if train.schedule != "step":
         return f"a {train.schedule} learning rate that peaks at {train.lr:g} after {train.peak:.0%} of the run"
     if not train.milestones:

@@ -1,6 +1,6 @@
 """Finding a protocol, following its `extends`, and applying `--set`."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -9,14 +9,23 @@ from bench.common.errors import BadInput, unknown
 from bench.common.notation import without_quotes
 from bench.common.validation import flattened, nested, read_toml, validate
 from bench.data.catalog import CATALOG
-from bench.schema.settings import Protocol
+from bench.schema.settings import Note, Protocol
 from bench.usercode.references import names_file
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
 ROW_PREFIX = "methods."
+NOTES = "notes"
 
 # Settings by method or row: {"trades": {"beta": 3}, "free-at": {"train.lr": 0.04}}.
 RowSettings = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Written:
+    """What protocol files say of rows. A row keeps its name under these settings."""
+
+    settings: RowSettings
+    notes: list[Note]
 
 
 @dataclass(frozen=True)
@@ -24,9 +33,14 @@ class LoadedProtocol:
     name: str
     settings: Protocol
     changed: bool  # whether --set altered the recipe
-    row_settings: RowSettings  # from the file: a row keeps its name under these
+    written: Written
+    written_by_user: Written  # the same, without the packaged files
     row_overrides: RowSettings  # from --set: these become part of a row's name
     files: list[Path] = field(compare=False)  # its own, then those that it extends
+
+    @property
+    def row_settings(self) -> RowSettings:
+        return self.written.settings
 
 
 def packaged_protocols() -> dict[str, Path]:
@@ -37,17 +51,19 @@ def packaged_protocols() -> dict[str, Path]:
 def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
     """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
     path = locate(str(name_or_file), Path())
-    values, files = _read(path, [])
-    written, row_settings = _split_rows(values)
+    files = _read(path, [])
+    shared, _ = _split_rows(_merged(files.values()))
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
     try:
-        original = validate(Protocol, nested(written))
+        original = validate(Protocol, nested(shared))
+        written = _written(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-    settings = validate(Protocol, nested(written | typed))
-    settings.train.refuse_inert(typed)
+    settings = validate(Protocol, nested(shared | typed))
+    settings.refuse_inert(typed)
     changed = settings.recipe != original.recipe
-    return LoadedProtocol(path.stem, settings, changed, row_settings, row_overrides, files)
+    by_user = _written([values for file, values in files.items() if file.parent != PACKAGED.resolve()])
+    return LoadedProtocol(path.stem, settings, changed, written, by_user, row_overrides, list(files))
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
@@ -69,18 +85,31 @@ def locate(name: str, folder: Path) -> Path:
     raise unknown("protocol", name, packaged)
 
 
-def _read(path: Path, extended_by: list[Path]) -> tuple[dict[str, Any], list[Path]]:
-    """Return the values of a file over those that it extends, and all the files that have been read."""
+def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Return the values of a file, and then those of each file that it extends."""
     if path.resolve() in extended_by:
         raise BadInput(f"{path} ends up extending itself: remove one `extends`")
-    values = anchored(flattened(read_toml(path)), path.parent)
-    files = [*extended_by, path.resolve()]
+    values = {"description": ""} | anchored(flattened(read_toml(path)), path.parent)
     if "extends" not in values:
-        return values, files
+        return {path.resolve(): values}
     parent = locate(str(values.pop("extends")), path.parent)
-    inherited, files = _read(parent, files)
-    inherited["description"] = ""
-    return inherited | values, files
+    return {path.resolve(): values} | _read(parent, [*extended_by, path.resolve()])
+
+
+def _merged(files: Collection[dict[str, Any]]) -> dict[str, Any]:
+    """Return the values of the files, each over those that follow it, less their notes."""
+    return {key: value for values in reversed([*files]) for key, value in values.items() if key != NOTES}
+
+
+def _written(files: Collection[dict[str, Any]]) -> Written:
+    _, settings = _split_rows(_merged(files))
+    notes = []
+    for values in reversed([*files]):
+        tables = values.get(NOTES, [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise BadInput("write each note under [[notes]], with the keys methods and text")
+        notes += [validate(Note, table, f"{NOTES}.") for table in tables]
+    return Written(settings, notes)
 
 
 def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:

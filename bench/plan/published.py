@@ -3,30 +3,37 @@
 from collections.abc import Iterable, Mapping
 
 from bench.plan.grid import Choice
-from bench.plan.protocol import load_protocol
+from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import resolve_row
-from bench.schema.published import table1
+from bench.plugins.registry import has_taken_a_name
+from bench.schema.published import PUBLICATIONS, TABLE1_PROTOCOL
 from bench.schema.records import Row, Spec
 from bench.schema.settings import Recipe
 
-PAPER_PROTOCOL = "cifar10"
 # How a run is computed, not what it computes.
 EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 
 def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[str, Choice]) -> list[Spec]:
     """Return the specs, which share `recipe`, with a mark on each that has published figures."""
-    published = _published_rows(recipe, known)
+    protocol = _published_protocol(recipe)
+    if protocol is None:
+        return list(specs)
+    names = PUBLICATIONS[protocol.name].figures()
+    # The first release takes `as_published` to mean Table 1.
+    mark = {"as_published": True} if protocol.name == TABLE1_PROTOCOL else {"published_in": protocol.name}
 
     def is_published(row: Row) -> bool:
-        return row.name in published and row.changes == published[row.name].changes
+        if row.name not in names or has_taken_a_name(known[row.name].entry):
+            return False
+        return row.changes == resolve_row(known[row.name], protocol).changes
 
-    return [spec.model_copy(update={"as_published": is_published(spec.row)}) for spec in specs]
+    return [spec.model_copy(update=mark) if is_published(spec.row) else spec for spec in specs]
 
 
-def _published_rows(recipe: Recipe, known: Mapping[str, Choice]) -> dict[str, Row]:
-    """Return Table 1's rows if this is its recipe, and otherwise none."""
-    paper = load_protocol(PAPER_PROTOCOL)
-    if recipe.model_dump(exclude=EXECUTION_KEYS) != paper.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
-        return {}
-    return {name: resolve_row(known[name], paper) for name in table1() if name in known}
+def _published_protocol(recipe: Recipe) -> LoadedProtocol | None:
+    """Return the protocol of the publication that has this recipe, if any has."""
+    for protocol in map(load_protocol, PUBLICATIONS):
+        if recipe.model_dump(exclude=EXECUTION_KEYS) == protocol.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
+            return protocol
+    return None

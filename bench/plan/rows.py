@@ -12,7 +12,7 @@ from bench.common.validation import validate
 from bench.plan.grid import Choice, find_row
 from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
 from bench.plugins.build import validated_settings
-from bench.plugins.registry import is_later_built_in
+from bench.plugins.registry import has_taken_a_name, is_later_built_in
 from bench.schema.published import table1
 from bench.schema.records import Row
 from bench.schema.settings import TRAIN_PREFIX, Train
@@ -22,11 +22,13 @@ from methods.core.registry import Entry
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
-    """Check the settings of every row that the protocol names.
+    """Check the settings of every row that the user's files and `--set` name.
 
     That includes rows outside the grid: a misspelt name must never pass for a setting that took effect.
     """
-    for name in (*protocol.row_settings, *protocol.row_overrides):
+    by_user = protocol.written_by_user
+    noted = [name for note in by_user.notes for name in note.methods]
+    for name in (*by_user.settings, *noted, *protocol.row_overrides):
         resolve_row(find_row(name, rows), protocol)
 
 
@@ -35,7 +37,9 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     entry = choice.entry
     objective = choice.objective
     shared = protocol.settings.train
-    written = _applying_to(choice, protocol.row_settings)
+    # What a packaged protocol says under a name is meant for the packaged method.
+    files = protocol.written_by_user if has_taken_a_name(entry) else protocol.written
+    written = _applying_to(choice, files.settings)
     typed = {**_applying_to(choice, protocol.row_overrides), **choice.settings}
     defaults = _checked(choice, shared, {})
     usual = _checked(choice, shared, written)
@@ -48,6 +52,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     train.refuse_inert(own)
     caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
 
+    notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
     shown = [f"{key}={show_value(value)}" for key, value in own.items()]
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
     method_order = list(table1()).index(entry.name) if entry.name in table1() else 1000
@@ -61,6 +66,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
         source=entry.source,
         steps=method.steps,
         caveat=" ".join(filter(None, caveats)) or None,
+        note=" ".join(notes) or None,
         settings=settings,
         changes={key: value for key, value in values.items() if value != defaults[key]},
         own=own,

@@ -61,6 +61,11 @@ def is_later_built_in(entry: Entry) -> bool:
     return entry.name in LATER_BUILT_INS and entry.method.__module__ == f"methods.{entry.name.replace('-', '_')}"
 
 
+def has_taken_a_name(entry: Entry) -> bool:
+    """Return whether this is a user's method in the place of a packaged one."""
+    return entry.name in LATER_BUILT_INS and not is_later_built_in(entry)
+
+
 def refuse_unloadable(name: str) -> None:
     """Say why a method that this process has registered is not one of the plan's."""
     if any(entry.name == name for entry in REGISTERED):

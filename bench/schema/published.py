@@ -1,13 +1,56 @@
-"""Table 1 of You & Lee, ICML 2025, as published: CIFAR-10, ResNet-18, eps 8/255."""
+"""Figures that others have published, each under a recipe that a packaged protocol follows."""
 
 import csv
-from functools import cache
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
+
+# By row and then by a column's key. KEY_sd is the standard deviation over seeds, where that was published.
+Figures = dict[str, dict[str, float]]
+
+TABLE1_PROTOCOL = "cifar10"
+FASTAT_COLUMNS = {"clean": "sa", "pgd10": "pgd10", "pgd20": "pgd20", "pgd50": "pgd50", "aa": "aa"}
+
+
+@dataclass(frozen=True)
+class Publication:
+    title: str
+    about: str
+    figures: Callable[[], Figures]
 
 
 @cache
-def table1() -> dict[str, dict[str, float]]:
-    """Return the published figures of each row, in the paper's order."""
-    with (Path(__file__).parent.parent / "protocols" / "table1.csv").open(newline="", encoding="utf-8") as file:
-        lines = list(csv.DictReader(file))
+def table1() -> Figures:
+    """Return Table 1 of You & Lee, ICML 2025, in the paper's order: CIFAR-10, ResNet-18, eps 8/255."""
+    lines = _lines("table1.csv")
     return {line.pop("row"): {key: float(value) for key, value in line.items() if value} for line in lines}
+
+
+@cache
+def fastat(dataset: str) -> Figures:
+    """Return FastAT Benchmark's figures on a data set, for those of its methods that have a row here."""
+    keys = FASTAT_COLUMNS | {f"{theirs}_sd": f"{ours}_sd" for theirs, ours in FASTAT_COLUMNS.items()}
+    return {
+        line["method"]: {ours: float(line[theirs]) for theirs, ours in keys.items()}
+        for line in _lines("fastat.csv")
+        if line["dataset"] == dataset and line["method"]
+    }
+
+
+def _lines(name: str) -> list[dict[str, str]]:
+    with (Path(__file__).parent.parent / "protocols" / name).open(newline="", encoding="utf-8") as file:
+        return list(csv.DictReader(file))
+
+
+_ABOUT_TABLE1 = "Published figures are from You & Lee, ICML 2025: the mean of three seeds on all 10,000 test images."
+_ABOUT_FASTAT = (
+    "Published figures are from Pan & Yao, arXiv 2604.22853: the mean ± the sample standard deviation of three seeds "
+    "on all 10,000 test images. They come from its own versions of the methods, so they are context and not targets."
+)
+# By the name of the protocol.
+PUBLICATIONS = {
+    TABLE1_PROTOCOL: Publication("Table 1", _ABOUT_TABLE1, table1),
+    "fastat": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar10")),
+    "fastat-cifar100": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar100")),
+}

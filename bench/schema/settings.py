@@ -29,6 +29,16 @@ NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
 LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
 TRAIN_PREFIX = "train."
+# A training key, another that decides whether it has any effect, and the values of that one under which it has.
+NEEDS = (
+    ("momentum", "optimizer", ("sgd",)),
+    ("nesterov", "optimizer", ("sgd",)),
+    ("peak_momentum", "optimizer", ("sgd",)),
+    ("peak_momentum", "schedule", ("one-cycle",)),
+    ("milestones", "schedule", ("step",)),
+    ("peak", "schedule", ("one-cycle", "triangular")),
+    ("warmup", "schedule", ("cosine",)),
+)
 
 
 class Threat(Settings):
@@ -56,22 +66,39 @@ class Threat(Settings):
 class Train(Settings):
     epochs: Epochs = 100
     batch_size: Images = 128
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Share = 0.9
+    peak_momentum: Annotated[Share | None, Later(2)] = None
+    nesterov: Annotated[bool, Later(2)] = False
     weight_decay: NonNegativeFloat = 5e-4
-    schedule: Literal["step", "one-cycle", "triangular"] = "step"
+    clip_norm: Annotated[PositiveFloat | None, Later(2)] = None
+    schedule: Literal["step", "one-cycle", "triangular", "cosine"] = "step"
+    schedule_every: Annotated[Literal["update", "epoch"], Later(2)] = "update"
     milestones: Listed[Share] = (0.7, 0.85)
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    warmup: Annotated[Share, Later(2)] = 0.0
     crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
     flip: bool = True
     cutout: Annotated[int, Field(ge=0, le=4096), Later(2)] = 0
     label_smoothing: Share = 0.0
+    attack_smoothing: Annotated[Share, Later(2)] = 0.0
     weight_averaging: Share = 0.0
+    average_from: Annotated[Literal["start", "first-update"], Later(2)] = "start"
     qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+
+    @model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs a momentum above 0: raise train.momentum, or turn train.nesterov off")
+        return self
+
+    @property
+    def cycles_momentum(self) -> bool:
+        return self.peak_momentum is not None and (self.optimizer, self.schedule) == ("sgd", "one-cycle")
 
     def passes(self, replays: int) -> int:
         """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""
@@ -82,13 +109,11 @@ class Train(Settings):
 
         It would train the same run under two names, and noise would pass for its effect.
         """
-        other_schedule_key = "peak" if self.schedule == "step" else "milestones"
-        inert = {other_schedule_key: f"train.schedule={self.schedule}"}
-        if self.optimizer == "adam":
-            inert["momentum"] = "train.optimizer=adam"
-        for key, cause in inert.items():
-            if f"train.{key}" in typed:
-                raise BadInput(f"train.{key} has no effect with {cause}: leave it out")
+        for key, cause, values in NEEDS:
+            if f"train.{key}" in typed and getattr(self, cause) not in values:
+                raise BadInput(f"train.{key} has no effect with train.{cause}={getattr(self, cause)}: leave it out")
+        if "train.average_from" in typed and not self.weight_averaging:
+            raise BadInput("train.average_from has no effect without train.weight_averaging: leave it out")
 
 
 class Select(Settings):
@@ -96,6 +121,8 @@ class Select(Settings):
     size: Images | None = None
     every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
+    network_competes: Annotated[bool, Later(2)] = False
+    ties: Annotated[Literal["earlier", "clean"], Later(2)] = "earlier"
     stop_collapsed: Annotated[Epochs | None, Later(2)] = None
 
     @model_validator(mode="after")
@@ -148,6 +175,15 @@ class Recipe(Settings):
     def with_train(self, changes: dict[str, Any]) -> "Recipe":
         return self.model_copy(update={"train": Train.model_validate(self.train.model_dump() | changes)})
 
+    def refuse_inert(self, typed: Collection[str]) -> None:
+        """Refuse any of the `typed` keys that has no effect, as `Train.refuse_inert` does."""
+        self.train.refuse_inert(typed)
+        for key in ("select.network_competes", "select.ties"):
+            if key in typed and self.select.rule == "last":
+                raise BadInput(f"{key} has no effect with select.rule=last: leave it out")
+        if "select.network_competes" in typed and self.select.network_competes and not self.train.weight_averaging:
+            raise BadInput("select.network_competes has no effect without train.weight_averaging: leave it out")
+
     @property
     def final_epoch_competes(self) -> bool:
         """Whether the final epoch can be the best one although no probe is scheduled for it.
@@ -155,6 +191,13 @@ class Recipe(Settings):
         The paper never selects its final epoch. Any other schedule would lose too much by that.
         """
         return not (self.select.rule == "paper" and self.train.epochs == PAPER_EPOCHS)
+
+
+class Note(Settings):
+    """A footnote on every row of some methods."""
+
+    methods: Listed[str]
+    text: str
 
 
 class Protocol(Recipe):

@@ -23,8 +23,7 @@ from bench.timing.plain_loops import plain_step
 from bench.timing.samples import on_few_images, repeated
 from bench.timing.toolbox import TRAINERS, toolbox_steps
 from bench.training.assembly import build_trainer, training_kernels, ways_of
-from bench.training.bookmark import rehearse
-from bench.training.graphs.rehearsal import try_graphs
+from bench.training.warm_up import warm_up
 from methods.core.objectives import PLAIN
 
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
@@ -133,8 +132,7 @@ def _ours(
     trainer.position = trainer.usual_start
     if execution.graphs:
         with training_kernels(execution):
-            rehearse(trainer)
-            if refusal := try_graphs(trainer, allowed=plan.registry[spec.row.method].graphs):
+            if refusal := warm_up(trainer, plan.registry[spec.row.method], graphs=True):
                 say(f"{spec.row.name} trains without CUDA graphs: {refusal}.")
     flops = forward_flops(plan.network(), spec.data.shape)
     taken = 0

@@ -23,12 +23,3 @@ class Bookmark:
             delattr(method, name)
         self._trainer.restore(copy.deepcopy(self._state))
         restore_generators(self._generators, self._noise)
-
-
-def rehearse(trainer: Trainer) -> None:
-    """Compile and pick kernels for every shape of batch, outside the timed steps."""
-    bookmark = Bookmark(trainer)
-    for index in (0, 1, -1):
-        trainer.position = index % len(trainer.batches)
-        trainer.advance()
-    bookmark.go_back()

@@ -7,8 +7,17 @@ from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.models.execution import at_least_fp32, autocast, keep_logits_exact, output_layer, use_layout
+from bench.models.execution import (
+    at_least_fp32,
+    autocast,
+    check_device,
+    keep_logits_exact,
+    output_layer,
+    takes_one_image,
+    use_layout,
+)
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
 from bench.training.network_state import floating_state, keeping_buffers
@@ -41,13 +50,16 @@ class NetworkLearner:
         self, model: nn.Module, example: Tensor, train: Train, precision: Precision, execution: Execution = USUAL_WAY
     ) -> None:
         model.train()
+        check_device(model, example)
         self.model = model
         self._may_change_input = _may_change_input(model)
+        self._takes_one_image = _takes_one_image(model, example)
         self.output_layer = output_layer(model, example)
         self._reduced = precision == "bf16"
         self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.optimizer = make_optimizer(list(self._parameters.values()), train)
+        self._clip_norm = train.clip_norm
         if self._reduced:
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
@@ -59,11 +71,14 @@ class NetworkLearner:
         self._own_passes: list[bool] = []
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
-        # A compiled graph cannot be differentiated twice, and would always compute the weights' gradients too.
-        if self._compiled is None or (images.requires_grad and not frozen):
+        if images.requires_grad and not frozen:
+            # This pass may be differentiated twice, which neither a compiled graph nor fused attention can be.
+            with sdpa_kernel(SDPBackend.MATH):
+                return self._forward(self.model, images, mode, exact)
+        if self._compiled is None:
             return self._forward(self.model, images, mode, exact)
         try:
-            self._set_trainable(not frozen)
+            self._set_trainable(not frozen)  # or a compiled graph would compute the weights' gradients too
             # Eager BatchNorm moves its statistics unseen by autograd. Were they seen to move here, the backward pass
             # of an earlier eager forward would refuse to run.
             with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
@@ -75,9 +90,10 @@ class NetworkLearner:
         if self.output_layer is None:
             raise ValueError("step.features needs a model whose logits come from a torch.nn.Linear layer")
         seen: list[Tensor] = []
-        with self.output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        attention = sdpa_kernel(SDPBackend.MATH) if images.requires_grad else nullcontext()
+        with attention, self.output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self._forward(self.model, images, mode)
-        return logits, at_least_fp32(_with_batch_axis(seen[-1]))
+        return logits, self._for_each(images, seen[-1])
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
         is_closed = differentiable and self._allows_closed_forms and closed_forms_work(images.device.type)
@@ -92,6 +108,7 @@ class NetworkLearner:
             images.retain_grad()
         with self._backward(cost=2):
             loss.backward()  # to every leaf, since a method may have weights of its own
+        self._finish_gradients()
         self.optimizer.step()
         self.accounts.losses.append(loss.detach().reshape(()))
 
@@ -135,13 +152,26 @@ class NetworkLearner:
             raise ValueError(f'the mode is "train" or "eval", not {mode!r}')
         if self.model.training != (mode == "train"):
             self.model.train(mode == "train")
-        inputs = images.contiguous(memory_format=self._layout)
+        inputs = self._given(images).contiguous(memory_format=self._layout)
         if inputs is images and self._may_change_input:
             inputs = images.clone()
         with autocast(images.device, self._reduced and not exact):
-            logits = _with_batch_axis(network(inputs))
+            logits = network(inputs)
         self._charge(len(images), exact)
-        return self._counted(at_least_fp32(logits), images, exact)
+        return self._counted(self._for_each(images, logits), images, exact)
+
+    def _given(self, images: Tensor) -> Tensor:
+        """Return what the network runs on. If it cannot take one image, it gets two copies, with the same mean."""
+        return torch.cat([images, images]) if len(images) == 1 and not self._takes_one_image else images
+
+    def _for_each(self, images: Tensor, rows: Tensor) -> Tensor:
+        """Return a row for each image, from the rows that the network has made of what it was `_given`."""
+        rows = at_least_fp32(_with_batch_axis(rows))
+        return rows[:1] if len(images) == 1 else rows
+
+    def _finish_gradients(self) -> None:
+        if self._clip_norm:
+            nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
 
     def _counted(self, result: Tensor, images: Tensor, exact: bool = False) -> Tensor:
         """Charge for every backward pass that comes through `result`, which was computed from `images`."""
@@ -196,6 +226,12 @@ def _may_change_input(model: nn.Module) -> bool:
         or "forward" in vars(module)
         for module in model.modules()
     )
+
+
+def _takes_one_image(model: nn.Module, example: Tensor) -> bool:
+    """Return whether the model runs on one image, even if its logits then lack their first axis."""
+    with model.register_forward_hook(lambda _, __, logits: _with_batch_axis(logits)):
+        return takes_one_image(model, example)
 
 
 def _with_batch_axis(rows: Tensor) -> Tensor:

@@ -1,12 +1,15 @@
 """What a run has measured about itself so far. It is saved with the weights, so lost work never enters it."""
 
 import math
+from typing import Literal
 
 from pydantic import BaseModel
 
 from bench.schema.history import Epoch, Probe
 from bench.schema.records import Slice
 from bench.system.precision import Precision
+
+Probed = Literal["network", "average"]
 
 
 class Ledger(BaseModel):
@@ -19,6 +22,7 @@ class Ledger(BaseModel):
     warmup_seconds: float = 0
     best_epoch: int = 0
     best_accuracy: float = -1
+    best_clean: float = -1
     losses: list[float] = []  # of the current epoch, like the next
     logged: dict[str, list[float]] = {}
 
@@ -33,7 +37,7 @@ class Ledger(BaseModel):
         current = self.slices[-1]
         self.slices[-1] = current.model_copy(update={"train_seconds": current.train_seconds + seconds})
 
-    def close_epoch(self, epoch: int, lr: float, probe: Probe | None) -> None:
+    def close_epoch(self, epoch: int, lr: float, probe: Probe | None, probed: Probed | None = None) -> None:
         means = {name: sum(values) / len(values) for name, values in self.logged.items()}
         self.history.append(
             Epoch(
@@ -42,6 +46,7 @@ class Ledger(BaseModel):
                 lr=lr,
                 train_seconds=round(self.train_seconds, 3),
                 logged={name: mean if math.isfinite(mean) else None for name, mean in means.items()},
+                probed=probed,
                 **(probe._asdict() if probe else {}),
             )
         )

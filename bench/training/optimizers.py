@@ -12,11 +12,31 @@ from bench.schema.settings import Train
 KERNEL_KEYS = ("foreach", "fused", "capturable")
 
 
-def make_optimizer(parameters: list[Any], train: Train) -> Optimizer:
+def make_optimizer(parameters: list[Tensor], train: Train) -> Optimizer:
     """Return the recipe's optimiser for `parameters`."""
-    if train.optimizer == "adam":
-        return torch.optim.Adam(parameters, train.lr, weight_decay=train.weight_decay)
-    return torch.optim.SGD(parameters, train.lr, train.momentum, weight_decay=train.weight_decay)
+    return OPTIMIZERS[train.optimizer](parameters, train)
+
+
+def _sgd(parameters: list[Tensor], train: Train) -> Optimizer:
+    return torch.optim.SGD(
+        parameters, train.lr, train.momentum, weight_decay=train.weight_decay, nesterov=train.nesterov
+    )
+
+
+def _adam(parameters: list[Tensor], train: Train) -> Optimizer:
+    return torch.optim.Adam(parameters, train.lr, weight_decay=train.weight_decay)
+
+
+def _adamw(parameters: list[Tensor], train: Train) -> Optimizer:
+    """Biases and the scales of normalisation layers, which are known by their single axis, do not decay."""
+    groups: list[dict[str, Any]] = [
+        {"params": [weight for weight in parameters if weight.dim() > 1], "weight_decay": train.weight_decay},
+        {"params": [weight for weight in parameters if weight.dim() <= 1], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW([group for group in groups if group["params"]], train.lr)
+
+
+OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw}
 
 
 def set_fused(optimizer: Optimizer, fused: bool) -> None:

@@ -5,6 +5,7 @@ from time import perf_counter
 from typing import Any
 
 import torch
+from torch import nn
 
 from bench.common.console import say
 from bench.common.errors import BadInput
@@ -13,7 +14,7 @@ from bench.data.dataset import Dataset
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
 from bench.schema.bookkeeping import Progress
-from bench.schema.history import probes_since_collapse
+from bench.schema.history import Probe, probes_since_collapse
 from bench.schema.records import UNRECORDED, Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
@@ -23,14 +24,14 @@ from bench.system.precision import emulation_warning, resolve_precision
 from bench.system.versions import HARNESS, versions
 from bench.system.workplace import Restart, Stopped, Workplace
 from bench.training.assembly import build_trainer, training_kernels, ways_of
-from bench.training.bookmark import rehearse
-from bench.training.graphs.rehearsal import try_graphs
 from bench.training.graphs.replayer import CaptureFailed
 from bench.training.journal import journal_of
 from bench.training.ledger import Ledger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.resume_file import saved_state
+from bench.training.selection import best_candidate
 from bench.training.trainer import Diverged
+from bench.training.warm_up import warm_up
 from methods.core.registry import Entry
 
 # How often the loop waits for the device, to read the losses and to report progress.
@@ -122,14 +123,10 @@ class TrainingStage:
 
     def _warm_up(self) -> None:
         start = perf_counter()
-        if self.recipe.train.compile or self.place.device.type == "cuda":
-            rehearse(self.trainer)
-            self.ledger.warmup_seconds += perf_counter() - start
-        if self.place.execution.graphs and not self.run.no_graphs_file.exists():
-            start = perf_counter()
-            if refusal := try_graphs(self.trainer, allowed=self.entry.graphs):
-                say(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
-            self.ledger.warmup_seconds += perf_counter() - start
+        graphs = self.place.execution.graphs and not self.run.no_graphs_file.exists()
+        if refusal := warm_up(self.trainer, self.entry, graphs=graphs):
+            say(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
+        self.ledger.warmup_seconds += perf_counter() - start
         self._open_slice()
 
     def _open_slice(self) -> None:
@@ -174,21 +171,26 @@ class TrainingStage:
         epoch = (index + 1) * trainer.method.replays
         scheduled = index % self.recipe.select.every == 0
         final = index == trainer.epochs - 1
-        found = None
-        if scheduled or final:
-            start = perf_counter()
-            weights = copy_weights(trainer.result)
-            if any(tensor.isnan().any() for tensor in weights.values()):
-                raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
-            found = probe(trainer.result, self.probe_images, trainer.ball, ledger.precision, self.place)
-            accuracy = found.clean if trainer.method.selects_on == "clean" else found.robust
-            wins = accuracy > ledger.best_accuracy and (scheduled or self.recipe.final_epoch_competes)
-            if wins or self.recipe.select.rule == "last":
-                self.best = weights
-                ledger.best_accuracy = accuracy
-                ledger.best_epoch = epoch
-            ledger.validation_seconds += perf_counter() - start
-        ledger.close_epoch(epoch, trainer.lr, found)
+        if not (scheduled or final):
+            ledger.close_epoch(epoch, trainer.lr, None)
+            return
+        start = perf_counter()
+        select = self.recipe.select
+        found = best_candidate(trainer, select, self._probe)
+        may_win = scheduled or self.recipe.final_epoch_competes
+        if select.rule == "last" or (may_win and found.beats(ledger, select)):
+            self.best = copy_weights(found.model)
+            ledger.best_accuracy = found.accuracy
+            ledger.best_clean = found.probe.clean
+            ledger.best_epoch = epoch
+        ledger.validation_seconds += perf_counter() - start
+        ledger.close_epoch(epoch, trainer.lr, found.probe, found.name)
+
+    def _probe(self, model: nn.Module) -> Probe:
+        trainer = self.trainer
+        if any(tensor.isnan().any() for tensor in model.state_dict().values()):
+            raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
+        return probe(model, self.probe_images, trainer.ball, self.ledger.precision, self.place)
 
     def _report(self) -> None:
         trainer = self.trainer

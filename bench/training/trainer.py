@@ -22,7 +22,7 @@ from bench.training.method_state import (
 )
 from bench.training.network_state import floating_state
 from bench.training.optimizers import load_optimizer, set_fused
-from bench.training.schedule import drops, learning_rate
+from bench.training.schedule import Schedule
 from methods import Method, Noise, Setup, Step
 from methods.core.crops import Crops
 from methods.core.noise import RandomSource
@@ -74,6 +74,7 @@ class Trainer:
         self._rate_on_device: Tensor | None = None
         self.learner = NetworkLearner(model, self.example, train, precision, execution)
         self.epochs = train.passes(method.replays)
+        self.schedule = Schedule(train, len(self.batches), method.replays)
         self.position = 0  # batches done
         # What is probed and kept: the method's own result, or else the recipe's moving average, or else the network.
         self.result = model
@@ -85,7 +86,6 @@ class Trainer:
     def _prepare_method(self, classes: int) -> None:
         method = self.method
         last = self.learner.output_layer
-        epoch_length = len(self.batches) * method.replays
         setup = Setup(
             samples=self.batches.samples,
             batch_size=len(self.example),
@@ -97,7 +97,7 @@ class Trainer:
             device=self.example.device,
             dtype=self.example.dtype,
             padding=self.train.crop_padding,
-            lr_drops=tuple(math.ceil(update / epoch_length) for update in drops(self.train, len(self.batches))),
+            lr_drops=self.schedule.lr_drops,
             _norm=self.ball.norm,
             _own_result=self._separate_result,
         )
@@ -113,6 +113,11 @@ class Trainer:
         return self.result
 
     @property
+    def has_average(self) -> bool:
+        """Whether the result is the recipe's moving average."""
+        return self._averaged is not None
+
+    @property
     def length(self) -> int:
         """The number of batches in the whole run."""
         return self.epochs * len(self.batches)
@@ -125,7 +130,7 @@ class Trainer:
     @property
     def lr(self) -> float:
         """The learning rate of the latest update."""
-        return self._rate(self.position * self.method.replays - 1)
+        return self.schedule.rate(self.position * self.method.replays - 1)
 
     def advance(self) -> None:
         """Train on the next batch. The loop itself never waits for the device."""
@@ -133,9 +138,11 @@ class Trainer:
         batch = self.batches.get(epoch, index)
         replays = self.method.replays
         for update in range(self.position * replays, (self.position + 1) * replays):
-            self._set_rate(self._rate(update))
+            self._follow_schedule(update)
             updater = self.replayer or self
             updater.update(batch, epoch, index)
+            if update == 0 and self._averaged and self.train.average_from == "first-update":
+                self.result.load_state_dict(self.learner.model.state_dict())
         self.position += 1
 
     def update(self, batch: Batch, epoch: int, index: int) -> None:
@@ -154,6 +161,7 @@ class Trainer:
             _norm=self.ball.norm,
             _learner=self.learner,
             _smoothing=self.train.label_smoothing,
+            _attack_smoothing=self.train.attack_smoothing,
             _qub_share=None if self.objective == PLAIN else share,
         )
         if self.objective != PLAIN and self.method.clean_forward == "first":
@@ -210,9 +218,9 @@ class Trainer:
         for optimizer in (self.learner.optimizer, *optimizers_of(self.method)):
             set_fused(optimizer, fused)
 
-    def _rate(self, update: int) -> float:
-        return learning_rate(self.train, update, self.length * self.method.replays, len(self.batches))
-
-    def _set_rate(self, rate: float) -> None:
+    def _follow_schedule(self, update: int) -> None:
+        rate = self.schedule.rate(update)
         for group in self.learner.optimizer.param_groups:
             group["lr"] = rate if self._rate_on_device is None else self._rate_on_device.fill_(rate)
+            if self.train.cycles_momentum:
+                group["momentum"] = self.schedule.momentum(update)

@@ -68,6 +68,7 @@ class Step:
     _norm: Norm
     _learner: Learner
     _smoothing: float
+    _attack_smoothing: float = 0.0
     _qub_share: float | None  # None in a plain row
     _clean_logits: Tensor | None = field(default=None, init=False)
     _used_objective: bool = field(default=False, init=False)
@@ -79,8 +80,8 @@ class Step:
 
     @property
     def objective_is_attack_loss(self) -> bool:
-        """Whether `objective` is `attack_loss`, as it is with neither QUB nor label smoothing."""
-        return self._qub_share is None and not self._smoothing
+        """Whether `objective` is `attack_loss`, as it is without QUB if both are smoothed alike."""
+        return self._qub_share is None and self._smoothing == self._attack_smoothing
 
     def logits(self, images: Tensor, mode: Mode = "train", *, exact: bool = False) -> Tensor:
         """Run the network, and return its logits, shaped (n, classes).
@@ -117,12 +118,12 @@ class Step:
         return self.ball.project(images, self.images)
 
     def attack_loss(self, logits: Tensor) -> Tensor:
-        """Return the mean cross-entropy against the true labels, never smoothed. Attacks maximise this scalar.
+        """Return the mean cross-entropy that attacks maximise. Only `train.attack_smoothing` smooths its labels.
 
         Args:
             logits: A row for each image of the batch, shaped (batch, classes).
         """
-        return functional.cross_entropy(logits, self.labels)
+        return functional.cross_entropy(logits, self.labels, label_smoothing=self._attack_smoothing)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
         """Return the mean cross-entropy with the protocol's label smoothing. Training minimises this scalar.

@@ -11,7 +11,7 @@ from bench.schema.published import table1
 from bench.system.precision import tf32
 from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer
-from bench.training.bookmark import rehearse
+from bench.training.warm_up import rehearse
 from methods import Method, Step
 from tests.support import CPU, finished, tiny_plan, work_here
 from tests.training.trainers import ROWS, losses_of, trainer_for

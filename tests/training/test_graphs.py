@@ -9,9 +9,9 @@ from bench.schema.published import table1
 from bench.schema.settings import Execution
 from bench.system.workplace import Restart, Stopped
 from bench.training.assembly import training_kernels
-from bench.training.bookmark import rehearse
 from bench.training.graphs.rehearsal import try_graphs
 from bench.training.randomness import generator_states
+from bench.training.warm_up import rehearse
 from methods import Method
 from tests.support import TINY_FLAGS, fingerprint, finished, read_csv, tiny_plan, work_here, write
 from tests.training import stand_in

@@ -9,7 +9,7 @@ from bench.schema.settings import Train
 from bench.training.batches import AugmentedBatches
 from bench.training.optimizers import make_optimizer
 from bench.training.randomness import NoiseSource
-from bench.training.schedule import learning_rate
+from bench.training.schedule import Schedule
 from bench.training.trainer import Trainer
 from methods.n_fgsm import NFGSM
 from tests.support import CPU
@@ -45,22 +45,22 @@ def test_schedules_match_torch(schedule, scheduler):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
     reference = scheduler(optimizer)
     for update in range(200):
-        ours = learning_rate(Train(epochs=20, schedule=schedule), update, 200, 10)
+        ours = Schedule(Train(epochs=20, schedule=schedule), 10).rate(update)
         assert ours == pytest.approx(reference.get_last_lr()[0])
         optimizer.step()
         reference.step()
 
 
 def test_free_at_keeps_the_nominal_drops():
-    rates = [learning_rate(Train(), update, 96 * 391, 391) for update in (70 * 391 - 1, 70 * 391, 85 * 391)]
+    rates = [Schedule(Train(), 391, replays=8).rate(update) for update in (70 * 391 - 1, 70 * 391, 85 * 391)]
     assert rates == pytest.approx([0.1, 0.01, 0.001])
 
 
-@pytest.mark.parametrize("schedule", ["step", "one-cycle", "triangular"])
+@pytest.mark.parametrize("schedule", ["step", "one-cycle", "triangular", "cosine"])
 @pytest.mark.parametrize("updates", [1, 2, 3])
 def test_the_shortest_run_has_a_rate(schedule, updates):
-    train = Train(epochs=1, schedule=schedule)
-    assert all(0 < learning_rate(train, update, updates, updates) <= 0.1 for update in range(updates))
+    train = Train(epochs=1, schedule=schedule, warmup=0.9)
+    assert all(0 < Schedule(train, updates).rate(update) <= 0.1 for update in range(updates))
 
 
 def test_every_batch_is_a_padded_crop_or_its_mirror_and_all_of_them_occur():

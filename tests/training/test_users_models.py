@@ -6,7 +6,9 @@ import pytest
 import torch
 from torch import nn
 
-from tests.training.trainers import losses_of, trainer_for
+from bench.common.errors import BadInput
+from tests.models.habits import Plain, SqueezesFeatures
+from tests.training.trainers import ROWS, losses_of, shortened, trainer_for
 
 
 class Tidy(nn.Module):
@@ -91,3 +93,43 @@ def test_a_weight_that_two_layers_share_is_averaged_once():
     trainer.advance()
     expected = (before + trainer.learner.model[2].weight) / 2
     torch.testing.assert_close(trainer.result[2].weight, expected, atol=1e-7, rtol=0)
+
+
+@pytest.mark.parametrize("row", ["fgsm-rs+qub-static", "fgsm-ga", "fgsm-law"])
+def test_a_model_that_cannot_take_one_image_trains_on_it_all_the_same(row):
+    def weights(model):
+        trainer = trainer_for(row, model, batch_size=4, samples=5, epochs=1)
+        return losses_of(trainer), trainer.learner.accounts.passes, list(trainer.learner.model.parameters())
+
+    torch.testing.assert_close(weights(SqueezesFeatures), weights(Plain))
+
+
+def test_a_tensor_that_stays_on_another_device_is_named_as_the_cause():
+    class Stranded(Tidy):
+        def forward(self, x):
+            return super().forward(x - torch.ones(1, 8, 8))
+
+    with pytest.raises(BadInput, match="cannot run on meta"):
+        trainer_for("no-at", lambda: Stranded().to("meta"), device=torch.device("meta"))
+
+
+def tiny_vit():
+    vit = pytest.importorskip("timm.models.vision_transformer")
+    return vit.VisionTransformer(8, 4, in_chans=1, num_classes=5, embed_dim=16, depth=1, num_heads=2)
+
+
+@pytest.mark.parametrize("row", [name for name, row in ROWS.items() if row.objective == "plain"])
+def test_every_method_trains_a_vit(row):
+    trainer = shortened(trainer_for(row, tiny_vit, optimizer="adamw", batch_size=4, samples=4))
+    attention = trainer.learner.model.blocks[0].attn
+    assert attention.fused_attn
+    before = attention.qkv.weight.detach().clone()
+    losses_of(trainer)
+    assert attention.qkv.weight.grad.any()
+    assert not attention.qkv.weight.equal(before)
+
+
+def test_a_second_derivative_through_fused_attention_is_that_of_attention_written_out():
+    fused, written_out = (trainer_for("fgsm-ga", tiny_vit) for _ in range(2))
+    written_out.learner.model.blocks[0].attn.fused_attn = False
+    torch.testing.assert_close(*((losses_of(each), each.result.state_dict()) for each in (fused, written_out)))

@@ -32,6 +32,8 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
         return "its method is not registered with graphs=True"
     if trainer.batches.samples < 2 * len(trainer.example):
         return "an epoch has no second full batch"
+    if trainer.train.cycles_momentum and trainer.train.schedule_every == "update":
+        return "its momentum changes with every update, and a graph holds one value"
 
     bookmark = Bookmark(trainer)
     trainer.fuse_optimizers(True)
