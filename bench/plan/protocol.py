@@ -34,7 +34,7 @@ class LoadedProtocol:
     settings: Protocol
     changed: bool  # whether --set altered the recipe
     written: Written
-    written_by_user: Written  # the same, without the packaged files
+    written_by_user: Written = field(compare=False)  # the same, without the packaged files
     row_overrides: RowSettings  # from --set: these become part of a row's name
     files: list[Path] = field(compare=False)  # its own, then those that it extends
 

@@ -20,7 +20,8 @@ def test_the_traces_cover_table_1_and_every_method_in_each_of_its_norms():
     assert set(FILES["traces"]["rows"]) == set(table1())
     assert len(table1()) == 31
     traced = {(entry_of(row).name, "l2" if row.endswith("-l2") else "linf") for _, row in TRACES}
-    assert traced == {(name, norm) for name, entry in load_methods().items() for norm in entry.norms}
+    defined = {(name, norm) for name, entry in load_methods().items() for norm in entry.norms}
+    assert traced == defined - {("no-at", "l2")}  # without an attack, the norm changes nothing
 
 
 @pytest.mark.parametrize(("file", "row"), TRACES)
