@@ -20,9 +20,11 @@ from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model
 from bench.plan.caveats import warn_of_caveats
+from bench.plan.inputs import check_corruptions
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan, with_data
 from bench.schema.history import Probe
+from bench.schema.inputs import Data
 from bench.schema.settings import Eval, Threat
 from bench.store.runs import RunFolder
 from bench.system.generators import generators_kept
@@ -149,6 +151,7 @@ def evaluate(
     size: int | None = None,
     data: str | Path = "data",
     norm: Literal["linf", "l2"] = "linf",
+    resize: int | None = None,
 ) -> dict[str, Any]:
     """Score a model on the test images of a data set, on the GPU if there is one.
 
@@ -161,6 +164,7 @@ def evaluate(
         size: How many of the test images to score, at least 1. The default is all of them.
         data: The folder that data sets are looked for in and downloaded to.
         norm: The norm in which `eps` is measured.
+        resize: For a folder of images, the side of the centre crop to score, as `data.resize` gives it.
 
     Returns:
         What `bench.evaluate --json` prints. Accuracies are in percent: "sa" is the clean one, each attack has its own
@@ -172,12 +176,13 @@ def evaluate(
     """
     settings = validate(Eval, {"attacks": attacks, "size": size})
     threat = validate(Threat, {"norm": norm, "eps": eps})
-    source = Source.find(str(dataset), user_path(data))
+    source = Source.find(str(dataset), user_path(data), validate(Data, {"resize": resize}).resize)
     source.fetch()
     loaded = source.load()
     model = adapted(frozen_copy(model).cpu(), loaded.facts.shape)
     check_model(model, "the model", loaded.facts.shape, loaded.classes)
     measurements, files = plan_measurements(settings, threat, len(loaded.test), loaded.classes)
+    check_corruptions(loaded, measurements)
     return as_json(score_model(model, loaded, measurements, files))
 
 

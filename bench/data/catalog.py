@@ -17,5 +17,6 @@ CATALOG = {
     "mnist": Known("MNIST", (1, 28, 28), 10, 60_000, 10_000),
     "cifar10": Known("cifar-10-batches-py", (3, 32, 32), 10, 50_000, 10_000),
     "cifar100": Known("cifar-100-python", (3, 32, 32), 100, 50_000, 10_000),
+    "svhn": Known("svhn", (3, 32, 32), 10, 73_257, 26_032),
     "tiny-imagenet": Known("tiny-imagenet-200", (3, 64, 64), 200, 100_000, 10_000),
 }

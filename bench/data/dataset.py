@@ -1,6 +1,8 @@
-"""A data set in memory."""
+"""A data set, and images that are in memory."""
 
 import hashlib
+import math
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -14,14 +16,38 @@ from bench.common.errors import BadInput
 from bench.schema.records import DataFacts
 from bench.schema.settings import Recipe, Split
 
-# Every worker holds the whole data set, and the training images on its device too.
+# The most that a worker holds in memory, and on its device. More stays on disk, and is read batch by batch.
 MAX_BYTES = 8 * 2**30
 
 
-@dataclass(frozen=True)
 class Images:
-    pixels: Tensor  # (n, channels, height, width): uint8, or float32 in [0, 1]
-    labels: Tensor
+    """Labelled images of one size."""
+
+    is_on_disk = False
+
+    def __init__(self, pixels: Tensor, labels: Tensor) -> None:
+        self._pixels = pixels
+        self.labels = labels
+        # What reads their published corruptions, by the name of the column. A part of the images has none.
+        self.corrupted: dict[str, Callable[[], Images]] = {}
+
+    @property
+    def pixels(self) -> Tensor:
+        """All of them, shaped (n, channels, height, width): uint8, or float32 in [0, 1]."""
+        return self._pixels
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        channels, height, width = self._pixels.shape[1:]
+        return channels, height, width
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._pixels.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return len(self) * math.prod(self.shape) * self.dtype.itemsize
 
     @classmethod
     def from_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> "Images":
@@ -34,6 +60,14 @@ class Images:
 
     def __getitem__(self, index: slice | Tensor) -> "Images":
         return Images(self.pixels[index], self.labels[index])
+
+    def whole(self, index: int) -> np.ndarray:
+        """Return one image before any crop, shaped (height, width, channels). It must not be written to."""
+        return self._pixels[index].permute(1, 2, 0).numpy()
+
+    def content(self) -> Iterator[bytes | memoryview]:
+        """Yield the bytes that stand for the pixels in a fingerprint."""
+        yield self._pixels.permute(0, 2, 3, 1).contiguous().numpy().data
 
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return a copy of the images on `device`, contiguous and in [0, 1], and their labels."""
@@ -55,6 +89,8 @@ class Dataset:
     classes: int
     subsets: Literal["first", "seeded"] = "first"
     notes: tuple[str, ...] = ()  # about files that are not in it
+    fingerprint: str = ""  # if it is known without reading every image
+    extra: Images | None = None  # to mix into training batches. They are no part of its facts
 
     def shuffled(self) -> "Dataset":
         """Return data that may be sorted by class in a fixed random order, so that its first N are a fair sample."""
@@ -62,15 +98,9 @@ class Dataset:
 
     @cached_property
     def facts(self) -> DataFacts:
-        content = hashlib.sha256()
-        for images in (self.train, self.test):
-            content.update(str(tuple(images.pixels.shape)).encode())
-            content.update(images.pixels.permute(0, 2, 3, 1).contiguous().numpy().data)
-            content.update(images.labels.numpy().astype("<i8").data)
-        channels, height, width = self.train.pixels.shape[1:]
         return DataFacts(
-            fingerprint=content.hexdigest()[:16],
-            shape=(channels, height, width),
+            fingerprint=self.fingerprint or fingerprint_of([self.train, self.test]),
+            shape=self.train.shape,
             classes=self.classes,
             train_images=len(self.train),
             test_images=len(self.test),
@@ -83,6 +113,17 @@ class Dataset:
     def split(self, name: Split, recipe: Recipe) -> Images:
         """Return the test images, or the held-out ones, which are the last of the training set."""
         return self.test if name == "test" else self.train[len(self.train) - recipe.select.held_out :]
+
+
+def fingerprint_of(parts: Iterable[Images]) -> str:
+    """Return a hash of the images and labels, which is the same whether they are in memory or on disk."""
+    content = hashlib.sha256()
+    for images in parts:
+        content.update(str((len(images), *images.shape)).encode())
+        for piece in images.content():
+            content.update(piece)
+        content.update(images.labels.numpy().astype("<i8").data)
+    return content.hexdigest()[:16]
 
 
 def training_size(facts: DataFacts, recipe: Recipe) -> int:
@@ -103,5 +144,5 @@ def check_size(size: int, source: Path) -> None:
     if size > MAX_BYTES:
         raise BadInput(
             f"{source} would take {size / 2**30:.1f} GiB of memory, over the limit of {MAX_BYTES // 2**30} GiB: "
-            "use fewer or smaller images"
+            "save the images as uint8 with np.savez, uncompressed and channels last, and they are read from disk"
         )

@@ -1,46 +1,35 @@
 """Image files in class folders: the user's own, and Tiny ImageNet in either of its layouts."""
 
 import os
-import zipfile
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-from PIL import Image, ImageMode
-
 from bench.common.console import say
-from bench.common.errors import BadInput, summary
-from bench.common.files import replacing
-from bench.common.hashing import digest
-from bench.data.dataset import Dataset, Images, check_size
+from bench.common.errors import BadInput
+from bench.data.cache import Cache, Listing
+from bench.data.dataset import Dataset
 
 EXTENSIONS = {
     *(".avif", ".bmp", ".gif", ".jfif", ".jp2", ".jpe", ".jpeg", ".jpg", ".pbm"),
     *(".pgm", ".png", ".pnm", ".ppm", ".tga", ".tif", ".tiff", ".webp"),
 }
 NEVER_IMAGES = {".csv", ".db", ".ini", ".json", ".md", ".txt", ".xml", ".yaml", ".yml"}
-CACHE_NAME = ".fatbench-cache.npz"
-
-Listing = list[tuple[Path, int]]
 
 
-def read_folders(root: Path, *, cache: bool) -> Dataset:
-    """Return the data set in the class folders under `root`. With `cache`, the decoded pixels are saved there."""
+def read_folders(root: Path, resize: int | None, *, cache: bool) -> Dataset:
+    """Return the data set in the class folders under `root`. With `cache`, the decoded pixels are kept."""
     classes = [folder.name for folder in _class_folders(root / "train")]
     if len(classes) < 2:
         layout = "train/CLASS/ and test/CLASS/ folders of images, for two or more classes"
         raise BadInput(" ".join([f"{root} needs {layout}.", *_left_out(root, set())]))
     train = _by_folder(root / "train", classes)
     test = _test_listing(root, classes)
-    files = [file for file, _ in train + test]
-    notes = _left_out(root, set(files))
+    notes = _left_out(root, {file for file, _ in train + test})
     for note in notes:
         say(f"warning: {note}")
-    pixels = _decoded(files, root, cache)
-    images = Images.from_arrays(pixels, np.array([label for _, label in train + test]))
-    return Dataset(images[: len(train)], images[len(train) :], len(classes), notes=notes).shuffled()
+    return replace(Cache(root, resize).decoded(train, test, keep=cache), notes=notes)
 
 
 def _left_out(root: Path, used: set[Path]) -> tuple[str, ...]:
@@ -149,40 +138,3 @@ def _by_annotation(annotations: Path, classes: list[str]) -> Listing:
     listing = [(file, _label(names[file.stem], classes, annotations)) for file in files]
     # In the order that class folders give, so that both layouts are the same data.
     return sorted(listing, key=lambda item: item[1])
-
-
-def _decoded(files: list[Path], root: Path, cache: bool) -> np.ndarray:
-    stats = [file.stat() for file in files]
-    key = digest([(file.name, stat.st_size, stat.st_mtime_ns) for file, stat in zip(files, stats, strict=True)])
-    # The cache only saves time: one that is missing, damaged or not writable is no error.
-    with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), np.load(root / CACHE_NAME) as cached:
-        return cached[key]
-    pixels = _decode(files, root)
-    if cache:
-        with suppress(OSError), replacing(root / CACHE_NAME) as file:
-            np.savez(file, **{key: pixels})  # type: ignore[arg-type]
-    return pixels
-
-
-def _decode(files: list[Path], root: Path) -> np.ndarray:
-    first = _read_image(files[0])
-    check_size(len(files) * first.nbytes, root)
-    pixels = np.empty((len(files), *first.shape), np.uint8)
-    for index, file in enumerate(files):
-        image = _read_image(file)
-        if image.shape != first.shape:
-            sizes = [f"{array.shape[1]}x{array.shape[0]}" for array in (image, first)]
-            raise BadInput(f"{file} is {sizes[0]}, but {files[0]} is {sizes[1]}: give all images one size")
-        pixels[index] = image
-    all_grey = all((image == image[..., :1]).all() for image in pixels)
-    return pixels[..., :1] if all_grey else pixels
-
-
-def _read_image(file: Path) -> np.ndarray:
-    try:
-        with Image.open(file) as image:
-            if np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1:
-                raise BadInput(f"{file} has more than 8 bits a channel: convert it, or give floats in an .npz file")
-            return np.asarray(image.convert("RGB"))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadInput(f"{file} is truncated or not an image ({summary(error)}): replace or remove it") from None

@@ -1,36 +1,34 @@
-"""The user's own data, as one .npz file with x_train, y_train, x_test and y_test."""
+"""The user's own data in an .npz file: a whole data set, or extra images to train on."""
 
+import struct
 import zipfile
 import zlib
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from bench.common.errors import BadInput
+from bench.data import dataset
 from bench.data.dataset import Dataset, Images, check_size
+from bench.data.mapped import MappedImages
 
 KEYS = ("x_train", "y_train", "x_test", "y_test")
+# The second pair is that of the published synthetic CIFAR images (Gowal et al., 2021; Wang et al., 2023).
+EXTRA_KEYS = (("x_train", "y_train"), ("image", "label"), ("x", "y"))
 CHANNELS = (1, 3)
+# What stands before a member of a zip file. It ends with the lengths of the two fields that follow it.
+MEMBER_HEADER = struct.Struct("<26xHH")
 
 
 def read_npz(path: Path) -> Dataset:
     """Return the data set in an .npz file, once its shapes, pixel range and labels have been checked."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            check_size(sum(member.file_size for member in archive.infolist()), path)
-        with np.load(path) as arrays:
-            if missing := [key for key in KEYS if key not in arrays]:
-                raise BadInput(f"{path} has no array {missing[0]!r}: save it with the keys {', '.join(KEYS)}")
-            x_train, y_train, x_test, y_test = (arrays[key] for key in KEYS)
-    except BadInput:
-        raise
-    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
-        raise BadInput(f"{path} is truncated, or not an .npz file of plain arrays ({error}): save it again") from None
-
-    train = _images(x_train, y_train, path, "train")
-    test = _images(x_test, y_test, path, "test")
-    if train.pixels.shape[1:] != test.pixels.shape[1:]:
-        raise BadInput(f"{path}: x_train is {x_train.shape} and x_test {x_test.shape}: give all images one size")
+    arrays = _read_arrays(path, [KEYS])
+    train = _images(arrays, "x_train", "y_train", path)
+    test = _images(arrays, "x_test", "y_test", path)
+    if train.shape != test.shape:
+        shapes = f"x_train is {arrays['x_train'].shape} and x_test {arrays['x_test'].shape}"
+        raise BadInput(f"{path}: {shapes}: give all images one size")
     seen = train.labels.unique()
     classes = int(train.labels.max()) + 1
     if len(seen) != classes or classes < 2:
@@ -43,15 +41,69 @@ def read_npz(path: Path) -> Dataset:
     return Dataset(train, test, classes).shuffled()
 
 
-def _images(pixels: np.ndarray, labels: np.ndarray, path: Path, split: str) -> Images:
-    x_name = f"{path}: x_{split}"
-    y_name = f"{path}: y_{split}"
-    pixels = _checked_values(_channels_last(pixels, x_name), x_name)
+def read_images(path: Path) -> Images:
+    """Return the labelled images in an .npz file that has one set of them."""
+    arrays = _read_arrays(path, EXTRA_KEYS)
+    x_key, y_key = arrays
+    return _images(arrays, x_key, y_key, path)
+
+
+def read_extra(path: Path, data: Dataset) -> Images:
+    """Return the images in an .npz file, once it is known that they can be mixed with those of `data`."""
+    extra = read_images(path)
+    if extra.shape != data.train.shape:
+        raise BadInput(f"{path} has images shaped {extra.shape}, and the data {data.train.shape}: give them that shape")
+    if extra.dtype != data.train.dtype:
+        raise BadInput(f"{path} has pixels of {extra.dtype}, and the data of {data.train.dtype}: save both as uint8")
+    if (highest := int(extra.labels.max())) >= data.classes:
+        raise BadInput(f"{path} has the label {highest}, out of the data's range of 0 to {data.classes - 1}")
+    return extra
+
+
+def _read_arrays(path: Path, layouts: Sequence[Sequence[str]]) -> dict[str, np.ndarray]:
+    """Return the arrays of the first of `layouts` that the file has. Images that are beyond memory stay on disk."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+        keys = max(layouts, key=lambda layout: sum(key in members for key in layout))
+        if missing := [key for key in keys if key not in members]:
+            raise BadInput(f"{path} has no array {missing[0]!r}: save it with the keys {', '.join(keys)}")
+        is_large = sum(members[key].file_size for key in keys) > dataset.MAX_BYTES
+        mapped = {key: array for key in keys if is_large and (array := _mapped(path, members[key])) is not None}
+        check_size(sum(members[key].file_size for key in keys if key not in mapped), path)
+        with np.load(path) as arrays:
+            return {key: mapped[key] if key in mapped else arrays[key] for key in keys}
+    except BadInput:
+        raise
+    except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
+        raise BadInput(f"{path} is truncated, or not an .npz file of plain arrays ({error}): save it again") from None
+
+
+def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
+    """Return a member as a memory map, if it holds uncompressed images of bytes with their channels last."""
+    if member.compress_type != zipfile.ZIP_STORED:
+        return None
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        file.seek(sum(MEMBER_HEADER.unpack(file.read(MEMBER_HEADER.size))), 1)
+        np.lib.format.read_magic(file)
+        shape, is_fortran, dtype = np.lib.format.read_array_header_1_0(file)
+        offset = file.tell()
+    is_images = len(shape) == 3 or (len(shape) == 4 and shape[3] in CHANNELS)
+    return np.memmap(path, dtype, "r", offset, shape) if is_images and dtype == np.uint8 and not is_fortran else None
+
+
+def _images(arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path) -> Images:
+    x_name = f"{path}: {x_key}"
+    y_name = f"{path}: {y_key}"
+    pixels = _checked_values(_channels_last(arrays[x_key], x_name), x_name)
+    labels = arrays[y_key]
     if labels.shape not in ((len(pixels),), (len(pixels), 1)):
         raise BadInput(f"{y_name} is shaped {labels.shape}: give one class number for each of the {len(pixels)} images")
     if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels >= 0) & (labels % 1 == 0)).all():
         raise BadInput(f"{y_name} has labels out of range: number the classes 0, 1, 2 and so on")
-    return Images.from_arrays(pixels, labels.reshape(-1))
+    kind = MappedImages if isinstance(pixels, np.memmap) else Images
+    return kind.from_arrays(pixels, labels.reshape(-1))
 
 
 def _channels_last(pixels: np.ndarray, where: str) -> np.ndarray:
@@ -65,6 +117,8 @@ def _channels_last(pixels: np.ndarray, where: str) -> np.ndarray:
 
 
 def _checked_values(pixels: np.ndarray, where: str) -> np.ndarray:
+    if pixels.dtype == np.uint8:
+        return pixels
     if pixels.dtype.kind not in "iuf":
         raise BadInput(f"{where} holds {pixels.dtype}: give uint8, or floats in [0, 1]")
     low = pixels.min()

@@ -1,35 +1,50 @@
 """Finding a data set from `data.name` and `--data`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from bench.common.console import say
 from bench.common.errors import BadInput, unknown
 from bench.data import standard
+from bench.data.cache import Cache
 from bench.data.catalog import CATALOG
-from bench.data.dataset import Dataset
+from bench.data.corruptions import with_corruptions
+from bench.data.dataset import Dataset, fingerprint_of
 from bench.data.folders import read_folders
-from bench.data.npz import read_npz
+from bench.data.npz import read_extra, read_npz
+from bench.schema.inputs import NOT_DOWNLOADED, OWN_PREFIX
 from bench.schema.records import DataFacts
 
-OWN_PREFIX = "./"
+# A file by which a data set's own folder is known under any name.
+LANDMARKS = {"tiny-imagenet": "wnids.txt", "svhn": "train_32x32.mat"}
 
 
 @dataclass(frozen=True)
 class Source:
     name: str  # as a record holds it: a name from the catalogue, or ./NAME for the user's own
     path: Path  # of the data set's own folder or file
+    resize: int | None = None  # the side that a folder's images are brought to
+    extra: Path | None = None  # a file of further images to train on
 
     @classmethod
-    def find(cls, name: str, root: Path) -> "Source":
+    def find(cls, name: str, root: Path, resize: int | None = None) -> "Source":
         """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
-        if name in CATALOG:
-            return cls(name, _own_folder(name, root))
+        source = cls._located(name, root)
+        if resize and (source.name in ("digits", *standard.TORCHVISION_NAMES) or source.path.is_file()):
+            raise BadInput(f"data.resize is for folders of image files, and {name} is not one: leave it out")
+        return replace(source, resize=resize)
+
+    @classmethod
+    def _located(cls, name: str, root: Path) -> "Source":
         candidates = [Path(name).expanduser().absolute(), root / name]
         if root.name == Path(name).name:
             candidates.append(root)
+        # The first release did not know SVHN, so a user's own class folders of that name stay theirs.
+        is_own_svhn = name == "svhn" and any(next(path.glob("train/*/*"), None) for path in candidates)
+        if name in CATALOG and not is_own_svhn:
+            return cls(name, _own_folder(name, root))
         for path in candidates:
             if name and path.exists():
                 return cls(OWN_PREFIX + path.resolve().name, path.resolve())
@@ -38,44 +53,54 @@ class Source:
         raise unknown("data set", name, CATALOG)
 
     @classmethod
-    def recorded(cls, name: str, root: Path) -> "Source":
+    def recorded(cls, name: str, root: Path, resize: int | None = None) -> "Source":
         """Return the data that a record names. It has no path, so the user's own is looked for under `root` first."""
         if name not in CATALOG and (root / name).exists():
-            return cls.find(str(root / name), root)
-        return cls.find(name, root)
+            return cls.find(str(root / name), root, resize)
+        return cls.find(name, root, resize)
 
     @property
     def is_present(self) -> bool:
         if self.name == "tiny-imagenet" or self.name not in CATALOG:
             return self.path.exists()
-        return standard.is_present(self.name, self.path.parent)
+        return standard.is_present(self.name, self.path)
 
     def expected_facts(self) -> DataFacts:
         """Return what the catalogue promises of data that is still to be downloaded."""
         sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key != "folder"}
-        return DataFacts(fingerprint="not downloaded", subsets="first", **sizes)
+        if self.resize:
+            sizes["shape"] = (sizes["shape"][0], self.resize, self.resize)
+        return DataFacts(fingerprint=NOT_DOWNLOADED, subsets="first", **sizes)
 
     def fetch(self) -> None:
         """Download the data, unless it is there."""
         if not self.is_present:
             say(f"Downloading {self.name} to {self.path.parent}")
-            standard.download(self.name, self.path.parent)
+            standard.download(self.name, self.path)
 
     def load(self, *, cache: bool = True) -> Dataset:
+        """Return the data. With `cache`, image files that have to be decoded are kept so for the next time."""
+        dataset = self._read(cache)
+        return replace(dataset, extra=read_extra(self.extra, dataset)) if self.extra else dataset
+
+    def _read(self, cache: bool) -> Dataset:
         if not self.is_present:
             raise BadInput(f"{self.name} is not at {self.path}: point --data at the folder that has it")
         if self.name == "digits":
             return standard.read_digits()
+        if self.name == "svhn":
+            return standard.read_svhn(self.path)
         if self.name in standard.TORCHVISION_NAMES:
-            return standard.read_torchvision(self.name, self.path.parent)
-        return read_folders(self.path, cache=cache) if self.path.is_dir() else read_npz(self.path)
+            dataset = standard.read_torchvision(self.name, self.path.parent)
+            return with_corruptions(dataset, self.name, self.path.parent)
+        return read_folders(self.path, self.resize, cache=cache) if self.path.is_dir() else read_npz(self.path)
 
 
 def _own_folder(name: str, root: Path) -> Path:
     folder = CATALOG[name].folder
     if (root / folder).exists():
         return root / folder
-    if root.name == folder or (name == "tiny-imagenet" and (root / "wnids.txt").exists()):
+    if root.name == folder or (name in LANDMARKS and (root / LANDMARKS[name]).exists()):
         return root
     if root.parent.name == "MNIST" and root.name == "raw":
         return root.parent
@@ -85,7 +110,16 @@ def _own_folder(name: str, root: Path) -> Path:
 @lru_cache(maxsize=1)
 def load_matching(source: Source, facts: DataFacts) -> Dataset:
     """Return the data that a run was planned on. A worker keeps it for its next run."""
-    dataset = source.load()
+    # Listing a million files on a shared disk takes minutes, and the cache says what it holds.
+    dataset = Cache(source.path, source.resize).holding(facts.fingerprint) or source.load()
     if dataset.facts.fingerprint != facts.fingerprint:
         raise BadInput(f"{source.path} is not the data that this run was launched with: restore it, or give --data")
     return dataset
+
+
+def with_matching_extra(dataset: Dataset, file: Path, fingerprint: str) -> Dataset:
+    """Return the data with the extra images that a run was planned on."""
+    extra = read_extra(file, dataset)
+    if fingerprint_of([extra]) != fingerprint:
+        raise BadInput(f"{file} has changed since this run was launched: restore it, or launch again for new runs")
+    return replace(dataset, extra=extra)

@@ -11,7 +11,8 @@ from bench.common.errors import BadInput, summary
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset, Images
 
-TORCHVISION_NAMES = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100"}
+TORCHVISION_NAMES = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
+SPLITS = ("train", "test")
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
 TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
 
@@ -44,26 +45,45 @@ def read_torchvision(name: str, root: Path) -> Dataset:
     return Dataset(train, test, CATALOG[name].classes)
 
 
-def is_present(name: str, root: Path) -> bool:
-    """Return whether the data set is unpacked under `root`. The digits always are there, in scikit-learn."""
-    folder = root / CATALOG[name].folder
+def read_svhn(folder: Path) -> Dataset:
+    """Return SVHN's cropped digits, without its extra split. Nothing is downloaded."""
+    parts = []
+    for split in SPLITS:
+        try:
+            part = _reader("svhn")(folder, split)
+        except RuntimeError:
+            file = folder / _reader("svhn").split_list[split][1]
+            raise BadInput(f"{file} is truncated or damaged. Delete it, and it is downloaded again.") from None
+        parts.append(Images.from_arrays(part.data.transpose(0, 2, 3, 1), part.labels))
+    train, test = parts
+    return Dataset(train, test, CATALOG["svhn"].classes)
+
+
+def is_present(name: str, folder: Path) -> bool:
+    """Return whether the data set is unpacked in its own `folder`. The digits always are there, in scikit-learn."""
     if name == "mnist":
-        return len(list(folder.glob("raw/*-ubyte"))) >= len(_archives(name, root))
+        return len(list(folder.glob("raw/*-ubyte"))) >= len(_archives(name, folder))
+    if name == "svhn":
+        return all(file.exists() for file in _archives(name, folder).values())
     return name == "digits" or folder.is_dir()
 
 
-def download(name: str, root: Path) -> None:
-    """Download and unpack the data set under `root`. If that fails, the error says how to fetch it by hand."""
+def download(name: str, folder: Path) -> None:
+    """Download and unpack the data set into its own `folder`. If that fails, the error says how to do it by hand."""
     from torchvision.datasets.utils import download_and_extract_archive
 
+    root = folder.parent
     try:
         with redirect_stdout(sys.stderr):
             if name == "tiny-imagenet":
                 download_and_extract_archive(TINY_IMAGENET_URL, root, md5=TINY_IMAGENET_MD5)
+            elif name == "svhn":
+                for split in SPLITS:
+                    _reader(name)(folder, split, download=True)
             else:
                 _reader(name)(root, download=True)
     except (OSError, RuntimeError, EOFError) as error:
-        steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in _archives(name, root).items())
+        steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in _archives(name, folder).items())
         raise BadInput(
             f"{name} is not in {root}, and could not be downloaded ({summary(error)}). "
             f"Point --data at a folder that has it, or fetch it elsewhere and save{steps}"
@@ -76,12 +96,15 @@ def _reader(name: str) -> Any:
     return getattr(datasets, TORCHVISION_NAMES[name])
 
 
-def _archives(name: str, root: Path) -> dict[str, Path]:
+def _archives(name: str, folder: Path) -> dict[str, Path]:
+    root = folder.parent
     if name == "tiny-imagenet":
         return {TINY_IMAGENET_URL: root / "tiny-imagenet-200.zip"}
     reader = _reader(name)
     if name == "mnist":
         return {reader.mirrors[0] + file: root / "MNIST" / "raw" / file for file, _ in reader.resources}
+    if name == "svhn":
+        return {url: folder / file for url, file, _ in map(reader.split_list.get, SPLITS)}
     return {reader.url: root / reader.filename}
 
 

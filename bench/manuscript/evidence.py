@@ -10,13 +10,13 @@ from bench.common.hashing import digest
 from bench.common.notation import as_typed
 from bench.common.validation import flattened
 from bench.data.catalog import CATALOG
-from bench.data.sources import OWN_PREFIX
 from bench.leaderboard.board import Board, Entry
 from bench.leaderboard.collect import Run, Runs, read_tables
 from bench.manuscript.outline import Outline
 from bench.manuscript.questions import DERIVED, Answer, Launch, Question
 from bench.plan.adoption import as_stored
 from bench.plan.grid import choose_rows, is_group, is_row_key, registered_rows, swept_setting
+from bench.plan.inputs import has_files_of
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import as_recorded
 from bench.plan.protocol import PACKAGED, LoadedProtocol, anchored, load_protocol, locate
@@ -24,8 +24,9 @@ from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.sweep import check_sweeps
 from bench.plugins.identity import code_hashes, file_of
 from bench.plugins.registry import load_methods, read_plugins
-from bench.schema.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack, is_attack
-from bench.schema.records import Row, Spec
+from bench.schema.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack
+from bench.schema.inputs import OWN_PREFIX
+from bench.schema.records import FILE_KEYS, Row, Spec
 from bench.store.runs import table_name
 from bench.usercode.loading import UserFunction
 from bench.usercode.references import names_file, told_apart
@@ -172,18 +173,22 @@ class Evidence:
 
 
 def _is_under(spec: Spec, protocol: LoadedProtocol) -> bool:
-    """Return whether a run has the protocol's recipe. The data need not be there, so its name stands for it."""
+    """Return whether a run has the protocol's recipe. Data and weights need not be there, so names stand for them."""
     recipe = protocol.settings.recipe
     name = recipe.data.name
     own = [OWN_PREFIX + path.name for path in (Path(name), Path(name).resolve())]
-    if spec.protocol != protocol.name or spec.shared.data.name not in ([name] if name in CATALOG else own):
+    if name in CATALOG:
+        own = [name, *own] if name == "svhn" else [name]  # a user's own folder may have that name
+    if spec.protocol != protocol.name or spec.shared.data.name not in own:
         return False
-    if as_recorded(recipe, spec.shared.data.name, spec.data) != spec.shared:
+    recorded = as_recorded(recipe, spec.shared.data.name, spec.data)
+    if recorded.model_dump(exclude=FILE_KEYS) != spec.shared.model_dump(exclude=FILE_KEYS):
         return False
-    if not names_file(recipe.model.name):
-        return True
-    hashes = UserFunction.read(recipe.model.name).code.hashes
-    return spec.model_files == hashes.whole if spec.model_files else spec.model_code == hashes.main
+    if names_file(recipe.model.name):
+        hashes = UserFunction.read(recipe.model.name).code.hashes
+        if not (spec.model_files == hashes.whole if spec.model_files else spec.model_code == hashes.main):
+            return False
+    return has_files_of(spec, recipe)
 
 
 def _board(
@@ -193,7 +198,7 @@ def _board(
     settings = protocol.settings
     facts = table.runs[0].spec.data
     wanted = {
-        "attacks": list(filter(is_attack, scores)),
+        "attacks": [name for name in scores if name not in DIAGNOSTICS],
         "diagnostics": [name for name in scores if name in DIAGNOSTICS],
     }
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out

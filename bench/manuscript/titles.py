@@ -1,21 +1,23 @@
 """What a paper calls data sets, models, experiments and columns."""
 
 from bench.common.errors import BadInput
-from bench.data.sources import OWN_PREFIX
 from bench.leaderboard.board import WORST
 from bench.manuscript.outline import Outline
 from bench.manuscript.questions import Answer
 from bench.schema.columns import CLEAN, column_title
+from bench.schema.inputs import OWN_PREFIX
 from bench.usercode.references import without_folder
 
 DATA = {
     "cifar10": "CIFAR-10",
     "cifar100": "CIFAR-100",
     "tiny-imagenet": "Tiny ImageNet",
+    "svhn": "SVHN",
+    "./imagenet100": "ImageNet-100",
     "mnist": "MNIST",
     "digits": "scikit-learn's digits",
 }
-MODELS = {"resnet18": "ResNet-18", "preact-resnet18": "PreActResNet-18"}
+MODELS = {"resnet18": "ResNet-18", "preact-resnet18": "PreActResNet-18", "vit-tiny": "ViT-Ti/4"}
 COLUMNS = {CLEAN: "Clean", WORST: "Worst"}
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -61,8 +61,11 @@ class Copy:
         return all(torch.equal(a.float(), b.float()) for a, b in shared if a.is_floating_point())
 
 
-def find_copies(network: nn.Module, entries: Sequence[Entry]) -> list[Copy]:
-    """Return every copy of the weights that fits. If none does, return the nearest miss, which has `problems`."""
+def find_copies(network: nn.Module, entries: Sequence[Entry], replaceable: Collection[str] = ()) -> list[Copy]:
+    """Return every copy of the weights that fits. If none does, return the nearest miss, which has `problems`.
+
+    A copy fits although it lacks the `replaceable` tensors, or has them for another number of outputs.
+    """
     state = network.state_dict()
     constants = {entry.name for each in standardisations(own_entries(network)) for entry in each.entries}
     # Old checkpoints lack the counter, which evaluation never reads. A normaliser is made with its constants.
@@ -73,11 +76,11 @@ def find_copies(network: nn.Module, entries: Sequence[Entry]) -> list[Copy]:
         copies = _by_prefix({name.removeprefix(wrapper): name for name in state}, tensors)
         copies += _parameter_lists(network, tensors)
         for copy in copies:
-            copy.lacking = [name for name in needed if name not in copy.found]
+            copy.lacking = [name for name in needed if name not in copy.found and name not in replaceable]
             copy.misshapen = [
                 f"{name} ({list(tensor.shape)}, not {list(state[name].shape)})"
                 for name, tensor in copy.weights.items()
-                if tensor.shape != state[name].shape and not name.endswith(COUNTER)
+                if not _has_shape(tensor, state[name], any_length=name in replaceable) and not name.endswith(COUNTER)
             ]
         _lend_buffers(network, copies)
         _note_leftovers(copies, tensors)
@@ -86,6 +89,10 @@ def find_copies(network: nn.Module, entries: Sequence[Entry]) -> list[Copy]:
         misses += copies
     unrelated = Copy("", lacking=needed, extra=[entry.name for entry in tensors])
     return [min(misses, key=lambda copy: len(copy.lacking + copy.misshapen), default=unrelated)]
+
+
+def _has_shape(tensor: Tensor, own: Tensor, *, any_length: bool) -> bool:
+    return tensor.shape[1:] == own.shape[1:] if any_length else tensor.shape == own.shape
 
 
 def own_entries(network: nn.Module) -> list[Entry]:

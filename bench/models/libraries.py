@@ -1,5 +1,7 @@
 """Networks from timm and torchvision, sized to the data. Their weights are fresh, so nothing is downloaded."""
 
+from typing import Any
+
 from torch import nn
 
 Shape = tuple[int, int, int]  # channels, height, width
@@ -10,10 +12,17 @@ def from_timm(name: str, shape: Shape, classes: int) -> nn.Module:
     import timm
 
     channels, height, width = shape
+    sizing = timm_sizing(name, height, width)
+    return timm.create_model(name, pretrained=False, num_classes=classes, in_chans=channels, **sizing)
+
+
+def timm_sizing(name: str, height: int, width: int) -> dict[str, Any]:
+    """Return the options that size one of timm's networks to the images, which most do not need."""
+    import timm
+
     defaults = timm.get_pretrained_cfg(name)
     sizing = {"img_size": height if height == width else (height, width)}
-    options = sizing if defaults and defaults.fixed_input_size else {}
-    return timm.create_model(name, pretrained=False, num_classes=classes, in_chans=channels, **options)
+    return sizing if defaults and defaults.fixed_input_size else {}
 
 
 def from_torchvision(name: str, shape: Shape, classes: int) -> nn.Module:

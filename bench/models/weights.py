@@ -34,7 +34,7 @@ def save_weights(weights: Weights, path: Path) -> None:
 
 def model_settings(run: RunFolder) -> Model:
     """Return the run's model settings. For a user's model, they name the run's own copy of its file."""
-    settings = run.spec.shared.model
+    settings = run.spec.model
     if not names_file(settings.name):
         return settings
     factory = settings.name.rpartition(":")[2]
@@ -42,11 +42,26 @@ def model_settings(run: RunFolder) -> Model:
 
 
 def new_model(run: RunFolder, *, starting_weights: bool = True) -> nn.Module:
-    """Return a run's network, with fresh weights."""
+    """Return a run's network as its training begins. Without `starting_weights`, it needs no file of those."""
     if damaged := damaged_model_files(run):
         raise BadInput(f"{damaged[0]} is damaged or missing: the launch command makes it again")
     facts = run.spec.data
-    return build_model(model_settings(run), facts.shape, facts.classes, starting_weights=starting_weights)
+    model = build_model(model_settings(run), facts.shape, facts.classes, starting_weights=starting_weights)
+    if starting_weights and run.spec.starting_weights:
+        load_some(model, safetensors.torch.load_file(starting_file(run)))
+    return model
+
+
+def starting_file(run: RunFolder) -> Path:
+    """Return the table's copy of the weights that its runs start from. The first to train makes it."""
+    assert run.spec.starting_weights
+    return run.table / f"start-{run.spec.starting_weights.content}.safetensors"
+
+
+def load_some(model: nn.Module, weights: Weights) -> None:
+    """Give a model these of its weights, and leave the rest as they are."""
+    network = unwrapped(model)
+    network.load_state_dict(network.state_dict() | weights)
 
 
 def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
@@ -83,6 +98,4 @@ def _load(model: nn.Module, entries: Sequence[Entry], path: Path) -> None:
 
 def load_copy(network: nn.Module, copy: Copy) -> None:
     """Give the network a copy of its weights that fits it."""
-    state = network.state_dict()
-    state.update(copy.weights)
-    network.load_state_dict(state)
+    load_some(network, copy.weights)

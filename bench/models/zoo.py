@@ -141,7 +141,7 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
         return partial(factory, **accepted)
     library, separator, network = name.partition(":")
     if separator and library in LIBRARIES:
-        _check_library_name(library, network)
+        check_library_name(library, network)
         channels = COLOURS if len(settings.mean) == COLOURS else shape[0]  # which turns grey images into colour
         return partial(LIBRARIES[library], network, (channels, *shape[1:]), classes)
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
@@ -156,7 +156,7 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
     return partial(WideResNet, shape[0], classes, depth, width, settings.dropout)
 
 
-def _check_library_name(library: str, name: str) -> None:
+def check_library_name(library: str, name: str) -> None:
     """Refuse all but the library's own architectures. timm would fetch any other from a hub."""
     if library == "torchvision":
         from torchvision import models

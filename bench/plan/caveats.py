@@ -1,11 +1,13 @@
 """Reasons to think again about a plan. They stop nothing."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from bench.common.console import say
 from bench.common.notation import count
 from bench.data.dataset import training_size
+from bench.models.fitting import some
+from bench.models.zoo import LIBRARIES
 from bench.plan.planner import Plan
 from bench.plan.protocol import PACKAGED
 from bench.plan.tables import any_spec
@@ -17,12 +19,28 @@ MAX_INITIAL_SHARE = 0.01
 SMALL_L2_RADIUS = 0.1
 
 
-def warn_of_caveats(*plans: Plan) -> None:
-    """Say each caveat once."""
-    kinds = _of_threat, _of_rows, _of_averaging, _of_attacks, _done_elsewhere
-    caveats = [caveat for plan in plans for of_kind in kinds for caveat in of_kind(plan)]
-    for caveat in dict.fromkeys(caveats):
-        say(f"warning: {caveat}")
+def warn_of_caveats(*plans: Plan, said: Sequence[Plan] = ()) -> None:
+    """Say each caveat once, and none that the plans in `said` have had."""
+    known = _caveats(said)
+    for caveat in _caveats(plans):
+        if caveat not in known:
+            say(f"warning: {caveat}")
+
+
+def _caveats(plans: Sequence[Plan]) -> list[str]:
+    kinds = _of_threat, _of_weights, _of_rows, _of_averaging, _of_attacks, _done_elsewhere
+    return list(dict.fromkeys(caveat for plan in plans for of_kind in kinds for caveat in of_kind(plan)))
+
+
+def _of_weights(plan: Plan) -> Iterator[str]:
+    if not (plan.origin and plan.origin.fitted):
+        return
+    spec = plan.specs[0]
+    name = plan.origin.pretrained.name if plan.origin.pretrained else plan.origin.file
+    if fresh := plan.origin.fitted.fresh:
+        yield f"{name} has no head for {spec.data.classes} classes, so {some(fresh)} start afresh."
+    if not spec.model.mean and spec.model.name.partition(":")[0] in LIBRARIES:
+        yield f"{name} stores no standardisation. If it was trained with one, set model.mean and model.std."
 
 
 def _of_threat(plan: Plan) -> Iterator[str]:

@@ -4,7 +4,10 @@ from bench.common.errors import BadInput
 from bench.common.validation import validate
 from bench.schema.columns import (
     CLEAN,
+    CORRUPTION_KINDS,
+    CORRUPTIONS,
     DIAGNOSTICS,
+    SEVERITIES,
     USUAL_PGD_STEP,
     canonical_attack,
     column_order,
@@ -36,6 +39,8 @@ def plan_measurements(
     eps = validate(Threat, {"norm": threat.norm, "eps": settings.eps or threat.eps}, "eval.").eps
     if "sparsity" in settings.diagnostics and threat.norm != "linf":
         raise BadInput("sparsity is defined for L-infinity only: leave it out of eval.diagnostics")
+    if settings.split != "test" and (corrupted := CORRUPTIONS.keys() & attacks):
+        raise BadInput(f"{min(corrupted)} is made from the test images: leave it out, or set eval.split=test")
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP
     if step > 2:
         raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
@@ -45,17 +50,23 @@ def plan_measurements(
 
     def measurement(name: str) -> Measurement:
         limit = limits.get(name)
+        size = min(images, settings.size or images, limit or images)
+        shard = settings.shard
+        if name in CORRUPTIONS:
+            size *= len(CORRUPTION_KINDS) * SEVERITIES
+            shard *= SEVERITIES
         return Measurement(
             name=name,
             norm=threat.norm,
             eps=eps,
-            size=min(images, settings.size or images, limit or images),
-            shard=settings.shard,
+            size=size,
+            shard=shard,
             checkpoint=settings.checkpoint,
             split=settings.split,
             pgd_step=step if pgd_budget(name) else None,
             search=settings.search if is_attack(name) else "fp32",
             code=files[name].code.hashes.whole if name in files else None,
+            corrupted=name in CORRUPTIONS,
         )
 
     names = {CLEAN, *(columns.get(attack, attack) for attack in attacks), *settings.diagnostics}

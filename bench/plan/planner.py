@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from pathlib import Path
 
@@ -11,9 +11,12 @@ from torch import nn
 from bench.common.errors import BadInput
 from bench.data.dataset import training_size
 from bench.data.sources import Source
+from bench.models.pretrained import Pretrained
+from bench.models.weights import load_some
 from bench.models.zoo import build_model, check_model
 from bench.plan.adoption import as_stored, has_trained_with, stored_hash
 from bench.plan.grid import choose_rows, registered_rows
+from bench.plan.inputs import Origin, check_batches, check_corruptions, extra_facts, find_file
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.published import marked_as_published
@@ -22,7 +25,7 @@ from bench.plan.tables import any_spec, table_folder
 from bench.plugins.build import build_method
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import Registry, load_methods, read_plugins
-from bench.schema.inputs import Model
+from bench.schema.inputs import Model, recorded_name
 from bench.schema.records import DataFacts, Measurement, Spec, table_id
 from bench.schema.settings import Recipe
 from bench.store.runs import RunFolder, run_paths
@@ -47,11 +50,21 @@ class Plan:
     attack_files: dict[str, UserFunction]
     registry: Registry
     start: Start | None  # of a user's model
+    origin: Origin | None  # of `model.weights`
+
+    @property
+    def downloads(self) -> list[Source | Pretrained]:
+        """What must be fetched before a launch. The plan is then made again, since runs are named by its content."""
+        sources = [self.source, self.origin.pretrained if self.origin else None]
+        return [source for source in sources if source and not source.is_present]
 
     def network(self) -> nn.Module:
         """Return a new instance of the protocol's network, on the CPU."""
         facts = self.specs[0].data
-        return build_model(self.protocol.settings.model, facts.shape, facts.classes)
+        model = build_model(_model_settings(self.protocol.settings.model, self.origin), facts.shape, facts.classes)
+        if self.origin and self.origin.fitted:
+            load_some(model, self.origin.fitted.weights)
+        return model
 
     def method(self, spec: Spec) -> Method:
         """Return a new instance of a run's method."""
@@ -128,12 +141,20 @@ def make_plan(
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
 
-    source = Source.find(settings.data.name, data)
-    facts = source.load(cache=cache).facts if source.is_present else source.expected_facts()
+    source = Source.find(settings.data.name, data, settings.data.resize)
+    if settings.data.extra:
+        source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
+    dataset = source.load(cache=cache) if source.is_present else None
+    facts = dataset.facts if dataset else source.expected_facts()
+    extra = extra_facts(dataset)
     training_size(facts, settings)  # raises if no image is left to train on
     images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
     measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, facts.classes)
-    start = _checked_model(settings.model, facts)
+    if dataset:
+        check_corruptions(dataset, measurements)
+    origin = Origin.of(settings.model, facts, data, results)
+    weights = origin.record if origin else None
+    start = _checked_model(_model_settings(settings.model, origin), facts)
     model_code = [start.code] if start else []
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
@@ -146,6 +167,8 @@ def make_plan(
             seed=seed,
             shared=shared,
             data=facts,
+            starting_weights=weights,
+            extra=extra,
             model_code=code,
             model_files=start.code.hashes.whole if start else None,
         )
@@ -153,28 +176,38 @@ def make_plan(
         for row in rows.values()
     ]
     specs = marked_as_published(specs, shared, known)
-    table = table_folder(results.absolute(), loaded, table_id(shared, facts, code))
+    for spec in specs[: len(rows)]:
+        check_batches(spec, registry[spec.row.method].method)
+    table = table_folder(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
     measurements = as_stored(measurements, attack_files, table)
-    return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start)
+    return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin)
 
 
 def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
-    """Return a plan whose data is there: if it has to be downloaded first, the plan is made again."""
+    """Return a plan whose data and weights are there: if they have to be downloaded first, it is made again."""
     plan = plan or make()
-    if plan.source.is_present:
+    if not plan.downloads:
         return plan
-    plan.source.fetch()
+    for source in plan.downloads:
+        source.fetch()
     return make()
 
 
 def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
-    """Return the recipe without paths, and without a subset that is the whole."""
+    """Return the recipe without paths, a subset that is the whole, or padding that a resized crop replaces."""
     available = facts.train_images - recipe.select.held_out
-    data = recipe.data.model_copy(update={"name": data_name})
+    data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
     if (recipe.data.train_size or math.inf) >= available:
         data = data.model_copy(update={"train_size": None})
-    model = recipe.model.model_copy(update={"name": without_folder(recipe.model.name)})
+    names = {"name": without_folder(recipe.model.name), "weights": recorded_name(recipe.model.weights)}
+    model = recipe.model.model_copy(update=names)
+    if data.resize:
+        recipe = recipe.with_train({"crop_padding": 0})
     return recipe.model_copy(update={"data": data, "model": model})
+
+
+def _model_settings(settings: Model, origin: Origin | None) -> Model:
+    return origin.record.applied_to(settings) if origin else settings
 
 
 def _checked_model(settings: Model, facts: DataFacts) -> Start | None:

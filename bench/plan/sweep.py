@@ -9,6 +9,7 @@ from pathlib import Path
 from bench.common.errors import BadInput, unknown
 from bench.common.limits import MAX_RUNS, MAX_TABLES
 from bench.common.validation import keys_of
+from bench.plan.caveats import warn_of_caveats
 from bench.plan.grid import is_row_key, parse_sweeps
 from bench.plan.planner import Plan
 from bench.schema.columns import column_order
@@ -46,12 +47,15 @@ def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Se
 
 
 def with_all_data(make: Callable[[], list[Plan]], plans: list[Plan]) -> list[Plan]:
-    """Return plans whose data is there: if any has to be downloaded first, they are made again."""
-    if all(plan.source.is_present for plan in plans):
+    """Return plans whose data and weights are there: if any have to be downloaded first, they are made again."""
+    missing = [source for plan in plans for source in plan.downloads]
+    if not missing:
         return plans
-    for plan in plans:
-        plan.source.fetch()
-    return make()
+    for source in missing:
+        source.fetch()
+    fetched = make()
+    warn_of_caveats(*fetched, said=plans)
+    return fetched
 
 
 def swept_values(plans: Sequence[Plan]) -> dict[Path, str]:

@@ -11,6 +11,13 @@ from bench.usercode.references import names_file
 CLEAN = "sa"
 PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
 DIAGNOSTICS = {"eigenvalue": "Eigenvalue", "sparsity": "Sparsity"}
+# Accuracy under common corruptions (Hendrycks and Dietterich, ICLR 2019). A title is also the published folder's name.
+CORRUPTIONS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C"}
+CORRUPTION_KINDS = (
+    *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
+    *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
+)
+SEVERITIES = 5
 # The title of each attack from a library, and its rough cost in forward passes for an image that survives.
 LIBRARY_ATTACKS = {
     "fgsm": ("FGSM", 2),
@@ -60,14 +67,16 @@ def canonical_attack(name: str, classes: int) -> str:
         )
     if name == "autoattack":
         raise BadInput("unknown attack 'autoattack': did you mean 'aa'?")
-    if name not in (CLEAN, *LIBRARY_ATTACKS):
-        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *LIBRARY_ATTACKS]))
+    if re.fullmatch("cifar-?100?[-_]?c", name):
+        name = re.sub(r"\D*(\d+).*", r"cifar\1-c", name)
+    if name not in (CLEAN, *LIBRARY_ATTACKS, *CORRUPTIONS):
+        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *LIBRARY_ATTACKS, *CORRUPTIONS]))
     return name
 
 
 def is_attack(name: str) -> bool:
-    """Return whether a column is an attack's, and so neither clean accuracy nor a diagnostic."""
-    return name != CLEAN and name not in DIAGNOSTICS
+    """Return whether a column is an attack's, and so neither clean or corrupted accuracy nor a diagnostic."""
+    return name not in (CLEAN, *CORRUPTIONS, *DIAGNOSTICS)
 
 
 def rough_cost(name: str) -> int:
@@ -76,6 +85,8 @@ def rough_cost(name: str) -> int:
         return 2 * budget[0] * budget[1]
     if name == CLEAN:
         return 0
+    if name in CORRUPTIONS:
+        return 1
     return LIBRARY_ATTACKS[name][1] if name in LIBRARY_ATTACKS else UNKNOWN_COST
 
 
@@ -97,7 +108,7 @@ def column_title(name: str) -> str:
     """Return a column's heading in a table."""
     if name in LIBRARY_ATTACKS:
         return LIBRARY_ATTACKS[name][0]
-    return name if names_file(name) else DIAGNOSTICS.get(name, name.upper())
+    return name if names_file(name) else (DIAGNOSTICS | CORRUPTIONS).get(name, name.upper())
 
 
 def earned_title(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:

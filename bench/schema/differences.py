@@ -10,7 +10,12 @@ from bench.schema.records import Spec
 
 HASH = re.compile(r"-[0-9a-f]{8}(?=-|$)")
 # What can differ under one name, each with the key of that name.
-CONTENTS = {"the data's content": "data.name", "the model's code or starting weights": "model.name"}
+CONTENTS = {
+    "the data's content": "data.name",
+    "the model's code or starting weights": "model.name",
+    "the starting weights": "model.weights",
+    "the extra images": "data.extra",
+}
 
 
 def shared_settings(spec: Spec) -> dict[str, Any]:
@@ -19,8 +24,10 @@ def shared_settings(spec: Spec) -> dict[str, Any]:
 
 
 def content_hashes(spec: Spec) -> dict[str, str | None]:
-    """Return the hashes that stand for a run's data and for a user's model."""
-    return dict(zip(CONTENTS, (spec.data.fingerprint, spec.model_code), strict=True))
+    """Return the hashes that stand for a run's data, a user's model, its starting weights and its extra images."""
+    weights = spec.starting_weights.hash if spec.starting_weights else None
+    extra = spec.extra.fingerprint if spec.extra else None
+    return dict(zip(CONTENTS, (spec.data.fingerprint, spec.model_code, weights, extra), strict=True))
 
 
 def differing_keys(tables: Sequence[Mapping[str, Any]]) -> list[str]:

@@ -9,6 +9,7 @@ from pydantic import Field, model_validator
 from bench.common.hashing import digest
 from bench.common.notation import count
 from bench.schema.history import Epoch, probes_since_collapse
+from bench.schema.inputs import Model
 from bench.schema.settings import Checkpoint, Norm, Recipe, Search, Split, Threat
 from bench.schema.storage import Later, Part, Record
 
@@ -16,6 +17,8 @@ Stage = Literal["train", "score"]
 # Stands for the harness of work that a release stored without naming it.
 UNRECORDED = "unrecorded"
 AUDITED = "aa-audited"
+# The keys that name a file, whose content identifies a run in their place.
+FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
 
 
 class DataFacts(Part):
@@ -25,6 +28,29 @@ class DataFacts(Part):
     train_images: int
     test_images: int
     subsets: Literal["first", "seeded"]  # N images are the first N as published, or of one fixed shuffle
+
+
+class ExtraImages(Part):
+    """Those of `data.extra`."""
+
+    fingerprint: str
+    images: int
+
+
+class StartingWeights(Part):
+    """Those of `model.weights`, with the standardisation that came with them unless the recipe has its own."""
+
+    content: str
+    mean: list[float] = []
+    std: list[float] = []
+
+    @property
+    def hash(self) -> str:
+        return digest(self.model_dump())
+
+    def applied_to(self, settings: Model) -> Model:
+        """Return a model's settings with this standardisation, if there is one."""
+        return settings.model_copy(update={"mean": tuple(self.mean), "std": tuple(self.std)}) if self.mean else settings
 
 
 class Row(Part):
@@ -69,6 +95,13 @@ class Spec(Record):
     as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
     published_in: Annotated[str | None, Later()] = None  # another publication that has this row under this recipe
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
+    starting_weights: Annotated[StartingWeights | None, Later(2)] = None
+    extra: Annotated[ExtraImages | None, Later(2)] = None
+
+    @property
+    def model(self) -> Model:
+        """The settings that its network is built from."""
+        return self.starting_weights.applied_to(self.shared.model) if self.starting_weights else self.shared.model
 
     @property
     def recipe(self) -> Recipe:
@@ -78,7 +111,7 @@ class Spec(Record):
     @property
     def table_id(self) -> str:
         """A hash that is equal for runs that may share a leaderboard."""
-        return table_id(self.shared, self.data, self.model_code)
+        return table_id(self.shared, self.data, self.model_code, self.starting_weights, self.extra)
 
     @property
     def row_identity(self) -> object:
@@ -93,9 +126,19 @@ class Spec(Record):
         return f"{self.row.name} seed {self.seed}"
 
 
-def table_id(recipe: Recipe, data: DataFacts, model_code: str | None) -> str:
+def table_id(
+    recipe: Recipe,
+    data: DataFacts,
+    model_code: str | None,
+    weights: StartingWeights | None = None,
+    extra: ExtraImages | None = None,
+) -> str:
     """Return a hash of all that runs must have in common to share a leaderboard."""
-    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude={"data": {"name"}})
+    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude=FILE_KEYS)
+    if weights:
+        settings.setdefault("model", {})["weights"] = weights.hash
+    if extra:
+        settings["data"]["extra"] = extra.fingerprint
     if model_code:
         settings["model"]["name"] = recipe.model.name.rpartition(":")[2]
     changed = {section: values for section, values in settings.items() if values}
@@ -159,6 +202,7 @@ class Measurement(Part):
     search: Search = "fp32"
     code: str | None = None  # a hash of the user's attack file
     norm: Annotated[Norm, Later(2)] = "linf"
+    corrupted: Annotated[bool, Later(2)] = False  # its images are corrupted test images, and it is no attack
 
     @property
     def threat(self) -> Threat:

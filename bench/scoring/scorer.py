@@ -9,8 +9,9 @@ from torch import nn
 
 from bench.common.console import say
 from bench.common.hashing import digest
+from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
-from bench.schema.columns import CLEAN, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
+from bench.schema.columns import CLEAN, CORRUPTIONS, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
 from bench.schema.records import Measurement, Outcome
 from bench.schema.settings import Search
 from bench.scoring.attacks import Attack, find_attack
@@ -56,7 +57,7 @@ class Scorer:
         """Return a shard's outcome. Its index is its seed, so no launcher or order of work changes it."""
         name = measurement.name
         shard = measurement.shards[index]
-        if name not in (CLEAN, "square", *self.attack_files):
+        if name not in (CLEAN, *CORRUPTIONS, "square", *self.attack_files):
             self.traits.refuse_without_gradient(column_title(name))
         target = self.target_for(measurement)
         if name in STAGES:
@@ -64,7 +65,8 @@ class Scorer:
             outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else STAGES[name], shard, index)
         else:
             what = find_attack(measurement, self.attack_files) if is_attack(name) else name
-            outcome = measure(target, self.images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
+            images = corrupted_images(self.images, name) if name in CORRUPTIONS else self.images
+            outcome = measure(target, images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
         findings = {"alarms": [*self.traits.alarms, *outcome.alarms]}
         if target.search != resolve_search(measurement.search, self.place.device) and not self.traits.alarms:
             findings["notes"] = [FELL_BACK]

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from bench.data.dataset import Images, to_unit_range
 from bench.schema.settings import Train
-from bench.training.randomness import stream_seed
+from bench.training.draws import Draw, Mix
 
 
 class Batch(NamedTuple):
@@ -17,7 +17,7 @@ class Batch(NamedTuple):
     labels: Tensor
     indices: Tensor
     rows: Tensor  # of the padded image, that each image's rows come from: (batch, height)
-    columns: Tensor  # likewise, (batch, width). They run backwards for a flipped image
+    columns: Tensor  # likewise, (batch, width). They run backwards for a flipped image. A resized crop has none
 
 
 class Batches(Protocol):
@@ -46,10 +46,25 @@ class FullBatches:
 
 
 class AugmentedBatches:
-    def __init__(self, images: Images, train: Train, seed: int, device: torch.device) -> None:
+    """Batches of images that are all on the device. `in_batch` of each are from the `extra` ones, if there are any."""
+
+    def __init__(
+        self,
+        images: Images,
+        train: Train,
+        seed: int,
+        device: torch.device,
+        extra: Images | None = None,
+        in_batch: int = 0,
+    ) -> None:
         self.samples = len(images)
         self._pixels = images.pixels.permute(0, 2, 3, 1).to(device)
         self._labels = images.labels.to(device)
+        if extra:
+            self._pixels = torch.cat([self._pixels, extra.pixels.permute(0, 2, 3, 1).to(device)])
+            self._labels = torch.cat([self._labels, extra.labels.to(device)])
+        self._mix = Mix(len(extra), in_batch) if extra else Mix()
+        self._size = images.shape[1:]
         self._train = train
         self._seed = seed
         self._epoch: int | None = None
@@ -64,26 +79,42 @@ class AugmentedBatches:
         indices = self._order[part]
         rows = self._rows[part]
         columns = self._columns[part]
-        pixels = self._pixels[indices]
-        if self._train.crop_padding or self._train.flip:
-            padded = functional.pad(pixels, (0, 0) + (self._train.crop_padding,) * 4)
-            each = torch.arange(len(indices), device=indices.device)
-            pixels = padded[each[:, None, None], rows[:, :, None], columns[:, None, :]]
-        images = to_unit_range(pixels.permute(0, 3, 1, 2).contiguous())
+        images = cropped(self._pixels[indices], rows, columns, self._train)
+        images = cut_out(to_unit_range(images), self._holes[part], self._train.cutout)
         return Batch(images, self._labels[indices], indices, rows, columns)
 
     def _draw(self, epoch: int) -> None:
-        """Draw an epoch's order, crops and flips on the CPU, so that a seed gives the same ones on every device."""
-        generator = torch.Generator().manual_seed(stream_seed("data", self._seed, epoch))
-        order = torch.randperm(self.samples, generator=generator)
-        corners = torch.randint(2 * self._train.crop_padding + 1, (2, self.samples, 1), generator=generator)
-        flipped = (torch.rand(self.samples, 1, generator=generator) < 0.5) & self._train.flip
-
-        device = self._pixels.device
-        height, width = self._pixels.shape[1:3]
-        tops, lefts = corners.to(device)
-        across = torch.arange(width, device=device)
+        drawn = Draw.of_epoch(self._seed, epoch, self.samples, self._size, self._train, self._mix)
+        draw = Draw(*(tensor.to(self._pixels.device) for tensor in drawn))
         self._epoch = epoch
-        self._order = order.to(device)
-        self._rows = tops + torch.arange(height, device=device)
-        self._columns = lefts + torch.where(flipped.to(device), across.flip(0), across)
+        self._order = draw.order
+        self._rows, self._columns = crop_places(draw, self._size)
+        self._holes = draw.holes
+
+
+def crop_places(draw: Draw, size: tuple[int, int]) -> tuple[Tensor, Tensor]:
+    """Return the `rows` and `columns` of a `Batch`, for images of this height and width."""
+    down, across = (torch.arange(side, device=draw.order.device) for side in size)
+    tops, lefts = draw.corners.split(1, dim=1)
+    return tops + down, lefts + torch.where(draw.flipped, across.flip(0), across)
+
+
+def cropped(pixels: Tensor, rows: Tensor, columns: Tensor, train: Train) -> Tensor:
+    """Return images that are shaped (n, height, width, channels) padded, cropped and flipped, with channels first."""
+    if train.crop_padding or train.flip:
+        padded = functional.pad(pixels, (0, 0) + (train.crop_padding,) * 4)
+        each = torch.arange(len(pixels), device=pixels.device)
+        pixels = padded[each[:, None, None], rows[:, :, None], columns[:, None, :]]
+    return pixels.permute(0, 3, 1, 2).contiguous()
+
+
+def cut_out(images: Tensor, holes: Tensor, side: int) -> Tensor:
+    """Blacken a square of each image, in place, and return them (DeVries and Taylor, 2017). It may cross the border."""
+    if not side:
+        return images
+    tops, lefts = holes.split(1, dim=1)
+    down = torch.arange(images.shape[2], device=images.device) - tops
+    across = torch.arange(images.shape[3], device=images.device) - lefts
+    in_rows = (down >= 0) & (down < side)
+    in_columns = (across >= 0) & (across < side)
+    return images.masked_fill_(in_rows[:, None, :, None] & in_columns[:, None, None, :], 0)

@@ -79,9 +79,13 @@ def test_truncated_oversized_and_mixed_data(tmp_path, monkeypatch):
     file, root = npz(tmp_path / "data.npz"), folders(tmp_path / "data")
     with monkeypatch.context() as patch:
         patch.setattr(dataset, "MAX_BYTES", 1000)
-        for source in (file, root):
-            with pytest.raises(BadInput, match="over the limit"):
-                load(source)
+        with pytest.raises(BadInput, match="over the limit"):
+            load(npz(tmp_path / "floats.npz", PIXELS / 255))
+        with pytest.raises(BadInput, match="too large to decode for a dry run"):
+            Source.find(str(root), tmp_path).load(cache=False)
+        assert load(file).train.is_on_disk
+        mapped = load(file).facts
+    assert mapped == load(file).facts
     image = root / "train" / "class1" / "5.png"
     for source, victim in ((file, file), (root, image)):
         victim.write_bytes(victim.read_bytes()[:100])

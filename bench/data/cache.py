@@ -1,0 +1,137 @@
+"""The decoded images of a folder, in one file that is mapped into memory.
+
+The file has the pixels of every image, and then an .npz archive that says what they are.
+"""
+
+import os
+import shutil
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import torch
+
+from bench.common.console import say
+from bench.common.errors import BadInput
+from bench.common.files import remove_leftovers, replacing
+from bench.common.hashing import digest
+from bench.data import dataset
+from bench.data.dataset import Dataset
+from bench.data.decoding import decode, read_image, stored_side
+from bench.data.mapped import MappedImages, Packed
+from bench.store.claims import Claim
+
+FOLDER = ".fatbench-cache"
+MANY_FILES = 5000  # decoding fewer is not worth a message
+
+Listing = list[tuple[Path, int]]  # files with their labels
+
+
+@dataclass(frozen=True)
+class Cache:
+    root: Path  # of the images
+    resize: int | None
+
+    def holding(self, fingerprint: str) -> Dataset | None:
+        """Return the cached data if it has this fingerprint, whatever has become of the image files."""
+        return self._find("fingerprint", fingerprint)
+
+    def decoded(self, train: Listing, test: Listing, *, keep: bool) -> Dataset:
+        """Return the listed images, decoded now unless they are cached. Without `keep`, no file is left behind."""
+        key = self._key(train, test)
+        if found := self._find("key", key):
+            return found
+        first = read_image(train[0][0], self.resize)
+        size = (len(train) + len(test)) * (3 * stored_side(self.resize) ** 2 if self.resize else first.nbytes)
+        if not keep and size > dataset.MAX_BYTES:
+            raise BadInput(f"{self.root} is too large to decode for a dry run: launch once with --fetch instead")
+        path = next(filter(_can_write, self._files()), None) if keep else None
+        if path is None:
+            with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a map outlives its file
+                return self._write(Path(folder, "pixels"), train, test, key)
+        with Claim.wait_for(path.parent / "claims", path.stem):
+            if found := self._find("key", key):  # another process has been at it
+                return found
+            remove_leftovers(path)
+            if size > (free := shutil.disk_usage(path.parent).free):
+                raise BadInput(
+                    f"the decoded images need at least {size / 1e9:.1f} GB in {path.parent}, which has "
+                    f"{free / 1e9:.1f} GB free: make room, or make that folder a link to another disk"
+                )
+            if len(train) > MANY_FILES:
+                say(f"Decoding {len(train) + len(test):,} images once, into {path}")
+            return self._write(path, train, test, key)
+
+    def _files(self) -> Iterator[Path]:
+        """Yield where the cache may be: beside the images, or with the user if their folder is read-only."""
+        name = f"{self.resize or 'own-size'}.pixels"
+        yield self.root / FOLDER / name
+        users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        yield users / "fatbench" / f"images-{digest(str(self.root))}" / name
+
+    def _key(self, train: Listing, test: Listing) -> str:
+        """Return a hash that changes whenever a file is added, edited or moved to another class or split."""
+        stats = ((file.name, label, file.stat()) for file, label in train + test)
+        return digest([len(train), [(name, label, stat.st_size, stat.st_mtime_ns) for name, label, stat in stats]], 16)
+
+    def _find(self, field: str, value: str) -> Dataset | None:
+        for path in self._files():
+            # The cache only saves time: one that is missing or damaged is no error.
+            with suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile), path.open("rb") as file:
+                index = dict(np.lib.npyio.NpzFile(file))
+                if index[field] == value:
+                    return self._mapped(file, index)
+        return None
+
+    def _write(self, path: Path, train: Listing, test: Listing, key: str) -> Dataset:
+        labels = np.array([label for _, label in train + test], np.int64)
+        with replacing(path) as file:
+            index = self._write_pixels(file, [image for image, _ in train + test])
+            index |= {"labels": labels, "train": len(train), "key": key}
+            with Path(file.name).open("rb") as pixels:
+                index["fingerprint"] = self._mapped(pixels, index).facts.fingerprint
+            np.savez(file, **index)
+        with path.open("rb") as pixels:
+            return self._mapped(pixels, index)
+
+    def _write_pixels(self, file: IO[bytes], files: list[Path]) -> dict[str, Any]:
+        """Write each file's image, and return what is needed to read them again."""
+        sizes = np.empty((len(files), 2), np.int32)
+        all_grey = True
+        for number, image in enumerate(decode(files, self.resize)):
+            sizes[number] = image.shape[:2]
+            if not self.resize and (sizes[number] != sizes[0]).any():
+                its, first = (f"{width}x{height}" for height, width in sizes[[number, 0]])
+                raise BadInput(
+                    f"{files[number]} is {its}, but {files[0]} is {first}: set data.resize, or give all images one size"
+                )
+            all_grey = all_grey and bool((image == image[..., :1]).all())
+            file.write(image.data)
+        file.flush()
+        return {"sizes": sizes, "grey": all_grey}
+
+    def _mapped(self, file: IO[bytes], index: dict[str, Any]) -> Dataset:
+        sizes = index["sizes"]
+        channels = 1 if index["grey"] else 3
+        height, width = (self.resize, self.resize) if self.resize else sizes[0].tolist()
+        pixels = np.memmap(file, np.uint8, "r", shape=3 * int(sizes.prod(1, dtype=np.int64).sum()))
+        labels = torch.from_numpy(index["labels"])
+        rows = torch.arange(len(labels))
+        images = MappedImages(Packed(pixels, sizes, channels), rows, labels, (channels, height, width))
+        train = int(index["train"])
+        fingerprint = str(index.get("fingerprint", ""))
+        return Dataset(images[:train], images[train:], int(labels.max()) + 1, fingerprint=fingerprint).shuffled()
+
+
+def _can_write(path: Path) -> bool:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError:
+        return False
+    return True

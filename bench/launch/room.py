@@ -1,0 +1,60 @@
+"""Refusing a method whose state for each training image will not fit, before anything is launched."""
+
+from collections.abc import Iterator, Sequence
+
+import psutil
+import torch
+
+from bench.common.errors import BadInput
+from bench.jobs.prepare import missing_work
+from bench.launch.counts import count_batch
+from bench.plan.planner import Plan
+from bench.slurm.profile import Profile
+from bench.slurm.values import KILOBYTES
+
+GIB = 2**30
+# The memory of a cluster's GPUs cannot be seen from where jobs are submitted, so only what no GPU holds is refused.
+LARGEST_GPU = 288 * GIB
+# Counting takes a moment for each row. With fewer pixels than this in all, no method's state can matter.
+FEW_PIXELS = 2**26
+
+
+def check_room(plans: Sequence[Plan], cluster: Profile | None) -> None:
+    """Refuse a row that is still to be trained, if its state alone exceeds the memory here or on the `cluster`."""
+    for plan in plans:
+        spec = plan.specs[0]
+        channels, height, width = spec.data.shape
+        images = spec.data.train_images + (spec.extra.images if spec.extra else 0)
+        if images * channels * height * width < FEW_PIXELS:
+            continue
+        untrained = {task.run for task in missing_work(plan, redo=False) if "train" in task.stages}
+        rows = {spec.row.name: spec for spec in plan.specs if plan.folder(spec).path in untrained}
+        sizes = {name: counts[2] for name, spec in rows.items() if (counts := count_batch(plan, spec))}
+        for room, where, fix in _rooms(cluster):
+            if large := [f"{name} ({size / GIB:,.1f} GiB)" for name, size in sizes.items() if size > room]:
+                raise BadInput(
+                    f"what these rows keep for each training image will not fit in the {room / GIB:,.1f} GiB of "
+                    f"{where}: {', '.join(large)}. Leave them out, {fix}or train on fewer or smaller images."
+                )
+
+
+def _rooms(cluster: Profile | None) -> Iterator[tuple[int, str, str]]:
+    """Yield the bytes, the name and a way to enlarge each memory that must hold the state.
+
+    A run that resumes reads its state into the host's memory, whatever its device.
+    """
+    if cluster is None:
+        for index in range(torch.cuda.device_count()):
+            yield torch.cuda.get_device_properties(index).total_memory, f"GPU {index}", ""
+        yield psutil.virtual_memory().total, "this machine's memory", ""
+        return
+    if cluster.device == "cuda":
+        yield LARGEST_GPU, "the largest GPU", ""
+    if cluster.mem and cluster.mem != "0":
+        yield _bytes(cluster.mem), "a job's memory", "raise mem in the cluster profile, "
+    elif cluster.mem_per_cpu and cluster.mem_per_cpu != "0" and cluster.cpus_per_task:
+        yield _bytes(cluster.mem_per_cpu) * cluster.cpus_per_task, "a job's memory", "raise mem_per_cpu, "
+
+
+def _bytes(amount: str) -> int:
+    return 1024 * KILOBYTES[amount[-1]] * int(amount[:-1])

@@ -1,0 +1,110 @@
+"""`model.weights`, from a file and from a library."""
+
+import runpy
+import shutil
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torchvision
+
+from bench import api
+from bench.common.errors import BadInput
+from bench.manuscript.evidence import _is_under
+from bench.models.weights import new_model, starting_file
+from bench.models.zoo import build_model
+from bench.plan.caveats import warn_of_caveats
+from bench.schema.differences import differences, shared_settings
+from bench.schema.inputs import Model
+from tests.data.test_data import server  # noqa: F401
+from tests.support import TINY_FLAGS, finished, tiny_plan, work_here
+
+
+def saved(path, seed=0, classes=10, wrap=lambda state: state, name="digits-cnn"):
+    torch.manual_seed(seed)
+    state = build_model(Model(name=name), (1, 8, 8), classes).state_dict()
+    Path(path).parent.mkdir(exist_ok=True)
+    torch.save(wrap(dict(state)), path)
+    return state
+
+
+def plan_from(file, *settings):
+    return tiny_plan("results", "no-at", f"model.weights={file}", "train.epochs=1", *settings)
+
+
+def test_training_starts_from_the_file_with_a_new_head_and_its_standardisation(tmp_path, capsys):
+    state = saved("start.pt", classes=3, wrap=lambda state: {"net": state, "mean": [0.5], "std": [0.25]})
+    plan = plan_from(tmp_path / "start.pt", "train.lr=1e-12")
+    warn_of_caveats(plan)
+    assert "no head for 10 classes, so 9.weight, 9.bias start afresh" in capsys.readouterr().err
+    (run,) = finished(plan)
+    assert str(tmp_path) not in run.spec_file.read_text()
+    for model in (new_model(run), plan.network(), api.load_model(run.path)):
+        torch.testing.assert_close(model.model[0].weight, state["0.weight"])
+        assert (model.mean.item(), model.std.item()) == (0.5, 0.25)
+
+
+def test_weights_are_known_by_content():
+    state = saved("a/best.pt")
+    safetensors.torch.save_file({f"module.{name}": tensor for name, tensor in state.items()}, "same.safetensors")
+    saved("b/best.pt", seed=1)
+    first, same, other = map(plan_from, ["a/best.pt", "same.safetensors", "b/best.pt"])
+    assert first.table == same.table != other.table
+    words = differences([shared_settings(plan.specs[0]) for plan in (first, other)])
+    assert words[0] != words[1]
+    assert "of the starting weights" in words[0]
+    assert [_is_under(first.specs[0], plan.protocol) for plan in (first, same, other)] == [True, True, False]
+    shutil.rmtree("a")
+    assert _is_under(first.specs[0], first.protocol)
+    saved("b/best.pt", seed=2)
+    assert "has changed since this run was launched" in work_here(other)[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"name": "fast-mnist"}, "does not fit the model"),
+        ({"wrap": lambda state: state | {"0.weight": state["0.weight"] * torch.nan}}, "NaN in 0.weight"),
+        ({"wrap": lambda state: {"net": state, "ema": state | {"9.bias": state["9.bias"] + 1}}}, "several sets"),
+    ],
+)
+def test_a_file_that_is_not_one_set_of_the_model_s_weights_is_refused(options, message):
+    saved("start.pt", **options)
+    with pytest.raises(BadInput, match=message):
+        plan_from("start.pt")
+
+
+def test_only_a_library_has_pretrained_weights():
+    with pytest.raises(BadInput, match="is for timm:NAME and torchvision:NAME"):
+        plan_from("pretrained")
+
+
+def test_pretrained_weights_are_fetched_once_and_needed_by_training_alone(cli, monkeypatch, tmp_path, server):  # noqa: F811
+    served, requests = server
+    name = "shufflenet_v2_x0_5"
+    theirs = torchvision.models.get_model(name)
+    published = torchvision.models.get_model_weights(name).DEFAULT
+    monkeypatch.setattr(published.value, "url", torchvision.datasets.CIFAR10.url.replace("cifar.tar.gz", "net.pth"))
+    monkeypatch.setenv("TORCH_HOME", str(tmp_path / "torch"))
+    settings = [f"model.name=torchvision:{name}", "model.weights=pretrained", "train.epochs=1", "eval.attacks=sa"]
+    launch = ["run", "--grid", "no-at", *TINY_FLAGS, *(word for setting in settings for word in ("--set", setting))]
+    assert cli(*launch, "--dry-run").status == 0
+    assert (requests, Path("results").exists()) == ([], False)
+    assert "could not be downloaded" in cli(*launch, "--fetch").err
+    torch.save(theirs.state_dict(), served / "net.pth")
+    assert "fc.weight, fc.bias start afresh" in cli(*launch, "--fetch").err
+
+    requests.clear()
+    shutil.rmtree(tmp_path / "torch")
+    (run,) = finished(tiny_plan("results", "no-at", *settings))
+    start = new_model(run)
+    assert start.model.conv1[0].weight.equal(theirs.conv1[0].weight)
+    assert start.mean.flatten().tolist() == pytest.approx([0.485, 0.456, 0.406])
+
+    shutil.rmtree("results/.pretrained")
+    starting_file(run).unlink()
+    assert cli("evaluate", run.path, "--attacks", "fgsm", "--size", 4, "--export", "out").status == 0
+    images = torch.rand(2, 1, 8, 8)
+    torch.testing.assert_close(runpy.run_path("out/model.py")["load_model"]()(images), api.load_model(run.path)(images))
+    assert requests == []
