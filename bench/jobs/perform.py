@@ -8,8 +8,9 @@ from dataclasses import replace
 
 from bench.common.console import say
 from bench.common.errors import BadInput, summary
-from bench.data.sources import Source, load_matching
+from bench.data.sources import Source, load_matching, with_matching_extra
 from bench.jobs.tasks import Context, Task
+from bench.models.starting import keep_for
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import load_methods
 from bench.schema.records import Stage
@@ -69,12 +70,16 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
     if not _is_missing(task, stage):  # the worker that was waited for has done it
         return
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
-    dataset = load_matching(Source(context.data_name, context.data_path), run.spec.data)
+    dataset = load_matching(Source(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data)
     if context.model:
         context.model.check_unchanged()
         stand_in_for(run.model_file, context.model.code)
         load(context.model.code)  # before the run's seed is set, since an import may set its own
     if stage == "train":
+        if context.extra_path and run.spec.extra:
+            dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint)
+        if context.weights_path:
+            keep_for(run, context.weights_path)
         entry = load_methods(context.plugins)[run.spec.row.method]
         TrainingStage(run, entry, _code_of(task, entry), dataset, place, claim, context.save_every).complete()
     else:

@@ -28,6 +28,8 @@ def context_of(plan: Plan, save_every: float) -> Context:
     return Context(
         data_name=plan.source.name,
         data_path=plan.source.path,
+        extra_path=plan.source.extra,
+        weights_path=plan.origin.file if plan.origin else None,
         plugins=plan.plugins,
         attack_files=plan.attack_files,
         model=plan.start,

@@ -17,6 +17,8 @@ class Context(BaseModel):
 
     data_name: str
     data_path: Path
+    extra_path: Path | None = None  # of `data.extra`
+    weights_path: Path | None = None  # of `model.weights`
     plugins: list[UserCode]
     attack_files: dict[str, UserFunction]
     model: Start | None = None  # if it is the user's
