@@ -13,8 +13,8 @@ from bench.system.generators import seed_globals
 from bench.system.hardware import cudnn_kernels
 from bench.system.precision import Precision, tf32
 from bench.system.workplace import Workplace
-from bench.training.batches import AugmentedBatches
 from bench.training.randomness import NoiseSource, stream_seed
+from bench.training.streaming import training_batches
 from bench.training.trainer import Trainer
 from methods import Method
 
@@ -34,7 +34,7 @@ def build_trainer(
     trainer = Trainer(
         make_model().to(device),
         make_method(),
-        AugmentedBatches(dataset.training_images(recipe), recipe.train, spec.seed, device),
+        training_batches(dataset, recipe, spec.seed, device),
         NoiseSource.seeded(spec.seed, device),
         objective=spec.row.objective,
         train=recipe.train,
