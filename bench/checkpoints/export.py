@@ -141,7 +141,7 @@ def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
         "link": "",
         "name": subject.title,
         "authors": "",
-        "additional_data": False,
+        "additional_data": bool(subject.run and subject.run.spec.extra),
         "number_forward_passes": 1,
         "dataset": subject.source.name.removeprefix("./"),
         "venue": "",
