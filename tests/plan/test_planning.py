@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from bench.common.hashing import code_digest
@@ -5,6 +7,7 @@ from bench.plan.planner import make_plan
 from bench.plan.protocol import load_protocol, packaged_protocols
 from bench.schema.published import table1
 from bench.slurm.profile import load_profile
+from tests.data.test_large import mixed_sizes
 from tests.leaderboard.records import fabricate
 from tests.support import ROOT, finished, tiny_plan, write
 
@@ -158,7 +161,8 @@ def test_cifar10_is_the_paper_s_protocol():
 
 @pytest.mark.parametrize("name", packaged_protocols())
 def test_every_protocol_plans(name):
-    plan = make_plan(name, "table1")
+    mixed_sizes(Path("data/imagenet100"))  # the user's own folder, which is too small to hold out 1,000 images
+    plan = make_plan(name, "table1", assignments=["select.size=4"] if name == "imagenet100" else [])
     assert len(plan.specs) == (5 if plan.protocol.settings.threat.norm == "l2" else 31) * len(
         plan.protocol.settings.seeds
     )
