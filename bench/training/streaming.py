@@ -16,6 +16,7 @@ from bench.training.draws import Draw, Mix, generator_for, resized_crops
 
 READERS = 2
 BATCHES_AHEAD = 3
+ALIGNMENT = 64  # bytes
 
 
 def training_batches(data: Dataset, recipe: Recipe, seed: int, device: torch.device) -> Batches:
@@ -94,7 +95,7 @@ class StreamedBatches:
             images = cropped(torch.from_numpy(np.stack(wholes)), rows, columns, self._train)
         images = cut_out(images, draw.holes, self._train.cutout)
         if self._device.type == "cpu" and not images.is_floating_point():
-            images = images.float().div_(255)
+            images = _empty_floats(images.shape).copy_(images).div_(255)
         return Batch(images, self._labels[draw.order], draw.order, rows, columns)
 
     def _whole(self, number: int) -> np.ndarray:
@@ -112,3 +113,13 @@ class StreamedBatches:
             (scaled,) = functional.interpolate(crop, image.shape[1:], mode="bilinear", antialias=True)
             np.copyto(image.numpy(), scaled.numpy()[..., ::-1] if flips else scaled.numpy())
         return images
+
+
+def _empty_floats(shape: torch.Size) -> Tensor:
+    """Return new memory from NumPy, which asks for huge pages. Torch's own takes four times as long to fill.
+
+    It is aligned as torch's is, since a kernel may round differently otherwise.
+    """
+    spare = torch.from_numpy(np.empty(shape.numel() + ALIGNMENT, np.float32))
+    start = -spare.data_ptr() % ALIGNMENT // spare.itemsize
+    return spare[start : start + shape.numel()].view(shape)
