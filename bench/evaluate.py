@@ -1,21 +1,26 @@
-"""Score a run, a foreign checkpoint or a RobustBench model."""
+"""Score a run, a foreign checkpoint or a RobustBench model, or a list of checkpoints into a leaderboard."""
 
 import argparse
 import json
 import sys
 from contextlib import redirect_stdout
+from functools import partial
 
 from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
 from bench.common.console import command_parser, exit_with, say, up_to, user_path
 from bench.common.errors import BadInput
 from bench.common.limits import MAX_IMAGES
+from bench.common.notation import count
+from bench.launch.arguments import add_launch_flags
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
+LIST_FLAGS = {"set", "results", "no_figures", "launcher", "cluster", "wait", "workers", "dry_run", "emit_sbatch"}
+COMMON_FLAGS = {"subject", "data", "model_dir"}
 
 
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("evaluate", __doc__)
-    parser.add_argument("subject", metavar="CHECKPOINT", help=MODEL_HELP)
+    parser.add_argument("subject", metavar="CHECKPOINT", help=f"{MODEL_HELP}; or LIST.toml")
     add_subject_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
     parser.add_argument("--size", type=up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
@@ -33,21 +38,68 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("--add-to", type=user_path, metavar="DIR", help="become a row of this protocol's leaderboard")
     parser.add_argument("--title", help="of that row; default: the file's name")
     parser.add_argument("--export", type=user_path, metavar="DIR", help="write a run's model and RobustBench entry")
+    many = parser.add_argument_group("for LIST.toml")
+    many.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a protocol key")
+    add_launch_flags(many, many)
     return parser
 
 
 def main() -> int:
-    args = parser().parse_args()
+    flags = parser()
+    args = flags.parse_args()
+    defaults = vars(flags.parse_args(["CHECKPOINT"]))
+    given = {key for key, value in vars(args).items() if value != defaults[key]} - COMMON_FLAGS
+    if args.subject.lower().endswith(".toml"):
+        if misplaced := given - LIST_FLAGS:
+            raise BadInput(
+                f"{_flag(min(misplaced))} is for one model. A list describes its own checkpoints, and is scored as its "
+                "protocol says: change that with --set, as in --set eval.size=1000"
+            )
+        return score_list(args)
+    if misplaced := given & LIST_FLAGS:
+        raise BadInput(f"{_flag(min(misplaced))} is for a list of checkpoints in a .toml file: leave it out")
+    return score_one(args)
+
+
+def _flag(key: str) -> str:
+    return "--checkpoint" if key == "which" else f"--{key.replace('_', '-')}"
+
+
+def score_list(args: argparse.Namespace) -> int:
+    """Launch the scoring of a list's checkpoints. Return 1 if one of them failed, or else 0."""
+    from bench.launch import grid
+    from bench.plan.checkpoint_list import read_list
+    from bench.plan.entrants import plan_list
+    from bench.plan.planner import with_data
+
+    listed = read_list(user_path(args.subject), args.model_dir)
+    options = grid.options_from(args)
+    make = partial(plan_list, listed, args.set, args.data, args.results, cache=not args.dry_run)
+    with redirect_stdout(sys.stderr):  # a model may print
+        plan = make() if args.dry_run else with_data(make)
+    if args.dry_run:
+        grid.dry_run([plan], options)
+    elif failures := grid.launch([plan], options):
+        failed = count(failures, "checkpoint")
+        say(f"{failed} failed. The same command tries again; python -m bench.status gives the causes.")
+        return 1
+    return 0
+
+
+def score_one(args: argparse.Namespace) -> int:
+    """Score one model in this process, and print its scores."""
     given = {key: value for key in SCORING_FLAGS if (value := getattr(args, key)) is not None}
     if args.add_to and (fixed := given.keys() - {"attacks"}):
-        raise BadInput(f"--add-to scores as the leaderboard does: leave out --{min(fixed).replace('_', '-')}")
+        raise BadInput(f"--add-to scores as the leaderboard does: leave out {_flag(min(fixed))}")
 
     from bench.checkpoints import export, external, scores
     from bench.checkpoints.progress import work_folder
     from bench.checkpoints.subject import describing, examined, load_subject
     from bench.common.validation import validate
+    from bench.foreign.entering import needs_gradient
     from bench.plan.measurements import plan_measurements
     from bench.render.formats import show
+    from bench.schema.columns import column_title
     from bench.schema.settings import Eval
 
     settings = validate(Eval, given, "--")
@@ -76,6 +128,8 @@ def main() -> int:
 
     with redirect_stdout(sys.stderr):
         subject = examined(subject, max(measurement.size for measurement in measurements))
+        refused = list(filter(needs_gradient, measurements)) if subject.traits.without_gradient else []
+        measurements = [measurement for measurement in measurements if measurement not in refused]
         folder = work_folder(subject, args.work)
         found = scores.score_model(subject.model, subject.dataset, measurements, files, folder)
     found = scores.with_findings(found, subject)
@@ -86,6 +140,8 @@ def main() -> int:
     if board:
         external.add_row(args.add_to, board, subject, args.title or subject.title, found)
         say(f"Added to {args.add_to / 'leaderboard.md'}")
+    if refused:
+        subject.traits.refuse_without_gradient(column_title(refused[0].name))
     if args.export:
         export.export(subject, found, args.export)
         say(f"Exported to {args.export}")

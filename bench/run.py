@@ -2,21 +2,13 @@
 
 import argparse
 import traceback
+from dataclasses import replace
 from functools import partial
 
-from bench.common.console import (
-    add_data,
-    add_protocol,
-    command_parser,
-    exit_with,
-    say,
-    seconds,
-    up_to,
-    user_path,
-)
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, say, seconds
 from bench.common.errors import BadInput
-from bench.common.limits import MAX_WORKERS
 from bench.common.notation import count
+from bench.launch.arguments import add_launch_flags
 
 
 def parser() -> argparse.ArgumentParser:
@@ -36,26 +28,16 @@ def parser() -> argparse.ArgumentParser:
     )
     what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
     add_data(what)
-    what.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
-    what.add_argument("--no-figures", action="store_true", help="write the tables only")
 
     how = parser.add_argument_group("how to run it")
-    how.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
-    how.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
-    how.add_argument("--wait", action="store_true", help="follow SLURM jobs until they end")
-    how.add_argument(
-        "--workers", type=up_to(MAX_WORKERS), metavar="N", help="local processes; default: one a GPU or core"
-    )
-    how.add_argument("--save-every", type=seconds, default=60, metavar="SECONDS", help="for resuming; default: 60")
-
     instead = parser.add_argument_group("instead of launching").add_mutually_exclusive_group()
-    instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
+    add_launch_flags(how, instead)
+    how.add_argument("--save-every", type=seconds, default=60, metavar="SECONDS", help="for resuming; default: 60")
     instead.add_argument(
         "--array-task", action="store_true", help="in a SLURM array, do the run with this task's index"
     )
     instead.add_argument("--debug", action="store_true", help="run a few steps of one row in this process")
     instead.add_argument("--fetch", action="store_true", help="check or download the data, and stop")
-    how.add_argument("--dry-run", action="store_true", help="list the runs and their cost, and write nothing")
     return parser
 
 
@@ -77,25 +59,13 @@ def main() -> int:
     from bench.plan.sweep import make_plans, with_all_data
 
     here = args.debug or args.fetch or args.array_task
-    launcher, profile = grid.choose_launcher("local" if here else args.launcher, args.cluster, args.emit_sbatch)
-    if args.workers and launcher != "local":
-        raise BadInput("--workers is for local runs: add --launcher local, or set parallelism in the cluster profile")
-    options = grid.Options(
-        launcher=launcher,
-        profile=profile,
-        sbatch_folder=args.emit_sbatch,
-        workers=args.workers,
-        save_every=args.save_every,
-        redo=args.redo,
-        wait=args.wait,
-        figures=not args.no_figures,
-    )
+    options = replace(grid.options_from(args, here=here), save_every=args.save_every, redo=args.redo)
     assignments = list(args.set)
     if args.seeds is not None:
         assignments.append(f"seeds={args.seeds}")
     protocol = args.protocol
     if protocol is None:
-        protocol, why = grid.default_protocol(launcher)
+        protocol, why = grid.default_protocol(options.launcher)
         say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
     paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
     plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, **paths)

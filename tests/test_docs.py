@@ -18,7 +18,7 @@ from bench.data.sources import Source
 from bench.launch import grid
 from bench.manuscript import outline
 from bench.models.zoo import build_model
-from bench.plan import protocol
+from bench.plan import checkpoint_list, protocol
 from bench.schema.inputs import Model
 from bench.schema.settings import Protocol
 from bench.slurm.profile import Profile
@@ -27,6 +27,7 @@ from tests.support import ROOT, in_this_process, require, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"  # it has a test of its own
+LISTS = ROOT / "docs" / "checkpoints.md"  # its TOML is a list of checkpoints, which its commands run
 SHRUNK = """
 data = { name = "digits", train_size = 64 }
 model.name = "digits-cnn"
@@ -79,6 +80,10 @@ def reader_s_folder(tmp_path, monkeypatch):
     for name in ("rival.pt", "models/cifar10/Linf/Addepalli2022Efficient_RN18.pt"):
         (tmp_path / name).symlink_to(files("pyautoattack") / "examples" / "model_test.pt")
     torch.save(build_model(Model(name="digits-cnn"), (1, 8, 8), 10).state_dict(), "rival-digits.pt")
+    Path("rivals").mkdir()
+    for name in ("jones", "smith"):
+        shutil.copy("rival-digits.pt", f"rivals/{name}.pt")
+    write(tmp_path / "rivals.toml", blocks(LISTS, "toml")[0])
     x, y = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8), np.arange(40) % 4
     np.savez("my-images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
     assert Source.find("my-images.npz", tmp_path).is_present
@@ -101,6 +106,8 @@ def shrunk(line):
     extra = SMALLER.get(words[1] if words[0] == "analyze" else words[0], "")
     if words[0] == "speed" and "--grid" in words:
         extra = "--rounds 1"
+    if words[0] == "evaluate" and words[1].endswith(".toml"):
+        extra = SMALLER["run"]
     return words + ([] if "--add-to" in words else extra.split())
 
 
@@ -125,7 +132,7 @@ def test_python_and_toml_blocks(tmp_path):
     for page in PAGES:
         for source in blocks(page, "python") if page.name != "plugins.md" else []:
             exec(source, {})
-        for source in blocks(page, "toml"):
+        for source in blocks(page, "toml") if page != LISTS else []:
             assert protocol.load_protocol(write(tmp_path / "mine.toml", source)).row_settings
     assert (tmp_path / "results" / "digits" / "leaderboard.md").exists()
 
@@ -134,6 +141,11 @@ def test_python_and_toml_blocks(tmp_path):
 def test_every_key_is_documented(page, settings):
     text = (ROOT / "docs" / page).read_text("utf-8")
     assert [key for key in keys_of(settings) if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
+
+
+def test_every_key_of_a_list_is_documented():
+    keys = {*checkpoint_list.Top.model_fields, *checkpoint_list.Section.model_fields} - {"checkpoint"}
+    assert [key for key in keys if f"`{key}`" not in LISTS.read_text("utf-8")] == []
 
 
 def test_every_key_of_a_paper_s_file_is_documented():

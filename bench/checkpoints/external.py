@@ -9,12 +9,10 @@ from bench.common.errors import BadInput
 from bench.leaderboard.board import Board
 from bench.leaderboard.collect import collect
 from bench.leaderboard.publish import refresh
+from bench.plan.entrants import external_spec
 from bench.schema.columns import CLEAN, column_title
-from bench.schema.records import Measurement, Row, Score, slug
+from bench.schema.records import Measurement, Score
 from bench.store.runs import RunFolder, run_paths
-from methods.core.objectives import PLAIN
-
-AFTER_ALL_METHODS = 2000  # an external row's place in the order of rows
 
 
 def open_board(table: Path) -> Board:
@@ -48,13 +46,9 @@ def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Map
     content = hashlib.sha256()
     for tensor in (*subject.model.parameters(), *subject.model.buffers()):
         content.update(tensor.detach().cpu().double().numpy().tobytes())
-    name = f"external:{slug(title).lower()}"
-    order = AFTER_ALL_METHODS, 0
-    row = Row(name=name, title=title, method=name, objective=PLAIN, order=order, source=subject.architecture)
-    changes = {"row": row, "seed": 0, "as_published": False, "external": content.hexdigest()[:16]}
-    spec = board.spec.model_copy(update=changes)
+    spec = external_spec(board.spec, title, subject.architecture, content.hexdigest()[:16])
     run = RunFolder(run_paths(table).get(spec.id) or RunFolder.of(spec, table).path)
-    if run.spec_file.exists() and run.spec.row.source != row.source:
+    if run.spec_file.exists() and run.spec.row.source != spec.row.source:
         run.supersede()  # the same weights in another network, whose scores must not stay in the row
         run = RunFolder.of(spec, table)
     spec.write(run.spec_file)

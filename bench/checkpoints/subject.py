@@ -7,19 +7,24 @@ from pathlib import Path
 
 from torch import nn
 
-from bench.checkpoints.doubts import doubts
-from bench.checkpoints.foreign import GREY_NOTE, Description, Foreign, load_foreign
-from bench.checkpoints.robustbench import PREFIX, load_zoo_model
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.validation import validate
 from bench.data.dataset import Dataset
 from bench.data.sources import Source
+from bench.foreign.doubts import findings
+from bench.foreign.entering import checked_foreign
+from bench.foreign.entrant import ZOO_ARCHITECTURE, ZOO_PREFIX, Description
+from bench.foreign.loading import GREY_NOTE, Foreign
+from bench.foreign.robustbench import load_zoo_model
 from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model, needs_colour
 from bench.schema.records import DataFacts
 from bench.schema.settings import Checkpoint, Threat
+from bench.scoring.scorer import WITNESSES
+from bench.scoring.traits import Traits, examine
 from bench.store.runs import RunFolder
+from bench.system.hardware import default_device
 from bench.usercode.references import without_folder
 
 USUAL_EPS = {"linf": {"mnist": 0.3, "digits": 0.2}, "l2": {"cifar10": 0.5, "cifar100": 0.5, "mnist": 2.0}}
@@ -37,7 +42,8 @@ class Subject:
     run: RunFolder | None = None
     checkpoint: Checkpoint = "best"
     foreign: Foreign | None = None
-    # What belongs beside its scores. `examined` completes both.
+    # What belongs beside its scores. `examined` completes all three.
+    traits: Traits = Traits()  # noqa: RUF009 (it is frozen)
     notes: tuple[str, ...] = ()
     alarms: tuple[str, ...] = ()
 
@@ -61,8 +67,8 @@ def load_subject(reference: str, flags: Namespace) -> Subject:
 
     source = Source.find(flags.dataset or "cifar10", flags.data)
     threat = _threat(flags, source)
-    if reference.startswith(PREFIX):
-        return _from_zoo(reference.removeprefix(PREFIX), source, flags.model_dir, threat)
+    if reference.startswith(ZOO_PREFIX):
+        return _from_zoo(reference.removeprefix(ZOO_PREFIX), source, flags.model_dir, threat)
     return foreign_subject(validate(Description, {"file": path} | describing(flags), "--"), source, threat)
 
 
@@ -73,10 +79,8 @@ def describing(flags: Namespace) -> dict[str, str]:
 
 def foreign_subject(described: Description, source: Source, threat: Threat) -> Subject:
     """Return a file of weights as a subject."""
-    facts = _facts(source)
-    foreign = load_foreign(described, facts.shape, facts.classes)
+    foreign = checked_foreign(described, _facts(source))
     architecture = without_folder(described.model)
-    check_model(foreign.model, architecture, facts.shape, facts.classes)
     return Subject(described.file.stem, architecture, foreign.model, source, _fetched(source), threat, foreign=foreign)
 
 
@@ -85,14 +89,11 @@ def examined(subject: Subject, scored: int = 0) -> Subject:
 
     The alarms are also said at once, so that nobody waits for attacks on the wrong model.
     """
-    foreign = subject.foreign
-    if foreign is None:
-        return replace(subject, notes=(*subject.dataset.notes, *subject.notes))
-    notes, alarms = doubts(foreign, subject.source.name, subject.dataset, scored)
-    alarms = foreign.alarms + alarms
-    for alarm in alarms:
+    traits = examine(subject.model, subject.dataset.test[:WITNESSES].floats(default_device())[0])
+    notes, alarms = findings(subject.foreign, subject.source.name, subject.dataset, traits, scored)
+    for alarm in (*alarms, *traits.alarms):
         say(f"warning: {subject.title}: {alarm}.")
-    return replace(subject, notes=(*subject.dataset.notes, *foreign.notes, *notes), alarms=tuple(alarms))
+    return replace(subject, traits=traits, notes=(*notes, *subject.notes), alarms=tuple(alarms))
 
 
 def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
@@ -113,8 +114,8 @@ def load_subjects(references: list[str], flags: Namespace) -> list[Subject]:
 def _from_zoo(name: str, source: Source, cache: Path, threat: Threat) -> Subject:
     facts = _facts(source)
     model = load_zoo_model(name, source.name, threat.norm, cache)
-    check_model(model, "RobustBench", facts.shape, facts.classes)
-    return Subject(name, "RobustBench", model, source, _fetched(source), threat)
+    check_model(model, ZOO_ARCHITECTURE, facts.shape, facts.classes)
+    return Subject(name, ZOO_ARCHITECTURE, model, source, _fetched(source), threat)
 
 
 def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace) -> Subject:

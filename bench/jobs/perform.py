@@ -9,6 +9,7 @@ from dataclasses import replace
 from bench.common.console import say
 from bench.common.errors import BadInput, summary
 from bench.data.sources import Source, load_matching, with_matching_extra
+from bench.foreign.entering import as_guest
 from bench.jobs.tasks import Context, Task
 from bench.models.starting import keep_for
 from bench.plugins.identity import code_hashes
@@ -71,7 +72,8 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
         return
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_matching(Source(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data)
-    if context.model:
+    guest = as_guest(task.entrant, run, dataset) if task.entrant else None
+    if context.model and not guest:
         context.model.check_unchanged()
         stand_in_for(run.model_file, context.model.code)
         load(context.model.code)  # before the run's seed is set, since an import may set its own
@@ -83,7 +85,7 @@ def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace,
         entry = load_methods(context.plugins)[run.spec.row.method]
         TrainingStage(run, entry, _code_of(task, entry), dataset, place, claim, context.save_every).complete()
     else:
-        score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts)
+        score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts, guest)
 
 
 def _code_of(task: Task, entry: Entry) -> str:

@@ -1,12 +1,17 @@
 """Finding the work that a plan still needs, and laying out its run folders."""
 
+from contextlib import suppress
+from pathlib import Path
+
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
 from bench.plan.adoption import adopted_in
+from bench.plan.entrants import ListPlan
 from bench.plan.planner import Plan
 from bench.schema.records import UNRECORDED, Adopted, Measurement, Row, Spec
+from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.damage import (
     damaged_files,
@@ -16,7 +21,7 @@ from bench.store.damage import (
     set_aside,
     set_aside_damage,
 )
-from bench.store.runs import RunFolder, adopted_file
+from bench.store.runs import RunFolder, adopted_file, find_runs
 from bench.store.state import has_live_job
 from bench.system import queue
 from bench.system.versions import HARNESS
@@ -40,18 +45,26 @@ def context_of(plan: Plan, save_every: float) -> Context:
 
 def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
     """Return what `prepare` would, with nothing written."""
-    tasks = []
-    for spec in plan.specs:
-        run = plan.folder(spec)
-        damaged = damaged_files(run)
-        afresh = not run.training_file.exists() or needs_training_again(run, damaged)
-        if afresh or (redo and _is_outdated(run, plan.code(spec))):
-            tasks.append(
-                Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=plan.code(spec))
-            )
-        elif unscored := [m for m in plan.measurements if run.score_file(m) in damaged or run.unscored([m])]:
-            tasks.append(Task(run=run.path, stages=["score"], measurements=unscored, code=plan.code(spec)))
-    return tasks
+    tasks = (_task(plan, spec, damaged_files(plan.folder(spec)), redo) for spec in plan.specs)
+    return list(filter(None, tasks))
+
+
+def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | None:
+    """Return what one run lacks, if anything. Its `damaged` files count as missing."""
+    run = plan.folder(spec)
+    unscored = [m for m in _wanted(plan, spec) if run.score_file(m) in damaged or run.unscored([m])]
+    if isinstance(plan, ListPlan):
+        task = Task(run=run.path, stages=["score"], measurements=unscored, entrant=plan.entrants[spec.id])
+        return task if unscored else None
+    code = plan.code(spec)
+    afresh = not run.training_file.exists() or needs_training_again(run, damaged)
+    if afresh or (redo and _is_outdated(run, code)):
+        return Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=code)
+    return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
+
+
+def _wanted(plan: Plan, spec: Spec) -> list[Measurement]:
+    return plan.measurements_of(spec) if isinstance(plan, ListPlan) else plan.measurements
 
 
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
@@ -59,31 +72,53 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     queue.forget()
     _record_adoption(plan)
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
-    for run, _ in runs:
+    for run, spec in runs:
         set_aside_damage(run)
-        _set_aside_orphans(run)
+        if not spec.external:
+            _set_aside_orphans(run)
+    if isinstance(plan, ListPlan):
+        _replace_namesakes(plan)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
         # The method's defaults may have been edited.
         is_new = not run.spec_file.exists() or (_is_unstarted(run) and run.spec != spec)
-        if plan.start and (is_new or damaged_model_files(run)):
+        if plan.start and not spec.external and (is_new or damaged_model_files(run)):
             plan.start.code.save(run.model_file)
         if is_new:
             spec.write(run.spec_file)
         else:
             _rename(run, spec.row)
-        run.request(plan.measurements)
+        run.request(_wanted(plan, spec))
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
         run.failure_file.unlink(missing_ok=True)
-    return missing_work(plan, redo=False)
+    return list(filter(None, (_task(plan, spec, damaged=[], redo=False) for spec in plan.specs)))
+
+
+def _replace_namesakes(plan: ListPlan) -> None:
+    """Set aside each external row whose name the list now gives to another checkpoint, or to one read otherwise."""
+    names = {spec.row.name for spec in plan.specs}
+    replaced = []
+    for run in find_runs(plan.table):
+        with suppress(Unreadable):  # no table shows it
+            if run.spec.external and run.spec.row.name in names and run.spec.id not in plan.entrants:
+                replaced.append(run)
+    for run in replaced:
+        if held_claims(run.claims) or has_live_job(run):
+            raise BadInput(
+                f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
+            )
+    for run in replaced:
+        say(f"{run.spec.row.title} is not the model that its row was scored with. The old scores are in superseded/.")
+        run.supersede()
 
 
 def _rename(run: RunFolder, row: Row) -> None:
     """Call a run's row what it is called now, as after its settings have moved from `--grid` into the protocol."""
-    renamed = run.spec.row.model_copy(update={key: getattr(row, key) for key in ("name", "title", "own", "base")})
+    keys = "name", "title", "own", "base"
+    renamed = row if run.spec.external else run.spec.row.model_copy(update={key: getattr(row, key) for key in keys})
     if renamed != run.spec.row:
         run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
 

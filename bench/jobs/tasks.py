@@ -4,6 +4,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from bench.foreign.entrant import Entrant
 from bench.schema.records import Measurement, Stage
 from bench.schema.settings import Execution
 from bench.store.runs import RunFolder
@@ -37,6 +38,7 @@ class Task(BaseModel):
     stages: list[Stage]
     measurements: list[Measurement]
     code: str | None = None  # the hash of the method's code at launch
+    entrant: Entrant | None = None  # the checkpoint of an external row
     part: int = 0  # of the shards
     parts: int = 1
 

@@ -1,6 +1,7 @@
 """Launching one or several plans, from the check of their data to their tables."""
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from bench.launch.estimate import estimate
 from bench.launch.local import run_locally
 from bench.launch.speeds import stored_speeds
 from bench.leaderboard.publish import refresh
+from bench.plan.entrants import ListPlan
 from bench.plan.planner import Plan
 from bench.plan.sweep import swept_values
 from bench.slurm import sbatch, submit
@@ -67,6 +69,14 @@ def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | 
     return "local", profile
 
 
+def options_from(flags: Namespace, *, here: bool = False) -> Options:
+    """Return the options that the flags of `add_launch_flags` give. Work that is done `here` needs no cluster."""
+    launcher, profile = choose_launcher("local" if here else flags.launcher, flags.cluster, flags.emit_sbatch)
+    if flags.workers and launcher != "local":
+        raise BadInput("--workers is for local runs: add --launcher local, or set parallelism in the cluster profile")
+    return Options(launcher, profile, flags.emit_sbatch, flags.workers, wait=flags.wait, figures=not flags.no_figures)
+
+
 def default_protocol(launcher: Launcher) -> tuple[str, str]:
     """Return the name of the protocol to use when none is given, and the reason for that choice."""
     if launcher != "local":
@@ -102,7 +112,8 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
         say("\n".join(sbatch.directives(options.sbatch_folder, home, tasks, options.profile, "STAMP")))
     elif tasks and options.launcher == "slurm":
         say(submit.preview(home, tasks, options.profile))
-    if tasks:
+    # An estimate counts the passes of the protocol's network, which a list's checkpoints need not have.
+    if tasks and not isinstance(plans[0], ListPlan):
         say(_estimate(plans, tasks, options))
 
 

@@ -74,7 +74,7 @@ def _work_through(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contex
     def priority(task: Task) -> tuple[int, int]:
         # A seed at a time, so that a whole table comes early, and long runs first, so that no worker ends up alone.
         spec = task.folder.spec
-        return seeds.index(spec.seed), -spec.row.steps
+        return (0 if spec.external else seeds.index(spec.seed)), -spec.row.steps
 
     waiting = sorted(tasks, key=priority)
     waiting.reverse()  # tasks are taken from the end

@@ -36,13 +36,23 @@ class Heading(NamedTuple):
 
 def heading(board: Board) -> Heading:
     """Return the lines that say how the board's rows were trained, scored and timed."""
+    scoring = _scoring(board) + _scoring_harnesses(board)
+    if all(entry.results[0].spec.external for entry in board.entries):
+        return Heading(
+            f"Data: {board.spec.shared.data.name.removeprefix('./')}. Scored at {board.columns[CLEAN].threat.shown}.",
+            "Recipe: none. Every row is an external checkpoint, with a model and a recipe of its own.",
+            "Checkpoint: as given.",
+            "Seeds: one checkpoint for each row.",
+            scoring,
+            "Time and cost: unknown.",
+        )
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(board.seeds) > 1 else ""
     return Heading(
         _setting(board.spec),
         _recipe(board.spec) + _training_harnesses(board),
         f"Checkpoint: {selection(board)}{stopping_rule(board.spec)}",
         f"Seeds: {_listed(board.seeds) or 'none'}.{spread}",
-        _scoring(board) + _scoring_harnesses(board),
+        scoring,
         _timing(board),
     )
 
@@ -83,7 +93,8 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
     results = entry.results
     columns = [name for name in board.columns if shown is None or name in shown or WORST in shown]
     notes = []
-    if results[0].spec.external:
+    is_external = results[0].spec.external is not None
+    if is_external:
         notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
     if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
         notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
@@ -93,11 +104,13 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
     unfinished = []
     for result in results:
         if result.failure and result.has_failed_in(columns):
-            notes.append(f"Seed {result.spec.seed} failed: {result.failure.cause.rstrip('.')}.")
+            what = "Scoring" if is_external else f"Seed {result.spec.seed}"
+            notes.append(f"{what} failed: {result.failure.cause.rstrip('.')}.")
         elif any(column not in result.scores for column in columns):
             unfinished.append(result.spec.seed)
     if unfinished:
-        notes.append(f"Scores under these settings are missing for seed {_listed(unfinished)}.")
+        whose = "" if is_external else f" for seed {_listed(unfinished)}"
+        notes.append(f"Scores under these settings are missing{whose}.")
     if entry.row.method in mixed:
         codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
         notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")

@@ -1,19 +1,22 @@
 """The scoring stage of one run."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 
 import torch
+from torch import nn
 
 from bench.data.dataset import Dataset
 from bench.models.weights import trained_model
 from bench.schema.bookkeeping import Progress
-from bench.schema.columns import column_title, rough_cost
-from bench.schema.records import Measurement
+from bench.schema.columns import CLEAN, column_title, rough_cost
+from bench.schema.records import Measurement, Outcome
 from bench.schema.settings import Checkpoint, Split
 from bench.scoring.scorer import Scorer
 from bench.scoring.shards import as_begun, join_if_whole, take_shard
+from bench.scoring.traits import Traits
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder
 from bench.system.workplace import Workplace
@@ -28,6 +31,28 @@ class MeasurementFailed(Exception):
         self.measurement = measurement
 
 
+@dataclass(frozen=True)
+class Guest:
+    """A model that is scored in place of a run's own weights."""
+
+    model: nn.Module
+    findings: Callable[[Traits, int], tuple[list[str], list[str]]]  # notes and alarms, given how many images are scored
+
+
+@dataclass(kw_only=True)
+class _GuestScorer(Scorer):
+    """It saves a guest's findings in the first clean shard, so that no clean score is ever without them."""
+
+    guest: Guest
+
+    def shard(self, measurement: Measurement, index: int) -> Outcome:
+        outcome = super().shard(measurement, index)
+        if (measurement.name, index) != (CLEAN, 0):
+            return outcome
+        notes, alarms = self.guest.findings(self.traits, measurement.size)
+        return outcome.model_copy(update={"notes": [*outcome.notes, *notes], "alarms": [*alarms, *outcome.alarms]})
+
+
 def score_run(
     run: RunFolder,
     dataset: Dataset,
@@ -37,6 +62,7 @@ def score_run(
     attack_files: Mapping[str, UserFunction],
     part: int = 0,
     parts: int = 1,
+    guest: Guest | None = None,
 ) -> None:
     """Take every `parts`-th missing shard, from the `part`-th on."""
     recipe = run.spec.recipe
@@ -44,8 +70,10 @@ def score_run(
 
     @cache
     def scorer_of(checkpoint: Checkpoint, split: Split) -> Scorer:
-        model = trained_model(run, checkpoint)
-        return Scorer(model, dataset.split(split, recipe), run, place, attack_files, claim.check)
+        images = dataset.split(split, recipe)
+        if guest:
+            return _GuestScorer(guest.model, images, run, place, attack_files, claim.check, guest=guest)
+        return Scorer(trained_model(run, checkpoint), images, run, place, attack_files, claim.check)
 
     wanted = [as_begun(run, measurement) for measurement in measurements]
     shards = [(m, index) for m in wanted for index in range(len(m.shards)) if index % parts == part]

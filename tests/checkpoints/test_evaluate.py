@@ -12,8 +12,8 @@ import pytest
 import torch
 
 from bench import api
-from bench.checkpoints.robustbench import import_robustbench
 from bench.data.sources import Source
+from bench.foreign.robustbench import import_robustbench
 from bench.system.generators import seed_globals
 from tests.support import CPU, ROOT, finished, read_csv, require, tiny_plan
 

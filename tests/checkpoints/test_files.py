@@ -16,8 +16,9 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from bench.checkpoints.foreign import Description, load_foreign
 from bench.common.errors import BadInput
+from bench.foreign.entrant import Description
+from bench.foreign.loading import load_foreign
 from bench.models.zoo import build_model
 from bench.schema.inputs import Model
 from tests.support import write

@@ -125,7 +125,7 @@ def test_a_real_submit_limit_refuses_midway_and_the_same_command_does_the_rest(a
     assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid, *settings))
 
 
-def test_the_emitted_script_and_the_ready_one(cluster, tmp_path):
+def test_the_emitted_script_the_ready_one_and_a_list_of_checkpoints(cluster, tmp_path):
     folder, grid = tmp_path / AWKWARD, "n-fgsm,elle-a"
     cluster.bench("run", *flags(tmp_path, grid, PROFILE + "max_queued = 3"), "--emit-sbatch", folder)
     cluster.run("sbatch", "--hold", folder / "array.sbatch")
@@ -135,10 +135,16 @@ def test_the_emitted_script_and_the_ready_one(cluster, tmp_path):
     cluster.environment["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), cluster.environment["PATH"]])
     own = *flags(tmp_path, grid), "--results", "ready"
     cluster.run("sbatch", "--array=1", "--mem=2G", "--cpus-per-task=1", ROOT / "slurm" / "table1.sbatch", *own)
+    (local,) = finished(tiny_plan(tmp_path / "local", "elle-a"))
+    shutil.copy(local.weights_file("best"), folder / "rival.safetensors")
+    listed = write(folder / "list.toml", 'protocol = "digits"\nmodel = "digits-cnn"\n[[checkpoint]]\nfile = "."')
+    cluster.bench("evaluate", listed, *TINY_FLAGS[2:], "--cluster", "cluster.toml", "--results", "listed")
     cluster.wait_until_empty()
+    (rival,) = find_runs(tmp_path / "listed")
+    assert [rival.score(m).robust for m in rival.requested()] == [local.score(m).robust for m in local.requested()]
     assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid))
     assert_as_local(tmp_path / "ready", tiny_plan(tmp_path / "local", "elle-a"))
-    for results, statuses in (("results", ["done", "done"]), ("ready", ["missing", "done"])):
+    for results, statuses in (("results", ["done", "done"]), ("ready", ["missing", "done"]), ("listed", ["done"])):
         (table,) = (tmp_path / results).glob("*/leaderboard.csv")
         assert [line["status"] for line in read_csv(table)] == statuses
 

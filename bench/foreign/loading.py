@@ -1,18 +1,15 @@
-"""A file of weights from elsewhere: what the user says of it, and the model that it makes."""
+"""The model that a file of weights from elsewhere makes."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Self
 
 import torch
-from pydantic import PositiveFloat, model_validator
 from torch import Tensor, nn
 
 from bench.common.errors import BadInput, unknown
-from bench.common.validation import Listed, Settings
+from bench.foreign.entrant import Description
 from bench.models.beside import Standardisation, accuracies, standardisations
 from bench.models.fitting import Copy, bare, find_copies, own_entries, some
 from bench.models.reading import SAVE_AGAIN, Entry, read_entries
@@ -30,22 +27,6 @@ LIBRARY_NOTE = (
     "The network gets the images at their own size. If its authors enlarged them or changed a layer, give their "
     "version as --model FILE.py:FACTORY."
 )
-
-
-class Description(Settings):
-    """How to read a checkpoint. Each key but `file` is a flag of `bench.evaluate`."""
-
-    file: Path
-    model: str = Model().name
-    mean: Listed[float] = ()
-    std: Listed[PositiveFloat] = ()
-    weights: str | None = None  # which copy, if the file holds several
-
-    @model_validator(mode="after")
-    def _mean_with_std(self) -> Self:
-        if bool(self.mean) != bool(self.std):
-            raise ValueError("give both mean and std, or neither")
-        return self
 
 
 @dataclass(frozen=True)

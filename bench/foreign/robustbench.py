@@ -13,7 +13,6 @@ from bench.common.errors import BadInput, summary, unknown
 from bench.schema.settings import Norm
 from bench.scoring.autoattack import NORMS
 
-PREFIX = "robustbench:"
 DATASETS = ("cifar10", "cifar100")
 
 

@@ -16,13 +16,14 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from bench.checkpoints.foreign import Foreign
 from bench.data.dataset import Dataset, Images, to_unit_range
+from bench.foreign.loading import Foreign
 from bench.models.beside import Standardisation
 from bench.models.execution import forward_flops
 from bench.models.zoo import COLOURS, PREACT_FORMS, build_network, unwrapped
 from bench.schema.inputs import Model
 from bench.scoring.target import Target
+from bench.scoring.traits import Traits
 from bench.system.hardware import default_device
 from bench.usercode.references import names_file
 
@@ -44,6 +45,10 @@ SLACK = 0.5
 LOOSE_SLACK = 3
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
+NOT_COMPARED = (
+    "Its clean accuracy varies with the draw or the batch, so it was not compared with that of other forms and "
+    "standardisations, or with a stored one."
+)
 
 CIFAR10 = Standardisation((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))
 CIFAR10_NARROW = Standardisation(CIFAR10.mean, (0.2023, 0.1994, 0.2010))
@@ -107,8 +112,20 @@ class Choice:
         return " ".join(flags)
 
 
-def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> tuple[list[str], list[str]]:
-    """Return notes and alarms about how the checkpoint was read. `scored` test images are going to be scored."""
+def findings(
+    foreign: Foreign | None, data_name: str, dataset: Dataset, traits: Traits, scored: int
+) -> tuple[list[str], list[str]]:
+    """Return the notes and the alarms that belong beside a model's scores on `scored` test images."""
+    if foreign is None:
+        return list(dataset.notes), []
+    notes, alarms = _doubts(foreign, data_name, dataset, traits, scored)
+    return [*dataset.notes, *foreign.notes, *notes], [*foreign.alarms, *alarms]
+
+
+def _doubts(
+    foreign: Foreign, data_name: str, dataset: Dataset, traits: Traits, scored: int
+) -> tuple[list[str], list[str]]:
+    """Return notes and alarms about how the checkpoint was read."""
     network = unwrapped(foreign.model)
     affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, foreign.shape)))
     size = min(max(affordable, MIN_IMAGES), MAX_IMAGES)
@@ -119,9 +136,12 @@ def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> t
     accuracy = _percent(right)
     near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
 
-    notes = []
+    # On its own mistakes, any other draw or batch would seem to mend some.
+    is_steady = not (traits.is_random or traits.mixes_images)
+    notes = [] if is_steady else [NOT_COMPARED]
     alarms = []
-    if better := _clearly_better(right, images, _other_choices(given, foreign, data_name, dataset, example)):
+    choices = _other_choices(given, foreign, data_name, dataset, example)
+    if is_steady and (better := _clearly_better(right, images, choices)):
         others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
         evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
         gain = better[0][0] - accuracy
@@ -132,7 +152,7 @@ def doubts(foreign: Foreign, data_name: str, dataset: Dataset, scored: int) -> t
             notes.append(f"{evidence}. Check the authors' code.")
     elif accuracy < near_chance and _percent(given.right(dataset.test[:size])) < near_chance:
         alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
-    if foreign.accuracies:
+    if is_steady and foreign.accuracies:
         alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
     return notes, alarms
 

@@ -1,0 +1,1 @@
+"""Checkpoints that were trained elsewhere: loading them, and doubting how they were read."""
