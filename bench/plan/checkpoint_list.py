@@ -85,8 +85,9 @@ def read_list(file: Path, zoo_cache: Path) -> CheckpointList:
     items = []
     for match in matches:
         label = match.name.removeprefix(f"{folder}{os.sep}")
+        title = " ".join(match.keys["title"].split())
         try:
-            items.append(Item(label, match.keys["title"].strip(), _origin(match, top, folder, zoo_cache)))
+            items.append(Item(label, title, _origin(match, top, folder, zoo_cache)))
         except BadInput as error:
             problems.append(f"{label}: {error}")
     if not (items or problems):

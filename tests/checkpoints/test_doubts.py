@@ -140,7 +140,7 @@ def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(evaluate, mislab
     labels[:mislabelled] = True
     np.savez("line.npz", x_train=pixels.reshape(-1, 1, 1), y_train=labels, x_test=np.zeros((2, 1, 1)), y_test=[0, 0])
     write(Path("net.py"), "from torch import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(1, 2))")
-    torch.save({"1.weight": torch.tensor([[0.0], [1.0]]), "1.bias": torch.tensor([0, -0.94])}, "theirs.pt")
+    torch.save({"1.weight": torch.tensor([[-0.5], [0.5]]), "1.bias": torch.tensor([0, -0.94])}, "theirs.pt")
     scores = evaluate("--model", "net.py:make", "--dataset", "line.npz")
     (finding,) = scores["alarms"] + scores["notes"]
     assert scores[kind] == [finding]
