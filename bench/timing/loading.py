@@ -45,7 +45,8 @@ CPU = torch.device("cpu")
 def measure_loading(rounds: int) -> dict[str, Any]:
     """Return the report that `--json` prints. It takes about 2.3 GB of temporary files."""
     with TemporaryDirectory() as temporary:
-        folders = {size: _noise_folder(Path(temporary, str(size)), size * CIFAR_BYTES) for size, _ in FOLDERS}
+        sizes = {size for size, _ in FOLDERS}
+        folders = {size: _noise_folder(Path(temporary, str(size)), size * CIFAR_BYTES) for size in sizes}
         memory = []
         for size, cap in FOLDERS:
             say(f"Decoding and reading {size} times CIFAR-10's bytes" + (", under a cap" if cap else ""))
@@ -116,9 +117,10 @@ def _recipe() -> Recipe:
 
 def _watch_memory(samples: list[int], over: Event) -> None:
     process = psutil.Process()
-    while not over.wait(0.02):
+    while not over.is_set():
         memory = process.memory_info()
         samples.append(memory.rss - memory.shared)  # what is shared is backed by files
+        over.wait(0.02)
 
 
 def _step_share(folder: Path, rounds: int) -> dict[str, Any]:

@@ -2,8 +2,12 @@
 
 import runpy
 import shutil
+import socket
+from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -15,10 +19,11 @@ from bench.manuscript.evidence import _is_under
 from bench.models.weights import new_model, starting_file
 from bench.models.zoo import build_model
 from bench.plan.caveats import warn_of_caveats
+from bench.plan.planner import with_data
 from bench.schema.differences import differences, shared_settings
 from bench.schema.inputs import Model
 from tests.data.test_data import server  # noqa: F401
-from tests.support import TINY_FLAGS, finished, tiny_plan, work_here
+from tests.support import TINY_FLAGS, finished, require, tiny_plan, work_here
 
 
 def saved(path, seed=0, classes=10, wrap=lambda state: state, name="digits-cnn"):
@@ -108,3 +113,21 @@ def test_pretrained_weights_are_fetched_once_and_needed_by_training_alone(cli, m
     images = torch.rand(2, 1, 8, 8)
     torch.testing.assert_close(runpy.run_path("out/model.py")["load_model"]()(images), api.load_model(run.path)(images))
     assert requests == []
+
+
+def test_a_pretrained_vit_is_what_timm_makes_of_it_for_these_images(monkeypatch):
+    require(find_spec("timm"), "the timm extra is not installed")
+    import timm
+
+    monkeypatch.setattr(socket, "getaddrinfo", None)
+    torch.save(timm.create_model("test_vit").state_dict(), "published.pth")
+    from_file = partial(timm.create_model, pretrained_cfg_overlay={"file": "published.pth"})
+    monkeypatch.setattr(timm, "create_model", from_file)
+    pixels = np.zeros((200, 32, 32, 3), np.uint8)
+    np.savez("data.npz", x_train=pixels, y_train=np.arange(200) % 4, x_test=pixels, y_test=np.arange(200) % 4)
+    ours = with_data(lambda: plan_from("pretrained", "model.name=timm:test_vit", "data.name=data.npz")).network()
+    theirs = timm.create_model("test_vit", pretrained=True, img_size=32, num_classes=4)
+    theirs.head = ours.model.head
+    images = torch.rand(2, 3, 32, 32)
+    standardise = torchvision.transforms.Normalize(theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"])
+    torch.testing.assert_close(ours.eval()(images), theirs.eval()(standardise(images)))

@@ -59,10 +59,11 @@ def test_the_eigenvalue_of_a_vit_is_that_of_its_whole_hessian(make):
     assert dominant_eigenvalues(Target(model, images), images, labels).item() == pytest.approx(expected, rel=0.01)
 
 
-def test_attacks_and_diagnostics_run_on_a_vit(tmp_path):
+def test_attacks_and_analyses_run_on_a_vit(cli, tmp_path):
     file = write(tmp_path / "vit.py", SMALL)
     settings = "eval.attacks=pgd10,fgsm,apgd", "eval.diagnostics=eigenvalue,sparsity", "eval.diagnostic_size=2"
     (run,) = finished(tiny_plan("results", "n-fgsm", f"model.name={file}:vit", "threat.eps=0.5", *settings))
     (line,) = api.runs("results").itertuples()
     assert line.apgd <= line.sa
     assert all(run.score(measurement) for measurement in run.requested())
+    assert cli("analyze", "eigenvalue", run.path, "--size", 2).status == 0
