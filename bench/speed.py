@@ -21,7 +21,7 @@ def main() -> int:
     add_protocol(parser, "default: cifar10")
     add_data(parser)
     parser.add_argument(
-        "--only", choices=["training", *CONTESTS, "scoring", "pgd", "aa"], help="one half, or one contest"
+        "--only", choices=["training", *CONTESTS, "processes", "scoring", "pgd", "aa"], help="one half, or one contest"
     )
     parser.add_argument("--rounds", type=up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
     parser.add_argument("--images", type=up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU")
@@ -37,15 +37,18 @@ def main() -> int:
         raise BadInput(
             "--grid times its rows' training as the protocol sets it: leave out --only, --images and --compile"
         )
+    if args.only == "processes" and (args.images or args.compile):
+        raise BadInput("--only processes times training as the protocol sets it: leave out --images and --compile")
 
     from bench.plan.planner import make_plan, with_data
     from bench.render.formats import show
     from bench.timing import suite, table
 
+    rows = CONTESTS | {"processes": "n-fgsm"}
     plan_it = partial(
         make_plan,
         args.protocol or "cifar10",
-        args.grid or CONTESTS.get(args.only) or ",".join(CONTESTS.values()),
+        args.grid or rows.get(args.only) or ",".join(CONTESTS.values()),
         assignments=[*args.set, "seeds=0"],
         sweeps=args.sweep,
         plugins=args.plugin,
@@ -54,6 +57,8 @@ def main() -> int:
     )
     if args.grid:
         report = suite.fair_times(with_data(plan_it), args.rounds)
+    elif args.only == "processes":
+        report = suite.compare_processes(plan_it, args.rounds)
     else:
         report = suite.compare(plan_it(), args.only, args.rounds, args.images, args.compile)
     if args.json:

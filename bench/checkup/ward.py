@@ -14,8 +14,8 @@ import torch
 from bench.checkup.patient import Patient
 from bench.common.errors import summary
 from bench.common.notation import show_duration
-from bench.launch.local import KEEP_FREED_MEMORY
 from bench.plan.planner import Plan, make_plan
+from bench.system.hardware import KEEP_FREED_MEMORY
 from bench.system.workplace import Workplace
 
 T = TypeVar("T")

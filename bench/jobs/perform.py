@@ -8,8 +8,11 @@ from dataclasses import replace
 
 from bench.common.console import say
 from bench.common.errors import BadInput, summary
+from bench.data.dataset import Dataset
 from bench.data.sources import Source, load_matching, with_matching_extra
 from bench.foreign.entering import as_guest
+from bench.jobs.crew import Hall
+from bench.jobs.gathering import gathered
 from bench.jobs.tasks import Context, Task
 from bench.models.starting import keep_for
 from bench.plugins.identity import code_hashes
@@ -23,8 +26,13 @@ from bench.usercode.loading import load, stand_in_for
 from methods.core.registry import Entry
 
 
-def perform(task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None]) -> str | None:
-    """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request."""
+def perform(
+    task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None], hall: Hall | None = None
+) -> str | None:
+    """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request.
+
+    A run that is split finds its further processes in the `hall`, or without one starts them on this machine.
+    """
     run = task.folder
     place = replace(place, execution=context.execution)
     for stage in task.stages:
@@ -35,7 +43,7 @@ def perform(task: Task, context: Context, place: Workplace, while_waiting: Calla
                     while_waiting()
                     time.sleep(RETRY_SECONDS)
                 with suppress(ClaimLost), Claim.wait_for(run.claims, name, while_waiting) as claim:
-                    _perform_stage(task, stage, context, place, claim)
+                    _perform_stage(task, stage, context, place, claim, hall)
                     break
         except (Exception, SystemExit) as error:
             return _record_failure(task, stage, error)
@@ -66,31 +74,42 @@ def _is_missing(task: Task, stage: Stage) -> bool:
     return bool(task.folder.unscored(task.measurements))
 
 
-def _perform_stage(task: Task, stage: Stage, context: Context, place: Workplace, claim: Claim) -> None:
+def _perform_stage(
+    task: Task, stage: Stage, context: Context, place: Workplace, claim: Claim, hall: Hall | None
+) -> None:
     run = task.folder
     if not _is_missing(task, stage):  # the worker that was waited for has done it
         return
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
-    dataset = load_matching(Source(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data)
-    guest = as_guest(task.entrant, run, dataset) if task.entrant else None
-    if context.model and not guest:
-        context.model.check_unchanged()
-        stand_in_for(run.model_file, context.model.code)
-        load(context.model.code)  # before the run's seed is set, since an import may set its own
+    dataset = load_inputs(task, stage, context)
     if stage == "train":
-        if context.extra_path and run.spec.extra:
-            dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint)
         if context.weights_path:
             keep_for(run, context.weights_path)
-        entry = load_methods(context.plugins)[run.spec.row.method]
-        TrainingStage(run, entry, _code_of(task, entry), dataset, place, claim, context.save_every).complete()
+        entry, code = method_of(task, context)
+        with gathered(task, context, place, hall) as together:
+            TrainingStage(run, entry, code, dataset, together, claim, context.save_every).complete()
     else:
+        guest = as_guest(task.entrant, run, dataset) if task.entrant else None
         score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts, guest)
 
 
-def _code_of(task: Task, entry: Entry) -> str:
-    """Return the hash that the launch gave the method. An installed one is not copied, and may have changed since."""
+def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
+    """Load the code of a user's model, and return the data that a stage of the task needs."""
+    run = task.folder
+    dataset = load_matching(Source(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data)
+    if context.model and not task.entrant:
+        context.model.check_unchanged()
+        stand_in_for(run.model_file, context.model.code)
+        load(context.model.code)  # before the run's seed is set, since an import may set its own
+    if stage == "train" and context.extra_path and run.spec.extra:
+        dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint)
+    return dataset
+
+
+def method_of(task: Task, context: Context) -> tuple[Entry, str]:
+    """Return the method and the hash that the launch gave it. An installed one is not copied, and may have changed."""
+    entry = load_methods(context.plugins)[task.folder.spec.row.method]
     hashes = code_hashes(entry.method)
     if task.code in (*hashes, None):
-        return task.code or hashes.whole
+        return entry, task.code or hashes.whole
     raise BadInput(f"the code of {entry.name} has changed since this run was launched: launch it again")

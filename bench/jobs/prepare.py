@@ -59,7 +59,8 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
     code = plan.code(spec)
     afresh = not run.training_file.exists() or needs_training_again(run, damaged)
     if afresh or (redo and _is_outdated(run, code)):
-        return Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=code)
+        size = spec.recipe.train.processes
+        return Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=code, processes=size)
     return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
 
 

@@ -1,5 +1,6 @@
 """What a worker is handed: small, plain and the same under every launcher. Nothing here imports torch."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -41,7 +42,13 @@ class Task(BaseModel):
     entrant: Entrant | None = None  # the checkpoint of an external row
     part: int = 0  # of the shards
     parts: int = 1
+    processes: int = 1  # that its training is split among
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.run)
+
+
+def most_processes(tasks: Iterable[Task]) -> int:
+    """Return how many processes it takes to do any of the tasks."""
+    return max((task.processes for task in tasks if "train" in task.stages), default=1)

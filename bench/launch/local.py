@@ -18,16 +18,14 @@ from bench.common.console import say
 from bench.common.notation import count
 from bench.jobs.monitor import Monitor
 from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Context, Contexts, Task
+from bench.jobs.tasks import Context, Contexts, Task, most_processes
 from bench.launch.worker import RESTART, STOP, Order
 from bench.plan.planner import Plan
 from bench.store.state import next_stage
-from bench.system.hardware import usable_cores
+from bench.system.hardware import KEEP_FREED_MEMORY, check_gpus, usable_cores
 
 WORKER_BYTES = 3 * 2**30
 REFRESH_SECONDS = 0.5
-# glibc would hand each freed activation back to the kernel, and fault it in again. Other allocators ignore these.
-KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
 
 
 @dataclass(frozen=True)
@@ -36,20 +34,25 @@ class Slot:
 
     threads: int
     sharing: int
-    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it
+    gpu: str | None = None  # as CUDA_VISIBLE_DEVICES names it, or them for a run that is split
 
 
-def share_machine(plans: Sequence[Plan], tasks: int, workers: int | None) -> list[Slot]:
-    """Return a slot for each worker to start, for this many `tasks`. `workers` is the number asked for, if any."""
-    cores = usable_cores()
+def share_machine(plans: Sequence[Plan], tasks: int, workers: int | None, processes: int = 1) -> list[Slot]:
+    """Return a slot for each worker to start, for this many `tasks` of up to this many `processes`.
+
+    `workers` is the number asked for, if any.
+    """
+    cores = max(1, usable_cores() // processes)  # for one process of every worker
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = plans[0].protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if gpus:
+        check_gpus(processes, torch.device("cuda"))
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        used = [names[index % gpus] for index in range(min(tasks, workers or gpus))]
+        sets = [",".join(names[first : first + processes]) for first in range(0, gpus - processes + 1, processes)]
+        used = [sets[index % len(sets)] for index in range(min(tasks, workers or len(sets)))]
         return [Slot(threads or max(1, cores // len(used)), used.count(gpu), gpu) for gpu in used]
-    fit = min(cores // (threads or 1), psutil.virtual_memory().total // WORKER_BYTES)
+    fit = min(cores // (threads or 1), psutil.virtual_memory().total // (processes * WORKER_BYTES))
     # From the whole grid rather than from what is left of it: the thread count changes a run's bits.
     runs = sum(len(plan.specs) for plan in plans)
     planned = min(runs, workers or max(1, fit))
@@ -61,7 +64,7 @@ def run_locally(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contexts
     """Do the tasks, and return how many failed. Ctrl-C makes the workers save before it is passed on."""
     with TemporaryDirectory(prefix="fatbench-code-", ignore_cleanup_errors=True) as code:
         snapshot(Path(code))
-        idle = [Worker(slot, Path(code)) for slot in share_machine(plans, len(tasks), workers)]
+        idle = [Worker(slot, Path(code)) for slot in share_machine(plans, len(tasks), workers, most_processes(tasks))]
         return _work_through(plans, tasks, contexts, idle)
 
 

@@ -23,7 +23,7 @@ WORDED = {"model.name"} | {
         ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
         ("nesterov", "peak_momentum", "clip_norm", "warmup", "schedule_every", "crop_padding", "flip", "cutout"),
         ("label_smoothing", "attack_smoothing", "weight_averaging", "average_from"),
-        ("precision", "compile", "threads"),
+        ("precision", "compile", "threads", "processes"),
     )
     for key in keys
 }
@@ -103,7 +103,7 @@ def _recipe(spec: Spec) -> str:
         f"Training takes {count(train.epochs, 'epoch')} of {OPTIMIZERS[train.optimizer]} ({_details(train)}) in "
         f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
-    sentence = " ".join([sentence, *_regularisers(train)])
+    sentence = " ".join([sentence, *_further(train)])
     changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     others = {key.partition(".")[2].replace("_", " "): value for key, value in changed.items() if key not in WORDED}
     return f"{sentence} It also uses {show_settings(others)}." if others else sentence
@@ -123,13 +123,15 @@ def _details(train: Train) -> str:
     return ", ".join(details)
 
 
-def _regularisers(train: Train) -> Iterator[str]:
+def _further(train: Train) -> Iterator[str]:
     amounts = {"the loss": train.label_smoothing, "the training attack": train.attack_smoothing}
     if smoothed := [f"by {amount:g} in {place}" for place, amount in amounts.items() if amount]:
         yield f"Labels are smoothed {_listed(smoothed)}."
     if train.weight_averaging:
         start = "the initial weights" if train.average_from == "start" else "those after the first update"
         yield f"We keep a moving average of the weights with decay {train.weight_averaging:g}, starting from {start}."
+    if train.processes > 1:
+        yield f"Each batch is split among {train.processes} processes, and any BatchNorm sees one share at a time."
 
 
 def _selection(spec: Spec) -> Iterator[str]:

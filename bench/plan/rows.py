@@ -15,7 +15,7 @@ from bench.plugins.build import validated_settings
 from bench.plugins.registry import has_taken_a_name, is_later_built_in
 from bench.schema.published import table1
 from bench.schema.records import Row
-from bench.schema.settings import TRAIN_PREFIX, Train
+from bench.schema.settings import MIN_SHARE, TRAIN_PREFIX, Train
 from methods import Method
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import Entry
@@ -50,6 +50,7 @@ def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
     _refuse_endless(entry, method, settings)
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
     train.refuse_inert(own)
+    _refuse_unsplittable(entry, train)
     caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
 
     notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
@@ -86,6 +87,21 @@ def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -
     for key, value in counts.items():
         if value > MAX_STEPS:
             raise BadInput(f"{ROW_PREFIX}{entry.name}.{key} = {value:,} is over the limit of {MAX_STEPS:,}: lower it")
+
+
+def _refuse_unsplittable(entry: Entry, train: Train) -> None:
+    if train.processes == 1:
+        return
+    if not entry.splits:
+        raise BadInput(
+            f"{entry.name} cannot be split among processes: leave it out of the grid, or set "
+            f"{ROW_PREFIX}{entry.name}.train.processes=1"
+        )
+    if train.batch_size < MIN_SHARE * train.processes:
+        raise BadInput(
+            f"a batch of {train.batch_size} leaves fewer than {MIN_SHARE} images for each of {train.processes} "
+            "processes: lower train.processes, or raise train.batch_size"
+        )
 
 
 def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:

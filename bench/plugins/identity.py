@@ -27,6 +27,8 @@ LATER_BUILT_INS = {
     "atas", "fgsm", "fgsm-law", "fgsm-pco", "fgsm-rs-cs", "liet", "mart", "multigrad", "n-aaer", "pgd-at-awp",
     "rs-aaer", "sora", "tdat", "trades-awp", "zerograd",
 }  # fmt: skip
+# These keywords of `register` change where a method runs, not what it computes.
+PERMISSIONS = ("graphs", "norms", "splits")
 
 
 _hashes: dict[type, Hashes] = {}
@@ -85,10 +87,9 @@ def _imported_by(source: _Source) -> Iterator[_Source]:
 
 def _as_hashed(source: Module) -> ast.Module:
     module = source.tree
-    # Allowing graphs or another norm changes where a method runs, not what it computes.
     for node in ast.walk(module):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
-            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in ("graphs", "norms")]
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in PERMISSIONS]
     if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
         return ast.parse((Path(__file__).parent / "earlier" / earlier).read_bytes())
     return module

@@ -28,6 +28,8 @@ Norm = Literal["linf", "l2"]
 NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
 LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
+# The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
+MIN_SHARE = 2
 TRAIN_PREFIX = "train."
 # A training key, another that decides whether it has any effect, and the values of that one under which it has.
 NEEDS = (
@@ -89,6 +91,7 @@ class Train(Settings):
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    processes: Annotated[int, Field(ge=1, le=1024), Later(2)] = 1
 
     @model_validator(mode="after")
     def _nesterov_has_momentum(self) -> Self:

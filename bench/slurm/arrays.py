@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal
 
 from bench.common.errors import BadInput
-from bench.jobs.tasks import Task
+from bench.jobs.tasks import Task, most_processes
 from bench.schema.records import Stage
 from bench.slurm.manifest import dealt
 from bench.store.state import jobs_of, live_jobs
@@ -18,6 +18,11 @@ class Array:
     groups: list[list[Task]]  # a task's runs, by array index
     # Its tasks wait for those with their own index in the training array, or all wait for jobs already queued.
     after: Literal["training"] | list[str] = field(default_factory=list)
+
+    @property
+    def processes(self) -> int:
+        """The SLURM tasks of each of its jobs."""
+        return most_processes(task for group in self.groups for task in group)
 
 
 def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> list[Array]:

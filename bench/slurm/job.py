@@ -13,6 +13,7 @@ from pathlib import Path
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.files import write_text
+from bench.jobs.crew import Hall
 from bench.jobs.tasks import Task
 from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import Manifest
@@ -42,9 +43,25 @@ def listen_for_signals() -> None:
 def run_group(manifest: str, index: int) -> None:
     """Run one array task, as submitit asks. Results are in the run folders, so only the exit status is left to say."""
     listen_for_signals()
-    if status := work(Manifest.model_validate_json(Path(manifest).read_bytes()), index):
+    hall = _hall(Path(manifest).parent)
+    if hall and (rank := int(os.environ["SLURM_PROCID"])):
+        hall.serve(rank, gpu=int(os.environ["SLURM_LOCALID"]))
+        return
+    status = work(Manifest.model_validate_json(Path(manifest).read_bytes()), index, hall)
+    if hall:
+        hall.close()
+    if status:
         sys.stdout.flush()
         os._exit(status)
+
+
+def _hall(folder: Path) -> Hall | None:
+    """Return where the tasks of this start of this job meet, if srun has started several."""
+    if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
+        return None
+    own = folder / f"hall-{os.environ['SLURM_JOB_ID']}-{queue.own_restarts()}"
+    own.mkdir(exist_ok=True)
+    return Hall(own, one_machine=os.environ["SLURM_STEP_NUM_NODES"] == "1")
 
 
 def write_tables(home: str, figures: bool) -> None:
@@ -56,7 +73,7 @@ def write_tables(home: str, figures: bool) -> None:
         refresh(table, figures=figures)
 
 
-def work(manifest: Manifest, index: int) -> int:
+def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
     """Do the manifest's group of tasks that has this index, and return the job's exit status."""
     from bench.jobs.perform import perform
     from bench.system.hardware import job_threads, open_device
@@ -90,7 +107,7 @@ def work(manifest: Manifest, index: int) -> int:
             return _requeue()
         before = _progress(task)
         try:
-            if perform(task, manifest.contexts[run.table], place, _patience(task, place.check_stop)) is not None:
+            if perform(task, manifest.contexts[run.table], place, _patience(task, place.check_stop), hall) is not None:
                 failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")

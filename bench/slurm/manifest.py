@@ -13,6 +13,7 @@ from bench.common.errors import BadInput
 from bench.common.files import write_text
 from bench.jobs.tasks import Contexts, Task
 from bench.slurm.profile import Profile
+from bench.slurm.split import step_options
 
 # -P keeps the working directory, which may be the checkout, from coming before the snapshot.
 PYTHON = f"{shlex.quote(sys.executable)} -P"
@@ -45,9 +46,9 @@ def setup_lines(code: Path, profile: Profile) -> list[str]:
     ]
 
 
-def srun_flags(options: Mapping[str, object]) -> list[str]:
-    """Return srun's flags in a job with these options. A run is one process, however much the job was given."""
-    step: dict[str, object] = {"nodes": 1, "ntasks": 1}
+def srun_flags(options: Mapping[str, object], tasks: int = 1) -> list[str]:
+    """Return srun's flags in a job with these options, whose runs have up to `tasks` processes."""
+    step = step_options(options, tasks)
     if "cpus-per-task" in options:  # some releases do not pass it on
         step["cpus-per-task"] = options["cpus-per-task"]
     return flags(step)

@@ -8,10 +8,11 @@ from bench.common.console import say
 from bench.common.files import write_text
 from bench.common.notation import count
 from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Contexts, Task
+from bench.jobs.tasks import Contexts, Task, most_processes
 from bench.schema.bookkeeping import Submitted
 from bench.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
+from bench.slurm.split import with_tasks
 from bench.store.ownership import folder_key, home_of, job_name
 from bench.store.state import has_live_job
 from bench.system import queue
@@ -23,7 +24,7 @@ def directives(folder: Path, home: Path, tasks: Sequence[Task], profile: Profile
     options = {
         "job-name": _name(home, stamp),
         "array": f"0-{size - 1}" + (f"%{profile.parallelism}" if profile.parallelism else ""),
-        **profile.options(),
+        **with_tasks(profile.options(), most_processes(tasks)),
         "signal": f"USR2@{profile.warning}",
         "open-mode": "append",
         "output": folder.absolute() / "logs" / "%A_%a.log",
@@ -43,6 +44,7 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
     snapshot(code)
     contents = Manifest(contexts=contexts, device=profile.device, figures=figures, groups=groups)
     manifest = contents.write(folder / f"manifest-{stamp}.json")
+    step = srun_flags(profile.options(), most_processes(tasks))
     lines = [
         "#!/bin/bash",
         f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
@@ -51,7 +53,7 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
         *setup_lines(code, profile),
         "",
         "# Through srun, since the warning before the time limit reaches job steps only.",
-        " ".join(["srun --unbuffered", *srun_flags(profile.options()), PYTHON, "-m bench.slurm.job \\"]),
+        " ".join(["srun --unbuffered", *step, PYTHON, "-m bench.slurm.job \\"]),
         f"    {shlex.quote(str(manifest))}",
     ]
     write_text(folder / "array.sbatch", "\n".join(lines) + "\n")

@@ -17,11 +17,10 @@ from bench.slurm.cancel import cancel_kind
 from bench.slurm.extra import NO_ANSWER, stands_for
 from bench.slurm.manifest import PYTHON, Manifest, escaped, flags, new_stamp, setup_lines, srun_flags
 from bench.slurm.profile import Profile
+from bench.slurm.split import Options, for_job, with_tasks
 from bench.store.ownership import KINDS, folder_key, home_of, job_name, origins
 from bench.store.state import jobs_of, live_jobs
 from bench.system import queue
-
-Options = dict[str, str | int | bool]
 
 # Sites set these for their users. As variables they would override the profile, so they only fill its gaps.
 SITE_DEFAULTS = ("account", "partition", "qos", "reservation")
@@ -57,10 +56,10 @@ def preview(home: Path, tasks: Sequence[Task], profile: Profile) -> str:
     check_profile(profile)
     lines = []
     for array in _arrays(home, tasks, profile):
-        options = _array_options(home, array, profile, "TRAINING")
+        options = _array_options(home, array, for_job(profile, tasks, array.processes), "TRAINING")
         options |= _added_by_submitit(home, array, profile)
         lines.append(f"{_described(array)}:\n  sbatch {' '.join(flags(options))}")
-    options = _tables_options(home, profile, ["ALL"]) | _added_by_submitit(home, None, profile)
+    options = _tables_options(home, for_job(profile, tasks), ["ALL"]) | _added_by_submitit(home, None, profile)
     return "\n".join([*lines, f"1 task to write the tables:\n  sbatch {' '.join(flags(options))}"])
 
 
@@ -82,15 +81,14 @@ def submit(tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures:
         calls = [(path, index) for index in range(len(array.groups))]
         # However a task with several runs ends, those that it has trained must still be scored.
         teardown = ["exit 0"] if array.stage == "train" and len(array.groups[0]) > 1 else []
-        jobs = queue_calls(
-            folder, profile, _array_options(home, array, profile, training), job.run_group, calls, teardown
-        )
+        options = _array_options(home, array, for_job(profile, tasks, array.processes), training)
+        jobs = queue_calls(folder, profile, options, job.run_group, calls, teardown, array.processes)
         _record(array, jobs, folder)
         name = jobs[0].partition("_")[0]
         if array.stage == "train":
             training = name
         say(f"Queued job {name}: {_described(array)}.")
-    options = _tables_options(home, profile, _working_jobs(home))
+    options = _tables_options(home, for_job(profile, tasks), _working_jobs(home))
     (last,) = queue_calls(folder, profile, options, job.write_tables, [(str(home), figures)])
     say(f"Queued job {last}: writes the tables in {home} when those have ended.")
 
@@ -116,7 +114,7 @@ def _described(array: Array) -> str:
 
 
 def _array_options(home: Path, array: Array, profile: Profile, training: str) -> Options:
-    options = job_options(job_name(home, array.stage), profile)
+    options = with_tasks(job_options(job_name(home, array.stage), profile), array.processes)
     if array.after == "training":
         # An array of one is submitted as a plain job, which has no index to match.
         kind = "aftercorr" if len(array.groups) > 1 else "afterok"
@@ -152,6 +150,7 @@ def queue_calls(
     function: Callable[..., None],
     calls: Sequence[tuple[Any, ...]],
     teardown: Sequence[str] = (),
+    processes: int = 1,
 ) -> list[str]:
     """Queue a task for each call of `function`, to run the code that is copied in `folder`. Return their ids."""
     import submitit
@@ -169,7 +168,7 @@ def queue_calls(
         stderr_to_stdout=True,
         setup=setup_lines(folder / "code", profile),
         teardown=list(teardown),
-        srun_args=srun_flags(options),
+        srun_args=srun_flags(options, processes),
     )
     configuration = {key: value for key, value in os.environ.items() if key.startswith("SLURM_CONF")}
     try:

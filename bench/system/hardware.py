@@ -11,6 +11,9 @@ import torch
 from bench.common.errors import BadInput, summary
 from bench.system.build import OTHER_BUILD, build_name, card_problem, check_build, driver_problem
 
+# glibc would hand each freed activation back to the kernel, and fault it in again. Other allocators ignore these.
+KEEP_FREED_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(2**27), "MALLOC_TRIM_THRESHOLD_": str(2**30)}
+
 
 def default_device() -> torch.device:
     """Return the GPU if there is one, and otherwise the CPU. This refuses a GPU that torch has no code for."""
@@ -31,6 +34,14 @@ def open_device(kind: str) -> torch.device:
             'request and the set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
         ) from None
     return device
+
+
+def check_gpus(processes: int, device: torch.device) -> None:
+    """Refuse a run on this machine's GPUs that has more processes than there are GPUs."""
+    if device.type == "cuda" and processes > torch.cuda.device_count():
+        raise BadInput(
+            f"{processes} processes need a GPU each, and torch sees {torch.cuda.device_count()}: lower train.processes"
+        )
 
 
 def usable_cores() -> int:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from bench.schema.settings import Execution
+from bench.system.team import Team
 
 
 class Stopped(BaseException):
@@ -23,6 +24,7 @@ class Workplace:
     sharing: int = 1  # workers on this device
     stop_requested: Callable[[], bool] = lambda: False
     execution: Execution = field(default_factory=Execution)
+    team: Team | None = None  # while it trains a run together with other processes
 
     def check_stop(self) -> None:
         if self.stop_requested():

@@ -2,11 +2,26 @@
 
 from dataclasses import replace
 
+import numpy as np
 import torch
 
+from bench.common.console import say
 from bench.data.dataset import Dataset, Images
+from bench.plan.planner import Plan
 from bench.schema.records import Spec
 from bench.schema.settings import Select
+
+
+def data_or_noise(plan: Plan) -> Dataset:
+    """Return the plan's data, or noise if it is absent. Speed does not depend on the images, so none are downloaded."""
+    if plan.source.is_present:
+        return plan.source.load()
+    say(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
+    facts = plan.specs[0].data
+    random = np.random.default_rng(0)
+    pixels = random.integers(256, size=(2048, *facts.shape[1:], facts.shape[0]), dtype=np.uint8)
+    images = Images.from_arrays(pixels, random.integers(facts.classes, size=len(pixels)))
+    return Dataset(images, images, facts.classes)
 
 
 def repeated(images: Images, size: int) -> Images:

@@ -1,18 +1,17 @@
 """Running the contests, and gathering their figures."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import nn
 
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
-from bench.data.dataset import Dataset, Images
+from bench.data.dataset import Images
 from bench.leaderboard.publish import refresh
 from bench.models.weights import load_weights
 from bench.plan.planner import Plan
@@ -23,6 +22,8 @@ from bench.store.damage import is_readable, set_aside
 from bench.store.runs import find_runs, timing_file
 from bench.system.hardware import default_device, device_name
 from bench.timing.contest import Rival, hold_contest, matmul_rate
+from bench.timing.processes import process_rivals
+from bench.timing.samples import data_or_noise
 from bench.timing.scoring import CUT, STANDARD, Scene, scoring_rivals
 from bench.timing.training import time_grid, training_rivals
 
@@ -44,7 +45,7 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
     if plan.protocol.settings.threat.norm != "linf":
         raise BadInput("the baselines are for L-infinity: choose another --protocol, or time rows with --grid")
     device = default_device()
-    dataset = _data(plan)
+    dataset = data_or_noise(plan)
     rivals = []
     about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
     if only not in SCORING_CONTESTS:
@@ -68,6 +69,16 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
         about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
     about["data"] = plan.source.name if plan.source.is_present else "noise"
     return _report(rivals, device, rounds) | about
+
+
+def compare_processes(make_plan: Callable[[], Plan], rounds: int) -> dict[str, Any]:
+    """Time one split run against independent ones, and return the report that `--json` prints."""
+    plan = make_plan()
+    device = default_device()
+    settings = plan.protocol.settings
+    data = plan.source.name if plan.source.is_present else "noise"
+    about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": data}
+    return _report(process_rivals(make_plan, device, rounds), device, rounds) | about
 
 
 def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
@@ -129,18 +140,6 @@ def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[
         "matmul_flops": {precision: matmul_rate(device, precision) for precision in precisions},
         "results": results,
     }
-
-
-def _data(plan: Plan) -> Dataset:
-    """Return the plan's data, or noise if it is absent. Speed does not depend on the images, so none are downloaded."""
-    if plan.source.is_present:
-        return plan.source.load()
-    say(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
-    facts = plan.specs[0].data
-    random = np.random.default_rng(0)
-    pixels = random.integers(256, size=(2048, *facts.shape[1:], facts.shape[0]), dtype=np.uint8)
-    images = Images.from_arrays(pixels, random.integers(facts.classes, size=len(pixels)))
-    return Dataset(images, images, facts.classes)
 
 
 def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:

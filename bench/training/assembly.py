@@ -43,6 +43,7 @@ def build_trainer(
         classes=dataset.classes,
         precision=precision,
         execution=place.execution,
+        team=place.team,
     )
     # Again, since a method's own modules may have drawn their weights.
     seed_globals(stream_seed("dropout", spec.seed))
@@ -67,7 +68,7 @@ def training_kernels(execution: Execution) -> Iterator[None]:
 
 def ways_of(trainer: Trainer, execution: Execution) -> list[str]:
     """Return, in words, how the trainer runs now, where that is not the usual way."""
-    ways = []
+    ways = [f"{trainer.team.size} processes"] if trainer.team else []
     if trainer.replayer and not trainer.replayer.refusal:
         ways.append("CUDA graphs")
     if execution.layout != "auto":

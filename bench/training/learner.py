@@ -70,6 +70,15 @@ class NetworkLearner:
         # For each forward pass that a method's own backward came through: can it read a gradient at either end?
         self._own_passes: list[bool] = []
 
+    @contextmanager
+    def updating(self, batch_size: int) -> Iterator[None]:
+        """Do all of one update within this. Only a learner that is split has anything to do around it."""
+        yield
+
+    def is_in_step(self) -> bool:
+        """Return whether all processes of the run have been given the same images and losses since the last call."""
+        return True
+
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
         if images.requires_grad and not frozen:
             # This pass may be differentiated twice, which neither a compiled graph nor fused attention can be.

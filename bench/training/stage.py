@@ -27,6 +27,7 @@ from bench.training.assembly import build_trainer, training_kernels, ways_of
 from bench.training.graphs.replayer import CaptureFailed
 from bench.training.journal import journal_of
 from bench.training.ledger import Ledger
+from bench.training.orders import Leader
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.resume_file import saved_state
 from bench.training.selection import best_candidate
@@ -59,6 +60,7 @@ class TrainingStage:
         self.claim = claim
         self.save_every = save_every
         self.recipe = run.spec.recipe
+        assert self.recipe.train.processes == (place.team.size if place.team else 1)
         self.probe_images = dataset.split(self.recipe.select.split, self.recipe)[: self.recipe.select.size]
         remove_leftovers(run.resume_file)
         saved = saved_state(run)
@@ -69,6 +71,7 @@ class TrainingStage:
         self.trainer = build_trainer(run.spec, partial(new_model, run), method, dataset, place, self.ledger.precision)
         assert isinstance(self.trainer.noise, NoiseSource)
         self.noise = self.trainer.noise
+        self.leader = Leader(self.trainer, place.team)
         self.best: Weights = {}
         if saved:
             self.trainer.restore(saved["trainer"])
@@ -93,12 +96,14 @@ class TrainingStage:
                     journal.add(history)
         except Stopped:
             self._save()
+            self.leader.dismiss()
             raise
         except CaptureFailed as error:
             say(f"warning: a CUDA graph could not be captured ({error}). The run goes on without, in a new process.")
             write_text(self.run.no_graphs_file, f"{error}\n")
             raise Restart from error
         self._finish()
+        self.leader.dismiss()
 
     def _is_given_up(self) -> bool:
         """Return whether the run has been collapsed for as many probes as the protocol waits."""
@@ -123,6 +128,7 @@ class TrainingStage:
 
     def _warm_up(self) -> None:
         start = perf_counter()
+        self.leader.begin(self.ledger.precision)
         graphs = self.place.execution.graphs and not self.run.no_graphs_file.exists()
         if refusal := warm_up(self.trainer, self.entry, graphs=graphs):
             say(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
@@ -149,12 +155,12 @@ class TrainingStage:
             synchronize(self.place.device)
             start = perf_counter()
             deadline = start + min(TICK_SECONDS, self.save_every)
-            self.trainer.advance()
+            self.leader.advance()
             while self.trainer.position < end and perf_counter() < deadline and not self.place.stop_requested():
-                self.trainer.advance()
+                self.leader.advance()
             synchronize(self.place.device)
             seconds = perf_counter() - start
-            self.ledger.add_steps(*self.trainer.drain(), seconds)
+            self.ledger.add_steps(*self.leader.drain(), seconds)
             if self.trainer.replayer and ways_of(self.trainer, self.place.execution) != self.ledger.slices[-1].ways:
                 say(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
                 self._open_slice()

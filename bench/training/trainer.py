@@ -7,9 +7,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
+from bench.common.errors import BadInput
 from bench.models.execution import copied
 from bench.schema.settings import USUAL_WAY, Execution, Train
 from bench.system.precision import Precision
+from bench.system.team import Team
 from bench.training.batches import Batch, Batches, FullBatches
 from bench.training.learner import Accounts, NetworkLearner
 from bench.training.method_state import (
@@ -23,6 +25,7 @@ from bench.training.method_state import (
 from bench.training.network_state import floating_state
 from bench.training.optimizers import load_optimizer, set_fused
 from bench.training.schedule import Schedule
+from bench.training.split import SplitLearner
 from methods import Method, Noise, Setup, Step
 from methods.core.crops import Crops
 from methods.core.noise import RandomSource
@@ -61,6 +64,7 @@ class Trainer:
         norm: Norm = "linf",
         precision: Precision = "fp32",
         execution: Execution = USUAL_WAY,
+        team: Team | None = None,
     ) -> None:
         self.method = method
         self.example = batches.get(0, 0).images
@@ -72,7 +76,9 @@ class Trainer:
         self.ball = BALLS[norm](eps)
         self.replayer: Updater | None = None
         self._rate_on_device: Tensor | None = None
-        self.learner = NetworkLearner(model, self.example, train, precision, execution)
+        self.team = team
+        arguments = model, self.example, train, precision, execution
+        self.learner = SplitLearner(team, *arguments) if team else NetworkLearner(*arguments)
         self.epochs = train.passes(method.replays)
         self.schedule = Schedule(train, len(self.batches), method.replays)
         self.position = 0  # batches done
@@ -164,11 +170,12 @@ class Trainer:
             _attack_smoothing=self.train.attack_smoothing,
             _qub_share=None if self.objective == PLAIN else share,
         )
-        if self.objective != PLAIN and self.method.clean_forward == "first":
-            step._clean_forward()
         losses = self.learner.accounts.losses
         updates_before = len(losses)
-        self.method.update(step)
+        with self.learner.updating(len(batch.labels)):
+            if self.objective != PLAIN and self.method.clean_forward == "first":
+                step._clean_forward()
+            self.method.update(step)
         if len(losses) == updates_before:
             raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
         detach_state(self.method, but=self._differentiable)
@@ -188,6 +195,11 @@ class Trainer:
             if not math.isfinite(loss):
                 epoch = update // (len(self.batches) * self.method.replays)
                 raise Diverged(f"the loss is {loss} at step {update + 1}, in epoch {epoch + 1}")
+        if not self.learner.is_in_step():
+            raise BadInput(
+                f"{type(self.method).__name__} cannot be split: it computes something else in each process. Draw its "
+                "random numbers from step.noise and use one kind of device, or set train.processes=1."
+            )
         return losses, logged
 
     def state(self) -> dict[str, Any]:

@@ -25,6 +25,7 @@ class Entry:
     method: type[Method]
     norms: tuple[Norm, ...] = ("linf",)
     qub_is_extension: bool = False
+    splits: bool = True
 
 
 # Every registration in this process, in order. A plan picks its own from them, by the files that it names.
@@ -40,6 +41,7 @@ def register(
     qub_is_extension: bool = False,
     graphs: bool = False,
     norms: Sequence[Norm] = ("linf",),
+    splits: bool = True,
 ) -> Callable[[M], M]:
     """Return a class decorator that makes a method a row of the grid.
 
@@ -52,6 +54,7 @@ def register(
         graphs: Whether its updates may be replayed as CUDA graphs. That needs all its state in tensors, and no
             branch on anything but its settings, the epoch and the parity of the batch.
         norms: The threats that it is defined for, of "linf" and "l2". A subclass does not inherit them.
+        splits: Whether a run may have several processes. Each runs the whole method, so all must compute the same.
 
     Returns:
         The decorator. It takes a subclass of `Method` whose settings all have defaults, and returns it unchanged.
@@ -71,7 +74,8 @@ def register(
         for setting in setting_types(method):
             if not hasattr(method, setting):
                 raise TypeError(f"the setting {setting!r} needs a default; state is made in prepare(), unannotated")
-        REGISTERED.append(Entry(name, title or name, source, qub, graphs, method, tuple(norms), qub_is_extension))
+        entry = Entry(name, title or name, source, qub, graphs, method, tuple(norms), qub_is_extension, splits)
+        REGISTERED.append(entry)
         return method
 
     return add

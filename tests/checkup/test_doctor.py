@@ -250,3 +250,16 @@ def test_the_text_ends_with_the_settings_the_hours_and_the_verdict():
     assert text.endswith("Verdict: ready.")
     report.findings.append(Finding(check="disk", subject="--results", outcome="failed", detail="full", cure="Free it."))
     assert as_text(report).endswith("- disk --results. Free it.")
+
+
+@pytest.mark.parametrize(
+    "recipe",
+    [
+        "optimizer=adamw lr=0.001 schedule=cosine warmup=0.2 clip_norm=0.1",
+        "nesterov=true schedule=one-cycle peak_momentum=0.8 weight_averaging=0.9 average_from=first-update processes=2",
+    ],
+)
+def test_other_optimisers_and_schedules_pass(tmp_path, recipe):
+    patient = patient_for(tmp_path, "fgsm-ga", *(f"train.{setting}" for setting in recipe.split()))
+    (spec,) = patient.plan.rows
+    assert [check(patient, spec).outcome for check in (agreement.check_row, check_resume)] == ["ok", "ok"]

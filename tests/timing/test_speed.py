@@ -109,3 +109,13 @@ def test_a_time_stays_with_the_settings_that_it_was_taken_under(cli, tmp_path):
         finished(tiny_plan("results", "pgd-at", protocol=protocol(steps)))
         times.append(api.leaderboards("results").popitem()[1].fair_train_seconds.notna().to_dict())
     assert times == [{"pgd-at": False}, {"pgd-at@steps=1": True, "pgd-at@steps=2": False}]
+
+
+def test_a_split_run_is_compared_with_independent_ones(cli):
+    status, out, err = cli("speed", "--only", "processes", *FLAGS)
+    assert status == 0, err
+    report = json.loads(out)
+    independent, split = report["results"]
+    assert (independent["code"], split["code"]) == ("2 independent runs", "one run in 2 processes")
+    assert (report["threads"], len(split["seconds"])) == (1, 1)
+    assert split["speedup"] == independent["median"] / split["median"]

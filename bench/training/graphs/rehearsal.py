@@ -28,6 +28,8 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     record = recorder.recorder_for(trainer.noise.generator)
     if record is None:
         return "this device has none"
+    if trainer.team:
+        return "it is split among processes"
     if not allowed:
         return "its method is not registered with graphs=True"
     if trainer.batches.samples < 2 * len(trainer.example):

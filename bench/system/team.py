@@ -1,0 +1,84 @@
+"""The processes that train one run together, through torch.distributed. That of rank 0 is the leader."""
+
+import os
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, distributed
+
+# The others wait while the leader probes or saves, however long that takes. A death ends their wait at once.
+IDLE_PATIENCE = timedelta(days=7)
+# Within an update, it is processes that have taken different branches that wait for each other.
+WORK_PATIENCE = timedelta(minutes=30)
+
+
+@dataclass(frozen=True)
+class Team:
+    """Every process must make the same calls, in the same order."""
+
+    rank: int
+    size: int
+    _on_device: Any  # the group for the device's tensors. The default one is for the host's
+
+    def add_up(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each of the device's tensors with its sum over the processes."""
+        _as_one(tensors, lambda flat: distributed.all_reduce(flat, group=self._on_device))
+
+    def take_leader_s(self, tensors: Sequence[Tensor]) -> None:
+        """Replace each of the device's tensors with the leader's."""
+        _as_one(tensors, lambda flat: distributed.broadcast(flat, 0, group=self._on_device))
+
+    def any_of(self, flags: Sequence[bool]) -> list[bool]:
+        """Return, for each flag, whether any process has it set."""
+        counts = torch.tensor(flags, dtype=torch.int32)
+        distributed.all_reduce(counts)
+        return counts.bool().tolist()
+
+    def wait_for_all(self) -> None:
+        self.any_of([True])
+
+    def leader_s(self, value: Any = None) -> Any:
+        """Return the value that the leader gives."""
+        box = [value]
+        distributed.broadcast_object_list(box, 0)
+        return box[0]
+
+    def agrees_on(self, text: str) -> bool:
+        """Return whether all processes give the same text."""
+        texts = [""] * self.size
+        distributed.all_gather_object(texts, text)
+        return len(set(texts)) == 1
+
+
+@contextmanager
+def joined(meeting: Path, rank: int, size: int, device: torch.device, *, one_machine: bool) -> Iterator[Team]:
+    """Yield the team of the processes that name the same new file, `meeting`. They use NCCL on GPUs, or else Gloo."""
+    if one_machine:  # so that nothing listens on the network
+        loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
+        os.environ["GLOO_SOCKET_IFNAME"] = loopback
+        os.environ["NCCL_SOCKET_IFNAME"] = loopback
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    store = distributed.FileStore(str(meeting), size)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_PATIENCE)
+    try:
+        backend = "nccl" if device.type == "cuda" else "gloo"
+        yield Team(rank, size, distributed.new_group(backend=backend, timeout=WORK_PATIENCE))
+    finally:
+        distributed.destroy_process_group()
+
+
+def _as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
+    """Change the tensors in place, unseen by autograd, with one exchange for each type of number among them."""
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor.data for tensor in tensors if tensor.dtype == dtype]
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
+        exchange(flat)
+        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))

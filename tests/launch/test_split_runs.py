@@ -1,0 +1,57 @@
+"""A run in two processes on one machine."""
+
+import psutil
+import pytest
+import torch
+
+from bench.common.errors import BadInput
+from bench.launch import local
+from tests.support import ROOT, fingerprint, finished, tiny_plan, work_here, write
+
+# It has state for each image. While the file exists, the process that is not the leader dies in the second epoch.
+MORTAL_PLUGIN = """
+import os, signal, sys
+from methods import register
+from methods.fgsm_pgi import FGSMPGI
+
+@register("mortal", qub=False)
+class Mortal(FGSMPGI):
+    def loss(self, step):
+        if (step.epoch, step.batch_index) == (1, 2) and "follower" in sys.argv[0] and os.path.exists({doom!r}):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return super().loss(step)
+"""
+
+
+def test_a_follower_s_death_loses_only_what_was_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    doom = tmp_path / "doom"
+    plugins = [write(tmp_path / "mortal.py", MORTAL_PLUGIN.format(doom=str(doom)))]
+    settings = "train.processes=2", "model.name=small-cnn", "train.crop_padding=1"  # with dropout
+    before = set(psutil.Process().children())
+    (calm,) = finished(tiny_plan(tmp_path / "calm", "mortal", *settings, plugins=plugins))
+    assert calm.training().slices[0].conditions.endswith("1 thread, 2 processes")
+
+    plan = tiny_plan(tmp_path / "stormy", "mortal", *settings, plugins=plugins)
+    doom.touch()
+    (cause,) = work_here(plan, save_every=0)
+    assert "process 2 of the run died with exit status -9" in cause
+    doom.unlink()
+    (stormy,) = finished(plan)
+    assert fingerprint(stormy) == fingerprint(calm)
+    assert len(stormy.training().slices) == 2
+    assert set(psutil.Process().children()) <= before
+
+
+def test_each_worker_gets_cores_or_gpus_for_all_its_processes(tmp_path, monkeypatch):
+    plan = tiny_plan(tmp_path, "table1", "train.processes=2", "train.threads=none")
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(local, "usable_cores", lambda: 8)
+    assert local.share_machine([plan], 31, 2, processes=2) == [local.Slot(2, 2)] * 2
+
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 5)
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3,4,5,6,7")
+    assert local.share_machine([plan], 31, None, processes=2) == [local.Slot(2, 1, "3,4"), local.Slot(2, 1, "5,6")]
+    with pytest.raises(BadInput, match="6 processes need a GPU each, and torch sees 5"):
+        local.share_machine([plan], 31, None, processes=6)

@@ -1,0 +1,59 @@
+"""A run in two tasks of one job."""
+
+import pytest
+
+from bench.common.errors import BadInput
+from bench.jobs.prepare import missing_work
+from bench.slurm.profile import Profile
+from bench.slurm.split import with_tasks
+from bench.slurm.submit import preview
+from bench.store.runs import find_runs
+from tests.slurm.cluster import private_cluster
+from tests.support import GATED_PLUGIN, ROOT, TINY_FLAGS, fingerprint, finished, tiny_plan, wait_until, write
+
+PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
+
+
+@pytest.mark.parametrize(
+    ("profile", "expected"),
+    [
+        ({}, {"nodes": 1, "ntasks": 4, "gres": "gpu:4", "mem": "64G", "cpus-per-task": 4}),
+        ({"gres": "gpu:a100,tmp:5", "extra": {"nodes": 2}}, {"gres": "gpu:a100:2,tmp:5", "ntasks-per-node": 2}),
+        ({"gpus_per_node": "a100:1", "mem_per_cpu": "2G"}, {"gpus-per-node": "a100:4", "mem-per-cpu": "2G"}),
+        ({"extra": {"gpus": 1, "nodes": 4}}, {"gpus": "4", "mem": "16G"}),
+        ({"mem": "0", "extra": {"gpus-per-task": 1}}, {"gpus-per-task": "1", "mem": "0"}),
+    ],
+)
+def test_a_profile_s_requests_are_for_each_process(profile, expected):
+    assert with_tasks(Profile(**profile).options(), 4).items() >= expected.items()
+
+
+def test_only_training_takes_several_tasks_and_nodes(tmp_path):
+    tasks = missing_work(tiny_plan(tmp_path, "fgsm", "train.processes=4"), redo=False)
+    training, *others = preview(tmp_path, tasks, Profile(extra={"nodes": 2})).split("sbatch ")[1:]
+    assert "--nodes=2 --ntasks=4 " in training
+    assert ["--nodes=1 --ntasks=1 " in job for job in others] == [True, True]
+    with pytest.raises(BadInput, match="evenly over 3 nodes"):
+        preview(tmp_path, tasks, Profile(extra={"nodes": 3}))
+
+
+def test_a_two_task_run_is_requeued_and_ends_with_an_undisturbed_run_s_weights(tmp_path, monkeypatch):
+    gate = write(tmp_path / "gate", "")
+    plugin = write(tmp_path / "gated.py", GATED_PLUGIN.format(gate=str(gate)))
+    settings = "train.processes=2", "train.epochs=20", "select.every=10"
+    flags = "--grid", "gated", "--plugin", plugin, *TINY_FLAGS, *(f"--set={setting}" for setting in settings)
+    with private_cluster(accounting=False) as cluster:
+        cluster.bench("run", *flags, "--cluster", write(tmp_path / "cluster.toml", PROFILE))
+        (run,) = find_runs(tmp_path / "results")
+        (job,) = run.submitted().train
+        wait_until(lambda: run.progress() and run.progress().fraction > 1 / 20, "the second epoch")
+        assert "NumTasks=2" in cluster.run("scontrol", "show", "job", job).stdout
+        cluster.run("scancel", "--signal=USR2", job)
+        wait_until(run.resume_file.exists, "the save")
+        gate.unlink()
+        cluster.wait_until_empty()
+    assert [part.ways for part in run.training().slices] == [["2 processes"]] * 2
+    assert run.training().lost_seconds == 0
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    (calm,) = finished(tiny_plan(tmp_path / "local", "gated", *settings, plugins=[plugin]))
+    assert fingerprint(run) == fingerprint(calm)
