@@ -1,5 +1,6 @@
 """What chance decides about an epoch's batches. It is drawn on the CPU, so a seed gives the same on every device."""
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -57,15 +58,19 @@ def generator_for(seed: int, *position: int) -> torch.Generator:
 def resized_crops(sizes: Tensor, generator: torch.Generator) -> Tensor:
     """Return the top, left, height and width of a random crop of each image. `sizes` has their heights and widths."""
     count = len(sizes)
-    areas = sizes.prod(1, keepdim=True) * torch.empty(count, TRIES).uniform_(*AREAS, generator=generator)
-    low, high = torch.tensor(RATIOS).log().tolist()
-    ratios = torch.empty(count, TRIES).uniform_(low, high, generator=generator).exp()
+
+    def uniform(columns: int, low: float = 0, high: float = 1) -> Tensor:
+        # In one precision, so that the default one does not change the crops.
+        return torch.empty(count, columns, dtype=torch.float64).uniform_(low, high, generator=generator)
+
+    areas = sizes.prod(1, keepdim=True) * uniform(TRIES, *AREAS)
+    ratios = uniform(TRIES, *map(math.log, RATIOS)).exp()
     tried = torch.stack([areas / ratios, areas * ratios], 2).sqrt().round().long()
     fits = ((tried > 0) & (tried <= sizes[:, None])).all(2)
     first = tried[torch.arange(count), fits.int().argmax(1)]
-    anywhere = (torch.rand(count, 2, generator=generator) * (sizes - first + 1)).long()
+    anywhere = (uniform(2) * (sizes - first + 1)).long()
 
     # If no try fits, the crop is the largest central one within the ratios.
-    largest = torch.minimum(sizes, (sizes.flip(1) * RATIOS[1]).round().long())
+    largest = torch.minimum(sizes, (sizes.flip(1).double() * RATIOS[1]).round().long())
     central = torch.cat([(sizes - largest) // 2, largest], 1)
     return torch.where(fits.any(1, keepdim=True), torch.cat([anywhere, first], 1), central)

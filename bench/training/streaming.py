@@ -120,6 +120,8 @@ def _empty_floats(shape: torch.Size) -> Tensor:
 
     It is aligned as torch's is, since a kernel may round differently otherwise.
     """
-    spare = torch.from_numpy(np.empty(shape.numel() + ALIGNMENT, np.float32))
-    start = -spare.data_ptr() % ALIGNMENT // spare.itemsize
-    return spare[start : start + shape.numel()].view(shape)
+    dtype = torch.get_default_dtype()
+    size = shape.numel() * dtype.itemsize
+    spare = np.empty(size + ALIGNMENT, np.uint8)
+    start = -spare.ctypes.data % ALIGNMENT
+    return torch.from_numpy(spare[start : start + size]).view(dtype).view(shape)

@@ -88,6 +88,19 @@ def test_a_resized_batch_is_torchvision_s_crop_of_each_whole_image():
     assert 8 < sum(flips) < 24
 
 
+def test_the_doctor_s_float64_run_gets_the_same_resized_batches():
+    def first_batch():
+        images = MappedImages(PIXELS, torch.arange(70), torch.from_numpy(LABELS), (3, 8, 8))
+        return StreamedBatches(images, Train(crop_padding=0, flip=False), 0, CPU, resizes=True).get(0, 0).images
+
+    single = first_batch()
+    torch.set_default_dtype(torch.float64)
+    try:
+        torch.testing.assert_close(first_batch(), single.double(), atol=1e-7, rtol=0)
+    finally:
+        torch.set_default_dtype(torch.float32)
+
+
 def extra_file(name, seed=0, count=100, shape=(8, 8), classes=10):
     image = np.random.default_rng(seed).integers(256, size=(count, *shape), dtype=np.uint8)
     np.savez(name, image=image, label=np.arange(count) % classes)
