@@ -92,8 +92,11 @@ def _task(spec: Spec) -> str:
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
+    data = spec.shared.data
     augmentations = []
-    if train.crop_padding:
+    if data.resize:
+        augmentations.append(f"random resized crops of {data.resize} pixels")
+    elif train.crop_padding:
         augmentations.append(f"random crops (padding {train.crop_padding})")
     if train.flip:
         augmentations.append("horizontal flips")
@@ -104,6 +107,8 @@ def _recipe(spec: Spec) -> str:
         f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
     sentence = " ".join([sentence, *_further(train)])
+    if data.extra:
+        sentence += f" Extra images make up {100 * data.extra_share:g}% of each batch."
     changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     others = {key.partition(".")[2].replace("_", " "): value for key, value in changed.items() if key not in WORDED}
     return f"{sentence} It also uses {show_settings(others)}." if others else sentence

@@ -13,6 +13,7 @@ from bench.manuscript.paragraph import _recipe
 from bench.plan.planner import make_plan
 from bench.plan.protocol import load_protocol
 from bench.schema.history import Probe
+from bench.schema.inputs import Data
 from bench.schema.settings import Train
 from bench.training import stage
 from bench.training.bookmark import Bookmark
@@ -171,3 +172,9 @@ def test_a_paper_s_sentence_has_words_for_the_recipe():
     for words in ("AdamW (weight decay 0.05 except on biases", "clipped to norm 0.1", "warm-up over 30%"):
         assert words in said
     assert "It also uses" not in said
+
+    spec = make_plan("digits", "gat").specs[0]
+    data = Data(resize=64, extra="./more.npz", extra_share=0.7)
+    said = _recipe(spec.model_copy(update={"shared": spec.shared.model_copy(update={"data": data})}))
+    assert "random resized crops of 64 pixels" in said
+    assert "Extra images make up 70% of each batch" in said
