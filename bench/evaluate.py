@@ -96,11 +96,11 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.checkpoints.progress import work_folder
     from bench.checkpoints.subject import describing, examined, load_subject
     from bench.common.validation import validate
-    from bench.foreign.entering import needs_gradient
     from bench.plan.measurements import plan_measurements
     from bench.render.formats import show
     from bench.schema.columns import column_title
     from bench.schema.settings import Eval
+    from bench.scoring.traits import needs_gradient
 
     settings = validate(Eval, given, "--")
     board = external.open_board(args.add_to) if args.add_to else None

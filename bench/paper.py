@@ -1,12 +1,13 @@
 """Build a paper's tables, figures and supplement from records, or say which launches are still missing."""
 
-from bench.common.console import command_parser, exit_with, user_path
+from bench.common.console import add_data, command_parser, exit_with, user_path
 
 
 def main() -> int:
     parser = command_parser("paper", __doc__)
     parser.add_argument("file", type=user_path, metavar="FILE.toml", help="it names the tables and figures")
     parser.add_argument("--results", type=user_path, action="extend", nargs="+", metavar="DIR", help="default: results")
+    add_data(parser)
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: generated, beside the file")
     parser.add_argument("--draft", action="store_true", help="build what can be built while runs are missing")
     args = parser.parse_args()
@@ -14,7 +15,7 @@ def main() -> int:
     from bench.manuscript.build import build
 
     results = args.results or [user_path("results")]
-    is_whole = build(args.file, results, args.out or args.file.parent / "generated", draft=args.draft)
+    is_whole = build(args.file, results, args.data, args.out or args.file.parent / "generated", draft=args.draft)
     return 0 if is_whole or args.draft else 1
 
 

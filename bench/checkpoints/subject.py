@@ -90,7 +90,7 @@ def examined(subject: Subject, scored: int = 0) -> Subject:
     The alarms are also said at once, so that nobody waits for attacks on the wrong model.
     """
     traits = examine(subject.model, subject.dataset.test[:WITNESSES].floats(default_device())[0])
-    notes, alarms = findings(subject.foreign, subject.source.name, subject.dataset, traits, scored)
+    notes, alarms = findings(subject.foreign, subject.source.name, subject.dataset, subject.threat, traits, scored)
     for alarm in (*alarms, *traits.alarms):
         say(f"warning: {subject.title}: {alarm}.")
     return replace(subject, traits=traits, notes=(*notes, *subject.notes), alarms=tuple(alarms))

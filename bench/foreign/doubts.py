@@ -6,32 +6,29 @@ are tried on clean training images, which leaves the test images out of any choi
 
 import math
 import re
-from collections.abc import Callable, Iterator
-from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
-from torch.nn import functional
-from torch.overrides import TorchFunctionMode
 
-from bench.data.dataset import Dataset, Images, to_unit_range
+from bench.data.dataset import Dataset, Images
+from bench.foreign.choices import BATCH, Choice, other_choices
 from bench.foreign.loading import Foreign
-from bench.models.beside import Standardisation
 from bench.models.execution import forward_flops
-from bench.models.zoo import COLOURS, PREACT_FORMS, build_network, unwrapped
-from bench.schema.inputs import Model
+from bench.models.fitting import some
+from bench.models.zoo import unwrapped
+from bench.schema.settings import Threat
+from bench.scoring.pgd import ball_of
 from bench.scoring.target import Target
 from bench.scoring.traits import Traits
 from bench.system.hardware import default_device
-from bench.usercode.references import names_file
 
 # A cheap network is tried on more images, as many as these FLOPs allow.
 MIN_IMAGES = 300
 MAX_IMAGES = 3000
 TRIAL_FLOPS = 1e10
-BATCH = 100
 # Every other choice is tried on this many of the mistakes, and those that mend most go on to all the images.
 SCREENED = 50
 FINALISTS = 3
@@ -40,6 +37,7 @@ STANDARD_ERRORS = 3
 # More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
 LARGE_GAIN_POINTS = 5
 LARGE_GAIN_SHARE = 1 / 3  # of the mistakes
+ROBUST_GAIN_POINTS = 20
 # In points, what a stored accuracy may differ by besides sampling. It may be from other images or another epoch.
 SLACK = 0.5
 LOOSE_SLACK = 3
@@ -50,80 +48,19 @@ NOT_COMPARED = (
     "standardisations, or with a stored one."
 )
 
-CIFAR10 = Standardisation((0.4914, 0.4822, 0.4465), (0.2471, 0.2435, 0.2616))
-CIFAR10_NARROW = Standardisation(CIFAR10.mean, (0.2023, 0.1994, 0.2010))
-IMAGENET = Standardisation((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
-USUAL = {
-    "mnist": [Standardisation((0.1307,), (0.3081,))],
-    "cifar10": [CIFAR10, CIFAR10_NARROW],
-    "cifar100": [Standardisation((0.5071, 0.4865, 0.4409), (0.2673, 0.2564, 0.2762)), CIFAR10, CIFAR10_NARROW],
-    "tiny-imagenet": [Standardisation((0.4802, 0.4481, 0.3975), (0.2302, 0.2265, 0.2262))],
-}
-# None, images in [-1, 1], and images in [0, 255].
-ON_ANY_DATA = [Standardisation(), Standardisation((0.5,), (0.5,)), Standardisation(std=(1 / 255,))]
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "SiLU": functional.silu,
-    "GELU": functional.gelu,
-    "ELU": functional.elu,
-    "Softplus": functional.softplus,
-}
-
-
-class _InPlaceOfRelu(TorchFunctionMode):
-    def __init__(self, activation: str) -> None:
-        super().__init__()
-        self.activation = ACTIVATIONS[activation]
-
-    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.activation(args[0]) if func in (functional.relu, Tensor.relu_) else func(*args, **(kwargs or {}))
-
-
-@dataclass(frozen=True)
-class Choice:
-    """One way to run the weights."""
-
-    form: str
-    network: Target
-    channels: int
-    standardisation: Standardisation
-    activation: str | None = None  # in place of ReLU
-
-    @torch.no_grad()
-    def right(self, images: Images) -> Tensor:
-        """Return whether each image is classified rightly."""
-        device = default_device()
-        mean = torch.tensor(self.standardisation.mean, device=device).view(-1, 1, 1)
-        std = torch.tensor(self.standardisation.std, device=device).view(-1, 1, 1)
-        found = []
-        for start in range(0, len(images), BATCH):
-            pixels, labels = images[start : start + BATCH].floats(device)
-            with _InPlaceOfRelu(self.activation) if self.activation else nullcontext():
-                logits = self.network((pixels.expand(-1, self.channels, -1, -1) - mean) / std)
-            found.append(logits.argmax(1) == labels)
-        return torch.cat(found).cpu()
-
-    def change_from(self, given: "Choice") -> str:
-        """Return what would turn the given choice into this one, as flags where there are any for it."""
-        flags = [f"--model {self.form}"] if self.form != given.form else []
-        if self.standardisation != given.standardisation:
-            flags.append(self.standardisation.flags)
-        if self.activation:
-            flags.append(f"{self.activation} in place of ReLU")
-        return " ".join(flags)
-
 
 def findings(
-    foreign: Foreign | None, data_name: str, dataset: Dataset, traits: Traits, scored: int
+    foreign: Foreign | None, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
 ) -> tuple[list[str], list[str]]:
     """Return the notes and the alarms that belong beside a model's scores on `scored` test images."""
     if foreign is None:
         return list(dataset.notes), []
-    notes, alarms = _doubts(foreign, data_name, dataset, traits, scored)
+    notes, alarms = _doubts(foreign, data_name, dataset, threat, traits, scored)
     return [*dataset.notes, *foreign.notes, *notes], [*foreign.alarms, *alarms]
 
 
 def _doubts(
-    foreign: Foreign, data_name: str, dataset: Dataset, traits: Traits, scored: int
+    foreign: Foreign, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
 ) -> tuple[list[str], list[str]]:
     """Return notes and alarms about how the checkpoint was read."""
     network = unwrapped(foreign.model)
@@ -132,7 +69,8 @@ def _doubts(
     images = dataset.train[:size]
     example = images[:2].floats(default_device())[0].expand(-1, foreign.shape[0], -1, -1)
     given = Choice(foreign.described.model, Target(network, example), foreign.shape[0], foreign.standardisation)
-    right = given.right(images)
+    predictions = given.predictions(images)
+    right = predictions == images.labels
     accuracy = _percent(right)
     near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
 
@@ -140,7 +78,7 @@ def _doubts(
     is_steady = not (traits.is_random or traits.mixes_images)
     notes = [] if is_steady else [NOT_COMPARED]
     alarms = []
-    choices = _other_choices(given, foreign, data_name, dataset, example)
+    choices = list(other_choices(given, foreign, data_name, dataset, example))
     if is_steady and (better := _clearly_better(right, images, choices)):
         others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
         evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
@@ -152,37 +90,15 @@ def _doubts(
             notes.append(f"{evidence}. Check the authors' code.")
     elif accuracy < near_chance and _percent(given.right(dataset.test[:size])) < near_chance:
         alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
+    alarms += _other_order(predictions, images.labels, dataset.classes)
+    if is_steady and not (alarms or traits.alarms):
+        alarms += _more_robust(given, choices, images[:BATCH], threat)
     if is_steady and foreign.accuracies:
         alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
     return notes, alarms
 
 
-def _other_choices(given: Choice, foreign: Foreign, name: str, dataset: Dataset, example: Tensor) -> Iterator[Choice]:
-    networks = {given.form: given.network}
-    weights = unwrapped(foreign.model).state_dict()
-    for form in PREACT_FORMS if given.form in PREACT_FORMS else ():
-        if form != given.form and PREACT_FORMS[form].get("final_bn") == PREACT_FORMS[given.form].get("final_bn"):
-            network = build_network(Model(name=form), foreign.shape, dataset.classes)
-            network.load_state_dict(weights)
-            networks[form] = Target(network, example)
-    usual = [*(USUAL.get(name) or [_measured(dataset)]), *ON_ANY_DATA]
-    if given.channels == COLOURS:
-        usual.append(IMAGENET)
-    others = [each for each in usual if not each.is_close(given.standardisation)]
-    for standardisation in (given.standardisation, *others):
-        for form, target in networks.items():
-            if (form, standardisation) != (given.form, given.standardisation):
-                yield Choice(form, target, given.channels, standardisation)
-    if not names_file(given.form):  # the authors' own file has their activation
-        yield from (replace(given, activation=activation) for activation in ACTIVATIONS)
-
-
-def _measured(dataset: Dataset) -> Standardisation:
-    std, mean = torch.std_mean(to_unit_range(dataset.train[:MAX_IMAGES].pixels), (0, 2, 3))
-    return Standardisation(tuple(mean.tolist()), tuple(std.clamp(min=1e-3).tolist()))
-
-
-def _clearly_better(right: Tensor, images: Images, choices: Iterator[Choice]) -> list[tuple[float, Choice]]:
+def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) -> list[tuple[float, Choice]]:
     """Return the choices that mend clearly more images than they spoil, best first and with their accuracies."""
     mistakes = images[~right]
     successes = images[right]
@@ -200,6 +116,46 @@ def _clearly_better(right: Tensor, images: Images, choices: Iterator[Choice]) ->
             better.append((100 * (len(successes) + mended - spoilt) / len(images), choice))
     better.sort(key=lambda found: -found[0])
     return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
+
+
+def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
+    """Return an alarm if the model is clearly more accurate with its classes in another order.
+
+    The order is found on half of the images and judged on the rest, since among so many one fits by chance.
+    """
+    confusions = torch.zeros(classes, classes).index_put_(
+        (predictions[::2], labels[::2]), torch.ones(()), accumulate=True
+    )
+    # A class stays where it is unless the images say otherwise.
+    order = torch.from_numpy(linear_sum_assignment(confusions + torch.eye(classes) / 2, maximize=True)[1])
+    before = predictions[1::2] == labels[1::2]
+    after = order[predictions[1::2]] == labels[1::2]
+    if not _is_clear(int((after & ~before).sum()), int((before & ~after).sum())):
+        return []
+    moved = [f"{output} is class {label}" for output, label in enumerate(order.tolist()) if output != label]
+    return [
+        f"the model seems to have its classes in another order: if output {some(moved)}, clean accuracy on training "
+        f"images is {_percent(after):.1f}%, not {_percent(before):.1f}%. Reorder its logits in a model file"
+    ]
+
+
+def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> list[str]:
+    """Return an alarm if another standardisation is as accurate and far more robust, as can be so on MNIST."""
+    floor = _percent(given.right(images)) - RUNNER_UP_POINTS
+    standardised = [each for each in choices if replace(each, standardisation=given.standardisation) == given]
+    as_accurate = [each for each in standardised if _percent(each.right(images)) >= floor]
+    if not as_accurate:
+        return []
+    ball = ball_of(threat)
+    own = _percent(given.robust(images, ball))
+    robust = {choice: _percent(choice.robust(images, ball)) for choice in as_accurate if own < 100 - ROBUST_GAIN_POINTS}
+    best = max(robust, key=robust.__getitem__, default=None)
+    if best is None or robust[best] - own < ROBUST_GAIN_POINTS:
+        return []
+    return [
+        f"this may not be the authors' standardisation. Under a short attack on {len(images)} training images the "
+        f"weights keep {own:.0f}% as scored, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
+    ]
 
 
 def _is_clear(mended: int, spoilt: int) -> bool:

@@ -11,8 +11,7 @@ from bench.foreign.entrant import ZOO_ARCHITECTURE, Description, Entrant, ZooMod
 from bench.foreign.loading import Foreign, load_foreign
 from bench.foreign.robustbench import load_zoo_model
 from bench.models.zoo import check_model
-from bench.schema.columns import CLEAN, CORRUPTIONS
-from bench.schema.records import DataFacts, Measurement, Spec
+from bench.schema.records import DataFacts, Spec
 from bench.scoring.stage import Guest
 from bench.scoring.traits import examine
 from bench.store.runs import RunFolder
@@ -56,12 +55,7 @@ def as_guest(entrant: Entrant, run: RunFolder, dataset: Dataset) -> Guest:
         stand_in_for(run.model_file, entrant.code)
         origin = origin.model_copy(update={"model": f"{run.model_file}:{split_reference(origin.model)[1]}"})
     model, foreign = _load(origin, run.spec)
-    return Guest(model, partial(findings, foreign, run.spec.shared.data.name, dataset))
-
-
-def needs_gradient(measurement: Measurement) -> bool:
-    """Return whether a model without a gradient is refused this measurement. The user's own attacks may try."""
-    return measurement.name not in (CLEAN, *CORRUPTIONS, "square") and measurement.code is None
+    return Guest(model, partial(findings, foreign, run.spec.shared.data.name, dataset, run.spec.shared.threat))
 
 
 def _load(origin: Description | ZooModel, spec: Spec) -> tuple[nn.Module, Foreign | None]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -11,8 +12,8 @@ from torch import Tensor, nn
 from bench.common.errors import BadInput, unknown
 from bench.foreign.entrant import Description
 from bench.models.beside import Standardisation, accuracies, standardisations
-from bench.models.fitting import Copy, bare, find_copies, own_entries, some
-from bench.models.reading import SAVE_AGAIN, Entry, read_entries
+from bench.models.fitting import Copy, bare, find_copies, some
+from bench.models.reading import SAVE_AGAIN, Entry, classes_named, read_entries
 from bench.models.small import Shape
 from bench.models.weights import load_copy
 from bench.models.zoo import COLOURS, LIBRARIES, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
@@ -22,6 +23,7 @@ from bench.schema.inputs import Model
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")
 USUAL_MODELS = (*RESNETS, *SMALL_NETWORKS, "wrn-28-10", "wrn-34-10", "wrn-34-20", "wrn-16-8")
 AVERAGE = re.compile(r"(^|[._])(ema|swa|wa|(?<!exp_)(?<!square_)(?<!grad_)avg|averaged?|shadow)([._]|$)", re.IGNORECASE)
+WEIGHTLESS_LAYER = re.compile(r"torch\.nn\.modules\.(?:activation|pooling)\.(\w+)")
 GREY_NOTE = "The model takes colour, so it gets each grey image as three equal channels. Attacks keep them equal."
 LIBRARY_NOTE = (
     "The network gets the images at their own size. If its authors enlarged them or changed a layer, give their "
@@ -51,6 +53,10 @@ def load_foreign(described: Description, shape: Shape, classes: int) -> Foreign:
     network.eval()
     if unused := copy.beside or _unread_average(copies, entries):
         alarms.append(f"the file's weights include {some(unused)}, which the model does not use")
+    if layers := _other_layers(described.file, network):
+        alarms.append(
+            f"the file is of a network with {some(layers)} layers, which the model does not have: check --model"
+        )
     used, notes, more = _standardisation(described, network, copy, entries)
     model = adapted(network, shape, used.mean, used.std) if used else adapted(network, shape)
     if needs_colour(network, shape):
@@ -75,7 +81,7 @@ def _standardisation(
     described: Description, network: nn.Module, copy: Copy, entries: Sequence[Entry]
 ) -> tuple[Standardisation | None, list[str], list[str]]:
     """Return what goes in front of the network, with notes and alarms about any that the file stores."""
-    own = standardisations(own_entries(network))
+    own = standardisations(_constants(network))
     stored = [each for each in standardisations(entries) if not any(map(each.is_close, own))]
     layers = [each for each in stored if each.entries[0].holder in copy.holders]
     used = Standardisation(described.mean, described.std) if described.mean else None
@@ -92,6 +98,26 @@ def _standardisation(
         if not each.is_close(used or Standardisation())
     ]
     return used, notes, alarms[:1]
+
+
+def _constants(network: nn.Module) -> list[Entry]:
+    """Return all tensors that the network holds, also those that it does not save."""
+    found = []
+    for name, layer in network.named_modules():
+        held = vars(layer) | dict(layer.named_buffers(recurse=False)) | dict(layer.named_parameters(recurse=False))
+        found += [Entry(f"{name}.{key}", value) for key, value in held.items() if isinstance(value, Tensor)]
+    return found
+
+
+def _other_layers(file: Path, network: nn.Module) -> list[str]:
+    """Return the kinds of activation and pooling that a network which was pickled whole has, and `network` lacks."""
+    own = {type(layer) for layer in network.modules()}
+    # A network that has no layer for these calls their functions.
+    taken_for_granted = {"ReLU", "Softmax", "LogSoftmax", "AdaptiveAvgPool2d"}
+    if not any(kind.__module__.endswith(".pooling") for kind in own):
+        taken_for_granted.add("AvgPool2d")
+    stored = {found[1] for name in classes_named(file) if (found := WEIGHTLESS_LAYER.fullmatch(name))}
+    return sorted(stored - taken_for_granted - {kind.__name__ for kind in own})
 
 
 def _fitted(

@@ -15,6 +15,7 @@ from bench.schema.records import AUDITED, Spec
 NAMED_KEYS = {"model.name"} | {
     f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
 }
+OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
@@ -121,9 +122,7 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
     notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores, columns)]
     if entry.row.is_extension:
         notes.append("This use of QUB is fatbench's extension, which no paper has published.")
-    if entry.row.caveat:
-        notes.append(entry.row.caveat)
-    return notes
+    return [*notes, *filter(None, [entry.row.caveat, entry.row.note])]
 
 
 def time_notes(entry: Entry, *, conditions_differ: bool) -> list[str]:
@@ -157,17 +156,29 @@ def _setting(spec: Spec) -> str:
         which = "the first" if facts.subsets == "first" else "a seeded"
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
-        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images. Model: {recipe.model.name}. "
-        f"Trained at {recipe.threat.shown}."
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{more_about_data(spec)} "
+        f"Model: {recipe.model.name}. Trained at {recipe.threat.shown}."
     )
+
+
+def more_about_data(spec: Spec) -> str:
+    """Return a sentence on any resizing and one on any extra images, each after a space."""
+    data = spec.shared.data
+    words = ""
+    if data.resize:
+        words += (
+            f" Images are cut to {data.resize} pixels, by a random resized crop in training and centrally in tests."
+        )
+    if spec.extra:
+        words += f" Of each batch, {data.extra_share:.0%} comes from {spec.extra.images:,} extra images."
+    return words
 
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
-    optimizer = "SGD" if train.optimizer == "sgd" else "Adam"
     line = (
         f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
-        f"{optimizer}, {train.schedule} schedule with rate {train.lr:g}"
+        f"{OPTIMIZERS[train.optimizer]}, {train.schedule} schedule with rate {train.lr:g}"
     )
     changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     extras = {key.partition(".")[2]: value for key, value in changed.items() if key not in NAMED_KEYS}

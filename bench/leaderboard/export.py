@@ -4,9 +4,9 @@ from dataclasses import asdict
 from typing import Any
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
-from bench.leaderboard.describe import heading, mixed_code
+from bench.leaderboard.describe import heading, mixed_code, row_notes
 from bench.leaderboard.intervals import paired_difference
-from bench.leaderboard.views import footnotes, published_figures
+from bench.leaderboard.views import published_figures
 from bench.schema.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.schema.differences import content_hashes
 from bench.schema.records import AUDITED, Score
@@ -47,7 +47,7 @@ def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> di
         "status": _status(entry, board),
         "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
         "timed_on": "; ".join(entry.conditions),
-        "notes": " ".join(dict.fromkeys(footnotes(entry, board, mixed))),
+        "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
         **{key: board.settings[key] for key in ("data.name", "model.name", "threat.norm", "threat.eps", "eval.eps")},
     }
 

@@ -49,6 +49,8 @@ def _read(file: Path) -> Listed | None:
         radii = settings["threat.eps"], board["columns"][CLEAN]["eps"]
         norm = NORMS[settings["threat.norm"]]
         cells = [settings["data.name"], settings["model.name"], norm, *map(show_eps, radii)]
+        if all(row["row"].startswith("external:") for row in board["rows"]):
+            cells[1] = cells[3] = "-"  # nothing was trained here
         return Listed(board["name"], settings, cells, [row["status"] for row in board["rows"]])
     except (ValueError, KeyError, TypeError, AttributeError):
         say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")

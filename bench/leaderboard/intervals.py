@@ -63,11 +63,13 @@ def paired_difference(base: Entry, variant: Entry, column: str, comparisons: int
     The interval is over seeds if there are several, and otherwise over images. It is widened so that this many
     `comparisons` all hold together with 95% confidence.
     """
-    before = {result.spec.seed: result.scores[column] for result in base.results if column in result.scores}
     pairs = [
-        (before[result.spec.seed], result.scores[column])
-        for result in variant.results
-        if column in result.scores and result.spec.seed in before
+        (old.scores[column], new.scores[column])
+        for new in variant.results
+        for old in base.results
+        if column in old.scores and column in new.scores
+        # An external checkpoint has no seed, so it stands against each of the other row's.
+        if old.spec.seed == new.spec.seed or old.spec.external or new.spec.external
     ]
     if not pairs:
         return None

@@ -135,11 +135,6 @@ def checkpoint_table(board: Board) -> Table:
     return table
 
 
-def footnotes(entry: Entry, board: Board, mixed: set[str]) -> list[str]:
-    """Return all footnotes to a row: what `row_notes` finds, and what its protocol says of it."""
-    return row_notes(entry, board, mixed) + ([entry.row.note] if entry.row.note else [])
-
-
 def published_figures(entry: Entry, board: Board) -> dict[str, float]:
     """Return the published accuracies by column, where this row was trained and attacked as they were."""
     publication = _publication(entry)
@@ -198,7 +193,7 @@ def _best_epoch(training: Training, board: Board) -> Epoch:
 def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
     """Return the rows' titles with their footnotes, which every table repeats since each may be read alone."""
     mixed = mixed_code(board)
-    return [Cell(entry.row.title, notes=table.note(footnotes(entry, board, mixed))) for entry in entries]
+    return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
 
 
 def time_unit(longest: float) -> tuple[str, int]:

@@ -22,7 +22,7 @@ from bench.render import formats
 NOT_FOR_LATEX = set('%#{}\\~$^&"')
 
 
-def build(file: Path, results: Sequence[Path], out: Path, *, draft: bool) -> bool:
+def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: bool) -> bool:
     """Write the paper's pieces into `out`, or print the commands that are missing. Return whether none is.
 
     A `draft` is built anyway, with its gaps marked, but has no supplement.
@@ -30,9 +30,9 @@ def build(file: Path, results: Sequence[Path], out: Path, *, draft: bool) -> boo
     outline = read_outline(file)
     if NOT_FOR_LATEX & set(out.name):
         raise BadInput(f"LaTeX cannot read figures from a folder called {out.name}: choose another --out")
-    evidence = Evidence(outline, results)
+    evidence = Evidence(outline, results, data)
     answers = _answers(evidence)
-    commands = _missing_commands(evidence, answers, results[0])
+    commands = _missing_commands(evidence, answers, results[0], data)
     if commands:
         say(f"The paper still needs {count(len(commands), 'command')}. None repeats work that is done or queued.")
         print("\n".join(commands), flush=True)
@@ -81,8 +81,8 @@ def _answers(evidence: Evidence) -> list[Answer]:
     return answers
 
 
-def _missing_commands(evidence: Evidence, answers: Sequence[Answer], results: Path) -> list[str]:
-    shell = Shell(Path.cwd(), evidence.outline.folder, evidence.plugin_files, results)
+def _missing_commands(evidence: Evidence, answers: Sequence[Answer], results: Path, data: Path) -> list[str]:
+    shell = Shell(Path.cwd(), evidence.outline.folder, evidence.plugin_files, results, data)
     launches = [launch for answer in answers for launch in answer.launches if launch.is_outdated or not launch.is_done]
     if outdated := dict.fromkeys(launch.row for launch in launches if launch.is_outdated):
         say(f"The code of {', '.join(outdated)} has changed since it was trained, so its numbers are not that code's.")
@@ -98,7 +98,8 @@ def _missing_commands(evidence: Evidence, answers: Sequence[Answer], results: Pa
     untimed = [answer for answer in answers if answer.lacks_times]
     if untimed:
         say("Some rows were timed under different conditions, or stopped early, so they must be timed side by side.")
-    return run_commands(launches, shell) + speed_commands(untimed, shell)
+    in_place = [each for launch in launches for each in launch.by_folder(results)]
+    return run_commands(in_place, shell) + speed_commands(untimed, shell)
 
 
 def _build_figure(evidence: Evidence, name: str, out: Path, *, may_skip: bool) -> None:

@@ -18,7 +18,8 @@ class Shell:
     folder: Path
     paper_folder: Path
     plugins: Sequence[Path]
-    results: Path
+    results: Path  # for a launch that has no home
+    data: Path
 
     def command(self, name: str, launch: Launch, rows: Iterable[str], more: Iterable[str]) -> str:
         """Return one command for some rows, under the protocol of `launch`."""
@@ -29,8 +30,10 @@ class Shell:
         start = os.path.relpath(self.paper_folder, self.folder)
         prefix = "" if start == "." else f"{start}{os.sep}"
         words = [word.replace(f"{self.paper_folder}{os.sep}", prefix) for word in [*words, *more]]
-        if self.results != Path("results"):
-            words += ["--results", str(self.results)]
+        folders = {"results": next(filter(None, launch.homes), self.results), "data": self.data}
+        for flag, folder in folders.items():
+            if folder != Path(flag):
+                words += [f"--{flag}", str(folder)]
         return shlex.join(words)
 
 
@@ -63,7 +66,7 @@ def speed_commands(answers: Iterable[Answer], shell: Shell) -> list[str]:
     """Return the commands that time the rows of each answer side by side."""
     rows: dict[Launch, dict[str, None]] = {}
     for launch in (launch for answer in answers for launch in answer.launches):
-        table = replace(launch, row="", seeds=(), scores=frozenset(), is_done=False, is_outdated=False)
+        table = replace(launch, row="", seeds=(), scores=frozenset(), is_done=False, is_outdated=False, homes=())
         rows.setdefault(table, {})[launch.row] = None
     return [shell.command("speed", table, names, []) for table, names in rows.items()]
 

@@ -1,32 +1,31 @@
 """Finding the runs that a paper asks for. A run is found by what it is, never by its name or its latest launch."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, cached_property, partial
 from pathlib import Path
+from typing import Any
 
-from bench.common.console import say
 from bench.common.errors import BadInput, unknown
 from bench.common.hashing import digest
 from bench.common.notation import as_typed
 from bench.common.validation import flattened
-from bench.data.catalog import CATALOG
 from bench.leaderboard.board import Board, Entry
-from bench.leaderboard.collect import Run, Runs, read_tables
+from bench.leaderboard.collect import Run, Runs
+from bench.manuscript.finder import Finder
 from bench.manuscript.outline import Outline
 from bench.manuscript.questions import DERIVED, Answer, Launch, Question
 from bench.plan.adoption import as_stored
 from bench.plan.grid import choose_rows, is_group, is_row_key, registered_rows, swept_setting
-from bench.plan.inputs import has_files_of
 from bench.plan.measurements import plan_measurements
-from bench.plan.planner import as_recorded
-from bench.plan.protocol import PACKAGED, LoadedProtocol, anchored, load_protocol, locate
+from bench.plan.planner import make_plan
+from bench.plan.protocol import PACKAGED, ROW_PREFIX, LoadedProtocol, anchored, load_protocol, locate
 from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.sweep import check_sweeps
 from bench.plugins.identity import code_hashes, file_of
 from bench.plugins.registry import load_methods, read_plugins
 from bench.schema.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack
-from bench.schema.inputs import OWN_PREFIX
-from bench.schema.records import FILE_KEYS, Row, Spec
+from bench.schema.records import Row, Spec
+from bench.schema.settings import Norm
 from bench.store.runs import table_name
 from bench.usercode.loading import UserFunction
 from bench.usercode.references import names_file, told_apart
@@ -38,14 +37,15 @@ EXTERNAL = "external:"
 class Evidence:
     """The records in some results folders, which answer the questions of one paper."""
 
-    def __init__(self, outline: Outline, results: Sequence[Path]) -> None:
+    def __init__(self, outline: Outline, results: Sequence[Path], data: Path) -> None:
         self.outline = outline
         self.plugin_files = [outline.folder / Path(file).expanduser() for file in outline.common.plugins]
         self.plugins = read_plugins(self.plugin_files)
         self._registry = load_methods(self.plugins)
         self._known = registered_rows(self._registry)
-        self._warn = cache(lambda message: say(f"warning: {message}"))
-        self._tables = read_tables(results, self._warn)
+        self._results = results
+        self._data = data
+        self._finder = Finder(results)
         self.answer = cache(self._answer)
 
     def rows(self, names: Sequence[str]) -> tuple[str, ...]:
@@ -54,10 +54,20 @@ class Evidence:
         for name in names:
             head, at, changes = name.partition("@")
             if name not in self.outline.rows and is_group(head, self._known):
-                rows += [choice.name + at + changes for choice in choose_rows(head, [], self._known, 1)]
+                choices = [choice for norm in self._norms for choice in choose_rows(head, [], self._known, 1, norm)]
+                rows += [choice.name + at + changes for choice in choices]
             else:
                 rows.append(name)
         return tuple(dict.fromkeys(rows))
+
+    @cached_property
+    def _norms(self) -> list[Norm]:
+        """The norms of the paper's experiments."""
+        protocols = [
+            load_protocol(locate(each.protocol, self.outline.folder), self._assignments(flattened(each.set)))
+            for each in self.outline.experiments.values()
+        ]
+        return list(dict.fromkeys(protocol.settings.threat.norm for protocol in protocols))
 
     def method_files(self, answers: Sequence[Answer]) -> set[Path]:
         """Return the files that define the methods of the answers' rows."""
@@ -85,7 +95,9 @@ class Evidence:
         columns = {typed: references.get(name, name) for typed, name in scores.items()}
         names = {name: self._grid_name(name, question, protocol) for name in question.rows}
         rows = {name: self._resolved(text, protocol) for name, text in names.items() if text}
-        table = self._table_of(protocol)
+        where: dict[str, Any] = {"plugins": self.plugin_files, "data": self._data, "results": self._results[0]}
+        plan = partial(make_plan, file, "no-at", assignments=[*assignments, *chosen, "eval.attacks=none"], **where)
+        table = self._finder.table(question, protocol, plan)
         board = _board(table, protocol, rows, [*attacks, *scores.values()], columns) if table else None
         entries = {name: _entry(board, rows[name]) if name in rows else None for name in names}
 
@@ -98,16 +110,19 @@ class Evidence:
                 _check_external(row, entry is not None and is_scored, table)
                 continue
             codes = {training.code for training in entry.trainings} if entry else set()
+            homes = {result.spec.seed: result.folder.table.parent for result in results}
             launches.append(
                 Launch(
                     protocol=file.stem if file.parent == PACKAGED else str(file),
-                    assignments=assignments,
+                    # A row's name has its own settings.
+                    assignments=tuple(each for each in assignments if not each.startswith(ROW_PREFIX)),
                     swept=swept,
                     seeds=seeds,
                     row=row.name,
                     scores=frozenset(scores.values()) - {CLEAN},
                     is_done=is_scored and entry is not None and len(entry.trainings) == len(seeds),
                     is_outdated=not codes <= set(code_hashes(self._registry[row.method].method)),
+                    homes=tuple(map(homes.get, seeds)),
                 )
             )
         titles = {name: self._title(name, rows.get(name), entries[name]) for name in names}
@@ -155,40 +170,10 @@ class Evidence:
             return title
         if isinstance(row, Row):
             # Without the settings that it is tuned to, or swept over, which differ from one experiment to the next.
-            typed = name.partition("@")[2].replace("@", ", ")
+            typed = (self.outline.grid_name(name, None) or name).partition("@")[2].replace("@", ", ")
             title = row.title.rpartition(" (")[0] if row.own else row.title
             return f"{title} ({typed})" if typed else title
         return entry.row.title if entry else name
-
-    def _table_of(self, protocol: LoadedProtocol) -> Runs | None:
-        """Return the runs that were trained under the protocol."""
-        tables = [table for table in self._tables if _is_under(table.runs[0].spec, protocol)]
-        tables.sort(key=lambda table: max(run.launched for run in table.runs))
-        if len(tables) > 1:
-            self._warn(
-                f"{' and '.join(table.name for table in tables)} differ only in the content of their data or of "
-                f"their model's starting weights. {tables[-1].name} was launched last, and is used."
-            )
-        return tables[-1] if tables else None
-
-
-def _is_under(spec: Spec, protocol: LoadedProtocol) -> bool:
-    """Return whether a run has the protocol's recipe. Data and weights need not be there, so names stand for them."""
-    recipe = protocol.settings.recipe
-    name = recipe.data.name
-    own = [OWN_PREFIX + path.name for path in (Path(name), Path(name).resolve())]
-    if name in CATALOG:
-        own = [name, *own] if name == "svhn" else [name]  # a user's own folder may have that name
-    if spec.protocol != protocol.name or spec.shared.data.name not in own:
-        return False
-    recorded = as_recorded(recipe, spec.shared.data.name, spec.data)
-    if recorded.model_dump(exclude=FILE_KEYS) != spec.shared.model_dump(exclude=FILE_KEYS):
-        return False
-    if names_file(recipe.model.name):
-        hashes = UserFunction.read(recipe.model.name).code.hashes
-        if not (spec.model_files == hashes.whole if spec.model_files else spec.model_code == hashes.main):
-            return False
-    return has_files_of(spec, recipe)
 
 
 def _board(
@@ -234,7 +219,7 @@ def _check_external(name: str, is_scored: bool, table: Runs | None) -> None:
         known = sorted({run.spec.row.name for run in table.runs if run.spec.external}) if table else []
         raise BadInput(
             f"{name} is not scored in all its columns (the external rows are: {', '.join(known) or 'none'}): add it "
-            f'with python -m bench.evaluate FILE --add-to, or leave it out there with tuned.EXPERIMENT = "none"'
+            f'with python -m bench.evaluate LIST.toml or --add-to, or leave it out there with tuned.EXPERIMENT = "none"'
         )
 
 

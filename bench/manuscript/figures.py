@@ -15,6 +15,7 @@ from bench.manuscript.outline import MAX_LINES, MAX_POINTS, FigureOutline, Sweep
 from bench.manuscript.questions import DERIVED, TIME, Question
 from bench.manuscript.score_figures import draw_sweep, draw_time
 from bench.manuscript.sheet import Sheet
+from bench.manuscript.titles import refuse_namesakes
 from bench.plan.grid import is_row_key
 
 DRAWERS: dict[str, Callable[[Sheet, Any], str]] = {
@@ -63,6 +64,7 @@ def build_figure(evidence: Evidence, figure: FigureOutline, stem: Path) -> Built
     looks = usual_looks(sorted(everywhere, key=lambda row: row == outline.common.highlight))
     looks[figure.highlight or outline.common.highlight or ""] = HIGHLIGHT
     sheet = Sheet(outline, answers, {row: looks[row] for row in answers[0].question.rows}, stem)
+    refuse_namesakes("rows", [sheet.title(row) for row in sheet.looks])
     caption = DRAWERS[figure.kind](sheet, figure)
     for answer in answers:
         point = " at {} = {}".format(*answer.question.swept) if answer.question.swept else ""

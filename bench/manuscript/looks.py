@@ -8,7 +8,7 @@ from typing import Any
 from matplotlib.axes import Axes
 from matplotlib.typing import LineStyleType
 
-from bench.render.plotting import BLUE, GREEN, GREY, ORANGE, SKY, VERMILLION
+from bench.render.plotting import BLUE, GREEN, GREY, ORANGE, SKY, VERMILLION, wrapped
 
 COLOURS = (BLUE, GREEN, "#000000", ORANGE, "#CC79A7", SKY, GREY)
 MARKERS = "s^vDPX<>"
@@ -57,8 +57,9 @@ def usual_looks(rows: Iterable[str]) -> dict[str, Look]:
 def add_legend(axes: Axes, more: Iterable[Any] = ()) -> None:
     """Put the keys of the plot's lines, and any `more`, above the figure, where they hide nothing."""
     keys = [*axes.get_legend_handles_labels()[0], *more]
-    longest = max(len(str(key.get_label())) for key in keys)
+    labels = [wrapped(str(key.get_label()), LEGEND_LETTERS - 2 * KEY_LETTERS) for key in keys]
+    longest = max(map(len, labels))
     fit = max(1, LEGEND_LETTERS // (longest + KEY_LETTERS))
     lines = math.ceil(len(keys) / fit)
     across = math.ceil(len(keys) / lines)
-    axes.figure.legend(handles=keys, loc="outside upper center", ncols=across, columnspacing=1, handlelength=2.6)
+    axes.figure.legend(keys, labels, loc="outside upper center", ncols=across, columnspacing=1, handlelength=2.6)

@@ -18,7 +18,7 @@ Names = Annotated[Listed[str], Field(min_length=1)]
 
 # More lines than this cannot be told apart at a column's width.
 MAX_LINES = 8
-MAX_POINTS = 40
+MAX_POINTS = 20
 ABSENT = "none"
 
 
@@ -129,16 +129,17 @@ class Outline:
         """Return the experiment of a figure, which is the first unless it names one."""
         return figure.experiment or next(iter(self.experiments))
 
-    def grid_name(self, name: str, experiment: str, seen: tuple[str, ...] = ()) -> str | None:
+    def grid_name(self, name: str, experiment: str | None, seen: tuple[str, ...] = ()) -> str | None:
         """Return a row as `--grid` takes it, or None if the experiment is to be without it.
 
-        `name` may start with one of the author's own names, as in ours+qub-static@noise=0.
+        `name` may start with one of the author's own names, as in ours+qub-static@noise=0. With no
+        experiment, the row is as it is before any tuning.
         """
         key, objective, changes = self._split(name, seen)
         if key in seen or key not in self.rows:
             return name
         named = self.rows[key]
-        meaning = named.tuned.get(experiment, named.row or key)
+        meaning = named.tuned.get(experiment or "", named.row or key)
         base = None if meaning == ABSENT else self.grid_name(meaning, experiment, (*seen, key))
         if base is None:
             return None

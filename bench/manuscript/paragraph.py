@@ -6,18 +6,26 @@ from collections.abc import Iterable, Iterator, Sequence
 from bench.common.notation import count, show_eps
 from bench.common.validation import flattened
 from bench.leaderboard.board import Board
-from bench.leaderboard.describe import audits, searches, selection, show_settings, stopping_rule
+from bench.leaderboard.describe import (
+    OPTIMIZERS,
+    audits,
+    more_about_data,
+    searches,
+    selection,
+    show_settings,
+    stopping_rule,
+)
 from bench.manuscript.outline import Outline
-from bench.manuscript.questions import COST, Answer
+from bench.manuscript.questions import COST, TIME, Answer
 from bench.manuscript.titles import data_title, experiment_title, heading, model_title
-from bench.plan.grid import is_row_key
 from bench.render.latex_text import latex_text
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP, pgd_budget
+from bench.schema.inputs import PRETRAINED
 from bench.schema.records import Measurement, Spec
 from bench.schema.settings import Train
 
 # The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.
-WORDED = {"model.name"} | {
+WORDED = {"model.name", "model.weights"} | {
     f"train.{key}"
     for keys in (
         ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
@@ -28,7 +36,6 @@ WORDED = {"model.name"} | {
     for key in keys
 }
 NORMS = {"linf": "L∞", "l2": "L₂"}
-OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 DEFINITIONS = {
     "aa": "standard AutoAttack at its full budget",
     "apgd": "the APGD-CE and APGD-T stages of AutoAttack",
@@ -37,21 +44,29 @@ DEFINITIONS = {
 
 
 def settings_paragraph(outline: Outline, answers: Sequence[Answer]) -> str:
-    """Return the paragraph in LaTeX. What holds for every experiment stands once, at its end."""
-    parts = {}
+    """Return the paragraph in LaTeX. What no experiment has in another way stands once, at its end."""
+    titles = {}
+    sentences = {}
+    definitions = {}
     for name in outline.experiments:
         if own := [answer for answer in answers if answer.question.experiment == name and answer.board]:
             # A sweep's points are not the experiment itself, unless it has nothing else.
             own.sort(key=lambda answer: answer.question.swept is not None)
-            parts[name] = experiment_title(outline, own[0]), list(dict.fromkeys(_sentences(outline, own)))
-    uses = Counter(sentence for _, sentences in parts.values() for sentence in sentences)
-    common = [sentence for sentence, number in uses.items() if number == len(parts)]
+            titles[name] = experiment_title(outline, own[0])
+            definitions[name] = dict.fromkeys(each for answer in own for each in _definitions(outline, answer))
+            sentences[name] = dict.fromkeys([*_sentences(outline, own), *(text for _, text in definitions[name])])
+    uses = Counter(sentence for own in sentences.values() for sentence in own)
+    defined = dict.fromkeys(each for own in definitions.values() for each in own)
+    meanings = Counter(term for term, _ in defined)
+    common = dict.fromkeys(sentence for sentence, number in uses.items() if number == len(titles))
+    common |= dict.fromkeys(text for term, text in defined if meanings[term] == 1)
+
     lines = [r"\paragraph{Experimental settings.}"]
-    for title, sentences in parts.values():
-        if particular := [sentence for sentence in sentences if sentence not in common]:
-            lines += [rf"\emph{{{latex_text(title)}.}}", *map(latex_text, particular)]
-    if len(parts) > 1 and common:
-        lines.append(r"\emph{All experiments.}")
+    for name, title in titles.items():
+        if particular := [sentence for sentence in sentences[name] if sentence not in common]:
+            lines += [rf"\emph{{{latex_text(title)}.}}", *map(latex_text, particular), ""]
+    if len(titles) > 1 and common:
+        lines.append(r"\emph{Throughout.}")
     return "\n".join([*lines, *map(latex_text, common)]) + "\n"
 
 
@@ -67,33 +82,32 @@ def _sentences(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
         swept.setdefault(key, []).append(value.rpartition(".py:")[2])
     for key, values in swept.items():
         yield f"A sweep sets {key} to {_listed(dict.fromkeys(values))}, and leaves all else as it is."
-    for answer in answers:
-        if not (answer.question.swept and is_row_key(answer.question.swept[0])):
-            yield from _tuning(answer)
+    yield from _tuning(outline, answers)
     yield f"The checkpoint that we score is {selection(first.board)}{stopping_rule(spec)}"
     yield from _selection(spec)
     yield from _scoring(outline, [answer for answer in answers if answer is first or not answer.question.swept])
     for answer in answers:
-        yield from _attacks(outline, answer)
+        yield from filter(None, [searches(_shown(answer)).strip(), audits(_shown(answer)).strip()])
     yield f"Each row is trained with {_seeds(first)}; for one seed, all rows share initial weights and data order."
-    for answer in answers:
-        yield from _timing(answer)
 
 
 def _task(spec: Spec) -> str:
     recipe = spec.shared
     available = spec.data.train_images - recipe.select.held_out
+    start = {None: "", PRETRAINED: ", starting from its published weights,"}.get(recipe.model.weights)
+    if start is None:
+        start = f", starting from the weights in {recipe.model.weights},"
     return (
-        f"We train {model_title(recipe.model.name)} on {recipe.data.train_size or available:,} images of "
+        f"We train {model_title(recipe.model.name)}{start} on {recipe.data.train_size or available:,} images of "
         f"{data_title(recipe.data.name)}, against {NORMS[recipe.threat.norm]} perturbations of radius "
-        f"ε = {show_eps(recipe.threat.eps)}."
+        f"ε = {show_eps(recipe.threat.eps)}.{more_about_data(spec)}"
     )
 
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
     data = spec.shared.data
-    augmentations = []
+    augmentations = ["those crops"] if spec.shared.data.resize else []
     if data.resize:
         augmentations.append(f"random resized crops of {data.resize} pixels")
     elif train.crop_padding:
@@ -165,12 +179,23 @@ def _shape(train: Train) -> str:
     return f"a learning rate of {train.lr:g} that is divided by 10 after {shares} of the run"
 
 
-def _tuning(answer: Answer) -> Iterator[str]:
-    """Yield the settings of each row that are not its method's defaults, unless its title gives them."""
-    for row, entry in answer.present.items():
-        typed = {change.partition("=")[0] for change in row.split("@")[1:]}
-        if changes := {key: value for key, value in entry.row.changes.items() if key not in typed}:
-            yield f"{answer.titles[row]} has {show_settings(changes)}."
+def _tuning(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+    """Yield the rows' settings that are not their methods' defaults, unless a title, a tick or an axis gives them."""
+    ticked = {(row, key) for table in outline.tables.values() for row in table.rows for key in table.ticks.values()}
+    rows: dict[str, dict[str, None]] = {}
+    for answer in answers:
+        swept = answer.question.swept[0] if answer.question.swept else ""
+        for row, entry in answer.present.items():
+            told = {swept, swept.removeprefix(f"methods.{entry.row.method}.")}
+            changes = {
+                key: value
+                for key, value in entry.row.changes.items()
+                if key not in told and f"{key}=" not in answer.titles[row] and (value or (row, key) not in ticked)
+            }
+            if changes:
+                rows.setdefault(show_settings(changes), {})[answer.titles[row]] = None
+    for settings, titles in rows.items():
+        yield f"For {_listed(titles)} we set {settings}."
 
 
 def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
@@ -186,17 +211,25 @@ def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
     yield f"We measure {', and '.join(sizes)}{radius}."
 
 
-def _attacks(outline: Outline, answer: Answer) -> Iterator[str]:
-    shown = _shown(answer)
+def _definitions(outline: Outline, answer: Answer) -> Iterator[tuple[str, str]]:
+    """Yield each term that the answer's columns use, with a sentence that says what it means."""
+    board = _shown(answer)
     for column, measurement in _measurements(answer).items():
-        if definition := _definition(measurement):
-            yield f"{heading(outline, answer, column)} is {definition}."
-    if any(score.averaged for name in shown.columns for score in shown.scores(name)):
-        yield "For a random model, attacks average their gradients, and AutoAttack is its version for such models."
-    yield from filter(None, [searches(shown).strip(), audits(shown).strip()])
+        title = heading(outline, answer, column)
+        if definition := _attack(measurement):
+            yield title, f"{title} is {definition}."
+    if any(score.averaged for name in board.columns for score in board.scores(name)):
+        yield "random", "For a random model, attacks average their gradients, and AutoAttack is its version for those."
+    conditions = dict.fromkeys(each for entry in answer.present.values() for each in entry.conditions)
+    if answer.shows_times and answer.uses_fair_times and (timing := board.timing):
+        yield TIME, f"Extrapolated times come from a few steps of each row on {timing.device}, {timing.precision}."
+    elif answer.shows_times and conditions:
+        yield TIME, f"Times are those of the training steps alone ({'; '.join(conditions)})."
+    if COST in answer.question.columns:
+        yield COST, "Cost counts 1 for a forward pass or an input gradient, and 2 for a backward pass to the weights."
 
 
-def _definition(measurement: Measurement) -> str | None:
+def _attack(measurement: Measurement) -> str | None:
     budget = pgd_budget(measurement.name)
     if not budget:
         return DEFINITIONS.get(measurement.name)
@@ -207,17 +240,6 @@ def _definition(measurement: Measurement) -> str | None:
     if measurement.name.startswith("bim"):
         start = "the clean image"
     return f"{count(steps, 'projected step')} of {size} on {loss}, from {start}"
-
-
-def _timing(answer: Answer) -> Iterator[str]:
-    timing = _shown(answer).timing
-    conditions = dict.fromkeys(each for entry in answer.present.values() for each in entry.conditions)
-    if answer.shows_times and answer.uses_fair_times and timing:
-        yield f"Extrapolated times come from a few steps of each row on {timing.device}, {timing.precision}."
-    elif answer.shows_times and conditions:
-        yield f"Times are those of the training steps alone ({'; '.join(conditions)})."
-    if COST in answer.question.columns:
-        yield "Cost counts 1 for a forward pass or an input gradient, and 2 for a backward pass to the weights."
 
 
 def _shown(answer: Answer) -> Board:

@@ -1,7 +1,7 @@
 """What a table or a figure needs of the records, and what they have for it."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
@@ -36,6 +36,14 @@ class Launch:
     scores: frozenset[str]
     is_done: bool
     is_outdated: bool  # trained with other code than the method has now
+    homes: tuple[Path | None, ...] = ()  # the results folder of each seed's run, if it has one
+
+    def by_folder(self, usual: Path) -> list["Launch"]:
+        """Return a launch for each results folder that has some of its seeds. New ones go in the `usual` folder."""
+        seeds: dict[Path, list[int]] = {}
+        for seed, home in zip(self.seeds, self.homes, strict=True):
+            seeds.setdefault(home or usual, []).append(seed)
+        return [replace(self, seeds=tuple(own), homes=(home,)) for home, own in seeds.items()]
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,16 @@
 """A paper's figures of final scores. Each function draws one, and returns its usual caption."""
 
+import math
 from contextlib import suppress
 from fractions import Fraction
+from itertools import combinations
 from typing import Any
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, NullFormatter, NullLocator, StrMethodFormatter
 
+from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import show_value
 from bench.leaderboard.views import time_unit
@@ -21,7 +24,8 @@ from bench.schema.columns import DIAGNOSTICS
 
 # Values that span more than this factor get a logarithmic axis.
 LOGARITHMIC_SPAN = 12
-MAX_TICKS = 9
+AXIS_LETTERS = 42  # that fit along it
+SHORT_LABEL = 8
 LABELS = {
     "threat.eps": "Training and test radius ε",
     "eval.eps": "Test radius ε",
@@ -66,10 +70,7 @@ def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
                 )
         if numbers:
             _scale(axes, numbers)
-        if len(places) <= MAX_TICKS or not numbers:
-            named = {"data.name": data_title, "model.name": model_title}.get(asked.key, str)
-            axes.set_xticks(places, [wrapped(named(text), 50 // len(texts) + 4) for text in texts])
-            axes.xaxis.set_minor_locator(NullLocator())
+        _mark_values(axes, asked.key, texts, places)
         axes.margins(x=0.06 if numbers else 0.2)
         add_legend(axes, keys)
     return f"{score} against {label[0].lower()}{label[1:]} ({sheet.where}). {sheet.spread('Bars')}"
@@ -97,7 +98,7 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
             across, up = (time.sd or 0) / length, summary.sd or 0
             axes.errorbar(x, y, up, across, elinewidth=0.6, **sheet.looks[row].point)
             keys = _ring_if_collapsed(axes, answer, row, x, y) or keys
-            labels.append((sheet.title(row), (x, y)))
+            labels.append((wrapped(sheet.title(row), AXIS_LETTERS * 3 // 4), (x, y)))
             bars += [((x, y - up), (x, y + up)), ((x - across, y), (x + across, y))]
             sheet.record(row, time.mean, summary)
         _scale(axes, [x for _, (x, _) in labels])
@@ -106,7 +107,9 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
             axes.set_xlim(left=0)
         if keys:
             add_legend(axes, keys)
-        label_points(axes, labels, [point for _, point in labels], bars, size=7)
+        boxes = label_points(axes, labels, [point for _, point in labels], bars, size=7)
+        if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
+            say(f"warning: some labels of {sheet.stem.name} overlap: choose fewer rows, or shorter titles")
         for text, row in zip(axes.texts, points, strict=True):
             if sheet.looks[row].stands_out:
                 text.set_color(sheet.looks[row].colour)
@@ -119,6 +122,24 @@ def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float)
         return []
     axes.plot(x, y, zorder=5, **COLLAPSED)
     return [Line2D([], [], label="a seed collapsed", **COLLAPSED)]
+
+
+def _mark_values(axes: Axes, key: str, texts: list[str], places: list[float]) -> None:
+    """Put a tick at each swept value, as it was typed. A label that would touch the one before it is left out."""
+    named = {"data.name": data_title, "model.name": model_title}.get(key, str)
+    ticks = sorted(zip(places, texts, strict=True))
+    along = axes.xaxis.get_transform().transform([place for place, _ in ticks])
+    letters = AXIS_LETTERS * (along - along[0]) / ((along[-1] - along[0]) or 1)
+    labels = []
+    taken = -math.inf
+    for (_, text), middle in zip(ticks, letters, strict=True):
+        label = wrapped(named(text), max(AXIS_LETTERS // len(ticks), SHORT_LABEL))
+        half = max(map(len, label.splitlines())) / 2
+        labels.append(label if middle - half > taken else "")
+        if labels[-1]:
+            taken = middle + half + 1
+    axes.set_xticks([place for place, _ in ticks], labels)
+    axes.xaxis.set_minor_locator(NullLocator())
 
 
 def _scale(axes: Axes, values: list[float]) -> None:

@@ -1,10 +1,12 @@
 """One archive from which a reviewer can rebuild a paper's tables, or retrain all of its runs."""
 
+import json
 import os
 import re
 import shlex
 import zipfile
 from collections.abc import Sequence
+from dataclasses import replace
 from importlib.metadata import entry_points, requires, version
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,10 +14,11 @@ from tempfile import TemporaryDirectory
 from bench.common.errors import BadInput
 from bench.common.files import replacing
 from bench.jobs.snapshot import snapshot
-from bench.leaderboard.board import Result
+from bench.leaderboard.board import Board, Result
 from bench.manuscript.anonymity import giveaways
 from bench.manuscript.commands import Shell, run_commands, speed_commands
 from bench.manuscript.evidence import Evidence, files_of
+from bench.manuscript.finder import PINS, pin_name
 from bench.manuscript.questions import Answer
 from bench.plugins.registry import ENTRY_POINT_GROUP
 from bench.schema.records import Request
@@ -24,6 +27,8 @@ from bench.store.runs import RunFolder, timing_file
 
 TOP = "supplement"
 RETRAINED = Path("retrained")
+# A second copy of the records of foreign checkpoints, which cannot be retrained.
+EXTERNAL = Path("external")
 MAX_LISTED = 10
 README = """\
 # Supplement
@@ -83,32 +88,39 @@ def _without_private_words(paper: bytes) -> bytes:
 def _records(answers: Sequence[Answer]) -> dict[str, bytes]:
     """Return the records that the answers were read from, as one results folder even if they come from several."""
     records: dict[Path, Record | None] = {}
+    pins = {}
     for answer in answers:
-        for result in (result for entry in answer.present.values() for result in entry.results):
-            assert answer.board
-            table = Path("results", answer.board.folder)
-            run = RunFolder(table / "runs" / result.folder.path.name)
-            kept: dict[Path, Record | None] = {
-                run.spec_file: result.spec,
-                run.training_file: result.training,
-                timing_file(table): answer.board.timing,
-            }
-            kept |= {run.own_score_file(score.measurement): score for score in result.scores.values()}
-            measurements = [each for name, each in answer.board.columns.items() if name in result.scores]
-            request = Request(time=0, measurements=measurements)
-            records |= kept | {run.request_file(answer.board.view): request}
-    return {path.as_posix(): record.text().encode() for path, record in records.items() if record}
+        if board := answer.board:
+            pins[pin_name(answer.question)] = board.spec.table_id
+            records[timing_file(Path("results", board.folder))] = board.timing
+            for result in (result for entry in board.entries for result in entry.results):
+                records |= _run_records(result, board, Path("results"))
+                if result.spec.external:
+                    records |= _run_records(result, board, EXTERNAL)
+    files = {path.as_posix(): record.text().encode() for path, record in records.items() if record}
+    return files | {f"results/{PINS}": json.dumps(pins, indent=1).encode()}
+
+
+def _run_records(result: Result, board: Board, results: Path) -> dict[Path, Record | None]:
+    run = RunFolder(results / board.folder / "runs" / result.folder.path.name)
+    measurements = [each for name, each in board.columns.items() if name in result.scores]
+    return {
+        run.spec_file: result.spec,
+        run.training_file: result.training,
+        run.request_file(board.view): Request(time=0, measurements=measurements),
+        **{run.own_score_file(score.measurement): score for score in result.scores.values()},
+    }
 
 
 def _scripts(evidence: Evidence, answers: Sequence[Answer], root: Path) -> dict[str, bytes]:
     outline = evidence.outline
-    shell = Shell(root, outline.folder, evidence.plugin_files, RETRAINED)
-    launches = [launch for answer in answers for launch in answer.launches]
+    shell = Shell(root, outline.folder, evidence.plugin_files, RETRAINED, Path("data"))
+    launches = [replace(launch, homes=()) for answer in answers for launch in answer.launches]
     rebuild = f"python -m bench.paper {shlex.quote(str(outline.file.resolve().relative_to(root)))}"
     retrain = [
         *(f'{command} --wait "$@"' for command in run_commands(launches, shell)),
         *speed_commands([answer for answer in answers if answer.shows_times], shell),
-        f"{rebuild} --results {RETRAINED} --out {RETRAINED}/generated",
+        f"{rebuild} --results {RETRAINED} {EXTERNAL} --out {RETRAINED}/generated",
     ]
     scripts = {"rebuild.sh": [rebuild], "retrain.sh": retrain}
     return {name: "\n".join(["#!/bin/sh", "set -e", *lines, ""]).encode() for name, lines in scripts.items()}

@@ -1,5 +1,6 @@
 """A paper's tables: scores, times, ticks and paired differences, with experiments side by side."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +14,7 @@ from bench.leaderboard.views import time_unit
 from bench.manuscript.evidence import Evidence
 from bench.manuscript.outline import Outline, TableOutline
 from bench.manuscript.questions import COST, DERIVED, TIME, Answer, Question
-from bench.manuscript.titles import experiment_title, heading
+from bench.manuscript.titles import experiment_title, heading, refuse_namesakes
 from bench.render.table import NOTHING, TICK, Cell, Table
 from bench.schema.columns import CLEAN, DIAGNOSTICS, is_attack
 from methods.core.objectives import PLAIN
@@ -66,6 +67,8 @@ class _Builder:
         self.intervals = [interval for interval in pairs if interval]
 
     def build(self) -> BuiltTable:
+        refuse_namesakes("rows", [self._title(row) for row in self.rows])
+        refuse_namesakes("experiments", [experiment_title(self.outline, answer) for answer in self.answers])
         self._add("Method", [Cell(self._title(row)) for row in self.rows], "l")
         for title, condition in self.asked.ticks.items():
             self._add(title, [TICK if self._has(row, condition) else Cell("") for row in self.rows], "c")
@@ -180,6 +183,10 @@ class _Builder:
         notes = []
         if interval.over == "images":
             notes.append("One pair of runs: the interval is over images, and ignores training noise.")
+        elif any(answer.present[name].results[0].spec.external for name in (row, self.asked.baseline or row)):
+            notes.append(
+                "One side is a single checkpoint, so the interval has only the other side's spread over seeds."
+            )
         text = f"{interval.difference:{style}} ({interval.low:{style}}, {interval.high:{style}})"
         return Cell(text, interval.excludes_zero, self.table.note(notes))
 
@@ -206,7 +213,7 @@ class _Builder:
         for answer in self.answers:
             if entry := answer.entries[row]:
                 own = _settings(entry).get(key)
-                found.add(show_value(own) == value if equals else bool(own))
+                found.add(_is_written(own, value) if equals else bool(own))
         if len(found) > 1:
             raise BadInput(f"{row} has {condition} in only some experiments: give each its own ablation table")
         return True in found
@@ -262,3 +269,10 @@ def _settings(entry: Entry) -> dict[str, Any]:
         return {}
     train = flattened(spec.recipe.model_dump(mode="json", include={"train"}))
     return spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
+
+
+def _is_written(value: object, text: str) -> bool:
+    """Return whether the text is that value, however a number is spelt."""
+    with suppress(ValueError):
+        return value == float(text)
+    return show_value(value).lower() == text.lower()

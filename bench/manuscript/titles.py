@@ -35,7 +35,10 @@ def experiment_title(outline: Outline, answer: Answer) -> str:
     """Return the author's title for an answer's experiment, or else its data and model."""
     settings = answer.protocol.settings
     title = outline.experiments[answer.question.experiment].title
-    return title or f"{data_title(settings.data.name)}, {model_title(settings.model.name)}"
+    parts = {"data.name": data_title(settings.data.name), "model.name": model_title(settings.model.name)}
+    if answer.question.swept:
+        parts.pop(answer.question.swept[0], None)  # its value is that of one point only
+    return title or ", ".join(parts.values())
 
 
 def heading(outline: Outline, answer: Answer, column: str) -> str:
@@ -46,3 +49,10 @@ def heading(outline: Outline, answer: Answer, column: str) -> str:
     if own.lower() in ("aa", "autoattack") and earned != column_title("aa"):
         raise BadInput(f"{earned} is not all of AutoAttack, so it cannot be headed {own}: change it in [headings]")
     return own
+
+
+def refuse_namesakes(kind: str, titles: list[str]) -> None:
+    """Refuse rows or experiments that a reader could not tell apart."""
+    for title in titles:
+        if titles.count(title) > 1:
+            raise BadInput(f"two of its {kind} would both be called {title!r}: give each a title of its own")

@@ -2,8 +2,9 @@
 
 import copy
 import gc
+import io
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
 from types import MethodType
 from typing import Any
 
@@ -105,7 +106,8 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     is_trainable = any(weight.requires_grad for weight in model.parameters())
     try:
         trial = copied(model).to(memory_format=torch.channels_last)
-        with torch.random.fork_rng([example.device] if example.is_cuda else []):
+        # A traced network prints its error before it raises it.
+        with torch.random.fork_rng([example.device] if example.is_cuda else []), redirect_stderr(io.StringIO()):
             for training in (False, True) if is_trainable else (False,):
                 trial.train(training)
                 _behaviour(trial, example, torch.channels_last)

@@ -39,6 +39,7 @@ OTHER_ZIPS = {
     "/archive_format": f"is a program from torch.export, and stored code is never run: {SAVE_AGAIN}",
     ".npy": f"is a NumPy archive: {SAVE_AGAIN}",
 }
+SAFETENSORS = rb"(?s).{4}\0{4}\{"
 LEGACY_PICKLES = 4  # before torch 1.6, three pickles came ahead of the content
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
@@ -64,16 +65,25 @@ def read_entries(path: Path) -> list[Entry]:
         raise BadInput(f"{path} is truncated or not a checkpoint ({summary(error)}): fetch it again") from None
 
 
+def classes_named(path: Path) -> set[str]:
+    """Return the full name of each class and function that a checkpoint's pickle names. It must be readable."""
+    with path.open("rb") as file:
+        start = file.read(512)
+    if re.match(SAFETENSORS, start):
+        return set()
+    return _named_in_zip(path) if start.startswith(b"PK") else _named_in_pickles(path)
+
+
 def _content(path: Path) -> object:
     with path.open("rb") as file:
         start = file.read(512)
-    if re.match(rb"(?s).{4}\0{4}\{", start):
+    if re.match(SAFETENSORS, start):
         return safetensors.torch.load_file(path)
     is_zip = start.startswith(b"PK")
     for sign, verdict in OTHER_FILES.items():
         if not is_zip and re.match(sign, start):
             raise BadInput(f"{path} {verdict}")
-    named = _named_in_zip(path) if is_zip else _named_in_pickles(path)
+    named = classes_named(path)
     with suppress(pickle.UnpicklingError):
         return _unpickled(path, named, Inert)
     return _unpickled(path, named, InertMapping)  # a class of the authors' may be a kind of dictionary

@@ -114,10 +114,17 @@ def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None
     except Exception as error:
         if is_about_devices(error):
             raise BadInput(f"{name} cannot run on the CPU ({located(error)}). {DEVICE_FIX}.") from error
+        if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
+            raise BadInput(
+                f"{name} is in half precision, and verdicts need fp32: remove .half() from its code"
+            ) from error
         raise BadInput(f"{name} cannot take images shaped {shape} ({located(error)}): check the data set") from error
     if not isinstance(logits, Tensor) or logits.shape != (2, classes):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
-        raise BadInput(f"{name} returns {found} for 2 images: it must return one tensor of {classes} logits for each")
+        raise BadInput(
+            f"{name} returns {found} for 2 images: it must return one tensor of {classes} logits for each. Pick them "
+            "out in its forward method, or in that of a subclass"
+        )
 
 
 def constructor(settings: Model, shape: Shape, classes: int, starting_weights: bool) -> partial[Any]:

@@ -8,12 +8,13 @@ from pathlib import Path
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
-from bench.foreign.entering import enter, needs_gradient
+from bench.foreign.entering import enter
 from bench.foreign.entrant import Entrant
 from bench.plan.checkpoint_list import CheckpointList, Item
 from bench.plan.planner import Plan, make_plan
 from bench.schema.columns import column_title
 from bench.schema.records import Measurement, Row, Spec, slug
+from bench.scoring.traits import needs_gradient
 from bench.usercode.loading import refuse_clashes
 from methods.core.objectives import PLAIN
 

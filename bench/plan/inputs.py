@@ -8,12 +8,10 @@ from pathlib import Path
 from bench.common.errors import BadInput
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Dataset, fingerprint_of
-from bench.data.npz import read_images
 from bench.models.pretrained import Pretrained
 from bench.models.starting import Fitted, fit_file
-from bench.schema.inputs import NOT_DOWNLOADED, PRETRAINED, Model, recorded_name
+from bench.schema.inputs import NOT_DOWNLOADED, PRETRAINED, Model
 from bench.schema.records import DataFacts, ExtraImages, Measurement, Spec, StartingWeights
-from bench.schema.settings import Recipe
 from methods import Method
 
 
@@ -54,26 +52,6 @@ def extra_facts(dataset: Dataset | None) -> ExtraImages | None:
     if not (dataset and dataset.extra):
         return None
     return ExtraImages(fingerprint=fingerprint_of([dataset.extra]), images=len(dataset.extra))
-
-
-def has_files_of(spec: Spec, recipe: Recipe) -> bool:
-    """Return whether a run has a recipe's starting weights and extra images: by content if they are here, else by name.
-
-    Names alone would not tell one run's best.safetensors from another's.
-    """
-    facts = spec.data
-    if weights := _present(recipe.model.weights):
-        has_weights = fit_file(weights, recipe.model, facts.shape, facts.classes).record == spec.starting_weights
-    else:
-        has_weights = recorded_name(recipe.model.weights) == spec.shared.model.weights
-    if extra := _present(recipe.data.extra):
-        return has_weights and spec.extra is not None and fingerprint_of([read_images(extra)]) == spec.extra.fingerprint
-    return has_weights and recorded_name(recipe.data.extra) == spec.shared.data.extra
-
-
-def _present(name: str | None) -> Path | None:
-    path = Path(name or "").expanduser()
-    return path if name != PRETRAINED and path.is_file() else None
 
 
 def check_corruptions(dataset: Dataset, measurements: Iterable[Measurement]) -> None:

@@ -128,6 +128,8 @@ def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     for key in ("data.extra", "model.weights"):
         if isinstance(name := values.get(key), str):
             values[key] = anchor(name, (folder / name).is_file())
+    if isinstance(attacks, str) and names_file(attacks):
+        attacks = [attack.strip() for attack in attacks.split(",")]
     if isinstance(attacks, list):
         values["eval.attacks"] = [anchor(attack, names_file(str(attack))) for attack in attacks]
     return values

@@ -11,7 +11,7 @@ from bench.common.notation import count
 from bench.schema.history import Epoch, probes_since_collapse
 from bench.schema.inputs import Model
 from bench.schema.settings import Checkpoint, Norm, Recipe, Search, Split, Threat
-from bench.schema.storage import Later, Part, Record
+from bench.schema.storage import Later, Part, Record, format_of
 
 Stage = Literal["train", "score"]
 # Stands for the harness of work that a release stored without naming it.
@@ -107,6 +107,9 @@ class Spec(Record):
     def recipe(self) -> Recipe:
         changes = self.row.changes.items()
         return self.shared.with_train({k.removeprefix("train."): v for k, v in changes if k.startswith("train.")})
+
+    def _implied_format(self) -> int:
+        return format_of(self.recipe)  # the row's own changes may use later keys
 
     @property
     def table_id(self) -> str:

@@ -68,14 +68,14 @@ class Threat(Settings):
 class Train(Settings):
     epochs: Epochs = 100
     batch_size: Images = 128
-    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    optimizer: Annotated[Literal["sgd", "adam", "adamw"], Later(2, ("adamw",))] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Share = 0.9
     peak_momentum: Annotated[Share | None, Later(2)] = None
     nesterov: Annotated[bool, Later(2)] = False
     weight_decay: NonNegativeFloat = 5e-4
     clip_norm: Annotated[PositiveFloat | None, Later(2)] = None
-    schedule: Literal["step", "one-cycle", "triangular", "cosine"] = "step"
+    schedule: Annotated[Literal["step", "one-cycle", "triangular", "cosine"], Later(2, ("cosine",))] = "step"
     schedule_every: Annotated[Literal["update", "epoch"], Later(2)] = "update"
     milestones: Listed[Share] = (0.7, 0.85)
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3

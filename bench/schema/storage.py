@@ -23,10 +23,11 @@ class Later:
     """Annotates a key that the first release did not have. It is left out of a record while it has its default.
 
     `format` is the oldest that reads the record rightly when the key is there. A reader skips keys that it does not
-    know, so it stays 1 for a key that only informs.
+    know, so it stays 1 for a key that only informs. With `values`, the key itself is old, and only those are later.
     """
 
     format: int = FIRST_FORMAT
+    values: tuple[str, ...] = ()
 
 
 class Part(BaseModel):
@@ -37,8 +38,12 @@ class Record(Part):
     def text(self) -> str:
         """Return the record as JSON, in the oldest format that can hold it."""
         content = json.loads(self.model_dump_json())
-        version = _drop_unused_keys(self, content)
+        version = max(_drop_unused_keys(self, content), self._implied_format())
         return json.dumps({"format": version, **content}, indent=1, ensure_ascii=False) + "\n"
+
+    def _implied_format(self) -> int:
+        """Return the format that the record needs for what its fields mean together."""
+        return FIRST_FORMAT
 
     def write(self, path: Path, *, durable: bool = True) -> None:
         """Write the record. A durable one survives a power cut."""
@@ -61,6 +66,11 @@ class Record(Part):
         raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {LATEST_FORMAT}: upgrade it")
 
 
+def format_of(part: BaseModel) -> int:
+    """Return the oldest format that can hold a part of a record."""
+    return _drop_unused_keys(part, part.model_dump(mode="json"))
+
+
 def _drop_unused_keys(value: object, content: Any) -> int:
     """Edit `content`, the JSON form of `value`, and return the format that the rest needs."""
     formats = [FIRST_FORMAT]
@@ -68,9 +78,11 @@ def _drop_unused_keys(value: object, content: Any) -> int:
         formats += map(_drop_unused_keys, value, content)
     elif isinstance(value, BaseModel):
         for name, field in type(value).model_fields.items():
-            added = [mark.format for mark in field.metadata if isinstance(mark, Later)]
-            if added and getattr(value, name) == field.default:
+            held = getattr(value, name)
+            marks = [mark for mark in field.metadata if isinstance(mark, Later)]
+            if held == field.default and any(not mark.values for mark in marks):
                 del content[name]
             else:
-                formats += [*added, _drop_unused_keys(getattr(value, name), content[name])]
+                formats += [mark.format for mark in marks if not mark.values or held in mark.values]
+                formats.append(_drop_unused_keys(held, content[name]))
     return max(formats)

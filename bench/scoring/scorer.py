@@ -11,7 +11,7 @@ from bench.common.console import say
 from bench.common.hashing import digest
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
-from bench.schema.columns import CLEAN, CORRUPTIONS, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
+from bench.schema.columns import CORRUPTIONS, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
 from bench.schema.records import Measurement, Outcome
 from bench.schema.settings import Search
 from bench.scoring.attacks import Attack, find_attack
@@ -26,7 +26,7 @@ from bench.scoring.autoattack import (
 from bench.scoring.measure import bits, effort, measure, standing
 from bench.scoring.pgd import ball_of, pgd
 from bench.scoring.target import Target
-from bench.scoring.traits import Traits, examine
+from bench.scoring.traits import Traits, examine, needs_gradient
 from bench.store.runs import RunFolder
 from bench.system.precision import emulation_warning, resolve_search
 from bench.system.versions import versions
@@ -57,7 +57,7 @@ class Scorer:
         """Return a shard's outcome. Its index is its seed, so no launcher or order of work changes it."""
         name = measurement.name
         shard = measurement.shards[index]
-        if name not in (CLEAN, *CORRUPTIONS, "square", *self.attack_files):
+        if needs_gradient(measurement):
             self.traits.refuse_without_gradient(column_title(name))
         target = self.target_for(measurement)
         if name in STAGES:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from bench.common.errors import BadInput, summary, without_folders
 from bench.models.execution import frozen_copy, graph_nodes
+from bench.schema.columns import CLEAN, CORRUPTIONS
+from bench.schema.records import Measurement
 from bench.system.generators import generators_kept, seed_globals
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import tf32
@@ -61,6 +63,11 @@ class Traits:
             raise BadInput(
                 f"{title} needs a gradient, and the model gives none ({self.without_gradient}). {ONLY_SQUARE}"
             )
+
+
+def needs_gradient(measurement: Measurement) -> bool:
+    """Return whether a model without a gradient is refused this measurement. The user's own attacks may try."""
+    return measurement.name not in (CLEAN, *CORRUPTIONS, "square") and measurement.code is None
 
 
 class _Seen(NamedTuple):
@@ -135,7 +142,7 @@ def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str
                 place = next(each.place for each in seen if not each.tensor.requires_grad)
                 return f"it is not differentiable {place}", None
             # Of the logits, since a loss can saturate in any model.
-            (gradient,) = torch.autograd.grad(logits.amax(1).sum(), images, materialize_grads=True)
+            (gradient,) = torch.autograd.grad((logits.amax(1) - logits.amin(1)).sum(), images, materialize_grads=True)
     except RuntimeError as error:
         if isinstance(error, torch.OutOfMemoryError):
             raise

@@ -17,7 +17,7 @@ from bench.leaderboard.publish import refresh
 from bench.models import resnets
 from bench.models.zoo import PREACT_FORMS, build_model
 from bench.schema.inputs import Model
-from tests.support import CPU, finished, read_csv, tiny_plan, write
+from tests.support import CPU, ROOT, finished, read_csv, tiny_plan, write
 
 DIGITS = read_digits()
 
@@ -153,3 +153,40 @@ def test_near_chance_only_a_foreign_file_is_asked_about_its_standardisation(cli,
     assert (status, json.loads(out)["sa"] < 25, "--mean" in out + err) == (0, True, False)
     torch.save(api.load_model(run.path).state_dict(), "theirs.pt")
     assert "--mean" in evaluate("--model", "digits-cnn")["alarms"][0]
+
+
+def test_classes_in_another_order_are_an_alarm(evaluate):
+    weights = fitted("digits-cnn", 60).state_dict()
+    for name in list(weights)[-2:]:
+        weights[name] = weights[name][[0, 2, 1, *range(3, 10)]]
+    torch.save(weights, "theirs.pt")
+    assert "if output 1 is class 2, 2 is class 1" in evaluate("--model", "digits-cnn")["alarms"][-1]
+
+
+def test_a_whole_network_with_other_layers_is_an_alarm(evaluate):
+    model = fitted("digits-cnn", 30)
+    torch.save(model, "theirs.pt")
+    assert not evaluate("--model", "digits-cnn")["alarms"]
+    torch.save(nn.Sequential(*(nn.Tanh() if isinstance(layer, nn.ReLU) else layer for layer in model)), "theirs.pt")
+    assert "with Tanh layers" in evaluate("--model", "digits-cnn")["alarms"][0]
+
+
+def test_real_weights_for_blue_green_red_or_for_standardised_digits_are_an_alarm(cli, real_data):
+    def alarms(*flags):
+        return json.loads(
+            cli("evaluate", "theirs.pt", *flags, "--data", real_data, "--attacks", "sa", "--size", 10, "--json").out
+        )["alarms"]
+
+    weights = torch.load(real_data / "checkpoints" / "mnist_fast_fgsm.pth", "cpu")
+    mnist = "--model", "fast-mnist", "--dataset", "mnist"
+    # The same function of images in [-1, 1], but for the padding at their edges.
+    weights["0.weight"] = weights["0.weight"] / 2
+    weights["0.bias"] = weights["0.bias"] + weights["0.weight"].sum((1, 2, 3))
+    torch.save(weights, "theirs.pt")
+    assert "--mean 0.5 --std 0.5" in alarms(*mnist, "--mean", 0.1307, "--std", 0.3081)[0]
+
+    weights = torch.load(next((real_data / "checkpoints").glob("*resnet2b*")), "cpu")["state_dict"]
+    weights["conv1.weight"] = weights["conv1.weight"].flip(1)
+    torch.save(weights, "theirs.pt")
+    standardised = "--mean", "0.4914,0.4822,0.4465", "--std", "0.2471,0.2435,0.2616"
+    assert "blue, green, red" in alarms("--model", f"{ROOT}/docs/examples/crown_resnets.py:resnet2b", *standardised)[0]

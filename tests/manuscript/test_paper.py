@@ -1,6 +1,7 @@
 """`bench.paper` on made-up records with known outcomes."""
 
 import shlex
+import shutil
 import zipfile
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from scipy import stats
 
 from bench.manuscript.anonymity import giveaways
 from bench.plan.planner import make_plan
+from bench.schema.records import Row
+from bench.store.runs import RunFolder, find_runs
 from tests.leaderboard.records import fabricate
 from tests.support import read_csv, write
 
@@ -86,7 +89,7 @@ def test_the_main_table_has_one_row_for_a_method_that_is_tuned_twice(paper):
     assert lines[7].startswith(f"GAT & {small} & ")
     assert r"\label{tab:main}" in generated("table-main.tex")
     settings = generated("settings.tex")
-    assert r"Ours\_1 has noise = 1." in settings
+    assert r"For Ours\_1 we set noise = 1." in settings
     assert settings.count("Training takes 24 epochs") == 1
     assert "PGD20" not in settings
 
@@ -221,6 +224,7 @@ def test_what_gives_an_author_away(line, is_found):
         (MAIN.replace("[tables.main]", '[tables."../x"]'), "cannot name a file"),
         (MAIN.replace("[tables.main]", "[tables]"), "must be a section"),
         (MAIN.replace('"gat"', '"external:rival"'), "--add-to"),
+        (MAIN + '[rows.gat]\ntitle = "Ours_1"', "give each a title of its own"),
         (MAIN.replace('"aa"', '"pgd20"') + '[headings]\npgd20 = "AA"', "cannot be headed AA"),
         ('[figures.f]\nkind = "curve"\nrows = "gat"', "did you mean 'curves'"),
         ('[figures.f]\nkind = "time"\nrows = "gat"', "has no column"),
@@ -241,3 +245,66 @@ def test_a_column_with_fewer_images_says_so(paper):
     records("gat,mine", "eval.aa_size=20")
     common = COMMON.replace("eval.size = 100 }", "eval.size = 100, eval.aa_size = 20 }")
     assert "AA is on the first 20 of the 100 images." in paper(MAIN + 'experiments = "small"', common=common).out
+
+
+def own_data(folder, seed):
+    x, y = np.random.default_rng(seed).integers(256, size=(300, 8, 8, 1), dtype=np.uint8), np.arange(300) % 10
+    Path(folder).mkdir()
+    np.savez(f"{folder}/data.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    return f"data.name={folder}/data.npz"
+
+
+def test_data_files_of_one_name_are_told_apart_here_and_in_the_supplement(paper, cli, monkeypatch):
+    common = "seeds = [0, 1, 2]\n"
+    for name in ("clean", "noisy"):
+        common += f'[experiments.{name}]\ntitle = "{name}"\nprotocol = "digits"\n'
+        common += f'set = {{ eval.size = 100, data.name = "{name}/data.npz" }}\n'
+    items = '[tables.main]\nrows = "gat"\ncolumns = "sa"'
+    clean, noisy = own_data("clean", 0), own_data("noisy", 1)
+    records("gat", clean, percent=lambda *_: 81)
+    status, out, _ = paper(items, common=common)
+    assert (status, "noisy/data.npz" in out) == (1, True)
+    records("gat", noisy, percent=lambda *_: 31)
+    assert paper(items, common=common).status == 0
+    built = generated("table-main.csv")
+    assert [line["mean"] for line in read_csv("generated/table-main.csv")] == ["81.0", "31.0"]
+
+    zipfile.ZipFile("generated/supplement.zip").extractall("elsewhere")
+    monkeypatch.chdir("elsewhere/supplement")
+    assert (cli("paper", "paper.toml").status, generated("table-main.csv")) == (0, built)
+    Path("results/paper-tables.json").unlink()
+    assert "differ only in the content" in cli("paper", "paper.toml").err
+
+
+@pytest.mark.usefixtures("recorded")
+def test_an_external_checkpoint_stands_against_every_seed(paper):
+    run = next(run for run in find_runs(Path("results/digits")) if run.spec.label == "gat seed 1")
+    row = Row(name="external:rival", title="Rival", method="external:rival", objective="plain", order=(9, 0))
+    rival = RunFolder(Path(shutil.copytree(run.path, run.path.with_name("rival"))))
+    run.spec.model_copy(update={"row": row, "seed": 0, "external": "abc"}).write(rival.spec_file)
+    rival.training_file.unlink()
+    items = '[tables.gain]\nexperiments = "small"\nrows = "gat"\nbaseline = "external:rival"\ndifferences = "aa"'
+    assert paper(items).status == 0
+    (line,) = read_csv("generated/table-gain.csv")
+    expected = stats.ttest_1samp(np.subtract(SCORES["gat"], 44), 0).confidence_interval()
+    assert (float(line["low"]), float(line["high"])) == pytest.approx(tuple(expected))
+    with zipfile.ZipFile("generated/supplement.zip") as archive:
+        assert "supplement/external/digits/runs/rival/spec.json" in archive.namelist()
+
+
+def test_a_missing_score_is_asked_for_in_the_folder_that_has_the_run(paper):
+    records("gat")
+    Path("results").rename("colleague")
+    items = '[tables.main]\nexperiments = "small"\nrows = ["gat", "mine"]\ncolumns = "cw20"'
+    commands = paper(items, "--results", "results", "colleague").out.splitlines()
+    assert [("--grid gat" in command, command.endswith("--results colleague")) for command in commands] == [
+        (True, True),
+        (False, False),
+    ]
+
+
+def test_a_swept_value_is_not_overridden_by_the_experiment_s_own(paper, cli):
+    common = COMMON.replace("eval.size = 100 }", "methods.mine.noise = 1 }")
+    items = '[figures.f]\nkind = "sweep"\nrows = "mine"\ncolumn = "aa"\nkey = "methods.mine.noise"\nvalues = [1, 2]'
+    (command,) = paper(items, common=common).out.splitlines()
+    assert ("--grid mine@noise=1,mine " in command, "methods.mine" in command) == (True, False)
