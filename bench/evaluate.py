@@ -96,6 +96,7 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.checkpoints.progress import work_folder
     from bench.checkpoints.subject import describing, examined, load_subject
     from bench.common.validation import validate
+    from bench.plan.inputs import check_corruptions
     from bench.plan.measurements import plan_measurements
     from bench.render.formats import show
     from bench.schema.columns import column_title
@@ -106,6 +107,7 @@ def score_one(args: argparse.Namespace) -> int:
     board = external.open_board(args.add_to) if args.add_to else None
     if board:
         args.dataset = args.dataset or board.spec.shared.data.name
+        args.resize = args.resize or board.spec.shared.data.resize
         args.norm = args.norm or board.spec.shared.threat.norm
         args.eps = args.eps or board.spec.shared.threat.eps
     with redirect_stdout(sys.stderr):  # a model may print
@@ -121,6 +123,7 @@ def score_one(args: argparse.Namespace) -> int:
     measurements, files = plan_measurements(
         settings, subject.threat, len(subject.dataset.test), subject.dataset.classes
     )
+    check_corruptions(subject.dataset, measurements)
     if board:
         measurements = external.board_measurements(board, subject, measurements if args.attacks else None)
     if args.export:

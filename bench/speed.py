@@ -21,7 +21,9 @@ def main() -> int:
     add_protocol(parser, "default: cifar10")
     add_data(parser)
     parser.add_argument(
-        "--only", choices=["training", *CONTESTS, "processes", "scoring", "pgd", "aa"], help="one half, or one contest"
+        "--only",
+        choices=["training", *CONTESTS, "processes", "loading", "scoring", "pgd", "aa"],
+        help="one half, or one contest",
     )
     parser.add_argument("--rounds", type=up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
     parser.add_argument("--images", type=up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU")
@@ -42,8 +44,15 @@ def main() -> int:
 
     from bench.plan.planner import make_plan, with_data
     from bench.render.formats import show
-    from bench.timing import suite, table
+    from bench.timing import loading, suite, table
 
+    if args.only == "loading":
+        report = loading.measure_loading(args.rounds)
+        if args.json:
+            print(json.dumps(report))
+        else:
+            show(loading.loading_table(report))
+        return 0
     rows = CONTESTS | {"processes": "n-fgsm"}
     plan_it = partial(
         make_plan,

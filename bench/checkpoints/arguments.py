@@ -17,6 +17,7 @@ def add_subject_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")
     parser.add_argument("--std", metavar="R,G,B")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
+    parser.add_argument("--resize", type=int, metavar="224", help="as data.resize, for a folder; default: the run's")
     add_data(parser)
     parser.add_argument("--norm", type=str.lower, choices=["linf", "l2"], help="default: the run's, else linf")
     parser.add_argument("--eps", metavar="8/255", help="default: the run's, else the usual one for the data set")

@@ -19,6 +19,7 @@ from bench.foreign.loading import GREY_NOTE, Foreign
 from bench.foreign.robustbench import load_zoo_model
 from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model, needs_colour
+from bench.schema.inputs import Data
 from bench.schema.records import DataFacts
 from bench.schema.settings import Checkpoint, Threat
 from bench.scoring.scorer import WITNESSES
@@ -65,7 +66,7 @@ def load_subject(reference: str, flags: Namespace) -> Subject:
         if run.spec_file.exists() and path.absolute() == run.weights_file(checkpoint):
             return _from_run(run, flags.which or checkpoint, flags)
 
-    source = Source.find(flags.dataset or "cifar10", flags.data)
+    source = Source.find(flags.dataset or "cifar10", flags.data, _resize(flags))
     threat = _threat(flags, source)
     if reference.startswith(ZOO_PREFIX):
         return _from_zoo(reference.removeprefix(ZOO_PREFIX), source, flags.model_dir, threat)
@@ -121,10 +122,11 @@ def _from_zoo(name: str, source: Source, cache: Path, threat: Threat) -> Subject
 def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace) -> Subject:
     spec = run.spec
     model = trained_model(run, checkpoint)
+    resize = _resize(flags) or spec.shared.data.resize
     if flags.dataset:
-        source = Source.find(flags.dataset, flags.data)
+        source = Source.find(flags.dataset, flags.data, resize)
     else:
-        source = Source.recorded(spec.shared.data.name, flags.data)
+        source = Source.recorded(spec.shared.data.name, flags.data, resize)
     dataset = _fetched(source)
     if not flags.dataset and dataset.facts.fingerprint != spec.data.fingerprint:
         raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
@@ -136,6 +138,10 @@ def _from_run(run: RunFolder, checkpoint: Checkpoint, flags: Namespace) -> Subje
         title += " (last)"
     threat = _threat(flags, source, spec.shared.threat)
     return Subject(title, spec.shared.model.name, model, source, dataset, threat, run, checkpoint, notes=notes)
+
+
+def _resize(flags: Namespace) -> int | None:
+    return validate(Data, {"resize": flags.resize}, "--").resize
 
 
 def _threat(flags: Namespace, source: Source, own: Threat | None = None) -> Threat:

@@ -29,9 +29,8 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
             f"this grid has {count(len(runs), 'run')}: use --array-task in a job with --array=0-{len(runs) - 1}"
         )
     plan, spec = runs[int(index)]
-    for source in (each.source for each in plans):
-        if not source.is_present:
-            raise BadInput(f"{source.name} is not at {source.path}: on the login node, launch once with --fetch")
+    for source in (source for each in plans for source in each.downloads):
+        raise BadInput(f"{source.name} is not at {source.path}: on the login node, launch once with --fetch")
     first = 0
     for each in plans:
         _lay_out(each, first)

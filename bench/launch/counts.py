@@ -96,6 +96,7 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             eps=spec.recipe.threat.eps,
             norm=spec.recipe.threat.norm,
             classes=facts.classes,
+            extra_samples=spec.extra.images if spec.extra else 0,
         )
         with redirect_stdout(sys.stderr):
             trainer.position = trainer.usual_start

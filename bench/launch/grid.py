@@ -17,6 +17,7 @@ from bench.jobs.prepare import context_of, missing_work, prepare
 from bench.jobs.tasks import Task
 from bench.launch.estimate import estimate
 from bench.launch.local import run_locally
+from bench.launch.room import check_room
 from bench.launch.speeds import stored_speeds
 from bench.leaderboard.publish import refresh
 from bench.plan.entrants import ListPlan
@@ -98,6 +99,7 @@ def confirm(plans: Sequence[Plan], options: Options) -> None:
 
 def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
+    check_room(plans, None if options.launcher == "local" else options.profile)
     tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
     stages = {task.run: " and ".join(task.stages) for task in tasks}
     swept = swept_values(plans)
@@ -105,7 +107,7 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
         for spec in plan.specs:
             path = plan.folder(spec).path
             print(f"{spec.label}{swept[plan.table]}: {stages.get(path, 'done')} ({path.name})")
-    for source in dict.fromkeys(plan.source for plan in plans if not plan.source.is_present):
+    for source in dict.fromkeys(source for plan in plans for source in plan.downloads):
         say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
     home = home_of(swept)
     if tasks and options.sbatch_folder:
@@ -145,6 +147,7 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
 
 def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
+    check_room(plans, None if options.launcher == "local" else options.profile)
     contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
     home = home_of(contexts)
     if options.launcher == "slurm":

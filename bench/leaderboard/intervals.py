@@ -3,12 +3,13 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from scipy.special import ndtri, stdtrit
 
 from bench.leaderboard.board import Entry
+from bench.schema.columns import CORRUPTION_KINDS, SEVERITIES
 
 ERROR_RATE = 0.05
 
@@ -57,6 +58,14 @@ def over_images(before: str, after: str, comparisons: int = 1) -> Interval:
     return Interval(100 * (gained - lost) / images, 100 * low, 100 * high, "images", images)
 
 
+def over_versions(before: str, after: str, comparisons: int = 1) -> Interval:
+    """Return the interval for corrupted images. All versions of one test image count as one, since they are alike."""
+    versions = len(CORRUPTION_KINDS) * SEVERITIES
+    parts = [slice(start, start + versions) for start in range(0, len(before), versions)]
+    differences = [100 * (after[part].count("1") - before[part].count("1")) / versions for part in parts]
+    return replace(over_seeds(differences, comparisons), over="images")
+
+
 def paired_difference(base: Entry, variant: Entry, column: str, comparisons: int = 1) -> Interval | None:
     """Return the variant's accuracy minus its base's, on the seeds that both have, or None if they share none.
 
@@ -76,6 +85,8 @@ def paired_difference(base: Entry, variant: Entry, column: str, comparisons: int
     if len(pairs) > 1:
         return over_seeds([new.accuracy - old.accuracy for old, new in pairs], comparisons)
     old, new = pairs[0]
+    if old.measurement.corrupted:
+        return over_versions(old.robust, new.robust, comparisons)
     return over_images(old.robust, new.robust, comparisons)
 
 

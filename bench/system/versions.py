@@ -10,8 +10,8 @@ from bench.schema.records import Stage
 
 # The probe picks the best checkpoint, so its attack belongs to training too.
 _PROBE = ("bench/scoring/probe.py", "bench/scoring/pgd.py", "bench/scoring/target.py")
-_SHARED = ("bench/data/dataset.py", "bench/models/*.py", "bench/system/precision.py")
 _SYSTEM = ("bench/system/generators.py", "bench/system/team.py")
+_SHARED = ("bench/data/dataset.py", "bench/data/mapped.py", "bench/models/*.py", "bench/system/precision.py")
 SOURCES: dict[Stage, tuple[str, ...]] = {
     "train": (*_SHARED, "methods/core/*.py", "bench/training/**/*.py", *_SYSTEM, *_PROBE),
     "score": (*_SHARED, "methods/core/threat.py", "bench/scoring/*.py"),

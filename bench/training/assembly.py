@@ -44,6 +44,7 @@ def build_trainer(
         precision=precision,
         execution=place.execution,
         team=place.team,
+        extra_samples=len(dataset.extra) if dataset.extra else 0,
     )
     # Again, since a method's own modules may have drawn their weights.
     seed_globals(stream_seed("dropout", spec.seed))

@@ -65,6 +65,7 @@ class Trainer:
         precision: Precision = "fp32",
         execution: Execution = USUAL_WAY,
         team: Team | None = None,
+        extra_samples: int = 0,
     ) -> None:
         self.method = method
         self.example = batches.get(0, 0).images
@@ -84,16 +85,16 @@ class Trainer:
         self.position = 0  # batches done
         # What is probed and kept: the method's own result, or else the recipe's moving average, or else the network.
         self.result = model
-        self._prepare_method(classes)
+        self._prepare_method(classes, extra_samples)
         self._averaged: tuple[list[Tensor], list[Tensor]] | None = None
         if train.weight_averaging and self.result is model:
             self._averaged = floating_state(self._separate_result()), floating_state(model)
 
-    def _prepare_method(self, classes: int) -> None:
+    def _prepare_method(self, classes: int, extra_samples: int) -> None:
         method = self.method
         last = self.learner.output_layer
         setup = Setup(
-            samples=self.batches.samples,
+            samples=self.batches.samples + extra_samples,  # which are numbered after an epoch's own
             batch_size=len(self.example),
             image_shape=tuple(self.example.shape[1:]),
             classes=classes,

@@ -1,12 +1,14 @@
 """Resized folders, the cache, SVHN and corrupted images."""
 
 import hashlib
+import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
 import scipy.io
+import scipy.stats
 import torch
 from PIL import Image
 from torchvision import datasets, transforms
@@ -16,6 +18,7 @@ from bench.common.errors import BadInput
 from bench.data import cache, standard
 from bench.data.dataset import Dataset, Images
 from bench.data.sources import Source, load_matching
+from bench.leaderboard.intervals import over_versions
 from bench.plan.planner import make_plan
 from bench.schema.columns import CORRUPTION_KINDS
 from bench.system.workplace import Stopped
@@ -84,7 +87,7 @@ def test_a_folder_that_cannot_be_written_is_cached_with_the_user(tmp_path):
     assert load_matching(Source("./data", root), facts).facts == facts
 
 
-def test_a_resized_run_resumes_to_the_same_bits(tmp_path):
+def test_a_resized_run_resumes_to_the_same_bits(cli, tmp_path):
     mixed_sizes(tmp_path / "photos")
     (whole,) = finished(resized_plan("whole", "fgsm-pgi", "train.cutout=3"))
     plan = resized_plan("stopped", "fgsm-pgi", "train.cutout=3")
@@ -95,6 +98,7 @@ def test_a_resized_run_resumes_to_the_same_bits(tmp_path):
     assert fingerprint(finished(plan)[0]) == fingerprint(whole)
     scores = api.evaluate(api.load_model(whole.path), dataset="photos", resize=14, eps="4/255", attacks=["sa"])
     assert scores["sa"] == whole.score(plan.measurements[0]).accuracy
+    assert json.loads(cli("evaluate", whole.path, "--attacks", "sa", "--json").out)["sa"] == scores["sa"]
 
 
 @pytest.mark.parametrize(
@@ -189,3 +193,9 @@ def test_wrong_corruptions_are_refused_before_training(corrupted, damage, settin
     damage(corrupted)
     with pytest.raises(BadInput, match=message):
         tiny_plan("results", "no-at", "data.name=cifar10", "eval.attacks=cifar10-c", *settings)
+
+
+def test_an_interval_counts_all_versions_of_an_image_as_one():
+    interval = over_versions("0" * 75 * 4, "1" * 75 * 3 + "0" * 75)
+    expected = scipy.stats.ttest_1samp([100, 100, 100, 0], 0).confidence_interval()
+    assert (interval.pairs, interval.low, interval.high) == pytest.approx((4, *expected))

@@ -6,6 +6,12 @@ from bench.plan.planner import make_plan
 from bench.slurm.profile import Profile
 
 
+def test_a_launch_checks_for_room(cli, tmp_path):
+    (tmp_path / "small.toml").write_text('mem = "8G"')
+    flags = "--protocol", "tiny-imagenet", "--cluster", "small.toml", "--emit-sbatch", "jobs", "--dry-run"
+    assert "fgsm-pgi (9.2 GiB)" in cli("run", "--grid", "fgsm-pgi", *flags).err
+
+
 def test_state_that_will_not_fit_is_refused_with_its_size():
     plan = make_plan("tiny-imagenet", "n-fgsm,fgsm-pgi,atas", assignments=["model.name=tiny-cnn"])
     check_room([plan], Profile(mem="10G"))

@@ -11,6 +11,8 @@ from bench.data.dataset import Images
 from bench.data.mapped import MappedImages
 from bench.schema.differences import differences, shared_settings
 from bench.schema.settings import Train
+from bench.system.workplace import Workplace
+from bench.training.assembly import build_trainer
 from bench.training.batches import AugmentedBatches
 from bench.training.draws import generator_for, resized_crops
 from bench.training.streaming import StreamedBatches
@@ -142,3 +144,16 @@ def test_extra_images_are_known_by_content_and_scoring_does_without_them(tmp_pat
 def test_extra_images_that_cannot_be_mixed_in_are_refused(options, setting, message):
     with pytest.raises(BadInput, match=message):
         tiny_plan("results", "n-fgsm", *extra_file("more.npz", **options), setting)
+
+
+def test_each_extra_image_has_its_own_state():
+    plan = tiny_plan("results", "atas", "train.batch_size=64", *extra_file("more.npz"))
+    spec = plan.specs[0]
+    trainer = build_trainer(
+        spec, plan.network, lambda: plan.method(spec), plan.source.load(), Workplace(CPU, 1), "fp32"
+    )
+    before = trainer.method.perturbations.clone()
+    trainer.advance()
+    changed = (trainer.method.perturbations != before).flatten(1).any(1)
+    assert (len(changed), int(changed[256:].sum())) == (256 + 100, 16)
+    assert changed.nonzero().flatten().equal(trainer.batches.get(0, 0).indices.sort().values)
