@@ -12,7 +12,7 @@ from bench.schema.columns import CLEAN, USUAL_PGD_STEP, column_title
 from bench.schema.records import AUDITED, Spec
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
-NAMED_KEYS = {"data.name", "data.train_size", "model.name"} | {
+NAMED_KEYS = {"model.name"} | {
     f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
 }
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
@@ -180,7 +180,7 @@ def _recipe(spec: Spec) -> str:
         f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
         f"{OPTIMIZERS[train.optimizer]}, {train.schedule} schedule with rate {train.lr:g}"
     )
-    changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"data", "train", "model"}))
+    changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     extras = {key.partition(".")[2]: value for key, value in changed.items() if key not in NAMED_KEYS}
     if extras:
         line += f"; {show_settings(extras)}"
