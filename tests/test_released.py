@@ -10,7 +10,8 @@ import torch
 from bench import api
 from bench.jobs.prepare import prepare
 from bench.plan.planner import make_plan
-from bench.schema.records import Request, Score, Spec, Training
+from bench.schema.records import Spec, Training
+from bench.schema.scores import Request, Score
 from bench.store.runs import find_runs
 from tests.support import ROOT, finished, read_csv
 

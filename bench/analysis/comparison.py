@@ -13,7 +13,7 @@ from bench.common.notation import show_eps
 from bench.leaderboard.board import Summary
 from bench.render.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
 from bench.render.table import Cell, Table
-from bench.schema.records import Measurement, Score
+from bench.schema.scores import Measurement, Score
 from bench.schema.settings import Eval
 
 # Each diagnostic's title, and how to read it.

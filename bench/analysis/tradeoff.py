@@ -14,7 +14,7 @@ from bench.plan.planner import Plan
 from bench.render.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
 from bench.render.table import Cell, Table
 from bench.schema.columns import column_title, is_attack, strongest
-from bench.schema.records import Score
+from bench.schema.scores import Score
 
 # Each kind of error's colour and marker.
 ERRORS = {"natural": (BLUE, "o"), "boundary": (GREEN, "^"), "robust": (VERMILLION, "s")}

@@ -17,7 +17,7 @@ from bench.common.notation import show_eps
 from bench.models.weights import copy_weights, model_settings, new_model
 from bench.models.zoo import Normalized, constructor
 from bench.schema.columns import CLEAN
-from bench.schema.records import Score
+from bench.schema.scores import Score
 from bench.store.runs import RunFolder
 from bench.usercode.loading import UserFunction, opened_on_import
 from bench.usercode.opened import files_opened

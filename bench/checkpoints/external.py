@@ -11,7 +11,7 @@ from bench.leaderboard.collect import collect
 from bench.leaderboard.publish import refresh
 from bench.plan.entrants import external_spec
 from bench.schema.columns import CLEAN, column_title
-from bench.schema.records import Measurement, Score
+from bench.schema.scores import Measurement, Score
 from bench.store.runs import RunFolder, run_paths
 
 

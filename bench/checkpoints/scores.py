@@ -15,7 +15,7 @@ from bench.data.dataset import Dataset
 from bench.render.table import Cell, Table
 from bench.schema.alarms import alarms, worst_accuracy, worst_case
 from bench.schema.columns import CLEAN, DIAGNOSTICS, column_key, column_title, earned_title, is_attack
-from bench.schema.records import AUDITED, Measurement, Score
+from bench.schema.scores import AUDITED, Measurement, Score
 from bench.schema.settings import Threat
 from bench.scoring.scorer import Scorer
 from bench.scoring.shards import join_if_whole, take_shard

@@ -17,7 +17,8 @@ from bench.common.errors import summary
 from bench.models.execution import copied
 from bench.plan.planner import Plan
 from bench.schema.columns import ENSEMBLES, is_attack
-from bench.schema.records import Measurement, Spec
+from bench.schema.records import Spec
+from bench.schema.scores import Measurement
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble, collecting_warnings
 from bench.scoring.pgd import ball_of

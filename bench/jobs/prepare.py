@@ -10,7 +10,8 @@ from bench.jobs.tasks import Context, Task
 from bench.plan.adoption import adopted_in
 from bench.plan.entrants import ListPlan
 from bench.plan.planner import Plan
-from bench.schema.records import UNRECORDED, Adopted, Measurement, Row, Spec
+from bench.schema.records import UNRECORDED, Adopted, Row, Spec
+from bench.schema.scores import Measurement
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.damage import (

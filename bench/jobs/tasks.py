@@ -6,7 +6,8 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bench.foreign.entrant import Entrant
-from bench.schema.records import Measurement, Stage
+from bench.schema.records import Stage
+from bench.schema.scores import Measurement
 from bench.schema.settings import Execution
 from bench.store.runs import RunFolder
 from bench.usercode.loading import UserFunction

@@ -11,7 +11,8 @@ from bench.schema.alarms import worst_accuracy
 from bench.schema.bookkeeping import Failure
 from bench.schema.columns import CLEAN, DIAGNOSTICS, earned_title, is_attack, strongest
 from bench.schema.differences import shared_settings
-from bench.schema.records import Measurement, Row, Score, Spec, Timing, Training
+from bench.schema.records import Row, Spec, Timing, Training
+from bench.schema.scores import Measurement, Score
 from bench.store.runs import RunFolder
 
 WORST = "worst"

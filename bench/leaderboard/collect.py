@@ -11,7 +11,8 @@ from bench.common.notation import show_value
 from bench.leaderboard.board import Board, Entry, Result
 from bench.schema.bookkeeping import Failure
 from bench.schema.columns import column_order, is_attack
-from bench.schema.records import Measurement, Request, Row, Score, Spec, Timing, Training
+from bench.schema.records import Row, Spec, Timing, Training
+from bench.schema.scores import Measurement, Request, Score
 from bench.schema.settings import TRAIN_PREFIX
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder, find_runs, table_name, timing_file

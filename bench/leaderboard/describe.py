@@ -9,7 +9,8 @@ from bench.common.validation import flattened
 from bench.leaderboard.board import WORST, Board, Entry
 from bench.schema.alarms import alarms
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP, column_title
-from bench.schema.records import AUDITED, Spec
+from bench.schema.records import Spec
+from bench.schema.scores import AUDITED
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
 NAMED_KEYS = {"model.name"} | {

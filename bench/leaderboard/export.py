@@ -9,7 +9,7 @@ from bench.leaderboard.intervals import paired_difference
 from bench.leaderboard.views import published_figures
 from bench.schema.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.schema.differences import content_hashes
-from bench.schema.records import AUDITED, Score
+from bench.schema.scores import AUDITED, Score
 
 DIGITS = 4
 

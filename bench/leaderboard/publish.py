@@ -15,7 +15,7 @@ from bench.leaderboard.collect import collect
 from bench.leaderboard.index import write_index
 from bench.leaderboard.paper import paper_table
 from bench.render import formats
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.store.claims import Claim
 from bench.store.runs import table_name
 

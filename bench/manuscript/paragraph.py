@@ -21,7 +21,8 @@ from bench.manuscript.titles import data_title, experiment_title, heading, model
 from bench.render.latex_text import latex_text
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP, pgd_budget
 from bench.schema.inputs import PRETRAINED
-from bench.schema.records import Measurement, Spec
+from bench.schema.records import Spec
+from bench.schema.scores import Measurement
 from bench.schema.settings import Train
 
 # The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.

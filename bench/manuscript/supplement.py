@@ -21,7 +21,7 @@ from bench.manuscript.evidence import Evidence, files_of
 from bench.manuscript.finder import PINS, pin_name
 from bench.manuscript.questions import Answer
 from bench.plugins.registry import ENTRY_POINT_GROUP
-from bench.schema.records import Request
+from bench.schema.scores import Request
 from bench.schema.storage import Record
 from bench.store.runs import RunFolder, timing_file
 

@@ -9,7 +9,8 @@ from functools import partial
 from pathlib import Path
 
 from bench.common.hashing import Hashes, digest
-from bench.schema.records import Adopted, Measurement, Score
+from bench.schema.records import Adopted
+from bench.schema.scores import Measurement, Score
 from bench.schema.storage import Unreadable
 from bench.store.runs import adopted_file, find_runs
 from bench.usercode.loading import UserFunction

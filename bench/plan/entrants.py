@@ -13,7 +13,8 @@ from bench.foreign.entrant import Entrant
 from bench.plan.checkpoint_list import CheckpointList, Item
 from bench.plan.planner import Plan, make_plan
 from bench.schema.columns import column_title
-from bench.schema.records import Measurement, Row, Spec, slug
+from bench.schema.records import Row, Spec, slug
+from bench.schema.scores import Measurement
 from bench.scoring.traits import needs_gradient
 from bench.usercode.loading import refuse_clashes
 from methods.core.objectives import PLAIN

@@ -11,7 +11,8 @@ from bench.data.dataset import Dataset, fingerprint_of
 from bench.models.pretrained import Pretrained
 from bench.models.starting import Fitted, fit_file
 from bench.schema.inputs import NOT_DOWNLOADED, PRETRAINED, Model
-from bench.schema.records import DataFacts, ExtraImages, Measurement, Spec, StartingWeights
+from bench.schema.records import DataFacts, ExtraImages, Spec, StartingWeights
+from bench.schema.scores import Measurement
 from methods import Method
 
 

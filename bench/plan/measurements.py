@@ -14,7 +14,7 @@ from bench.schema.columns import (
     is_attack,
     pgd_budget,
 )
-from bench.schema.records import AUDITED, Measurement
+from bench.schema.scores import AUDITED, Measurement
 from bench.schema.settings import Eval, Threat
 from bench.usercode.loading import UserFunction, refuse_clashes
 from bench.usercode.references import names_file, told_apart

@@ -26,7 +26,8 @@ from bench.plugins.build import build_method
 from bench.plugins.identity import code_hashes
 from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.schema.inputs import Model, recorded_name
-from bench.schema.records import DataFacts, Measurement, Spec, table_id
+from bench.schema.records import DataFacts, Spec, table_id
+from bench.schema.scores import Measurement
 from bench.schema.settings import Recipe
 from bench.store.runs import RunFolder, run_paths
 from bench.usercode.loading import UserFunction, opened_on_import, refuse_clashes

@@ -6,7 +6,7 @@ from functools import reduce
 from operator import and_
 
 from bench.schema.columns import CLEAN, ENSEMBLES, column_title, earned_title, is_attack, pgd_budget
-from bench.schema.records import Measurement, Score
+from bench.schema.scores import Measurement, Score
 
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
 LARGE_GAP_POINTS = 15

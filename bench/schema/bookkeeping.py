@@ -4,7 +4,8 @@
 
 from typing import Annotated
 
-from bench.schema.records import Measurement, Stage
+from bench.schema.records import Stage
+from bench.schema.scores import Measurement
 from bench.schema.storage import Later, Part, Record
 
 

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from bench.common.errors import BadInput, unknown
 from bench.common.limits import MAX_STEPS
-from bench.schema.records import AUDITED, Score
+from bench.schema.scores import AUDITED, Score
 from bench.usercode.references import names_file
 
 CLEAN = "sa"

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from bench.common.errors import BadInput
 from bench.schema.columns import pgd_budget
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.scoring.autoattack import Ensemble
 from bench.scoring.pgd import bim, pgd
 from bench.scoring.target import Target, cross_entropy, margin

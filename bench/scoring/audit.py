@@ -7,7 +7,7 @@ from scipy.stats import hypergeom
 
 from bench.schema.alarms import alarms
 from bench.schema.columns import CLEAN, USUAL_PGD_STEP
-from bench.schema.records import Audit, Measurement, Outcome, Score
+from bench.schema.scores import Audit, Measurement, Outcome, Score
 from bench.scoring.autoattack import AUDITING
 from bench.scoring.measure import effort, joined, standing
 from bench.scoring.scorer import Scorer

@@ -11,7 +11,7 @@ from typing import Literal
 from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
-from bench.schema.records import AUDITED
+from bench.schema.scores import AUDITED
 from methods.core.threat import Ball
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")

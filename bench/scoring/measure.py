@@ -10,7 +10,8 @@ from torch import Tensor
 
 from bench.data.dataset import Images
 from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS
-from bench.schema.records import UNRECORDED, Measurement, Outcome, Score
+from bench.schema.records import UNRECORDED
+from bench.schema.scores import Measurement, Outcome, Score
 from bench.scoring.attacks import Attack, survivors
 from bench.scoring.autoattack import STAGES, Ensemble, collecting_warnings
 from bench.scoring.diagnostics import diagnose

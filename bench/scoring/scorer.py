@@ -12,7 +12,7 @@ from bench.common.hashing import digest
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
 from bench.schema.columns import CORRUPTIONS, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
-from bench.schema.records import Measurement, Outcome
+from bench.schema.scores import Measurement, Outcome
 from bench.schema.settings import Search
 from bench.scoring.attacks import Attack, find_attack
 from bench.scoring.autoattack import (

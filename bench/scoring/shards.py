@@ -2,7 +2,7 @@
 
 import shutil
 
-from bench.schema.records import AUDITED, Measurement, Outcome
+from bench.schema.scores import AUDITED, Measurement, Outcome
 from bench.scoring.audit import audited
 from bench.scoring.measure import joined
 from bench.scoring.scorer import Scorer

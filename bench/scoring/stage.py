@@ -12,7 +12,7 @@ from bench.data.dataset import Dataset
 from bench.models.weights import trained_model
 from bench.schema.bookkeeping import Progress
 from bench.schema.columns import CLEAN, column_title, rough_cost
-from bench.schema.records import Measurement, Outcome
+from bench.schema.scores import Measurement, Outcome
 from bench.schema.settings import Checkpoint, Split
 from bench.scoring.scorer import Scorer
 from bench.scoring.shards import as_begun, join_if_whole, take_shard

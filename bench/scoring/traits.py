@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from bench.common.errors import BadInput, summary, without_folders
 from bench.models.execution import frozen_copy, graph_nodes
 from bench.schema.columns import CLEAN, CORRUPTIONS
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.system.generators import generators_kept, seed_globals
 from bench.system.hardware import fixed_kernels
 from bench.system.precision import tf32

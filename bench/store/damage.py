@@ -15,7 +15,8 @@ from bench.common.errors import BadInput
 from bench.common.hashing import syntax_digest
 from bench.schema.bookkeeping import Failure, Progress, Submitted
 from bench.schema.history import History
-from bench.schema.records import Outcome, Request, Score, Spec, Training
+from bench.schema.records import Spec, Training
+from bench.schema.scores import Outcome, Request, Score
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder
 from bench.usercode.sources import UserCode, imports_file, read_module

@@ -9,7 +9,8 @@ from bench.common.errors import BadInput, without_folders
 from bench.common.notation import show_eps
 from bench.schema.bookkeeping import Failure, Progress, Submitted
 from bench.schema.history import Epoch, History
-from bench.schema.records import Measurement, Request, Score, Spec, Stage, Training, slug
+from bench.schema.records import Spec, Stage, Training, slug
+from bench.schema.scores import Measurement, Request, Score
 from bench.schema.settings import Checkpoint
 
 

@@ -11,7 +11,8 @@ from typing import Literal
 
 from bench.common.notation import show_duration
 from bench.schema.bookkeeping import Submitted
-from bench.schema.records import Measurement, Stage
+from bench.schema.records import Stage
+from bench.schema.scores import Measurement
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.ownership import is_from_elsewhere, is_named_for, is_own, was_own

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from bench.data.dataset import Images
 from bench.schema.columns import USUAL_PGD_STEP
-from bench.schema.records import AUDITED, Measurement
+from bench.schema.scores import AUDITED, Measurement
 from bench.schema.settings import LAYOUTS, Execution, Layout, Search
 from bench.scoring.audit import MIN_SAMPLED, SAMPLED_SHARE, audited
 from bench.scoring.autoattack import FULL, Budget, collecting_warnings

@@ -1,7 +1,8 @@
 """Made-up records with known outcomes."""
 
 from bench.schema.history import Epoch
-from bench.schema.records import Score, Slice, Training
+from bench.schema.records import Slice, Training
+from bench.schema.scores import Score
 
 
 def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50), device=lambda spec: "H100"):

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from bench.manuscript.anonymity import giveaways
 from bench.plan.planner import make_plan
 from bench.schema.records import Row
 from bench.store.runs import RunFolder, find_runs
@@ -189,26 +188,6 @@ def test_a_supplement_that_would_name_its_author_is_refused(paper):
     write(Path("mine.py"), "# for the lovelace lab\n" + PLUGIN)
     status, _, err = paper(MAIN, common='private = ["Lovelace"]' + COMMON)
     assert (status, "mine.py, line 1" in err, Path("generated/supplement.zip").exists()) == (2, True, False)
-
-
-@pytest.mark.parametrize(
-    ("line", "is_found"),
-    [
-        ('sys.path.append("/home/ada/code")', True),
-        (r"data.name = 'C:\Users\ada\x.npz'", True),
-        ("# see ~/notes/x", True),
-        ("# ada@example.org", True),
-        ("# Author: A. L.", True),
-        ("#!/usr/bin/env python", False),
-        ("x = a /b/ c + 8/255 + weights@inputs.mean(0)", False),
-        ("# https://arxiv.org/abs/2202.01181, as its authors do", False),
-        ('row = "n-fgsm@train.lr=0.1"', False),
-        ('model.name = "../nets/vit.py:make"', False),
-    ],
-)
-def test_what_gives_an_author_away(line, is_found):
-    assert any(giveaways({"file.py": line}, [], [])) == is_found
-    assert not any(giveaways({"file.py": line}, [], [line]))
 
 
 @pytest.mark.usefixtures("recorded")

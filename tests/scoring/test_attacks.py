@@ -10,7 +10,7 @@ from torch import nn
 from bench import api
 from bench.common.errors import BadInput
 from bench.data.standard import read_digits
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import SCREENING, STANDARD, Ensemble
 from bench.scoring.measure import NAN_LOGITS, ZERO_GRADIENTS

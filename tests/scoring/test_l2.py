@@ -9,7 +9,7 @@ from torch import nn
 from bench import api
 from bench.common.errors import BadInput
 from bench.data.standard import read_digits
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.scoring.attacks import find_attack, survivors
 from bench.scoring.autoattack import SCREENING, Ensemble
 from bench.scoring.pgd import ascend, random_starts

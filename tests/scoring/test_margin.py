@@ -8,7 +8,7 @@ from bench import api
 from bench.data.standard import read_digits
 from bench.schema.alarms import alarms
 from bench.schema.columns import column_title
-from bench.schema.records import Measurement, Score
+from bench.schema.scores import Measurement, Score
 from bench.scoring.attacks import find_attack
 from bench.scoring.pgd import random_starts
 from bench.scoring.target import Target

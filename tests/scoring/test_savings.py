@@ -10,7 +10,7 @@ from torch import nn
 
 from bench import api
 from bench.data.standard import read_digits
-from bench.schema.records import AUDITED, Measurement
+from bench.schema.scores import AUDITED, Measurement
 from bench.scoring import audit, pgd
 from bench.scoring import scorer as scoring
 from bench.scoring import target as targets

@@ -11,7 +11,7 @@ from bench import api
 from bench.checkpoints.scores import score_model
 from bench.data.standard import read_digits
 from bench.schema.columns import earned_title
-from bench.schema.records import Measurement
+from bench.schema.scores import Measurement
 from bench.scoring.traits import Traits, examine
 from tests.support import CPU
 
