@@ -17,6 +17,7 @@ from bench.common.notation import show_eps
 from bench.models.weights import copy_weights, model_settings, new_model
 from bench.models.zoo import Normalized, constructor
 from bench.schema.columns import CLEAN
+from bench.schema.inputs import PRETRAINED
 from bench.schema.scores import Score
 from bench.store.runs import RunFolder
 from bench.usercode.loading import UserFunction, opened_on_import
@@ -30,12 +31,15 @@ LOADER = '''
 
 def load_model():
     """In eval mode. It takes images in [0, 1]."""
+    from collections import OrderedDict
     from pathlib import Path
 
     import torch
 
     model = {call}
-    model.load_state_dict(torch.load(Path(__file__).with_name("weights.pt"), weights_only=True))
+    weights = OrderedDict(torch.load(Path(__file__).with_name("weights.pt"), weights_only=True))
+    weights._metadata = model.state_dict()._metadata  # the versions of its layers, which some ask for
+    model.load_state_dict(weights)
 {wrapping}    model.eval()
     return model
 '''
@@ -137,11 +141,15 @@ def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
     ]
     if "aa" in reported and reported["aa"].searches != {"fp32"}:
         caveats.append("aa with reduced-precision search")
+    spec = subject.run.spec if subject.run else None
+    start = spec.shared.model.weights if spec else None
+    if start:
+        caveats.append("fine-tuned from other weights")
     return {
         "link": "",
         "name": subject.title,
         "authors": "",
-        "additional_data": bool(subject.run and subject.run.spec.extra),
+        "additional_data": bool(spec and spec.extra) or start == PRETRAINED,
         "number_forward_passes": 1,
         "dataset": subject.source.name.removeprefix("./"),
         "venue": "",

@@ -15,6 +15,8 @@ from bench.slurm.values import KILOBYTES
 GIB = 2**30
 # The memory of a cluster's GPUs cannot be seen from where jobs are submitted, so only what no GPU holds is refused.
 LARGEST_GPU = 288 * GIB
+# While a run warms up: the state itself, a bookmark, and the copy that goes back in its place.
+COPIES_ON_GPU = 3
 # Counting takes a moment for each row. With fewer pixels than this in all, no method's state can matter.
 FEW_PIXELS = 2**26
 
@@ -45,11 +47,12 @@ def _rooms(cluster: Profile | None) -> Iterator[tuple[int, str, str]]:
     """
     if cluster is None:
         for index in range(torch.cuda.device_count()):
-            yield torch.cuda.get_device_properties(index).total_memory, f"GPU {index}", ""
+            memory = torch.cuda.get_device_properties(index).total_memory
+            yield memory // COPIES_ON_GPU, f"GPU {index} that each of its {COPIES_ON_GPU} copies can have", ""
         yield psutil.virtual_memory().total, "this machine's memory", ""
         return
     if cluster.device == "cuda":
-        yield LARGEST_GPU, "the largest GPU", ""
+        yield LARGEST_GPU // COPIES_ON_GPU, f"the largest GPU that each of its {COPIES_ON_GPU} copies can have", ""
     if cluster.mem and cluster.mem != "0":
         yield _bytes(cluster.mem), "a job's memory", "raise mem in the cluster profile, "
     elif cluster.mem_per_cpu and cluster.mem_per_cpu != "0" and cluster.cpus_per_task:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from bench.common.errors import BadInput
-from bench.models.beside import standardisations
+from bench.models.beside import Standardisation, standardisations
 from bench.models.fitting import COUNTER, find_copies, own_entries, some
 from bench.models.reading import Entry, read_entries
 from bench.models.weights import Weights, new_model, save_weights, starting_file
@@ -28,6 +28,7 @@ class Fitted:
     weights: Weights
     fresh: list[str]  # the names of the head's parameters, where the file has none for this many classes
     record: StartingWeights
+    overridden: Standardisation | None = None  # the file's, where the recipe has another
 
 
 def fit_file(file: Path, settings: Model, shape: Shape, classes: int) -> Fitted:
@@ -43,7 +44,9 @@ def fit_file(file: Path, settings: Model, shape: Shape, classes: int) -> Fitted:
     network = build_network(record.applied_to(settings), shape, classes, starting_weights=False)
     weights = _fitting(network, entries, classes, file)
     fresh = [name for name in _head(network, classes) if name not in weights]
-    return Fitted(weights, fresh, record.model_copy(update={"content": _content(weights)}))
+    own = Standardisation(settings.mean, settings.std)
+    others = (each for each in standardisations(entries) if settings.mean and not each.is_close(own))
+    return Fitted(weights, fresh, record.model_copy(update={"content": _content(weights)}), next(others, None))
 
 
 def keep_for(run: RunFolder, file: Path) -> None:

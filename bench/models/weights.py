@@ -61,7 +61,9 @@ def starting_file(run: RunFolder) -> Path:
 def load_some(model: nn.Module, weights: Weights) -> None:
     """Give a model these of its weights, and leave the rest as they are."""
     network = unwrapped(model)
-    network.load_state_dict(network.state_dict() | weights)
+    state = network.state_dict()
+    state.update(weights)  # in place, since some layers need its metadata
+    network.load_state_dict(state)
 
 
 def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:

@@ -28,7 +28,7 @@ def warn_of_caveats(*plans: Plan, said: Sequence[Plan] = ()) -> None:
 
 
 def _caveats(plans: Sequence[Plan]) -> list[str]:
-    kinds = _of_threat, _of_weights, _of_rows, _of_averaging, _of_attacks, _done_elsewhere
+    kinds = _of_threat, _of_standardisation, _of_weights, _of_rows, _of_averaging, _of_attacks, _done_elsewhere
     return list(dict.fromkeys(caveat for plan in plans for of_kind in kinds for caveat in of_kind(plan)))
 
 
@@ -47,6 +47,14 @@ def _of_threat(plan: Plan) -> Iterator[str]:
     threat = plan.protocol.settings.threat
     if threat.norm == "l2" and threat.eps < SMALL_L2_RADIUS:
         yield f"{threat.shown} is tiny, and looks like a radius for L-infinity. Set threat.eps; 0.5 is usual on CIFAR."
+
+
+def _of_standardisation(plan: Plan) -> Iterator[str]:
+    if plan.origin and plan.origin.fitted and (stored := plan.origin.fitted.overridden):
+        yield (
+            f"The starting weights were trained with another standardisation ({stored.flags}) than the protocol's. "
+            "To use theirs, set model.mean and model.std to none."
+        )
 
 
 def _of_rows(plan: Plan) -> Iterator[str]:

@@ -1,18 +1,20 @@
 """Checking what a launch starts from besides its data set: weights, extra images and corrupted ones."""
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from bench.common.errors import BadInput
+from bench.common.notation import count
 from bench.data.corruptions import corrupted_images
-from bench.data.dataset import Dataset, fingerprint_of
+from bench.data.dataset import Dataset, Images, fingerprint_of
 from bench.models.pretrained import Pretrained
 from bench.models.starting import Fitted, fit_file
 from bench.schema.inputs import NOT_DOWNLOADED, PRETRAINED, Model
 from bench.schema.records import DataFacts, ExtraImages, Spec, StartingWeights
 from bench.schema.scores import Measurement
+from bench.schema.settings import Recipe
 from methods import Method
 
 
@@ -53,6 +55,20 @@ def extra_facts(dataset: Dataset | None) -> ExtraImages | None:
     if not (dataset and dataset.extra):
         return None
     return ExtraImages(fingerprint=fingerprint_of([dataset.extra]), images=len(dataset.extra))
+
+
+def check_extra_is_unseen(dataset: Dataset, recipe: Recipe) -> None:
+    """Refuse extra images among which are exact copies of test or held-out ones."""
+    if dataset.extra is None:
+        return
+    extra = set(_hashes(dataset.extra))
+    for kind, images in {"test": dataset.test, "held-out": dataset.split("val", recipe)}.items():
+        if copies := len(extra.intersection(_hashes(images))):
+            raise BadInput(f"data.extra has {count(copies, f'{kind} image')}, which would be trained on: remove them")
+
+
+def _hashes(images: Images) -> Iterator[int]:
+    return (hash(images.whole(index).tobytes()) for index in range(len(images)))
 
 
 def check_corruptions(dataset: Dataset, measurements: Iterable[Measurement]) -> None:

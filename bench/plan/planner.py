@@ -16,7 +16,7 @@ from bench.models.weights import load_some
 from bench.models.zoo import build_model, check_model
 from bench.plan.adoption import as_stored, has_trained_with, stored_hash
 from bench.plan.grid import choose_rows, registered_rows
-from bench.plan.inputs import Origin, check_batches, check_corruptions, extra_facts, find_file
+from bench.plan.inputs import Origin, check_batches, check_corruptions, check_extra_is_unseen, extra_facts, find_file
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.published import marked_as_published
@@ -153,6 +153,7 @@ def make_plan(
     measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, facts.classes)
     if dataset:
         check_corruptions(dataset, measurements)
+        check_extra_is_unseen(dataset, settings.recipe)
     origin = Origin.of(settings.model, facts, data, results)
     weights = origin.record if origin else None
     start = _checked_model(_model_settings(settings.model, origin), facts)
@@ -160,7 +161,9 @@ def make_plan(
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
     shared = as_recorded(settings.recipe, source.name, facts)
-    code = _model_code(start, results.absolute(), loaded, shared, facts) if start else None
+    code = start.hashes.whole if start else None
+    if start and not (weights or extra):  # the first release had neither, so there is nothing of its to go on with
+        code = _model_code(start, results.absolute(), loaded, shared, facts)
     specs = [
         Spec(
             protocol=loaded.name,

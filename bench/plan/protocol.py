@@ -9,6 +9,7 @@ from bench.common.errors import BadInput, unknown
 from bench.common.notation import without_quotes
 from bench.common.validation import flattened, nested, read_toml, validate
 from bench.data.catalog import CATALOG
+from bench.schema.inputs import PRETRAINED
 from bench.schema.settings import Note, Protocol
 from bench.usercode.references import names_file
 
@@ -59,11 +60,16 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
         written = _written(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
+    own = [values for file, values in files.items() if file.parent != PACKAGED.resolve()]
+    if (shared | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
+        # They bring their own standardisation, which need not be that of a packaged protocol.
+        shared = {key: value for key, value in shared.items() if key not in ("model.mean", "model.std")}
     settings = validate(Protocol, nested(shared | typed))
     settings.refuse_inert(typed)
+    if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
+        raise BadInput("train.crop_padding has no effect with data.resize: leave it out")
     changed = settings.recipe != original.recipe
-    by_user = _written([values for file, values in files.items() if file.parent != PACKAGED.resolve()])
-    return LoadedProtocol(path.stem, settings, changed, written, by_user, row_overrides, list(files))
+    return LoadedProtocol(path.stem, settings, changed, written, _written(own), row_overrides, list(files))
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:

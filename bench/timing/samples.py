@@ -33,5 +33,6 @@ def on_few_images(spec: Spec, dataset: Dataset, size: int) -> tuple[Spec, Datase
     """Return the run and its data, changed so that it trains on exactly `size` images."""
     data = spec.shared.data.model_copy(update={"train_size": None})
     shared = spec.shared.model_copy(update={"data": data, "select": Select()})
-    few = replace(dataset, train=repeated(dataset.train, size), test=dataset.test[:1])
+    extra = repeated(dataset.extra, size) if dataset.extra else None
+    few = replace(dataset, train=repeated(dataset.train, size), test=dataset.test[:1], extra=extra)
     return spec.model_copy(update={"shared": shared}), few

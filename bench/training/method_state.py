@@ -8,6 +8,7 @@ from torch import Tensor
 from bench.common.errors import BadInput
 from bench.training.optimizers import load_optimizer
 from methods import Method, Noise, Setup
+from methods.core.threat import Ball
 
 PLAIN_TYPES = (type(None), bool, int, float, str)
 
@@ -54,7 +55,7 @@ def restore_method(method: Method, state: dict[str, Any], device: torch.device) 
 def _is_constant(value: Any) -> bool:
     """Return whether the value need not be saved, since `prepare` makes it again."""
     is_function = callable(value) and not hasattr(value, "state_dict")
-    return is_function or isinstance(value, Setup | Noise | torch.device | torch.dtype)
+    return is_function or isinstance(value, Setup | Ball | Noise | torch.device | torch.dtype)
 
 
 def _saved(value: Any, name: str) -> Any:
