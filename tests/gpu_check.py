@@ -14,6 +14,7 @@ from pathlib import Path
 from bench.common.console import exit_with, say
 from bench.common.errors import BadInput, unknown
 from bench.common.files import write_text
+from bench.schema.published import table1
 
 ROOT = Path(__file__).parent.parent
 PIECE_SECONDS = 480
@@ -33,14 +34,14 @@ def pieces(folder, data, rehearse, settings):
     doctor = ["bench.doctor", *plan, "--set=seeds=0", "--json", "--grid"]
     speed = ["bench.speed", *plan, "--json", "--only"]
     attacked = ["--rounds", 1, "--images", 8 if rehearse else 1000]
-    plain_rows = "no-at,nuat,gat,trades,free-at,fgsm-rs,fgsm-ckpt,fgsm-ga,fgsm-pgi,n-fgsm,fgsm-uap,elle-a,pgd-at"
+    plain_rows = ",".join(row for row in table1() if "+" not in row)
     run = ["bench.run", *plan, "--launcher=local", "--seeds=0", "--no-figures", "--grid=n-fgsm,n-fgsm+qub-static"]
     run += [f"--set={setting}" for setting in ("eval.attacks=pgd10,pgd20,pgd50-10,aa-audited", *settings)]
     return {
         "tests": [*tests, "not graphs"],
         "tests-graphs": [*tests, "graphs"],
         "doctor": [*doctor, plain_rows],
-        "doctor-qub": [*doctor, "*+qub-*"],
+        "doctor-qub": [*doctor, ",".join(row for row in table1() if "+" in row)],
         "speed-training": [*speed, "training"],
         "speed-pgd": [*speed, "pgd", *attacked],
         "speed-aa": [*speed, "aa", *attacked],

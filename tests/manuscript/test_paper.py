@@ -7,9 +7,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
+from bench.models.zoo import build_model
 from bench.plan.planner import make_plan
+from bench.schema.inputs import Model
 from bench.schema.records import Row
 from bench.store.runs import RunFolder, find_runs
 from tests.leaderboard.records import fabricate
@@ -269,6 +272,17 @@ def test_an_external_checkpoint_stands_against_every_seed(paper):
     assert (float(line["low"]), float(line["high"])) == pytest.approx(tuple(expected))
     with zipfile.ZipFile("generated/supplement.zip") as archive:
         assert "supplement/external/digits/runs/rival/spec.json" in archive.namelist()
+
+
+def test_starting_weights_are_known_by_their_content(paper):
+    common = COMMON.replace("eval.size = 100 }", 'eval.size = 100, model.weights = "b.pt" }')
+    items = '[tables.main]\nexperiments = "small"\nrows = "gat"\ncolumns = "sa"'
+    torch.save(build_model(Model(name="digits-cnn"), (1, 8, 8), 10).state_dict(), "a.pt")
+    records("gat", "model.weights=a.pt")
+    shutil.copy("a.pt", "b.pt")
+    assert paper(items, common=common).status == 0
+    torch.save(build_model(Model(name="digits-cnn"), (1, 8, 8), 10).state_dict(), "b.pt")
+    assert paper(items, common=common).status == 1
 
 
 def test_a_missing_score_is_asked_for_in_the_folder_that_has_the_run(paper):

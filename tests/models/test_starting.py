@@ -15,7 +15,6 @@ import torchvision
 
 from bench import api
 from bench.common.errors import BadInput
-from bench.manuscript.evidence import _is_under
 from bench.models.weights import new_model, starting_file
 from bench.models.zoo import build_model
 from bench.plan.caveats import warn_of_caveats
@@ -59,9 +58,6 @@ def test_weights_are_known_by_content():
     words = differences([shared_settings(plan.specs[0]) for plan in (first, other)])
     assert words[0] != words[1]
     assert "of the starting weights" in words[0]
-    assert [_is_under(first.specs[0], plan.protocol) for plan in (first, same, other)] == [True, True, False]
-    shutil.rmtree("a")
-    assert _is_under(first.specs[0], first.protocol)
     saved("b/best.pt", seed=2)
     assert "has changed since this run was launched" in work_here(other)[0]
 

@@ -108,7 +108,7 @@ def test_a_time_stays_with_the_settings_that_it_was_taken_under(cli, tmp_path):
     for steps in (2, 1):
         finished(tiny_plan("results", "pgd-at", protocol=protocol(steps)))
         times.append(api.leaderboards("results").popitem()[1].fair_train_seconds.notna().to_dict())
-    assert times == [{"pgd-at": False}, {"pgd-at@steps=1": True, "pgd-at@steps=2": False}]
+    assert times == [{"pgd-at": False}, {"pgd-at": True, "pgd-at@steps=2": False}]
 
 
 def test_a_split_run_is_compared_with_independent_ones(cli):
