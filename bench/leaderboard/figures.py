@@ -34,8 +34,10 @@ OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
     "qub-static": ("QUB-static", VERMILLION, "s", "--"),
     "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
 }
-MAX_LABELS = 20
-MAX_PANELS = 20
+# With more base rows than this, a scatter plot takes the page's width.
+COLUMN_LABELS = 14
+MAX_LABELS = 35
+MAX_PANELS = 35
 MAX_ARROWS = 60
 MAX_MARKERS = 100
 PANELS_ACROSS = 5
@@ -83,7 +85,7 @@ def _cost(board: Board, stem: Path) -> bool:
     """Draw robust accuracy against cost, and return whether there was anything to draw."""
     if not (points := _points(board, lambda entry: entry.cost)):
         return False
-    with drawing(stem, COLUMN_INCHES, 3.3) as figure:
+    with drawing(stem, *_size(board, points)) as figure:
         axes = figure.add_subplot(xscale="log", xlabel="Training cost (forward-equivalents per image and epoch)")
         axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
         axes.xaxis.set_major_formatter(ScalarFormatter())
@@ -104,9 +106,15 @@ def _accuracy(board: Board, stem: Path) -> bool:
     """Draw robust against clean accuracy, and return whether there was anything to draw."""
     if not (points := _points(board, lambda entry: entry.summary(CLEAN))):
         return False
-    with drawing(stem, COLUMN_INCHES, 3.3) as figure:
+    with drawing(stem, *_size(board, points)) as figure:
         _scatter(figure.add_subplot(xlabel="Clean accuracy (%)"), board, points)
     return True
+
+
+def _size(board: Board, points: list[Point]) -> tuple[float, float]:
+    """Return the width and the height of a scatter plot, in inches."""
+    named = sum(board.base_of(point.entry) is None for point in points)
+    return (COLUMN_INCHES, 3.3) if named <= COLUMN_LABELS else (PAGE_INCHES, 5.5)
 
 
 def _points(board: Board, across: Callable[[Entry], Summary | None]) -> list[Point]:

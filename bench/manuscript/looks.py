@@ -1,10 +1,10 @@
 """How a paper's figures draw each row: the same way in all of them, and distinct in grey and to the colour-blind."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.typing import LineStyleType
 
@@ -58,8 +58,10 @@ def add_legend(axes: Axes, more: Iterable[Any] = ()) -> None:
     """Put the keys of the plot's lines, and any `more`, above the figure, where they hide nothing."""
     keys = [*axes.get_legend_handles_labels()[0], *more]
     labels = [wrapped(str(key.get_label()), LEGEND_LETTERS - 2 * KEY_LETTERS) for key in keys]
-    longest = max(map(len, labels))
-    fit = max(1, LEGEND_LETTERS // (longest + KEY_LETTERS))
-    lines = math.ceil(len(keys) / fit)
-    across = math.ceil(len(keys) / lines)
+    across = next((columns for columns in range(len(keys), 1, -1) if _width(labels, columns) <= LEGEND_LETTERS), 1)
     axes.figure.legend(keys, labels, loc="outside upper center", ncols=across, columnspacing=1, handlelength=2.6)
+
+
+def _width(labels: list[str], columns: int) -> int:
+    """Return roughly how many letters wide a legend is. Matplotlib fills one column after another."""
+    return sum(KEY_LETTERS + max(map(len, column)) for column in np.array_split(labels, columns))

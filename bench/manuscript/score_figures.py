@@ -15,11 +15,11 @@ from bench.common.errors import BadInput
 from bench.common.notation import show_value
 from bench.leaderboard.views import time_unit
 from bench.manuscript.looks import add_legend
-from bench.manuscript.outline import Sweep, Time
+from bench.manuscript.outline import MAX_LINES, Sweep, Time
 from bench.manuscript.questions import Answer
 from bench.manuscript.sheet import HEIGHT_INCHES, WIDTH_INCHES, Sheet
 from bench.manuscript.titles import data_title, heading, model_title
-from bench.render.plotting import drawing, label_points, wrapped
+from bench.render.plotting import XY, drawing, label_points, wrapped
 from bench.schema.columns import DIAGNOSTICS
 
 # Values that span more than this factor get a logarithmic axis.
@@ -77,7 +77,7 @@ def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
 
 
 def draw_time(sheet: Sheet, asked: Time) -> str:
-    """Draw a score against training time, with a named point for each row."""
+    """Draw a score against training time, with a point for each row. A few rows get a legend, and more labels."""
     answer = sheet.answers[0]
     if answer.lacks_times:
         raise BadInput("its rows' times do not compare: run the command that times them side by side")
@@ -96,7 +96,7 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
         for row, (time, summary) in points.items():
             x, y = time.mean / length, summary.mean
             across, up = (time.sd or 0) / length, summary.sd or 0
-            axes.errorbar(x, y, up, across, elinewidth=0.6, **sheet.looks[row].point)
+            axes.errorbar(x, y, up, across, elinewidth=0.6, label=sheet.title(row), **sheet.looks[row].point)
             keys = _ring_if_collapsed(axes, answer, row, x, y) or keys
             labels.append((wrapped(sheet.title(row), AXIS_LETTERS * 3 // 4), (x, y)))
             bars += [((x, y - up), (x, y + up)), ((x - across, y), (x + across, y))]
@@ -105,15 +105,23 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
         axes.margins(0.15)
         if axes.get_xscale() == "linear":
             axes.set_xlim(left=0)
-        if keys:
+        if len(points) <= MAX_LINES:
             add_legend(axes, keys)
-        boxes = label_points(axes, labels, [point for _, point in labels], bars, size=7)
-        if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
-            say(f"warning: some labels of {sheet.stem.name} overlap: choose fewer rows, or shorter titles")
-        for text, row in zip(axes.texts, points, strict=True):
-            if sheet.looks[row].stands_out:
-                text.set_color(sheet.looks[row].colour)
+        else:
+            if keys:
+                axes.figure.legend(handles=keys, loc="outside upper center")
+            _name_points(axes, sheet, dict(zip(points, labels, strict=True)), bars)
     return f"{score} against training time ({sheet.where}). {sheet.spread('Bars')}"
+
+
+def _name_points(axes: Axes, sheet: Sheet, labels: dict[str, tuple[str, XY]], bars: list[tuple[XY, XY]]) -> None:
+    """Put each row's title beside its point, and off the error bars where there is room."""
+    boxes = label_points(axes, list(labels.values()), [point for _, point in labels.values()], bars)
+    if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
+        say(f"warning: some labels of {sheet.stem.name} overlap: choose fewer rows, or shorter titles")
+    for text, row in zip(axes.texts, labels, strict=True):
+        if sheet.looks[row].stands_out:
+            text.set_color(sheet.looks[row].colour)
 
 
 def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float) -> list[Line2D]:

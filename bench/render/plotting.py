@@ -62,7 +62,6 @@ def label_points(
     labels: Sequence[tuple[str, XY]],
     markers: Sequence[XY],
     arrows: Sequence[tuple[XY, XY]],
-    size: float = LABEL_POINTS,
 ) -> list[Bbox]:
     """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap.
 
@@ -73,7 +72,6 @@ def label_points(
         labels: Each text and its point, in data coordinates. Earlier ones choose their places first.
         markers: The points that are plotted, in data coordinates.
         arrows: The start and the end of each arrow, in data coordinates.
-        size: That of the labels' font, in points.
     """
     figure = axes.get_figure(root=True)
     assert figure
@@ -94,7 +92,7 @@ def label_points(
     placed = []
     for text, point in labels:
         anchor = axes.transData.transform(point)
-        label = axes.text(*point, text, fontsize=size, ha="center", va="center")
+        label = axes.text(*point, text, fontsize=LABEL_POINTS, ha="center", va="center")
         half = np.divide(label.get_window_extent().size, 2) + 0.8 * unit
         reach = (half / np.abs(directions).clip(1e-9)).min(1)  # from a label's centre to its edge
         middles = anchor + directions * (gaps * unit + reach)[:, None]

@@ -5,12 +5,27 @@ from typing import Annotated, Literal, NamedTuple
 
 from bench.schema.storage import Later, Part, Record
 
-# A run collapses when its PGD10 probe falls below this share of its peak, or of its FGSM probe, by this many points.
-COLLAPSED_SHARE = 1 / 3
-POINTS_BELOW_PEAK = 10
-POINTS_BELOW_FGSM = 30
-# It has recovered only above this share of both, so that a wobble around the first line does not move the epoch.
-RECOVERED_SHARE = 1 / 2
+
+class _Line(NamedTuple):
+    """How low the PGD10 probe must be, against some level, for a run to have collapsed.
+
+    It has recovered only above a higher share, so that a wobble around the first does not move the epoch.
+    """
+
+    fallen_share: float
+    points: float
+    recovered_share: float
+
+    def has_fallen(self, accuracy: float, level: float) -> bool:
+        return accuracy < self.fallen_share * level and level - accuracy >= self.points
+
+    def has_recovered(self, accuracy: float, level: float) -> bool:
+        return accuracy > self.recovered_share * level
+
+
+BELOW_PEAK = _Line(fallen_share=1 / 3, points=10, recovered_share=1 / 2)
+# For a run that overfits before it has a peak to fall from.
+BELOW_FGSM = _Line(fallen_share=1 / 10, points=30, recovered_share=1 / 5)
 
 
 class Probe(NamedTuple):
@@ -66,17 +81,9 @@ def probes_since_collapse(history: Sequence[Epoch]) -> list[Epoch]:
         if epoch.robust is None:
             continue
         peak = max(peak, epoch.robust)
-        fgsm = epoch.fgsm or 0
-        if epoch.robust > RECOVERED_SHARE * max(peak, fgsm):
+        levels = {BELOW_PEAK: peak, BELOW_FGSM: epoch.fgsm or 0}
+        if all(line.has_recovered(epoch.robust, level) for line, level in levels.items()):
             fallen = []
-        elif (
-            fallen
-            or _is_far_below(epoch.robust, peak, POINTS_BELOW_PEAK)
-            or _is_far_below(epoch.robust, fgsm, POINTS_BELOW_FGSM)
-        ):
+        elif fallen or any(line.has_fallen(epoch.robust, level) for line, level in levels.items()):
             fallen.append(epoch)
     return fallen
-
-
-def _is_far_below(accuracy: float, level: float, points: float) -> bool:
-    return accuracy < COLLAPSED_SHARE * level and level - accuracy >= points

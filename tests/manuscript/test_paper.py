@@ -301,3 +301,10 @@ def test_a_swept_value_is_not_overridden_by_the_experiment_s_own(paper, cli):
     items = '[figures.f]\nkind = "sweep"\nrows = "mine"\ncolumn = "aa"\nkey = "methods.mine.noise"\nvalues = [1, 2]'
     (command,) = paper(items, common=common).out.splitlines()
     assert ("--grid mine@noise=1,mine " in command, "methods.mine" in command) == (True, False)
+
+
+def test_many_rows_against_time_are_named_beside_their_points(paper):
+    records("fgsm*+qub-static", percent=lambda spec, _: 10 + 3 * len(spec.row.name) + spec.seed)
+    rows = '["fgsm*+qub-static"]'
+    status, _, err = paper(f'[figures.f]\nkind = "time"\nrows = {rows}\ncolumn = "aa"')
+    assert (status, len(read_csv("generated/figure-f.csv"))) == (0, 9), err

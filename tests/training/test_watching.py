@@ -28,6 +28,7 @@ FALLING = [Probe(90, fgsm, robust, 1, 1) for fgsm, robust in [(45, 40), (50, 45)
         ([9, 8, 1, 1], None, None),
         ([3, 0, 0], [10, 80, 95], 2),  # it never had a peak to fall from
         ([0, 20, 42], [80, 45, 50], None),
+        ([10, 14, 18], [45, 50, 58], None),  # a wide gap, but no fall
         ([2, 5, 9], [10, 20, 30], None),
     ],
 )
