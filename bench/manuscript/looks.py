@@ -39,8 +39,8 @@ class Look:
 
     @property
     def point(self) -> dict[str, Any]:
-        """The arguments of a plot whose points are not joined."""
-        return self.line | {"linestyle": ""}
+        """The arguments of a plot whose points are not joined. The larger marker goes behind, to hide no other."""
+        return self.line | {"linestyle": "", "zorder": 3 if self.stands_out else 4}
 
 
 HIGHLIGHT = Look(VERMILLION, "o", "-", stands_out=True)
