@@ -66,3 +66,8 @@ def trained(tmp_path_factory):
     settings = "train.epochs=6", "data.train_size=none", "eval.size=100", "eval.attacks=pgd10,pgd20"
     plan = tiny_plan(tmp_path_factory.mktemp("trained"), "no-at,n-fgsm,n-fgsm+qub-static", *settings)
     return {run.spec.row.name: run for run in finished(plan)}
+
+
+def pytest_collection_modifyitems(items):
+    """The cluster's tests are the longest. Left to the end, they would keep one worker busy while the other idles."""
+    items.sort(key=lambda item: item.path.parent.name != "slurm")
