@@ -57,12 +57,21 @@ class InertMapping:
         return OrderedDict()
 
 
+class _InertQueue:
+    """Stands in for a deque. In torch 2.11 the reader appends only to plain lists."""
+
+    def __new__(cls, *_: object) -> Any:
+        return []
+
+
 def stand_in(name: str, own_classes: type) -> Any:
     """Return what is called in place of something that the file names."""
     package = name.partition(".")[0]
     if package == "numpy":
         builders = {"dtype": _NumpyType, "_reconstruct": NumpyArray, "scalar": _numpy_scalar}
         return builders.get(name.rpartition(".")[2], Inert)
+    if name == "collections.deque":
+        return _InertQueue
     if name.lower().endswith("dict"):
         return InertMapping
     return Inert if package in (*sys.stdlib_module_names, "torch") else own_classes
