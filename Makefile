@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 .PHONY: run test lint gpu-check install
 
 run: install
-	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,apgd --launcher local
+	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,pgd50-10 --launcher local
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal

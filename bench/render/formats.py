@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from bench.render.latex_text import beyond_pdflatex, latex_text
 from bench.render.table import Cell, Table, mark
 
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
+PAGE_ROWS = 45  # that fit in one float, with a long caption and notes
+CONTINUED = ", continued"
 UNLIMITED_WIDTH = 10_000
 JUSTIFIED: dict[str, JustifyMethod] = {"l": "left", "c": "center", "r": "right"}
 
@@ -44,7 +47,11 @@ def markdown(table: Table, level: int = 2) -> str:
 
 
 def latex(table: Table) -> str:
-    """Return a LaTeX `table*` with its caption and footnotes. It needs the booktabs package."""
+    """Return a LaTeX `table*` with its caption and footnotes, or several if it is long. It needs booktabs."""
+    if len(table.rows) > PAGE_ROWS:
+        first = replace(table, rows=table.rows[:PAGE_ROWS])
+        rest = replace(table, title=f"{table.title.removesuffix(CONTINUED)}{CONTINUED}", caption=[])
+        return latex(first) + latex(replace(rest, rows=table.rows[PAGE_ROWS:]))
     caption = latex_text(" ".join([f"{table.title}.", *table.caption]))
     lines = [
         r"\begin{table*}",

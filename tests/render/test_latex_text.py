@@ -3,7 +3,9 @@ import subprocess
 
 import pytest
 
+from bench.render.formats import latex
 from bench.render.latex_text import beyond_pdflatex, latex_text
+from bench.render.table import Cell, Table
 from tests.support import require, write
 
 
@@ -33,3 +35,8 @@ def test_all_that_gets_no_warning_compiles(tmp_path):
 
 def test_other_scripts_are_named():
     assert beyond_pdflatex(latex_text("Müller's 方法 方 ð")) == "方法ð"
+
+
+def test_a_table_that_is_longer_than_a_page_is_continued():
+    source = latex(Table("Long", ["Row"], rows=[[Cell(f"row{number}")] for number in range(100)]))
+    assert (source.count(r"\caption{Long, continued.}"), source.count("row")) == (2, 100)
