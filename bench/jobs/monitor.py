@@ -90,8 +90,8 @@ class Monitor:
 def _labels(tasks: Sequence[Task]) -> dict[Path, str]:
     """Return what to call each task's run: its label, and the settings of its table if there are several."""
     specs = {task.run: task.folder.spec for task in tasks}
-    tables = {run.parent: shared_settings(spec) for run, spec in specs.items()}
-    swept = dict(zip(tables, differences(list(tables.values())), strict=True))
+    one_of_each = {run.parent: spec for run, spec in specs.items()}
+    swept = dict(zip(one_of_each, differences([*map(shared_settings, one_of_each.values())]), strict=True))
     return {run: ", ".join(filter(None, [spec.label, swept[run.parent]])) for run, spec in specs.items()}
 
 

@@ -48,6 +48,11 @@ class Options:
     figures: bool = True
     show: bool = True  # the leaderboard, on stdout
 
+    @property
+    def cluster(self) -> Profile | None:
+        """The profile, unless the work is done on this machine."""
+        return None if self.launcher == "local" else self.profile
+
 
 def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | None) -> tuple[Launcher, Profile]:
     """Return the launcher and the cluster profile that the flags ask for.
@@ -99,7 +104,7 @@ def confirm(plans: Sequence[Plan], options: Options) -> None:
 
 def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
-    check_room(plans, None if options.launcher == "local" else options.profile)
+    check_room(plans, options.cluster)
     tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
     stages = {task.run: " and ".join(task.stages) for task in tasks}
     swept = swept_values(plans)
@@ -147,7 +152,7 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
 
 def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
-    check_room(plans, None if options.launcher == "local" else options.profile)
+    check_room(plans, options.cluster)
     contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
     home = home_of(contexts)
     if options.launcher == "slurm":

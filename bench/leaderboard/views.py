@@ -78,7 +78,7 @@ def qub_table(board: Board) -> Table:
     for entry in board.entries:
         if base := board.base_of(entry):
             name = Cell(entry.row.title, notes=table.note(_differences(base, entry)))
-            changes = [interval_cell(paired_difference(base, entry, column), table) for column in columns]
+            changes = [_interval_cell(paired_difference(base, entry, column), table) for column in columns]
             table.rows.append([name, *changes, _extra_time(base, entry, board), _extra(base.cost, entry.cost)])
     return table
 
@@ -222,7 +222,7 @@ def _differences(base: Entry, variant: Entry) -> list[str]:
     return notes
 
 
-def interval_cell(interval: Interval | None, table: Table) -> Cell:
+def _interval_cell(interval: Interval | None, table: Table) -> Cell:
     """Return a difference with its interval, in bold if that excludes 0, and add its footnote to `table`."""
     if interval is None:
         return NOTHING

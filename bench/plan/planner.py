@@ -187,9 +187,9 @@ def make_plan(
     return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin)
 
 
-def with_data(make: Callable[[], Plan], plan: Plan | None = None) -> Plan:
+def with_data(make: Callable[[], Plan]) -> Plan:
     """Return a plan whose data and weights are there: if they have to be downloaded first, it is made again."""
-    plan = plan or make()
+    plan = make()
     if not plan.downloads:
         return plan
     for source in plan.downloads:
