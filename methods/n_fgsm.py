@@ -1,8 +1,10 @@
 """N-FGSM: de Jorge et al., "Make Some Noise: Reliable and Efficient Single-Step Adversarial Training", NeurIPS 2022.
 
-This follows the official code, since the code behind Table 1's row is not public. That row may have attacked in eval
-mode, which `attack_mode` offers.
+This follows the official code, since the code behind Table 1's rows is not public. Those rows may have attacked in eval
+mode, which `attack_mode` offers, and may have expanded QUB around the noisy start, which `qub_anchor` offers.
 """
+
+from typing import Literal
 
 from pydantic import NonNegativeFloat
 from torch import Tensor
@@ -17,8 +19,27 @@ class NFGSM(Method):
     noise: NonNegativeFloat = 2.0
     step_size: NonNegativeFloat = 1.0
     attack_mode: Mode = "train"
+    qub_anchor: Literal["clean", "start"] = "clean"
+
+    @property
+    def clean_forward(self) -> Literal["first", "last"]:  # type: ignore[override]
+        return "first" if self.qub_anchor == "clean" else "last"
 
     def perturb(self, step: Step) -> Tensor:
-        start = to_pixel_range(step.images + step.noise.uniform(self.noise * step.eps))
-        ascent = step.input_gradient(start, self.attack_mode).sign()
-        return to_pixel_range(start + self.step_size * step.eps * ascent)
+        start = self._noisy_start(step)
+        return self._stepped(step, start, step.input_gradient(start, self.attack_mode))
+
+    def loss(self, step: Step) -> Tensor:
+        if self.qub_anchor == "clean":
+            return super().loss(step)
+        # The attack's own pass stands in for the clean one.
+        start = self._noisy_start(step).requires_grad_()
+        anchor = step.logits(start, self.attack_mode)
+        adversarial = self._stepped(step, start.detach(), step.gradient(step.attack_loss(anchor), start))
+        return step.objective(step.logits(adversarial), clean_logits=anchor)
+
+    def _noisy_start(self, step: Step) -> Tensor:
+        return to_pixel_range(step.images + step.noise.uniform(self.noise * step.eps))
+
+    def _stepped(self, step: Step, start: Tensor, gradient: Tensor) -> Tensor:
+        return to_pixel_range(start + self.step_size * step.eps * gradient.sign())

@@ -210,7 +210,10 @@ def _differences(base: Entry, variant: Entry) -> list[str]:
     before = base.row.settings | base.row.changes
     after = variant.row.settings | variant.row.changes
     notes = []
-    if keys := [key for key in before | after if before.get(key) != after.get(key)]:
+    changed = base.row.changes | variant.row.changes
+    # A run lacks the settings that its method gained later, and has their defaults.
+    comparable = [key for key in before | after if key in changed or (key in before and key in after)]
+    if keys := [key for key in comparable if before.get(key) != after.get(key)]:
         old = show_settings({key: before.get(key, "the recipe's") for key in keys})
         new = show_settings({key: after.get(key, "the recipe's") for key in keys})
         notes.append(f"Differs from its base in more than the loss: {new} against {old}.")

@@ -20,7 +20,9 @@ def build_method(entry: Entry, row: Row) -> Method:
     method = entry.method
     changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
     settings = validated_settings(method, changes)
-    if settings.model_dump(mode="json") != row.settings:
+    today = settings.model_dump(mode="json")
+    # A packaged method may have gained a setting since, whose default is its earlier behaviour.
+    if any(key not in today or today[key] != value for key, value in row.settings.items()):
         raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
     return method(**dict(settings))
 
