@@ -4,6 +4,7 @@ This follows the official code, since the code behind Table 1's rows is not publ
 mode, which `attack_mode` offers, and may have expanded QUB around the noisy start, which `qub_anchor` offers.
 """
 
+from types import MethodType
 from typing import Literal
 
 from pydantic import NonNegativeFloat
@@ -23,7 +24,7 @@ class NFGSM(Method):
 
     @property
     def clean_forward(self) -> Literal["first", "last"]:  # type: ignore[override]
-        return "first" if self.qub_anchor == "clean" else "last"
+        return super().clean_forward if self.qub_anchor == "clean" else "last"
 
     def perturb(self, step: Step) -> Tensor:
         start = self._noisy_start(step)
@@ -32,6 +33,8 @@ class NFGSM(Method):
     def loss(self, step: Step) -> Tensor:
         if self.qub_anchor == "clean":
             return super().loss(step)
+        if self.perturb != MethodType(NFGSM.perturb, self):
+            raise ValueError("qub_anchor=start would pass over this method's own perturb: leave it at clean")
         # The attack's own pass stands in for the clean one.
         start = self._noisy_start(step).requires_grad_()
         anchor = step.logits(start, self.attack_mode)

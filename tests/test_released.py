@@ -40,6 +40,15 @@ def test_finished_runs_leave_nothing_to_do(results, capsys, settings):
     assert api.leaderboards(results)["small"].status[FINISHED.split(",")].eq("done").all()
 
 
+def test_a_setting_that_a_method_has_gained_sets_no_pair_apart(cli, results):
+    shutil.rmtree(next(results.glob("small/runs/n-fgsm+qub-static-*")))
+    finished(plan_of("n-fgsm+qub-static", results))
+    assert cli("report", "--no-figures").status == 0
+    text = (results / "small" / "leaderboard.md").read_text("utf-8")
+    assert "N-FGSM + QUB-static" in text.partition("What QUB changes")[2]
+    assert "more than the loss" not in text
+
+
 def test_the_report_keeps_every_column_and_number(cli, results):
     assert cli("report", "--results", results, "--no-figures").status == 0
     found = read_csv(results / "small" / "leaderboard.csv")

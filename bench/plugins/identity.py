@@ -19,7 +19,7 @@ from methods import Method
 # that is hashed in its place. The text is kept, and not only its hash, since users' subclasses are hashed with it.
 SAME_RESULTS_AS = {
     "f5e65993b8": "elle_a-1a09571.txt",
-    "0b3c0bf238": "n_fgsm-1a09571.txt",
+    "126c005549": "n_fgsm-1a09571.txt",
     "6d0f075af9": "pgd_at-1a09571.txt",
     "fe33c2d214": "trades-1a09571.txt",
 }

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 from bench.models.weights import copy_weights
 from bench.training.stage import TrainingStage
-from methods import Step
+from methods import AWP, Step
 from methods.atas import ATAS
 from methods.fgsm_rs_cs import FGSMRSCS
 from methods.liet import LIET
@@ -63,6 +63,47 @@ def test_a_qub_row_is_its_traced_row_with_the_bound_in_place_of_the_cross_entrop
     (losses, _), *found = first_update(row, "qub-static", monkeypatch)
     torch.testing.assert_close([losses, *found], [by_hand, *expected])
     assert losses[0] > FILES["newer"]["rows"][row]["losses"][0]
+
+
+@pytest.mark.parametrize("mode", ["train", "eval"])
+def test_n_fgsm_can_expand_the_bound_around_its_noisy_start(mode):
+    trainer, seen = trainer_for("n-fgsm+qub-static", method=NFGSM(qub_anchor="start", attack_mode=mode)), []
+    model = trainer.learner.model
+    reference = copy.deepcopy(model)
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach()))
+    images, labels, *_ = trainer.batches.get(0, 0)
+    trainer.advance()
+
+    start, attacked = seen  # no pass on the clean images
+    assert 8 / 255 < (start - images).abs().max() <= 16 / 255
+    anchor = reference.train(mode == "train")(start.requires_grad_())
+    (gradient,) = torch.autograd.grad(functional.cross_entropy(anchor, labels), start, retain_graph=True)
+    torch.testing.assert_close(attacked, (start + 8 / 255 * gradient.sign()).clamp(0, 1))
+    loss = bound(anchor, copy.deepcopy(reference).train()(attacked), labels)
+    assert trainer.drain()[0] == pytest.approx([loss.item()])
+    if mode == "train":
+        reference.zero_grad()
+        bound(reference(start), reference(attacked), labels).backward()
+        torch.testing.assert_close(*([weight.grad for weight in each.parameters()] for each in (model, reference)))
+
+
+def test_the_anchor_changes_nothing_without_qub():
+    usual, anchored = (trainer_for("n-fgsm", method=NFGSM(qub_anchor=anchor)) for anchor in ("clean", "start"))
+    assert losses_of(usual, 3) == losses_of(anchored, 3)
+
+
+class OwnAttack(NFGSM):
+    def perturb(self, step):
+        return step.images
+
+
+class WithAWP(AWP, NFGSM): ...
+
+
+@pytest.mark.parametrize("heir", [OwnAttack, WithAWP])
+def test_the_anchor_never_passes_over_an_heir_s_attack(heir):
+    with pytest.raises(ValueError, match="own perturb"):
+        trainer_for("n-fgsm+qub-static", method=heir(qub_anchor="start")).advance()
 
 
 def test_sora_follows_the_cross_entropy_whatever_it_trains_on():
