@@ -50,16 +50,32 @@ class HingeTRADES(Method):
         signs = (2 * step.labels - 1)[:, None]
         if scale is None:
             return hinge(signs * step.logits(step.images)).mean()
-        with torch.no_grad():
-            reference = step.logits(step.images, "eval")
-        images = step.images + step.noise.normal(START_STD)
-        for _ in range(STEPS):
-            gradient = step.input_gradient(images, "eval", lambda output: hinge(reference * output / scale).mean())
-            images = step.project(images + STEP * step.eps * gradient.sign())
+        images = self._attacked(step, scale)
         clean = step.logits(step.images)
         natural = hinge(signs * clean).mean()
         regulariser = hinge(clean * step.logits(images) / scale).mean()
         return natural + regulariser
+
+    def _attacked(self, step: Step, scale: float) -> Tensor:
+        """Return the images after PGD on the regulariser, from a small random start."""
+        start = step.images + step.noise.normal(START_STD)
+        attacked = step.project(start)
+        with torch.no_grad():
+            reference = step.logits(step.images, "eval")
+            at_start = hinge(reference * step.logits(start, "eval") / scale)
+            in_range = hinge(reference * step.logits(attacked, "eval") / scale)
+        # Where the hinge is flat there is no gradient, so no step moves the image. That is soon true of most.
+        moves = (at_start + in_range).flatten() > 0
+        if not moves.any():
+            return attacked
+        images = start[moves]
+        for _ in range(STEPS):
+            gradient = step.input_gradient(
+                images, "eval", lambda output: hinge(reference[moves] * output / scale).sum()
+            )
+            images = step.ball.project(images + STEP * step.eps * gradient.sign(), step.images[moves])
+        attacked[moves] = images
+        return attacked
 
 
 class TwoLogits(nn.Module):

@@ -6,11 +6,12 @@ from torch.nn.functional import cross_entropy
 
 from bench import api
 from bench.analysis.landscape import surface
-from bench.analysis.tightness import EPS, risks
+from bench.analysis.tightness import EPS, STEP, STEPS, HingeTRADES, hinge, risks
 from bench.scoring.eigenvalue import dominant_eigenvalues
 from bench.scoring.sparsity import adversarial_sparsity, fewest_free_pixels
 from bench.scoring.target import Target
 from tests.support import TINY, finished, read_csv, tiny_plan
+from tests.training.trainers import trainer_for
 
 
 def linear(weight, bias):
@@ -69,6 +70,34 @@ def test_tightness_on_a_linear_model():
     assert found.regulariser == pytest.approx((1 - output.abs() * (output.abs() - reach) / 3).relu().mean().item())
     assert found.regulariser_label_attack < found.regulariser
     assert found.robust_error <= found.hinge + found.regulariser
+
+
+def test_leaving_out_the_images_of_a_flat_hinge_changes_no_attack():
+    def network():
+        return linear(torch.randn(1, 64).double(), torch.zeros(1).double()).float()
+
+    attacked = []
+
+    class Watched(HingeTRADES):
+        def _attacked(self, step, scale):
+            state = trainer.noise.generator.get_state()
+            found = super()._attacked(step, scale)
+            trainer.noise.generator.set_state(state)
+            # The authors' loop, on every image.
+            reference = step.logits(step.images, "eval").detach()
+            images = step.images + step.noise.normal(0.001)
+            for _ in range(STEPS):
+                gradient = step.input_gradient(images, "eval", lambda output: hinge(reference * output / scale).mean())
+                images = step.project(images + STEP * step.eps * gradient.sign())
+            attacked.append((found, images, step.images))
+            return found
+
+    trainer = trainer_for("no-at", network, batch_size=64, method=Watched(scale=3), crop_padding=0)
+    trainer.advance()
+    ((found, expected, clean),) = attacked
+    assert found.equal(expected)
+    has_moved = (found - clean).flatten(1).abs().amax(1) > 0.01
+    assert 0 < has_moved.sum() < len(clean)
 
 
 def analysed(cli, tmp_path, name, *arguments):
