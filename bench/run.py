@@ -15,7 +15,10 @@ def parser() -> argparse.ArgumentParser:
     parser = command_parser("run", __doc__)
     what = parser.add_argument_group("what to run")
     rows = what.add_mutually_exclusive_group(required=True)
-    rows.add_argument("--grid", help="all, table1, single-step, plain, or names and globs: 'n-fgsm*,trades@beta=3'")
+    rows.add_argument(
+        "--grid",
+        help="all, table1, single-step, plain, or names and globs: 'n-fgsm*,trades@beta=3'; !NAME leaves rows out",
+    )
     rows.add_argument("--list", action="store_true", help="show every method, and stop")
     add_protocol(what, "default: cifar10 with a GPU or a cluster, else digits")
     what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")

@@ -15,7 +15,7 @@ from bench.manuscript.finder import Finder
 from bench.manuscript.outline import Outline
 from bench.manuscript.questions import DERIVED, Answer, Launch, Question
 from bench.plan.adoption import as_stored
-from bench.plan.grid import choose_rows, is_group, is_row_key, registered_rows, swept_setting
+from bench.plan.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan
 from bench.plan.protocol import PACKAGED, ROW_PREFIX, LoadedProtocol, anchored, load_protocol, locate
@@ -50,10 +50,13 @@ class Evidence:
 
     def rows(self, names: Sequence[str]) -> tuple[str, ...]:
         """Return the author's names of rows, with a pattern such as n-fgsm* replaced by all that it matches."""
-        rows = []
+        rows: list[str] = []
         for name in names:
             head, at, changes = name.partition("@")
-            if name not in self.outline.rows and is_group(head, self._known):
+            if name.startswith(LEAVE_OUT):
+                unwanted = self.rows([name.removeprefix(LEAVE_OUT)])
+                rows = [row for row in rows if not {row, row.partition("@")[0]} & set(unwanted)]
+            elif name not in self.outline.rows and is_group(head, self._known):
                 choices = [choice for norm in self._norms for choice in choose_rows(head, [], self._known, 1, norm)]
                 rows += [choice.name + at + changes for choice in choices]
             else:

@@ -19,6 +19,7 @@ from methods.core.objectives import OBJECTIVES, PLAIN
 from methods.core.registry import Entry
 
 GROUPS = ("all", "table1", "single-step", "plain")
+LEAVE_OUT = "!"
 
 
 @dataclass(frozen=True)
@@ -70,7 +71,12 @@ def choose_rows(
         seeds: How many runs each row will have, to check the limit on runs.
         norm: The threat's. A row that is not defined for it is left out of a group, and refused by its name.
     """
-    chosen = [choice for item in split_outside_quotes(grid, ",") for choice in _expand(item, rows, norm)]
+    chosen: list[Choice] = []
+    for item in split_outside_quotes(grid, ","):
+        if item.startswith(LEAVE_OUT):
+            chosen = _without(item.removeprefix(LEAVE_OUT).strip(), chosen, rows)
+        else:
+            chosen += _expand(item, rows, norm)
     if not chosen:
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
     swept = parse_sweeps(sweeps)
@@ -99,9 +105,7 @@ def is_group(pattern: str, rows: Mapping[str, Choice]) -> bool:
 
 def _expand(item: str, rows: Mapping[str, Choice], norm: Norm) -> list[Choice]:
     pattern, _, changes = item.partition("@")
-    matches = _members(pattern, rows) if is_group(pattern, rows) else []
-    matches = matches or [find_row(pattern, rows)]
-    defined = [choice for choice in matches if norm in choice.entry.norms]
+    defined = [choice for choice in _matching(pattern, rows) if norm in choice.entry.norms]
     if not defined:
         others = [choice.name for choice in rows.values() if norm in choice.entry.norms and choice.objective == PLAIN]
         raise BadInput(
@@ -110,6 +114,24 @@ def _expand(item: str, rows: Mapping[str, Choice], norm: Norm) -> list[Choice]:
         )
     settings = dict(split_assignment(change, unquoted) for change in split_outside_quotes(changes, "@"))
     return [replace(choice, settings=settings) for choice in defined]
+
+
+def _without(pattern: str, chosen: Sequence[Choice], rows: Mapping[str, Choice]) -> list[Choice]:
+    """Return the chosen rows that the pattern does not name, whatever their settings."""
+    if "@" in pattern:
+        raise BadInput(f"{LEAVE_OUT}{pattern} has settings, but rows are left out by name: remove all from the @ on")
+    unwanted = {choice.name for choice in _matching(pattern, rows)}
+    kept = [choice for choice in chosen if choice.name not in unwanted]
+    if len(kept) == len(chosen):
+        raise BadInput(
+            f"{LEAVE_OUT}{pattern} leaves nothing out: put it after its rows, as in all,{LEAVE_OUT}{pattern}"
+        )
+    return kept
+
+
+def _matching(pattern: str, rows: Mapping[str, Choice]) -> list[Choice]:
+    members = _members(pattern, rows) if is_group(pattern, rows) else []
+    return members or [find_row(pattern, rows)]
 
 
 def _members(pattern: str, rows: Mapping[str, Choice]) -> list[Choice]:

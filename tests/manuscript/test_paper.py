@@ -108,6 +108,13 @@ def test_paired_differences_are_scipy_s(paper, correction, level):
 
 
 @pytest.mark.usefixtures("recorded")
+def test_rows_can_be_left_out_of_a_pattern(paper):
+    status, _, err = paper('[tables.main]\nexperiments = "small"\nrows = ["mine*", "gat", "!*qub*"]\ncolumns = "aa"')
+    assert status == 0, err
+    assert [line["row"] for line in read_csv("generated/table-main.csv")] == ["mine", "gat"]
+
+
+@pytest.mark.usefixtures("recorded")
 def test_ticks_are_read_from_the_records(paper):
     items = '[tables.parts]\nexperiments = "small"\nrows = ["ours@noise=0", "ours"]\ncolumns = "aa"\n'
     status, out, _ = paper(items + 'ticks = { Noise = "noise", QUB = "qub", Train = "attack_mode=train" }')

@@ -3,6 +3,7 @@
 import pytest
 
 from bench import api
+from bench.common.errors import BadInput
 from bench.plan.grid import GROUPS
 from bench.store.runs import find_runs
 from tests.leaderboard.records import fabricate
@@ -103,11 +104,39 @@ def test_the_groups_of_rows(tmp_path):
     assert rows["single-step"] == [row for row in rows["all"] if row.steps == 1]
 
 
+@pytest.mark.parametrize(
+    ("grid", "names"),
+    [
+        ("n-fgsm*,!*decreasing", ["n-fgsm", "n-fgsm+qub-static"]),
+        ("n-fgsm*@noise=1, ! plain,gat", ["n-fgsm+qub-static@noise=1", "n-fgsm+qub-decreasing@noise=1", "gat"]),
+        ("pgd-at,n-fgsm,!single-step", ["pgd-at"]),
+    ],
+)
+def test_rows_can_be_left_out(tmp_path, grid, names):
+    assert sorted(spec.row.name for spec in tiny_plan(tmp_path, grid).specs) == sorted(names)
+
+
+@pytest.mark.parametrize(
+    ("grid", "message"),
+    [
+        ("!gat,all", "put it after its rows"),
+        ("all,!n-fgms", "n-fgsm"),
+        ("all,!gat@weight=1", "left out by name"),
+        ("gat,!gat", "the grid is empty"),
+    ],
+)
+def test_a_mistake_in_leaving_out_is_refused(tmp_path, grid, message):
+    with pytest.raises(BadInput, match=message):
+        tiny_plan(tmp_path, grid)
+
+
 def test_the_list_has_every_method_with_its_cost(cli):
     status, out, _ = cli("run", "--list")
     lines = {line.split()[0]: " ".join(line.split()) for line in out.splitlines() if "linf" in line}
     assert (status, len(lines)) == (0, 28)
-    assert lines["n-fgsm"].endswith("de Jorge et al., NeurIPS 2022 linf 5 8 noise=2 step_size=1 attack_mode=train")
+    assert lines["n-fgsm"].endswith(
+        "de Jorge et al., NeurIPS 2022 linf 5 8 noise=2 step_size=1 attack_mode=train qub_anchor=clean"
+    )
     assert " linf, l2 30 - " in lines["trades"]
 
 
