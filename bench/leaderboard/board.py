@@ -113,6 +113,11 @@ class Entry:
         return Summary.of(training.train_seconds for training in self.trainings)
 
     @property
+    def collapse_epochs(self) -> list[int]:
+        """The epoch of each seed's collapse, for those that had one."""
+        return [result.collapse_epoch for result in self.results if result.collapse_epoch]
+
+    @property
     def stopped_early(self) -> list[Training]:
         """The trainings that were cut short after a collapse. Their times say nothing of the method's speed."""
         return [training for training in self.trainings if training.stopped_early]

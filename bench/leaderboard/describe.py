@@ -98,7 +98,7 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
     is_external = results[0].spec.external is not None
     if is_external:
         notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
-    if epochs := [result.collapse_epoch for result in results if result.collapse_epoch]:
+    if epochs := entry.collapse_epochs:
         notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
     if stopped := entry.stopped_early:
         last = _listed(training.history[-1].epoch for training in stopped)

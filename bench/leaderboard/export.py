@@ -45,7 +45,7 @@ def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> di
         "worst_images": board.worst_images,
         "steps": entry.row.steps,
         "status": _status(entry, board),
-        "collapsed": sum(result.collapse_epoch is not None for result in entry.results),
+        "collapsed": len(entry.collapse_epochs),
         "timed_on": "; ".join(entry.conditions),
         "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
         **{key: board.settings[key] for key in ("data.name", "model.name", "threat.norm", "threat.eps", "eval.eps")},

@@ -4,16 +4,19 @@ import math
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
 from matplotlib.typing import LineStyleType
 
 from bench.leaderboard.board import Board, Entry, Summary
+from bench.leaderboard.probes import COLLAPSE, draw_probes, probe_keys, probes_of
 from bench.render.plotting import (
     BLUE,
     COLUMN_INCHES,
@@ -41,6 +44,8 @@ MAX_PANELS = 35
 MAX_ARROWS = 60
 MAX_MARKERS = 100
 PANELS_ACROSS = 5
+MAX_ROW_PANELS = 48
+ROW_PANELS_ACROSS = 6
 
 
 @dataclass(frozen=True)
@@ -64,6 +69,7 @@ def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
         ("cost", "Robust accuracy against training cost", _cost),
         ("accuracy", "Robust against clean accuracy", _accuracy),
         ("curves", "Learning curves", _curves),
+        ("overfitting", "FGSM against PGD10 accuracy during training", _overfitting),
     ]
     for name, caption, draw in figures:
         stem = f"{prefix}-{name}".lstrip("-")
@@ -178,24 +184,17 @@ def _curves(board: Board, stem: Path) -> bool:
             families[base.row.title].append(entry)
     if not (panels := list(families.items())[:MAX_PANELS]):
         return False
-    across = min(PANELS_ACROSS, len(panels))
-    down = math.ceil(len(panels) / across)
-    width = max(COLUMN_INCHES, PAGE_INCHES * across / PANELS_ACROSS)
-    height = 0.7 + 1.15 * down
-    with drawing(stem, width, height) as figure:
-        grid = figure.subplots(down, across, sharey=True, squeeze=False).flatten()
-        for axes, (title, entries) in zip(grid, panels, strict=False):
+    with _panels(stem, len(panels), PANELS_ACROSS) as (figure, grid):
+        for axes, (title, entries) in zip(grid, panels, strict=True):
             axes.set_title(wrapped(title, 24))
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             for entry in entries:
                 _draw_runs(axes, entry)
             axes.set_xlim(left=0)
-        for axes in grid[len(panels) :]:
-            axes.remove()
         keys = [
             Line2D([], [], color=colour, linestyle=line, label=name) for name, colour, _, line in OBJECTIVES.values()
         ]
-        keys.append(Line2D([], [], color="black", marker="x", linestyle="", label="collapse"))
+        keys.append(Line2D([], [], label="collapse", **COLLAPSE))
         figure.legend(handles=keys, loc="outside upper center", ncols=4, columnspacing=0.8)
         left_out = f" (the first {MAX_PANELS} of {len(families)} base rows)" if len(families) > MAX_PANELS else ""
         figure.supxlabel(f"Epoch{left_out}", size=7)
@@ -211,7 +210,38 @@ def _draw_runs(axes: Axes, entry: Entry) -> None:
         probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
         points += [*probes.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
         if epoch := result.collapse_epoch:
-            axes.plot(epoch, probes[epoch], "x", color="black", markersize=5, zorder=4)
+            axes.plot(epoch, probes[epoch], zorder=4, **COLLAPSE)
     probe_count = len(points) - len(entry.results)  # each run added one gap
     marks = marker if probe_count <= MAX_MARKERS else ""
     axes.plot(*zip(*points, strict=True), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
+
+
+def _overfitting(board: Board, stem: Path) -> bool:
+    """Draw a panel of FGSM against PGD accuracy for each row if any has collapsed, and return whether one has."""
+    probed = [entry for entry in board.entries if any(map(probes_of, entry.results))]
+    if not any(entry.collapse_epochs for entry in probed):
+        return False
+    entries = probed[:MAX_ROW_PANELS]
+    with _panels(stem, len(entries), ROW_PANELS_ACROSS) as (figure, grid):
+        for axes, entry in zip(grid, entries, strict=True):
+            axes.set_title(wrapped(entry.row.title, 24), size=6)
+            draw_probes(axes, entry)
+        grid[0].set_ylim(0, 100)
+        figure.legend(handles=probe_keys(entries), loc="outside upper center", ncols=3)
+        left_out = f" (the first {len(entries)} of {len(probed)} rows)" if len(entries) < len(probed) else ""
+        figure.supxlabel(f"Epoch{left_out}", size=7)
+        figure.supylabel("Accuracy (%)", size=7)
+    return True
+
+
+@contextmanager
+def _panels(stem: Path, count: int, most_across: int) -> Iterator[tuple[Figure, list[Axes]]]:
+    """Yield a figure and its `count` panels, which share their y axis. A full line of them is a page wide."""
+    across = min(most_across, count)
+    down = math.ceil(count / across)
+    width = max(COLUMN_INCHES, PAGE_INCHES * across / most_across)
+    with drawing(stem, width, 0.7 + 1.15 * down) as figure:
+        grid = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
+        for axes in grid[count:]:
+            axes.remove()
+        yield figure, grid[:count]

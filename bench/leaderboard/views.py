@@ -110,7 +110,7 @@ def checkpoint_table(board: Board) -> Table:
     """Return a table of each trained row's probes at its best epoch and at its last."""
     table = Table(
         "Best against last checkpoint",
-        ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed"],
+        ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed", "At epoch"],
         ["From the probe on the selection images. For full scores of the last, set eval.checkpoint=last."],
     )
     for entry in board.entries:
@@ -123,13 +123,14 @@ def checkpoint_table(board: Board) -> Table:
                 Summary.of(epoch.clean for epoch in last),
                 Summary.of(epoch.robust for epoch in last),
             ]
-            collapsed = sum(result.collapse_epoch is not None for result in entry.results)
+            collapses = entry.collapse_epochs
             table.rows.append(
                 [
                     Cell(entry.row.title),
                     Cell(", ".join(str(epoch.epoch) for epoch in best)),
                     *(Cell(probe.shown(".1f")) if probe else NOTHING for probe in probes),
-                    Cell(f"{collapsed} of {len(trainings)}") if collapsed else NOTHING,
+                    Cell(f"{len(collapses)} of {len(trainings)}") if collapses else NOTHING,
+                    Cell(", ".join(map(str, collapses))) if collapses else NOTHING,
                 ]
             )
     return table
@@ -220,7 +221,7 @@ def _differences(base: Entry, variant: Entry) -> list[str]:
     codes = {training.code for training in base.trainings + variant.trainings}
     if len(codes) > 1:
         notes.append("Its runs and its base's were trained with different versions of the method's code.")
-    if any(result.collapse_epoch for entry in (base, variant) for result in entry.results):
+    if base.collapse_epochs or variant.collapse_epochs:
         notes.append("A run of this pair collapsed.")
     return notes
 

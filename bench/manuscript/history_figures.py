@@ -1,26 +1,22 @@
 """A paper's figures of what happens during training. Each function draws one, and returns its usual caption."""
 
 import math
-from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
 from bench.common.errors import BadInput, unknown
-from bench.leaderboard.board import Entry, Result, Summary
+from bench.leaderboard.board import Entry, Summary
+from bench.leaderboard.probes import draw_probes, probe_keys, probes_of
 from bench.leaderboard.views import time_unit
 from bench.manuscript.looks import add_legend
 from bench.manuscript.outline import Curves, Overfitting
 from bench.manuscript.sheet import HEIGHT_INCHES, WIDTH_INCHES, Sheet
-from bench.render.plotting import BLUE, ORANGE, drawing, wrapped
+from bench.render.plotting import drawing, wrapped
 
 MARKERS_ON_A_LINE = 8
 PANEL_INCHES = 1.25
-FGSM: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 0.9}
-PGD: dict[str, Any] = {"color": BLUE, "linestyle": "-", "linewidth": 0.9}
-COLLAPSE: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
 VALUES = {
     "robust": "PGD10 accuracy (%)",
     "fgsm": "FGSM accuracy (%)",
@@ -33,7 +29,7 @@ VALUES = {
 
 
 def draw_overfitting(sheet: Sheet, _: Overfitting) -> str:
-    """Draw FGSM against PGD accuracy, in a panel for each row. Every seed has its lines, since a mean hides a fall."""
+    """Draw FGSM against PGD accuracy, in a panel for each row."""
     entries = _trained(sheet, "fgsm")
     across = 3 if len(entries) in (3, 5, 6) else min(2, len(entries))
     down = math.ceil(len(entries) / across)
@@ -42,17 +38,12 @@ def draw_overfitting(sheet: Sheet, _: Overfitting) -> str:
         for axes, (row, entry) in zip(grid, entries.items(), strict=False):
             weight = "bold" if sheet.looks[row].stands_out else "normal"
             axes.set_title(wrapped(sheet.title(row), 54 // across), weight=weight)
-            for result in entry.results:
-                _draw_probes(axes, sheet, row, result)
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-            axes.set_xlim(left=0)
+            draw_probes(axes, entry)
+            _record_probes(sheet, row, entry)
         grid[0].set_ylim(bottom=0)
         for axes in grid[len(entries) :]:
             axes.remove()
-        keys = [Line2D([], [], label="under FGSM", **FGSM), Line2D([], [], label="under PGD10", **PGD)]
-        if any(result.collapse_epoch for entry in entries.values() for result in entry.results):
-            keys.append(Line2D([], [], label="collapse", **COLLAPSE))
-        add_legend(grid[0], keys)
+        add_legend(grid[0], probe_keys(entries.values()))
         figure.supxlabel("Epoch", size="medium")
         figure.supylabel("Accuracy (%)", size="medium")
     return f"FGSM and PGD10 accuracy during training ({sheet.where}). Each seed has its own lines."
@@ -81,18 +72,10 @@ def draw_curves(sheet: Sheet, asked: Curves) -> str:
     return f"{label.removesuffix(' (%)')} during training ({sheet.where}). {sheet.spread('Bands')}"
 
 
-def _draw_probes(axes: Axes, sheet: Sheet, row: str, result: Result) -> None:
-    history = result.training.history if result.training else []
-    probes = [(epoch.epoch, epoch.fgsm, epoch.robust) for epoch in history if epoch.fgsm is not None]
-    epochs, fgsm, pgd = np.reshape(np.array(probes, float), (-1, 3)).T
-    axes.plot(epochs, fgsm, **FGSM)
-    axes.plot(epochs, pgd, **PGD)
-    fell = epochs == result.collapse_epoch
-    axes.plot(epochs[fell], pgd[fell], zorder=4, clip_on=False, in_layout=False, **COLLAPSE)
-    for probe in probes:
-        sheet.numbers.append(
-            {"row": row, "seed": result.spec.seed} | dict(zip(("epoch", "fgsm", "pgd10"), probe, strict=True))
-        )
+def _record_probes(sheet: Sheet, row: str, entry: Entry) -> None:
+    for result in entry.results:
+        for epoch, fgsm, pgd in probes_of(result):
+            sheet.numbers.append({"row": row, "seed": result.spec.seed, "epoch": epoch, "fgsm": fgsm, "pgd10": pgd})
 
 
 def _draw_band(axes: Axes, sheet: Sheet, row: str, curve: dict[float, Summary]) -> None:

@@ -126,7 +126,7 @@ def _name_points(axes: Axes, sheet: Sheet, labels: dict[str, tuple[str, XY]], ba
 
 def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float) -> list[Line2D]:
     """Ring a point that has a collapsed seed. Return the legend's key for that, or nothing."""
-    if not any(result.collapse_epoch for result in answer.present[row].results):
+    if not answer.present[row].collapse_epochs:
         return []
     axes.plot(x, y, zorder=5, **COLLAPSED)
     return [Line2D([], [], label="a seed collapsed", **COLLAPSED)]

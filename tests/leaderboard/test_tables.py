@@ -82,7 +82,16 @@ def test_collapse_is_shown_not_averaged_away(report):
     curves = [(30, 45, 2, 0), (30, 4, 44, 45), (9, 8, 1, 1)]
     text, rows, _ = report(fabricate(plan_for("fgsm-rs,no-at", "seeds=0,1,2"), probes=lambda spec: curves[spec.seed]))
     assert "1 of 3 collapsed, at epoch 3." in text
+    assert "| 1 of 3 | 3 |" in text
     assert [row["collapsed"] for row in rows] == [0, 1]
+
+
+@pytest.mark.parametrize(("probes", "is_drawn"), [((30, 45, 2, 0), True), ((30, 45, 44, 46), False)])
+def test_fgsm_is_drawn_against_pgd_once_a_run_has_collapsed(cli, probes, is_drawn):
+    table = fabricate(plan_for("fgsm-rs"), probes=lambda spec: probes)
+    assert cli("report", "--results", table).status == 0
+    assert (table / "figures" / "overfitting.png").exists() == is_drawn
+    assert ("figures/overfitting.png" in (table / "leaderboard.md").read_text("utf-8")) == is_drawn
 
 
 def test_times_from_different_devices_are_never_compared(report):
