@@ -3,7 +3,7 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 
-.PHONY: run test lint gpu-check install
+.PHONY: run test lint docs gpu-check install
 
 run: install
 	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,pgd50-10 --launcher local
@@ -16,6 +16,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: install
+	$(BIN)/python -m pip install --quiet --editable '.[docs]'
+	$(BIN)/mkdocs build --strict
 
 # It installs nothing, since a GPU machine often has its own torch and no network.
 gpu-check:

@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 
+import methods
+from bench import api
 from bench.checkup.examination import Examination
 from bench.common.validation import keys_of
 from bench.data.sources import Source
@@ -153,6 +155,15 @@ def test_every_key_of_a_paper_s_file_is_documented():
     sections = outline.Common, outline.Experiment, outline.NamedRow, outline.TableOutline, *outline.FIGURES.values()
     keys = {key for section in sections for key in section.model_fields}
     assert [key for key in keys if f"`{key}`" not in text and f"`[{key}." not in text] == []
+
+
+def test_every_page_has_something_to_run():
+    assert [page.name for page in PAGES if not blocks(page, "sh") + blocks(page, "python")] == ["glossary.md"]
+
+
+def test_the_reference_has_the_whole_public_api():
+    entries = re.findall(r"^::: (\S+)", (ROOT / "docs" / "api.md").read_text("utf-8"), re.MULTILINE)
+    assert set(entries) == {f"{module.__name__}.{name}" for module in (api, methods) for name in module.__all__}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
