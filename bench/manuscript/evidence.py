@@ -129,8 +129,9 @@ class Evidence:
                 )
             )
         titles = {name: self._title(name, rows.get(name), entries[name]) for name in names}
+        settings = {name: row.settings for name, row in rows.items() if isinstance(row, Row)}
         files = _own_files(protocol, [protocol.settings.model.name, *references])
-        return Answer(question, protocol, board, entries, titles, columns, launches, files)
+        return Answer(question, protocol, board, entries, titles, settings, columns, launches, files)
 
     def _assignments(self, values: dict[str, object]) -> tuple[str, ...]:
         return tuple(f"{key}={as_typed(value)}" for key, value in anchored(values, self.outline.folder).items())

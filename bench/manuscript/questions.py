@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from bench.leaderboard.board import WORST, Board, Entry, Summary
 from bench.leaderboard.describe import mixed_code, warnings_about
@@ -55,6 +56,7 @@ class Answer:
     board: Board | None
     entries: dict[str, Entry | None]  # by the author's name for the row; None if there are no runs of it
     titles: dict[str, str]  # of the rows, by the same names
+    settings: dict[str, dict[str, Any]]  # of the trained rows today; a run lacks those that its method gained later
     columns: dict[str, str]  # the board's name for each column of scores, by the author's
     launches: list[Launch]
     files: list[Path]  # the user's own, which the protocol and the attacks consist of

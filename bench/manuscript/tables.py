@@ -7,7 +7,7 @@ from typing import Any
 from bench.common.errors import BadInput, unknown
 from bench.common.notation import count, show_value
 from bench.common.validation import flattened
-from bench.leaderboard.board import WORST, Entry, Summary
+from bench.leaderboard.board import WORST, Summary
 from bench.leaderboard.describe import time_notes
 from bench.leaderboard.intervals import Interval, paired_difference
 from bench.leaderboard.views import time_unit
@@ -204,15 +204,15 @@ class _Builder:
 
     def _has(self, row: str, condition: str) -> bool:
         """Return whether a row has a component. That is read from its records, so a tick cannot be misplaced."""
-        entries = [entry for answer in self.answers for entry in answer.present.values()]
-        known = dict.fromkeys(key for entry in entries for key in _settings(entry))
+        everyone = [_settings(answer, name) for answer in self.answers for name in answer.present]
+        known = dict.fromkeys(key for settings in everyone for key in settings)
         key, equals, value = (part.strip() for part in condition.partition("="))
-        if entries and key not in known:
+        if everyone and key not in known:
             raise BadInput(f"a tick has an {unknown('setting', key, known)}")
         found = set()
         for answer in self.answers:
-            if entry := answer.entries[row]:
-                own = _settings(entry).get(key)
+            if row in answer.present:
+                own = _settings(answer, row).get(key)
                 found.add(_is_written(own, value) if equals else bool(own))
         if len(found) > 1:
             raise BadInput(f"{row} has {condition} in only some experiments: give each its own ablation table")
@@ -263,12 +263,12 @@ class _Builder:
         return sentences
 
 
-def _settings(entry: Entry) -> dict[str, Any]:
-    spec = entry.results[0].spec
+def _settings(answer: Answer, row: str) -> dict[str, Any]:
+    spec = answer.present[row].results[0].spec
     if spec.external:
         return {}
     train = flattened(spec.recipe.model_dump(mode="json", include={"train"}))
-    return spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
+    return answer.settings[row] | spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
 
 
 def _is_written(value: object, text: str) -> bool:

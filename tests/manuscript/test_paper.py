@@ -1,5 +1,6 @@
 """`bench.paper` on made-up records with known outcomes."""
 
+import json
 import shlex
 import shutil
 import zipfile
@@ -121,6 +122,17 @@ def test_ticks_are_read_from_the_records(paper):
     assert status == 0
     assert [line.count("✓") for line in out.splitlines() if line.startswith("Ours_1")] == [1, 2]
     assert "did you mean 'noise'" in paper(items + 'ticks = { Noise = "nois" }').err
+
+
+@pytest.mark.usefixtures("recorded")
+def test_a_run_has_the_default_of_a_setting_that_its_method_gained_later(paper):
+    for file in Path("results").glob("*/runs/mine-*/spec.json"):
+        spec = json.loads(file.read_bytes())
+        del spec["row"]["settings"]["qub_anchor"]
+        file.write_text(json.dumps(spec))
+    items = '[tables.parts]\nexperiments = "small"\nrows = ["ours@noise=0", "ours"]\ncolumns = "aa"\n'
+    out = paper(items + 'ticks = { Clean = "qub_anchor=clean" }').out
+    assert [line.count("✓") for line in out.splitlines() if line.startswith("Ours_1")] == [1, 1]
 
 
 @pytest.mark.usefixtures("recorded")
