@@ -224,7 +224,7 @@ def _overfitting(board: Board, stem: Path) -> bool:
     entries = probed[:MAX_ROW_PANELS]
     with _panels(stem, len(entries), ROW_PANELS_ACROSS) as (figure, grid):
         for axes, entry in zip(grid, entries, strict=True):
-            axes.set_title(wrapped(entry.row.title, 24), size=6)
+            axes.set_title(wrapped(entry.row.title, 21), size=6)
             draw_probes(axes, entry)
         grid[0].set_ylim(0, 100)
         figure.legend(handles=probe_keys(entries), loc="outside upper center", ncols=3)

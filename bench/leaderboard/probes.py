@@ -26,8 +26,9 @@ def draw_probes(axes: Axes, entry: Entry) -> None:
     """Draw one row's panel. Every seed has its own lines, since a mean hides a fall."""
     for result in entry.results:
         epochs, fgsm, pgd = np.reshape(np.array(probes_of(result), float), (-1, 3)).T
-        axes.plot(epochs, fgsm, **FGSM)
-        axes.plot(epochs, pgd, **PGD)
+        marker = "." if len(epochs) == 1 else ""  # one point makes no line
+        axes.plot(epochs, fgsm, marker=marker, **FGSM)
+        axes.plot(epochs, pgd, marker=marker, **PGD)
         fell = epochs == result.collapse_epoch
         axes.plot(epochs[fell], pgd[fell], zorder=4, clip_on=False, in_layout=False, **COLLAPSE)
     axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))

@@ -7,9 +7,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from markdown_it import MarkdownIt
+from matplotlib.backends.backend_agg import FigureCanvasAgg
+from matplotlib.figure import Figure
 from scipy import stats
 
 from bench import api
+from bench.leaderboard.probes import draw_probes
+from bench.leaderboard.publish import read
 from bench.plan.planner import make_plan
 from bench.store.runs import find_runs
 from tests.leaderboard.records import fabricate
@@ -92,6 +96,17 @@ def test_fgsm_is_drawn_against_pgd_once_a_run_has_collapsed(cli, probes, is_draw
     assert cli("report", "--results", table).status == 0
     assert (table / "figures" / "overfitting.png").exists() == is_drawn
     assert ("figures/overfitting.png" in (table / "leaderboard.md").read_text("utf-8")) == is_drawn
+
+
+def test_a_run_with_one_probe_leaves_a_mark():
+    (board,) = read([fabricate(plan_for("free-at"), probes=lambda spec: (40,))])
+    figure = Figure()
+    axes = figure.add_subplot()
+    draw_probes(axes, board.entries[0])
+    axes.set_axis_off()
+    canvas = FigureCanvasAgg(figure)
+    canvas.draw()
+    assert np.asarray(canvas.buffer_rgba()).min() < 255
 
 
 def test_times_from_different_devices_are_never_compared(report):
