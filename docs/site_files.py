@@ -11,12 +11,11 @@ PAGES_AND_WHAT_THEY_LINK_TO = (
     "CITATION.cff",
     "docs/*.md",
     "docs/site.css",
-    "docs/examples/*.py",
+    "docs/examples/*.*",
     "docs/examples/paper/*.*",
     "methods/*.py",
     "results/reference/**/*.md",
     "results/reference/**/*.png",
-    "results/reference/*.toml",
     "slurm/*",
     "tests/golden/README.md",
 )

@@ -93,6 +93,8 @@ def reader_s_folder(tmp_path, monkeypatch):
 
 def shrunk(line):
     line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
+    line = line.replace("single-step,pgd-at,", "n-fgsm*,pgd-at,")
+    line = re.sub(r"--seeds 0,1,2,[\d,]+", "--seeds 0,1", line)
     if "crown_resnets" in line and line.startswith("run"):
         line += " --set data.name=my-images.npz"
     if "--protocol mnist" in line:

@@ -25,7 +25,7 @@ NOT_FOR_LATEX = set('%#{}\\~$^&"')
 def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: bool) -> bool:
     """Write the paper's pieces into `out`, or print the commands that are missing. Return whether none is.
 
-    A `draft` is built anyway, with its gaps marked, but has no supplement.
+    A `draft` is built anyway, with its gaps marked, but has no supplement while it has gaps.
     """
     outline = read_outline(file)
     if NOT_FOR_LATEX & set(out.name):

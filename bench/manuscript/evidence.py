@@ -18,7 +18,7 @@ from bench.plan.adoption import as_stored
 from bench.plan.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.plan.measurements import plan_measurements
 from bench.plan.planner import make_plan
-from bench.plan.protocol import PACKAGED, ROW_PREFIX, LoadedProtocol, anchored, load_protocol, locate
+from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, anchored, is_packaged, load_protocol, locate
 from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.sweep import check_sweeps
 from bench.plugins.identity import code_hashes, file_of
@@ -116,7 +116,7 @@ class Evidence:
             homes = {result.spec.seed: result.folder.table.parent for result in results}
             launches.append(
                 Launch(
-                    protocol=file.stem if file.parent == PACKAGED else str(file),
+                    protocol=file.stem if is_packaged(file) else str(file),
                     # A row's name has its own settings.
                     assignments=tuple(each for each in assignments if not each.startswith(ROW_PREFIX)),
                     swept=swept,
@@ -229,7 +229,7 @@ def _check_external(name: str, is_scored: bool, table: Runs | None) -> None:
 
 def _own_files(protocol: LoadedProtocol, references: Sequence[str]) -> list[Path]:
     code = [UserFunction.read(reference).code for reference in references if names_file(reference)]
-    return [file for file in protocol.files if file.parent != PACKAGED.resolve()] + files_of(code)
+    return [file for file in protocol.files if not is_packaged(file)] + files_of(code)
 
 
 def files_of(code: Sequence[UserCode]) -> list[Path]:

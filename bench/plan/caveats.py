@@ -9,7 +9,7 @@ from bench.data.dataset import training_size
 from bench.models.fitting import some
 from bench.models.zoo import LIBRARIES
 from bench.plan.planner import Plan
-from bench.plan.protocol import PACKAGED
+from bench.plan.protocol import is_packaged
 from bench.plan.tables import any_spec
 from bench.schema.alarms import short_reach
 from bench.schema.records import Row
@@ -59,7 +59,7 @@ def _of_standardisation(plan: Plan) -> Iterator[str]:
 
 def _of_rows(plan: Plan) -> Iterator[str]:
     # Under a packaged protocol as it comes, a packaged row is not the user's to mend. Its table still has the footnote.
-    is_ours = plan.protocol.files[0].parent == PACKAGED.resolve() and not plan.protocol.changed
+    is_ours = is_packaged(plan.protocol.files[0]) and not plan.protocol.changed
     chosen = [spec.row for spec in plan.rows if not is_ours or spec.row.own or _is_plug_in(plan, spec.row)]
     caveats = {row.name: row.caveat for row in chosen if row.caveat}
     for caveat in dict.fromkeys(caveats.values()):

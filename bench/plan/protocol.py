@@ -60,7 +60,7 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
         written = _written(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-    own = [values for file, values in files.items() if file.parent != PACKAGED.resolve()]
+    own = [values for file, values in files.items() if not is_packaged(file)]
     if (shared | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
         # They bring their own standardisation, which need not be that of a packaged protocol.
         shared = {key: value for key, value in shared.items() if key not in ("model.mean", "model.std")}
@@ -78,6 +78,11 @@ def split_assignment(assignment: str, unquote: Callable[[str], str] = without_qu
     if not equals or not key:
         raise BadInput(f"{assignment!r} is not a setting: write KEY=VALUE, as in train.epochs=30")
     return key, unquote(value)
+
+
+def is_packaged(file: Path) -> bool:
+    """Return whether a protocol's file is one of fatbench's own."""
+    return file.parent.resolve() == PACKAGED.resolve()
 
 
 def locate(name: str, folder: Path) -> Path:

@@ -54,7 +54,7 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
 
 def wrapped(title: str, width: int) -> str:
     """Return the title in lines of at most `width` characters. A file's name breaks at its underscores."""
-    return textwrap.fill(title.replace("_", "_ "), width).replace("_ ", "_")
+    return textwrap.fill(title.replace("_", "_ "), width, break_on_hyphens=False).replace("_ ", "_")
 
 
 def label_points(

@@ -1,35 +1,60 @@
-"""The committed records are in format 1, so this also shows that stored results still open."""
+"""The digits' records are the first release's, so this also shows that stored results still open."""
 
 import pytest
 
 from tests.support import ROOT, read_csv
 
 REFERENCE = ROOT / "results" / "reference"
+RESULTS_FOLDERS = [REFERENCE, REFERENCE / "n-fgsm"]
+MAX_BYTES = 10_000_000
 
 
-def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
-    status, _, err = cli("report", "--results", REFERENCE, "--out", tmp_path)
+def tables_in(folder):
+    return {path.relative_to(folder) for path in [*folder.glob("*/leaderboard*"), folder / "index.md"]}
+
+
+@pytest.mark.parametrize("folder", RESULTS_FOLDERS, ids=lambda folder: folder.name)
+def test_every_committed_table_is_what_its_records_give(cli, tmp_path, folder):
+    status, _, err = cli("report", "--results", folder, "--out", tmp_path)
     assert (status, "warning" in err) == (0, False)
-    tables = [*REFERENCE.glob("*/leaderboard*"), REFERENCE / "index.md"]
-    assert len(tables) == len([*tmp_path.glob("*/leaderboard*"), tmp_path / "index.md"]) > 1
-    for table in tables:
-        assert (tmp_path / table.relative_to(REFERENCE)).read_text("utf-8") == table.read_text("utf-8"), table
+    assert tables_in(folder) == tables_in(tmp_path)
+    for table in tables_in(folder):
+        assert (tmp_path / table).read_text("utf-8") == (folder / table).read_text("utf-8"), table
 
 
 @pytest.mark.parametrize(
-    ("name", "rows", "seeds"), [("digits", 31, "3"), ("cifar10-small", 31, "1"), ("mnist", 4, "1")]
+    ("table", "rows", "seeds"),
+    [
+        ("digits/leaderboard", 31, "3"),
+        ("mnist/leaderboard", 4, "1"),
+        ("overfitting/leaderboard-last", 44, "3"),
+        ("n-fgsm/digits/leaderboard", 5, "10"),
+        ("n-fgsm/cifar10-small/leaderboard", 5, "3"),
+    ],
 )
-def test_the_grids_are_complete(name, rows, seeds):
-    lines = read_csv(REFERENCE / name / "leaderboard.csv")
+def test_the_grids_are_complete(table, rows, seeds):
+    lines = read_csv(REFERENCE / f"{table}.csv")
     assert len(lines) == rows
-    assert all(line["seeds"] == seeds and line["status"] == "done" and line["aa"] for line in lines)
+    assert all(line["seeds"] == seeds and line["status"] == "done" for line in lines)
+
+
+def test_no_table_spans_two_versions_of_the_harness():
+    tables = list(REFERENCE.rglob("leaderboard*.md"))
+    assert tables
+    assert [table for table in tables if "versions of the harness" in table.read_text("utf-8")] == []
+
+
+def test_the_files_are_small_enough_for_every_clone():
+    assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < MAX_BYTES
 
 
 def test_the_readme_quotes_the_leaderboard():
-    lines = {line["title"]: line for line in read_csv(REFERENCE / "digits" / "leaderboard.csv")}
+    lines = {line["title"]: line for line in read_csv(REFERENCE / "overfitting" / "leaderboard-last.csv")}
     quoted = [row.strip("| ").split(" | ") for row in (ROOT / "README.md").read_text("utf-8").splitlines()]
     quoted = [cells for cells in quoted if cells[0] in lines]
     assert quoted
-    for title, *cells, _ in quoted:
-        figures = [(float(lines[title][key]), float(lines[title][f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
-        assert cells == [f"{mean:.2f} ± {sd:.2f}" for mean, sd in figures]
+    for title, *cells, collapsed, cost in quoted:
+        line = lines[title]
+        figures = [(float(line[key]), float(line[f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
+        assert cells == [f"{mean:.1f} ± {sd:.1f}" for mean, sd in figures]
+        assert (collapsed, float(cost)) == (f"{line['collapsed']} of 3", float(line["cost"]))
