@@ -18,24 +18,25 @@ def test_every_committed_table_is_what_its_records_give(cli, tmp_path, folder):
     status, _, err = cli("report", "--results", folder, "--out", tmp_path)
     assert (status, "warning" in err) == (0, False)
     assert tables_in(folder) == tables_in(tmp_path)
+    assert len(tables_in(folder)) > 1
     for table in tables_in(folder):
         assert (tmp_path / table).read_text("utf-8") == (folder / table).read_text("utf-8"), table
 
 
 @pytest.mark.parametrize(
-    ("table", "rows", "seeds"),
+    ("table", "rows", "seeds", "attack"),
     [
-        ("digits/leaderboard", 31, "3"),
-        ("mnist/leaderboard", 4, "1"),
-        ("overfitting/leaderboard-last", 44, "3"),
-        ("n-fgsm/digits/leaderboard", 5, "10"),
-        ("n-fgsm/cifar10-small/leaderboard", 5, "3"),
+        ("digits/leaderboard", 31, "3", "aa"),
+        ("mnist/leaderboard", 4, "1", "aa"),
+        ("overfitting/leaderboard-last", 44, "3", "aa"),
+        ("n-fgsm/digits/leaderboard", 5, "10", "aa"),
+        ("n-fgsm/cifar10-small/leaderboard", 5, "3", "apgd"),
     ],
 )
-def test_the_grids_are_complete(table, rows, seeds):
+def test_the_grids_are_complete(table, rows, seeds, attack):
     lines = read_csv(REFERENCE / f"{table}.csv")
     assert len(lines) == rows
-    assert all(line["seeds"] == seeds and line["status"] == "done" for line in lines)
+    assert all(line["seeds"] == seeds and line["status"] == "done" and line[attack] for line in lines)
 
 
 def test_no_table_spans_two_versions_of_the_harness():
