@@ -5,8 +5,9 @@ import traceback
 from dataclasses import replace
 from functools import partial
 
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, say, seconds
+from bench.common.console import add_data, add_protocol, command_parser, exit_with, say, seconds, up_to
 from bench.common.errors import BadInput
+from bench.common.limits import MAX_EPOCHS
 from bench.common.notation import count
 from bench.launch.arguments import add_launch_flags
 
@@ -30,6 +31,12 @@ def parser() -> argparse.ArgumentParser:
         help="any key: a row, or a table, for each combination",
     )
     what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
+    what.add_argument(
+        "--stop-after",
+        type=up_to(MAX_EPOCHS),
+        metavar="EPOCHS",
+        help="pause each run after this many epochs, on its full schedule; a later launch goes on",
+    )
     add_data(what)
 
     how = parser.add_argument_group("how to run it")
@@ -71,7 +78,7 @@ def main() -> int:
         protocol, why = grid.default_protocol(options.launcher)
         say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
     paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
-    plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, **paths)
+    plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, stop_after=args.stop_after, **paths)
     plan_all = partial(make_plans, plan_one, assignments, args.sweep)
     try:
         plans = plan_all()

@@ -1,4 +1,4 @@
-"""Show each run as queued, running, done, failed, stopped or damaged."""
+"""Show each run as queued, running, done, paused, failed, stopped or damaged."""
 
 from collections import Counter
 

@@ -31,7 +31,10 @@ def check_resume(patient: Patient, spec: Spec) -> Finding:
     folder = doctor_folder(patient.plan)
     folder.mkdir(exist_ok=True)
     repeatable = patient.place.execution.model_copy(update={"deterministic": True})
-    with training_kernels(repeatable), TemporaryDirectory(dir=folder) as temporary:
+    with (
+        training_kernels(repeatable, warn_only=not patient.place.execution.deterministic),
+        TemporaryDirectory(dir=folder) as temporary,
+    ):
         file = Path(temporary) / "resume.pt"
         trainer = patient.small_trainer(spec, patient.new_network())
         trainer.advance()

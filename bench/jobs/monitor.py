@@ -49,7 +49,7 @@ class Monitor:
         else:
             self._total -= work
         if cause is None:
-            outcome = "done"
+            outcome = f"paused after epoch {task.stop_after}" if task.stop_after else "done"
         elif log:
             outcome = f"FAILED: {cause} (log: {log})"
         else:
@@ -100,6 +100,8 @@ def _work(task: Task) -> tuple[float, float]:
     spec = task.folder.spec
     images = spec.shared.data.train_size or spec.data.train_images
     passes_per_image = 5 + 2 * spec.row.steps
+    if task.stop_after:
+        return passes_per_image * images * task.stop_after, 0
     training = passes_per_image * images * spec.recipe.train.epochs if "train" in task.stages else 0
     scoring = sum((1 + rough_cost(m.name) / 2) * m.size for m in task.measurements)
     return training, scoring

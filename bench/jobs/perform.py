@@ -20,7 +20,8 @@ from bench.plugins.registry import load_methods
 from bench.schema.records import Stage
 from bench.scoring.stage import MeasurementFailed, score_run
 from bench.store.claims import RETRY_SECONDS, Claim, ClaimLost, held_claims
-from bench.system.workplace import Workplace
+from bench.system.team import has_open_group
+from bench.system.workplace import Restart, Workplace
 from bench.training.stage import TrainingStage
 from bench.usercode.loading import load, stand_in_for
 from methods.core.registry import Entry
@@ -71,7 +72,7 @@ def _is_split_otherwise(task: Task) -> bool:
 def _is_missing(task: Task, stage: Stage) -> bool:
     if stage == "train":
         return not task.folder.is_trained()
-    return bool(task.folder.unscored(task.measurements))
+    return not task.stop_after and bool(task.folder.unscored(task.measurements))
 
 
 def _perform_stage(
@@ -80,6 +81,8 @@ def _perform_stage(
     run = task.folder
     if not _is_missing(task, stage):  # the worker that was waited for has done it
         return
+    if has_open_group():  # of an earlier run or stage
+        raise Restart
     say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
     dataset = load_inputs(task, stage, context)
     if stage == "train":
@@ -87,7 +90,7 @@ def _perform_stage(
             keep_for(run, context.weights_path)
         entry, code = method_of(task, context)
         with gathered(task, context, place, hall) as together:
-            TrainingStage(run, entry, code, dataset, together, claim, context.save_every).complete()
+            TrainingStage(run, entry, code, dataset, together, claim, context.save_every).train(task.stop_after)
     else:
         guest = as_guest(task.entrant, run, dataset) if task.entrant else None
         score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts, guest)

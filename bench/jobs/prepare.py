@@ -59,10 +59,19 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
         return task if unscored else None
     code = plan.code(spec)
     afresh = not run.training_file.exists() or needs_training_again(run, damaged)
-    if afresh or (redo and _is_outdated(run, code)):
-        size = spec.recipe.train.processes
-        return Task(run=run.path, stages=["train", "score"], measurements=plan.measurements, code=code, processes=size)
-    return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
+    if not (afresh or (redo and _is_outdated(run, code))):
+        return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
+    pause = plan.pause_epoch(spec)
+    if pause and not damaged and not _is_outdated(run, code) and run.paused_after() >= pause:
+        return None
+    return Task(
+        run=run.path,
+        stages=["train", "score"],
+        measurements=plan.measurements,
+        code=code,
+        processes=spec.recipe.train.processes,
+        stop_after=pause,
+    )
 
 
 def _wanted(plan: Plan, spec: Spec) -> list[Measurement]:

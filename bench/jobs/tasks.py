@@ -44,10 +44,15 @@ class Task(BaseModel):
     part: int = 0  # of the shards
     parts: int = 1
     processes: int = 1  # that its training is split among
+    stop_after: int | None = None  # the epoch after which training pauses, so that there is nothing to score
 
     @property
     def folder(self) -> RunFolder:
         return RunFolder(self.run)
+
+    @property
+    def summary(self) -> str:
+        return f"train to epoch {self.stop_after}" if self.stop_after else " and ".join(self.stages)
 
 
 def most_processes(tasks: Iterable[Task]) -> int:

@@ -15,6 +15,7 @@ from bench.schema.records import Spec
 BF16_RATE = 60e12
 TF32_RATE = 40e12
 FP32_RATE = 15e12
+TRAINING_RATES = {"auto": BF16_RATE, "bf16": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
 SEARCH_RATES = {"fast": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
 SURVIVING_SHARE = 0.5
 
@@ -52,8 +53,11 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
     for name, run in counts.items():
         step = measured.get(keys[name])
         loop = step * run.batches if step else _assumed_seconds(rows[name], run, flops)
-        seconds[name] = loop + run.probe_passes * pass_seconds
-    attack_passes = sum(rough_cost(m.name) * m.size * SURVIVING_SHARE for task in tasks for m in task.measurements)
+        pause = plan.pause_epoch(rows[name])
+        share = pause / rows[name].recipe.train.epochs if pause else 1
+        seconds[name] = share * (loop + run.probe_passes * pass_seconds)
+    measurements = [measurement for task in tasks if not task.stop_after for measurement in task.measurements]
+    attack_passes = sum(rough_cost(m.name) * m.size * SURVIVING_SHARE for m in measurements)
 
     # A resume state holds the weights, their momentum and the best weights, and exists twice while it is replaced.
     weights = size_in_bytes(network.state_dict())
@@ -70,7 +74,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
 
 
 def _assumed_seconds(spec: Spec, run: Counts, flops: int) -> float:
-    rate = FP32_RATE if spec.recipe.train.precision == "fp32" else BF16_RATE
+    rate = TRAINING_RATES[spec.recipe.train.precision]
     return flops * ((run.passes - run.exact_passes) / rate + run.exact_passes / FP32_RATE)
 
 

@@ -30,6 +30,7 @@ from bench.slurm.manifest import check_log_folder
 from bench.slurm.profile import Profile, load_profile
 from bench.store.claims import Claim
 from bench.store.ownership import home_of
+from bench.store.state import how_it_goes
 from bench.system import queue
 from bench.system.build import check_build
 
@@ -106,12 +107,13 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
     check_room(plans, options.cluster)
     tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
-    stages = {task.run: " and ".join(task.stages) for task in tasks}
+    stages = {task.run: task.summary for task in tasks}
     swept = swept_values(plans)
     for plan in plans:
         for spec in plan.specs:
-            path = plan.folder(spec).path
-            print(f"{spec.label}{swept[plan.table]}: {stages.get(path, 'done')} ({path.name})")
+            run = plan.folder(spec)
+            idle = "paused" if run.paused_after() else "done"
+            print(f"{spec.label}{swept[plan.table]}: {stages.get(run.path, idle)} ({run.path.name})")
     for source in dict.fromkeys(source for plan in plans for source in plan.downloads):
         say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
     home = home_of(swept)
@@ -182,8 +184,19 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
     elif tasks:
         failures = follow(home, tasks)
     for plan in plans:
-        refresh(plan.table, figures=options.figures, show=plan.measurements if options.show else ())
+        _show_results(plan, options)
     return failures
+
+
+def _show_results(plan: Plan, options: Options) -> None:
+    """Write the plan's tables. Print the loss of each paused run, and the leaderboard unless all are paused."""
+    paused = [run for run in map(plan.folder, plan.specs) if plan.stop_after and run.paused_after()]
+    for run in paused:
+        print(f"{run.spec.label}: paused after epoch {run.paused_after()}{how_it_goes(run)}")
+    if paused:
+        say("The same command without --stop-after trains them to the end.")
+    show = options.show and len(paused) < len(plan.specs)
+    refresh(plan.table, figures=options.figures, show=plan.measurements if show else ())
 
 
 def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:

@@ -133,7 +133,7 @@ def time_notes(entry: Entry, *, conditions_differ: bool) -> list[str]:
         notes.append("Runs that were stopped early make this time too short for the whole schedule.")
     if any(training.exact_cost for training in entry.trainings):
         notes.append(
-            "Some of its passes need fp32 and get no help from bf16 hardware, so its time is longer than its "
+            "Some of its passes need fp32 and get no help from bf16 or TF32, so its time is longer than its "
             "cost suggests."
         )
     return notes

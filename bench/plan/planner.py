@@ -52,6 +52,7 @@ class Plan:
     registry: Registry
     start: Start | None  # of a user's model
     origin: Origin | None  # of `model.weights`
+    stop_after: int | None  # the epochs after which training pauses
 
     @property
     def downloads(self) -> list[Source | Pretrained]:
@@ -70,6 +71,14 @@ class Plan:
     def method(self, spec: Spec) -> Method:
         """Return a new instance of a run's method."""
         return build_method(self.registry[spec.row.method], spec.row)
+
+    def pause_epoch(self, spec: Spec) -> int | None:
+        """Return the epoch after which a run pauses, or None if it trains to its end."""
+        if self.stop_after is None:
+            return None
+        replays = self.method(spec).replays
+        passes = math.ceil(self.stop_after / replays)
+        return passes * replays if passes < spec.recipe.train.passes(replays) else None
 
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
@@ -115,6 +124,7 @@ def make_plan(
     data: Path = Path("data"),
     results: Path = Path("results"),
     cache: bool = True,
+    stop_after: int | None = None,
 ) -> Plan:
     """Return the plan for a grid under a protocol, or raise BadInput.
 
@@ -129,6 +139,7 @@ def make_plan(
         data: The folder in which data sets are looked for.
         results: The folder that holds the folders of all tables.
         cache: Whether a folder of image files may be given a cache of its decoded pixels.
+        stop_after: The number of epochs after which training pauses. It changes no run's schedule or identity.
     """
     loaded = load_protocol(protocol, assignments)
     settings = loaded.settings
@@ -184,7 +195,9 @@ def make_plan(
         check_batches(spec, registry[spec.row.method].method)
     table = table_folder(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
     measurements = as_stored(measurements, attack_files, table)
-    return Plan(loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin)
+    return Plan(
+        loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin, stop_after
+    )
 
 
 def with_data(make: Callable[[], Plan]) -> Plan:

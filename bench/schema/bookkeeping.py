@@ -18,6 +18,7 @@ class Progress(Record):
     train_seconds: float = 0
     lost_seconds: float = 0
     harness: Annotated[str | None, Later()] = None
+    paused_after: Annotated[int | None, Later()] = None  # the epoch at which --stop-after saved it
 
 
 class Failure(Record):

@@ -20,11 +20,14 @@ class Publication:
     figures: Callable[[], Figures]
 
 
-@cache
 def table1() -> Figures:
     """Return Table 1 of You & Lee, ICML 2025, in the paper's order: CIFAR-10, ResNet-18, eps 8/255."""
-    lines = _lines("table1.csv")
-    return {line.pop("row"): {key: float(value) for key, value in line.items() if value} for line in lines}
+    return _by_row("table1.csv")
+
+
+@cache
+def _by_row(name: str) -> Figures:
+    return {line.pop("row"): {key: float(value) for key, value in line.items() if value} for line in _lines(name)}
 
 
 @cache
@@ -48,9 +51,14 @@ _ABOUT_FASTAT = (
     "Published figures are from Pan & Yao, arXiv 2604.22853: the mean ± the sample standard deviation of three seeds "
     "on all 10,000 test images. They come from its own versions of the methods, so they are context and not targets."
 )
+_ABOUT_WONG = (
+    "Published figures are the mean of two runs of Wong et al.'s default script on all 10,000 test images, reported in "
+    "its repository by a user and by a co-author. A third report, of 70.03 and 37.84, is unexplained and left out."
+)
 # By the name of the protocol.
 PUBLICATIONS = {
     TABLE1_PROTOCOL: Publication("Table 1", _ABOUT_TABLE1, table1),
+    "cifar10-fast": Publication("runs of Wong et al.'s script", _ABOUT_WONG, partial(_by_row, "cifar10-fast.csv")),
     "fastat": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar10")),
     "fastat-cifar100": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar100")),
 }

@@ -182,7 +182,7 @@ class Training(Record):
     cost: float  # forward-equivalents per image and epoch
     best_epoch: int
     history: list[Epoch] = Field(min_length=1)
-    exact_cost: Annotated[float, Later()] = 0  # the part of the cost that ran in fp32 although the rest was bf16
+    exact_cost: Annotated[float, Later()] = 0  # the part of the cost that ran in strict fp32, unlike the rest
     stopped_early: Annotated[bool, Later(2)] = False  # by select.stop_collapsed
 
     @property

@@ -31,14 +31,15 @@ PAPER_EPOCHS = 100
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
 MIN_SHARE = 2
 TRAIN_PREFIX = "train."
+MOMENTUM_CYCLES = ("one-cycle", "cyclic")
 # A training key, another that decides whether it has any effect, and the values of that one under which it has.
 NEEDS = (
     ("momentum", "optimizer", ("sgd",)),
     ("nesterov", "optimizer", ("sgd",)),
     ("peak_momentum", "optimizer", ("sgd",)),
-    ("peak_momentum", "schedule", ("one-cycle",)),
+    ("peak_momentum", "schedule", MOMENTUM_CYCLES),
     ("milestones", "schedule", ("step",)),
-    ("peak", "schedule", ("one-cycle", "triangular")),
+    ("peak", "schedule", ("one-cycle", "cyclic", "triangular")),
     ("warmup", "schedule", ("cosine",)),
 )
 
@@ -75,7 +76,9 @@ class Train(Settings):
     nesterov: Annotated[bool, Later(2)] = False
     weight_decay: NonNegativeFloat = 5e-4
     clip_norm: Annotated[PositiveFloat | None, Later(2)] = None
-    schedule: Annotated[Literal["step", "one-cycle", "triangular", "cosine"], Later(2, ("cosine",))] = "step"
+    schedule: Annotated[
+        Literal["step", "one-cycle", "cyclic", "triangular", "cosine"], Later(2, ("cosine",)), Later(3, ("cyclic",))
+    ] = "step"
     schedule_every: Annotated[Literal["update", "epoch"], Later(2)] = "update"
     milestones: Listed[Share] = (0.7, 0.85)
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
@@ -88,7 +91,7 @@ class Train(Settings):
     weight_averaging: Share = 0.0
     average_from: Annotated[Literal["start", "first-update"], Later(2)] = "start"
     qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0
-    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], Later(3, ("tf32",))] = "auto"
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
     processes: Annotated[int, Field(ge=1, le=1024), Later(2)] = 1
@@ -101,7 +104,7 @@ class Train(Settings):
 
     @property
     def cycles_momentum(self) -> bool:
-        return self.peak_momentum is not None and (self.optimizer, self.schedule) == ("sgd", "one-cycle")
+        return self.peak_momentum is not None and self.optimizer == "sgd" and self.schedule in MOMENTUM_CYCLES
 
     def passes(self, replays: int) -> int:
         """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""

@@ -11,7 +11,7 @@ from bench.common.errors import BadInput
 from bench.common.files import write_text
 
 FIRST_FORMAT = 1
-LATEST_FORMAT = 2
+LATEST_FORMAT = 3
 
 
 class Unreadable(BadInput):

@@ -11,7 +11,7 @@ from bench.schema.history import Probe
 from bench.scoring.pgd import one_step, pgd, random_starts
 from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
-from bench.system.precision import Precision
+from bench.system.precision import Precision, tf32
 from bench.system.workplace import Workplace
 from methods.core.threat import Ball, to_pixel_range
 
@@ -23,9 +23,9 @@ PASSES = 2 * STEPS + 9  # for each image: the steps, two more gradients and five
 def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, place: Workplace) -> Probe:
     """Return what the probe finds. Its attacks search in the precision of training, and the model is left as it is."""
     gpus = [place.device] if place.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), fixed_kernels():
+    with torch.random.fork_rng(gpus), fixed_kernels(), tf32(precision == "tf32"):
         example, _ = images[:2].floats(place.device)
-        target = Target(model, example, "fast" if precision == "bf16" else "fp32", place)
+        target = Target(model, example, "fast" if precision == "bf16" else precision, place)
         shards = [
             target.within_memory(partial(_examine, target, images[start : start + SHARD], ball, start), SHARD)
             for start in range(0, len(images), SHARD)

@@ -47,7 +47,8 @@ def plan_arrays(tasks: Sequence[Task], room: int, max_size: int, parts: int) -> 
             pairs = dealt(untrained, untrained_size)
             arrays = [Array("train", _for_stage(pairs, "train"))]
             for part in range(shares):
-                arrays.append(Array("score", _for_stage(pairs, "score", part, shares), "training"))
+                if not all(task.stop_after for task in untrained):
+                    arrays.append(Array("score", _for_stage(pairs, "score", part, shares), "training"))
                 arrays.append(Array("score", _for_stage(dealt(unscored, unscored_size), "score", part, shares)))
                 for group in dealt(following, following_size):
                     awaited = list(dict.fromkeys(job for task in group for job in _queued(task)))
@@ -67,6 +68,8 @@ def _sort_out(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
         scoring = live_jobs(task.folder.table, submitted, "score")
         if "train" in task.stages and not training:
             untrained.append(task)
+        elif task.stop_after:
+            continue
         elif not (scoring and set(task.measurements) <= set(submitted.measurements)):
             if "train" in task.stages or scoring:
                 following.append(task)

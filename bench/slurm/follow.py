@@ -32,7 +32,7 @@ def follow(home: Path, tasks: Sequence[Task]) -> int:
             found = with_accounting(found)
             states = [(task, found[task.folder]) for task in active]
             for task, state in states:
-                if state.name == "done":
+                if state.name == "done" or (state.name == "paused" and task.stop_after):
                     monitor.finished(task, None, state.log)
                 elif not state.is_active:
                     failures += 1

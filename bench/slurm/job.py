@@ -50,7 +50,17 @@ def run_group(manifest: str, index: int) -> None:
     status = work(Manifest.model_validate_json(Path(manifest).read_bytes()), index, hall)
     if hall:
         hall.close()
+    exit_if_group_is_open(status)
     if status:
+        sys.stdout.flush()
+        os._exit(status)
+
+
+def exit_if_group_is_open(status: int) -> None:
+    """End the process at once if a split run has left its process group open, since Python's own exit may hang."""
+    from bench.system.team import has_open_group
+
+    if has_open_group():
         sys.stdout.flush()
         os._exit(status)
 
@@ -93,12 +103,12 @@ def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
-    place = Workplace(device, job_threads(), stop_requested=lambda: bool(_received))
+    place = Workplace(device, job_threads(), stop_requested=lambda: bool(_received), cores=job_threads())
 
     failed = 0  # runs that are not done
     for task in tasks:
         run = task.folder
-        if not run.unscored(task.measurements):
+        if not run.unscored(task.measurements) or (task.stop_after and "train" not in task.stages):
             continue
         if (queue.own_restarts() and _is_given_up(task)) or not ("train" in task.stages or run.is_trained()):
             failed += 1
@@ -148,9 +158,12 @@ def _is_given_up(task: Task) -> bool:
 
 
 def _is_spoilt(device: str) -> bool:
-    """Return whether a CUDA error has left this process unable to use its GPU."""
+    """Return whether a CUDA error or a failed split run has left this process unable to use its GPU."""
     from bench.system.hardware import open_device
+    from bench.system.team import has_open_group
 
+    if has_open_group():
+        return True
     try:
         open_device(device)
     except BadInput:
@@ -202,6 +215,8 @@ def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
 
 
 def _requeue() -> int:
+    if signal.SIGTERM in _received:  # a requeue would bring a cancelled job back
+        return INTERRUPTED
     say(f"Requeueing job {queue.own_job()}")
     if queue.ask("scontrol", "requeue", queue.own_job() or "") is None:
         say("SLURM did not take the requeue. Unless it restarts this job by itself, the launch command resumes it.")

@@ -115,6 +115,11 @@ class RunFolder:
     def progress(self) -> Progress | None:
         return Progress.read(self.progress_file)
 
+    def paused_after(self) -> int:
+        """Return the epoch at which `--stop-after` has paused the run, or 0 if it is not paused."""
+        progress = self.progress() if self.resume_file.exists() else None
+        return (progress.paused_after or 0) if progress else 0
+
     def history(self) -> list[Epoch]:
         """Return the epochs so far, whether or not training is over."""
         # In this order, since the first file goes only once the second is there.

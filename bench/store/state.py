@@ -26,7 +26,7 @@ ENDINGS = "CANCELLED|TIME LIMIT|PREEMPTION|NODE FAILURE|Out Of Memory|oom.kill|K
 
 @dataclass(frozen=True)
 class State:
-    name: Literal["queued", "running", "done", "failed", "stopped", "damaged"]
+    name: Literal["queued", "running", "done", "paused", "failed", "stopped", "damaged"]
     detail: str = ""
     log: Path | None = None
     lost_job: str | None = None  # one that ended without a result
@@ -63,6 +63,8 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
         return State("stopped", f"or queued as job {next(iter(jobs))}, which cannot be seen from here")
     if awaited := [job for job in jobs if job in waiting]:
         return _queued(awaited[0], stage)
+    if epoch := run.paused_after():
+        return State("paused", f"after epoch {epoch}{how_it_goes(run)}")
     if is_from_elsewhere(run.table, submitted):
         return State("stopped", "its jobs point at the path that this folder was moved or copied from: launch again")
     if jobs:
@@ -115,7 +117,7 @@ def how_it_goes(run: RunFolder) -> str:
     history = run.history()
     if not history:
         return ""
-    words = f"; loss {history[-1].loss:.4g}"
+    words = f"; loss {history[-1].loss:.5g}"
     if probed := [epoch for epoch in history if epoch.accuracies]:
         words += f"; after epoch {probed[-1].epoch}: {probed[-1].accuracies}"
     if epoch := run.spec.row.collapse_epoch(history):

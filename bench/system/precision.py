@@ -8,7 +8,7 @@ import torch
 
 from bench.schema.settings import Search
 
-Precision = Literal["fp32", "bf16"]
+Precision = Literal["fp32", "tf32", "bf16"]
 
 FIRST_WITH_TF32 = (8, 0)
 
@@ -26,11 +26,11 @@ def has_tf32(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= FIRST_WITH_TF32
 
 
-def resolve_precision(requested: Literal["auto", "fp32", "bf16"], device: torch.device) -> Precision:
+def resolve_precision(requested: Precision | Literal["auto"], device: torch.device) -> Precision:
     """Return the precision that `train.precision` means on the device."""
     if requested == "auto":
         return "bf16" if has_fast_bf16(device) else "fp32"
-    return requested
+    return "fp32" if requested == "tf32" and not has_tf32(device) else requested
 
 
 def resolve_search(requested: Search, device: torch.device) -> Search:
@@ -49,8 +49,11 @@ def emulation_warning(what: str, device: torch.device) -> str | None:
 
 
 @contextmanager
-def tf32(allowed: bool) -> Iterator[None]:
-    """Allow or forbid TF32 on GPUs, and keep fp32 strict on CPUs. Left alone, cuDNN rounds its inputs to TF32."""
+def tf32(allowed: bool, *, cudnn_only: bool = False) -> Iterator[None]:
+    """Allow or forbid TF32 on GPUs, and keep fp32 strict on CPUs.
+
+    Torch's own default is `cudnn_only`: convolutions use TF32, and matrix products do not.
+    """
     backends: Any = torch.backends
     on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     on_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
@@ -65,7 +68,9 @@ def tf32(allowed: bool) -> Iterator[None]:
             switch.fp32_precision = precision
 
     try:
-        apply(["tf32" if allowed else "ieee"] * len(on_gpu) + ["ieee"] * len(on_cpu))
+        cudnn = "tf32" if allowed else "ieee"
+        matmul = "ieee" if cudnn_only else cudnn
+        apply([matmul, cudnn, cudnn] + ["ieee"] * len(on_cpu))
         yield
     finally:
         apply(before)

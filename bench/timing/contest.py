@@ -5,7 +5,6 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from time import perf_counter
-from typing import Literal
 
 import torch
 
@@ -26,7 +25,7 @@ class Rival:
     name: str
     turn: Callable[[], int | None]  # returns how many images survived, if it is an attack
     steps: int = 1  # in a turn
-    precision: Precision | Literal["tf32"] = "fp32"
+    precision: Precision = "fp32"
     flops: Callable[[], float] | None = None  # of a step, once one has run
     warm_up: Callable[[], object] | None = None  # if a whole turn is too long for that
     seconds: list[float] = field(default_factory=list)  # of a step, in each round
@@ -72,7 +71,7 @@ def hold_contest(rivals: Sequence[Rival], rounds: int, device: torch.device) -> 
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
-    """Return the device's own ceiling in FLOP/s, from its fastest matrix product in "bf16" or else in strict fp32."""
+    """Return the device's own ceiling in FLOP/s, from its fastest matrix product in that precision."""
     side = 8192 if device.type == "cuda" else 2048
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
     matrix = torch.randn(side, side, device=device, dtype=dtype)
@@ -80,7 +79,7 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     pixels = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)
     filters = matrix.view(side, side, 1, 1)
     best = float("inf")
-    with tf32(False):
+    with tf32(precision == "tf32"):
         for product in [partial(torch.mm, matrix, matrix), partial(torch.conv2d, pixels, filters)] * 6:
             synchronize(device)
             start = perf_counter()

@@ -3,7 +3,6 @@
 import math
 from dataclasses import replace
 from functools import partial
-from typing import Literal
 
 import torch
 
@@ -15,7 +14,7 @@ from bench.plan.planner import Plan
 from bench.schema.records import Spec, Timing
 from bench.schema.settings import LAYOUTS, Execution
 from bench.system.hardware import device_name
-from bench.system.precision import Precision, has_tf32, resolve_precision
+from bench.system.precision import Precision, resolve_precision
 from bench.system.versions import versions
 from bench.system.workplace import Workplace
 from bench.timing.contest import Rival, hold_contest
@@ -64,7 +63,7 @@ def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -
     batch_size = spec.recipe.train.batch_size
     images = repeated(dataset.train, BATCHES * batch_size)
     # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
-    precision: Literal["tf32", "fp32"] = "tf32" if has_tf32(device) else "fp32"
+    precision = resolve_precision("tf32", device)
     step = plain_step(plan.network(), images, spec, device)
     rivals = [Rival(spec.row.title, "plain loop", step, 1, precision)]
     if name := TRAINERS.get(spec.row.method):

@@ -34,7 +34,7 @@ def build_trainer(
     trainer = Trainer(
         make_model().to(device),
         make_method(),
-        training_batches(dataset, recipe, spec.seed, device),
+        training_batches(dataset, recipe, spec.seed, device, place.cores),
         NoiseSource.seeded(spec.seed, device),
         objective=spec.row.objective,
         train=recipe.train,
@@ -52,14 +52,18 @@ def build_trainer(
 
 
 @contextmanager
-def training_kernels(execution: Execution) -> Iterator[None]:
-    """Train within this: fp32 is strict, and cuDNN takes its fastest kernels unless they must be repeatable."""
+def training_kernels(execution: Execution, *, warn_only: bool = False) -> Iterator[None]:
+    """Train within this. TF32 is off by default, and cuDNN takes its fastest kernels unless they must be repeatable.
+
+    Under `execution.deterministic`, an operation with no repeatable kernel is an error. With `warn_only` it runs, but
+    torch then also keeps the faster kernels of attention, which are not repeatable.
+    """
     repeatable = execution.deterministic
     was_enabled = torch.are_deterministic_algorithms_enabled()
     was_warn_only = torch.is_deterministic_algorithms_warn_only_enabled()
     with tf32(False), cudnn_kernels(timed=not repeatable, repeatable=repeatable):
         if repeatable:
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.use_deterministic_algorithms(True, warn_only=warn_only)
         try:
             yield
         finally:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 
 import torch
@@ -19,7 +19,7 @@ from bench.models.execution import (
     use_layout,
 )
 from bench.schema.settings import USUAL_WAY, Execution, Train
-from bench.system.precision import Precision
+from bench.system.precision import Precision, tf32
 from bench.training.network_state import floating_state, keeping_buffers
 from bench.training.optimizers import make_optimizer
 from bench.training.second_order import closed_forms, closed_forms_work
@@ -55,12 +55,12 @@ class NetworkLearner:
         self._may_change_input = _may_change_input(model)
         self._takes_one_image = _takes_one_image(model, example)
         self.output_layer = output_layer(model, example)
-        self._reduced = precision == "bf16"
-        self._layout = use_layout(model, example, execution.layout, reduced=self._reduced)
+        self._precision = precision
+        self._layout = use_layout(model, example, execution.layout, reduced=precision != "fp32")
         self._parameters = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
         self.optimizer = make_optimizer(list(self._parameters.values()), train)
         self._clip_norm = train.clip_norm
-        if self._reduced:
+        if precision == "bf16":
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
         self._allows_closed_forms = execution.closed_forms and not example.is_meta
@@ -69,6 +69,7 @@ class NetworkLearner:
         self._backward_cost: int | None = None  # of the backward pass that runs now, if it was started here
         # For each forward pass that a method's own backward came through: can it read a gradient at either end?
         self._own_passes: list[bool] = []
+        self._has_exact_pass = False  # since the last update
 
     @contextmanager
     def updating(self, batch_size: int) -> Iterator[None]:
@@ -117,6 +118,7 @@ class NetworkLearner:
             images.retain_grad()
         with self._backward(cost=2):
             loss.backward()  # to every leaf, since a method may have weights of its own
+        self._has_exact_pass = False
         self._finish_gradients()
         self.optimizer.step()
         self.accounts.losses.append(loss.detach().reshape(()))
@@ -164,8 +166,9 @@ class NetworkLearner:
         inputs = self._given(images).contiguous(memory_format=self._layout)
         if inputs is images and self._may_change_input:
             inputs = images.clone()
-        with autocast(images.device, self._reduced and not exact):
+        with autocast(images.device, self._precision == "bf16" and not exact), self._tf32_unless(exact):
             logits = network(inputs)
+        self._has_exact_pass |= exact
         self._charge(len(images), exact)
         return self._counted(self._for_each(images, logits), images, exact)
 
@@ -202,9 +205,14 @@ class NetworkLearner:
     def _backward(self, cost: int) -> Iterator[None]:
         self._backward_cost = cost
         try:
-            yield
+            # Unlike autocast, TF32 is read when a kernel runs, so an exact pass needs a strict backward pass too.
+            with self._tf32_unless(self._has_exact_pass):
+                yield
         finally:
             self._backward_cost = None
+
+    def _tf32_unless(self, exact: bool) -> AbstractContextManager[None]:
+        return tf32(not exact, cudnn_only=True) if self._precision == "tf32" else nullcontext()
 
     def _refuse_lost_gradients(self) -> None:
         """Refuse a method's own backward pass if it can only have been meant for the network's weights."""

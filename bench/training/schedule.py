@@ -33,7 +33,10 @@ class Schedule:
         if not train.cycles_momentum:
             return train.momentum
         assert train.peak_momentum is not None
-        return _cycle(train.momentum, train.peak_momentum, train.momentum, train.peak, *self._place(update))
+        step, steps = self._place(update)
+        if train.schedule == "cyclic":
+            return train.momentum + (train.peak_momentum - train.momentum) * _cyclic(train, step, steps)
+        return _cycle(train.momentum, train.peak_momentum, train.momentum, train.peak, step, steps)
 
     @property
     def lr_drops(self) -> tuple[int, ...]:
@@ -58,7 +61,13 @@ class Schedule:
 
 
 def _triangular(train: Train, step: int, steps: int) -> float:
-    position = (step + 1) / (steps + 1)
+    """A triangle whose ends lie just outside the run, so that no update has a rate of 0."""
+    return _cyclic(train, step + 1, steps + 1)
+
+
+def _cyclic(train: Train, step: int, steps: int) -> float:
+    """One cycle of torch's CyclicLR, from a base rate of 0."""
+    position = step / steps
     return min(position / train.peak, (1 - position) / (1 - train.peak))
 
 
@@ -76,6 +85,7 @@ def _cosine_decay(train: Train, step: int, steps: int) -> float:
 # Each gives the share of `train.lr` at a step, from 0, of so many steps.
 SHAPES: dict[str, Callable[[Train, int, int], float]] = {
     "triangular": _triangular,
+    "cyclic": _cyclic,
     "one-cycle": _one_cycle,
     "cosine": _cosine_decay,
 }

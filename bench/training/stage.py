@@ -77,20 +77,27 @@ class TrainingStage:
             self.trainer.restore(saved["trainer"])
             restore_generators(saved["generators"], self.noise)
             self.best = saved["best"]
+        self.passes = self.trainer.epochs  # over the data, up to the end or the pause
         self.lost_seconds = 0.0
         if (before := run.progress()) and before.stage == "train":
             self.lost_seconds = before.lost_seconds + max(0, before.train_seconds - self.ledger.train_seconds)
         self.next_save = perf_counter() + save_every
 
-    def complete(self) -> None:
-        """Train to the end. This raises Stopped, after saving, on request, and Restart if a capture fails."""
+    def train(self, stop_after: int | None = None) -> None:
+        """Train to the end, or save and pause after the epoch `stop_after`.
+
+        This raises Stopped, after saving, on request, and Restart if a capture fails.
+        """
+        replays = self.trainer.method.replays
+        if stop_after:
+            self.passes = stop_after // replays
         self._report()
         history = self.ledger.history
-        epochs = self.trainer.epochs * self.trainer.method.replays
+        epochs = self.trainer.epochs * replays
         try:
             with journal_of(self.run, epochs, history) as journal, training_kernels(self.place.execution):
                 self._warm_up()
-                while len(history) < self.trainer.epochs and not self._is_given_up():
+                while len(history) < self.passes and not self._is_given_up():
                     self._train_epoch()
                     self._close_epoch()
                     journal.add(history)
@@ -102,7 +109,11 @@ class TrainingStage:
             say(f"warning: a CUDA graph could not be captured ({error}). The run goes on without, in a new process.")
             write_text(self.run.no_graphs_file, f"{error}\n")
             raise Restart from error
-        self._finish()
+        if len(history) == self.trainer.epochs or self._is_given_up():
+            self._finish()
+        else:
+            self._save()
+            self._report(paused_after=history[-1].epoch)
         self.leader.dismiss()
 
     def _is_given_up(self) -> bool:
@@ -198,10 +209,10 @@ class TrainingStage:
             raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
         return probe(model, self.probe_images, trainer.ball, self.ledger.precision, self.place)
 
-    def _report(self) -> None:
+    def _report(self, paused_after: int | None = None) -> None:
         trainer = self.trainer
         ledger = self.ledger
-        fraction = trainer.position / trainer.length
+        fraction = min(1, trainer.position / (self.passes * len(trainer.batches)))
         spent = ledger.train_seconds + ledger.validation_seconds
         self.claim.check()
         Progress(
@@ -213,6 +224,7 @@ class TrainingStage:
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,
             harness=HARNESS["train"],
+            paused_after=paused_after,
         ).write(self.run.progress_file, durable=False)
 
     def _save(self) -> None:
@@ -247,7 +259,7 @@ class TrainingStage:
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,
             cost=accounts.passes / images,
-            exact_cost=accounts.exact_passes / images if ledger.precision == "bf16" else 0,
+            exact_cost=accounts.exact_passes / images if ledger.precision != "fp32" else 0,
             history=ledger.history,
             stopped_early=share < 1,
         ).write(self.run.training_file)

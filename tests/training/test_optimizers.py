@@ -51,6 +51,17 @@ def test_fastat_s_schedule_is_one_cycle_lr(every, steps, stride):
             reference.step()
 
 
+def test_the_schedule_of_cifar10_fast_is_cyclic_lr():
+    schedule = Schedule(load_protocol("cifar10-fast").settings.train, batches=7)
+    optimizer = torch.optim.SGD([torch.zeros(1)], 0.2, momentum=0.9)
+    reference = lr_scheduler.CyclicLR(optimizer, 0, 0.2, step_size_up=105 / 2, step_size_down=105 / 2)
+    for update in range(105):
+        (group,) = optimizer.param_groups
+        assert (schedule.rate(update), schedule.momentum(update)) == pytest.approx((group["lr"], group["momentum"]))
+        optimizer.step()
+        reference.step()
+
+
 @pytest.mark.parametrize("rising", [0, 20])
 def test_cosine_decay_is_torch_s_after_a_linear_rise(rising):
     optimizer = torch.optim.SGD([torch.zeros(1)], 0.1)
