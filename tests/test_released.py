@@ -1,79 +1,192 @@
-"""What the release 1a09571 stored opens whole, resumes, and is never done again."""
+"""What each release stored opens whole, resumes, and is never done again."""
 
 import json
 import shutil
+from pathlib import Path
 
+import pandas as pd
 import pytest
-import safetensors.torch
 import torch
 
 from bench import api
-from bench.jobs.prepare import prepare
-from bench.plan.planner import make_plan
 from bench.schema.records import Spec, Training
 from bench.schema.scores import Request, Score
-from bench.store.runs import find_runs
-from tests.support import ROOT, finished, read_csv
+from tests.support import ROOT, read_csv
 
-FILES = ROOT / "tests" / "released" / "files"
-STORED = ROOT / "tests" / "released" / "1a09571"
-FINISHED = "n-fgsm,elle-a,zerograd,heir"
-UNFINISHED = "elle-a+qub-decreasing,fgsm-uap,heir+qub-static,n-fgsm+qub-static"
+RELEASED = ROOT / "tests" / "released"
+FIRST = RELEASED / "1a09571"
+SECOND = RELEASED / "fbd673c"
+FIRST_FILES = RELEASED / "files"
+SECOND_FILES = SECOND / "files"
+PLUGINS = {FIRST: [FIRST_FILES / "zerograd.py", FIRST_FILES / "heir.py"], SECOND: [SECOND_FILES / "half_step.py"]}
+
+# Each table's release, its protocol, and the CSV file that the release wrote for it.
+TABLES = {
+    "small": (FIRST, FIRST_FILES / "small.toml", FIRST / "leaderboard.csv"),
+    "digits": (SECOND, "digits", SECOND / "tables" / "digits.csv"),
+    "defaults": (SECOND, SECOND_FILES / "defaults.toml", SECOND / "tables" / "defaults.csv"),
+    "averaged": (SECOND, SECOND_FILES / "averaged.toml", SECOND / "tables" / "averaged.csv"),
+    "audited": (SECOND, SECOND_FILES / "audited.toml", SECOND / "tables" / "audited.csv"),
+}
+FINISHED = {
+    "small": ["n-fgsm", "elle-a", "zerograd", "heir"],
+    "digits": ["n-fgsm"],
+    "defaults": ["fgsm-rs", "pgd-at"],
+    "averaged": ["n-fgsm", "sora@max_step=1.5", "pgd-at-awp", "half-step"],
+    "audited": ["n-fgsm"],
+}
+HALF_TRAINED = {
+    "small": ["elle-a+qub-decreasing", "fgsm-uap", "heir+qub-static"],
+    "defaults": ["n-fgsm"],
+    "averaged": ["atas", "half-step+qub-decreasing"],
+}
+HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
 
 
-@pytest.fixture
-def results(tmp_path):
-    return shutil.copytree(STORED / "results", tmp_path / "results")
+def restore(table):
+    """Copy the results folder that has this table to results/, and return the table's folder there."""
+    release, _, _ = TABLES[table]
+    return shutil.copytree(release / "results", Path("results")) / table
 
 
-def plan_of(grid, results, *settings):
-    plugins = [FILES / "zerograd.py", FILES / "heir.py"]
-    return make_plan(FILES / "small.toml", grid, assignments=settings, plugins=plugins, results=results)
+def undisturbed(table):
+    """Copy what the table's release gives when nothing stops it. The first one's copy needs its requests back."""
+    release, _, _ = TABLES[table]
+    results = shutil.copytree(release / "undisturbed", Path("undisturbed"))
+    for run in results.glob(f"{table}/runs/*"):
+        shutil.copytree(
+            release / "results" / run.relative_to(results) / "requests", run / "requests", dirs_exist_ok=True
+        )
+    return results
+
+
+def launch(cli, table, rows, *flags):
+    release, protocol, _ = TABLES[table]
+    plugins = [word for file in PLUGINS[release] for word in ("--plugin", file)]
+    grid = "--grid", ",".join(rows), "--protocol", protocol
+    outcome = cli("run", *grid, *plugins, "--launcher", "local", "--workers", 1, "--no-figures", *flags)
+    assert outcome.status == 0, outcome.err
+    return outcome
+
+
+def stored_work():
+    """Every file that training and scoring write, with the time at which it was written."""
+    patterns = "train.json", "*.safetensors", "resume.pt", "scores/*", "shards/*/*", "stages/*"
+    files = [file for pattern in patterns for file in Path("results").glob(f"*/runs/*/{pattern}")]
+    return {file: file.stat().st_mtime_ns for file in files}
+
+
+def run_folders():
+    return sorted([*Path("results").glob("*/runs/*"), *Path("results").glob("*/superseded/*")])
+
+
+def check_table(table, folder):
+    """The folder's CSV file has every row, column and value of the one that the release wrote."""
+    _, _, released = TABLES[table]
+    for expected, line in zip(read_csv(released), read_csv(folder / "leaderboard.csv"), strict=True):
+        assert expected.items() <= line.items()
+
+
+def runs_by_row(results, table):
+    runs = api.runs(results)
+    return runs[runs.table == table].set_index("row")
+
+
+@pytest.mark.parametrize("table", TABLES)
+def test_the_report_keeps_every_column_and_number(cli, table):
+    folder = restore(table)
+    assert cli("report", "--no-figures").status == 0
+    check_table(table, folder)
+
+
+@pytest.mark.parametrize("table", ["small", "averaged"])
+def test_status_lists_the_unfinished_runs(cli, table):
+    restore(table)
+    status, out, _ = cli("status")
+    assert status == 0
+    assert all(row in out for row in HALF_TRAINED[table] + HALF_SCORED[table])
 
 
 @pytest.mark.parametrize(
-    "settings", [(), ("eval.search=tf32",), ("eval.attacks=pgd10,aa-audited",), ("execution.graphs=true",)]
+    ("table", "flags"),
+    [
+        *((table, ()) for table in TABLES),
+        ("small", ("--set", "eval.search=tf32")),
+        ("small", ("--set", "eval.attacks=pgd10,aa-audited")),
+        ("small", ("--set", "execution.graphs=true")),
+    ],
 )
-def test_finished_runs_leave_nothing_to_do(results, capsys, settings):
-    assert prepare(plan_of(FINISHED, results, *settings), redo=True) == []
-    assert "the code of" not in capsys.readouterr().err
-    assert api.leaderboards(results)["small"].status[FINISHED.split(",")].eq("done").all()
+def test_finished_runs_leave_nothing_to_do(cli, table, flags):
+    restore(table)
+    before = stored_work(), run_folders()
+    assert "the code of" not in launch(cli, table, FINISHED[table], "--redo", *flags).err
+    assert (stored_work(), run_folders()) == before
+    assert api.leaderboards()[table].status[FINISHED[table]].eq("done").all()
 
 
-def test_a_setting_that_a_method_has_gained_sets_no_pair_apart(cli, results):
-    shutil.rmtree(next(results.glob("small/runs/n-fgsm+qub-static-*")))
-    finished(plan_of("n-fgsm+qub-static", results))
-    assert cli("report", "--no-figures").status == 0
-    text = (results / "small" / "leaderboard.md").read_text("utf-8")
+def test_a_list_of_checkpoints_is_not_scored_again(cli):
+    restore("averaged")
+    before = stored_work(), run_folders()
+    status, _, err = cli("evaluate", SECOND_FILES / "rivals.toml", "--launcher", "local", "--no-figures")
+    assert status == 0, err
+    assert (stored_work(), run_folders()) == before
+
+
+def test_a_checkpoint_that_is_added_again_keeps_its_row_and_its_numbers(cli):
+    """`--add-to` scores every time, unless the user's cache has the scores of this very code."""
+    folder = restore("averaged")
+    folders = run_folders()
+    model = "--model", f"{SECOND_FILES / 'network.py'}:network"
+    status, _, err = cli(
+        "evaluate", SECOND_FILES / "rivals" / "jones.pt", *model, "--add-to", folder, "--title", "Jones"
+    )
+    assert status == 0, err
+    assert run_folders() == folders
+    check_table("averaged", folder)
+
+
+def test_a_model_in_several_files_is_rebuilt_from_its_run():
+    restore("averaged")
+    run = runs_by_row("results", "averaged").loc["half-step"]
+    scores = api.evaluate(api.load_model(run.run), dataset="digits", eps=0.1, attacks=[], size=40)
+    assert scores["sa"] == run.sa
+
+
+def test_a_setting_that_a_method_has_gained_sets_no_pair_apart(cli):
+    folder = restore("small")
+    shutil.rmtree(next(folder.glob("runs/n-fgsm+qub-static-*")))
+    launch(cli, "small", ["n-fgsm+qub-static"])
+    text = (folder / "leaderboard.md").read_text("utf-8")
     assert "N-FGSM + QUB-static" in text.partition("What QUB changes")[2]
     assert "more than the loss" not in text
 
 
-def test_the_report_keeps_every_column_and_number(cli, results):
-    assert cli("report", "--results", results, "--no-figures").status == 0
-    found = read_csv(results / "small" / "leaderboard.csv")
-    for expected, line in zip(read_csv(STORED / "leaderboard.csv"), found, strict=True):
-        assert expected.items() <= line.items()
+@pytest.mark.parametrize("table", HALF_TRAINED)
+def test_unfinished_runs_go_on_to_what_the_release_would_have_given(cli, table):
+    restore(table)
+    folders = run_folders()
+    rows = HALF_TRAINED[table] + HALF_SCORED[table]
+    launch(cli, table, rows)
+    assert run_folders() == folders
 
-
-def test_unfinished_runs_go_on_to_what_the_release_would_have_given(results):
-    undisturbed = {run.spec.id: run for run in find_runs(STORED / "undisturbed")}
-    plan = plan_of(UNFINISHED, results)
-    for run in finished(plan):
-        expected = undisturbed[run.spec.id]
-        weights = [safetensors.torch.load_file(each.weights_file("last")) for each in (run, expected)]
+    found = runs_by_row("results", table).loc[rows]
+    expected = runs_by_row(undisturbed(table), table).loc[rows]
+    assert expected.pgd10.notna().all()
+    results = expected.columns.intersection(["sa", "pgd10", "aa", "aa_audited", "cost", "best_epoch"])
+    pd.testing.assert_frame_equal(found[results], expected[results], check_dtype=False)
+    for row in rows:
+        weights = [api.load_model(runs.run[row], "last").state_dict() for runs in (found, expected)]
         # Another processor rounds differently, and a sign step can magnify that.
         torch.testing.assert_close(*weights, atol=2e-3, rtol=0)
-        assert len(run.training().slices) == (1 if run.spec.row.name == "n-fgsm+qub-static" else 2)
-        assert run.training().cost == expected.training().cost
-        assert [run.score(m).robust for m in plan.measurements] == [expected.score(m).robust for m in plan.measurements]
-    assert not (results / "small" / "superseded").exists()
+        # A run that had begun again would have the same weights, but only one slice.
+        training = json.loads(Path(found.run[row], "train.json").read_text())
+        assert len(training["slices"]) == (2 if row in HALF_TRAINED[table] else 1)
 
 
 @pytest.mark.parametrize(
     ("kind", "pattern"), [(Spec, "spec.json"), (Training, "train.json"), (Score, "scores/*"), (Request, "requests/*")]
 )
 def test_a_record_that_uses_nothing_new_is_written_as_the_release_wrote_it(tmp_path, kind, pattern):
-    file = min(STORED.glob(f"results/small/runs/n-fgsm-seed*/{pattern}"))
+    file = min(FIRST.glob(f"results/small/runs/n-fgsm-seed*/{pattern}"))
     kind.read(file).write(tmp_path / "again.json")
     assert json.loads((tmp_path / "again.json").read_text()) == json.loads(file.read_text())
