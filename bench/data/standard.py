@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from bench.common.errors import BadInput, summary
+from bench.common.failures import raise_if_device_failure
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset, Images
 
@@ -34,6 +35,7 @@ def read_torchvision(name: str, root: Path) -> Dataset:
     try:
         parts = [reader(root, train=train) for train in (True, False)]
     except Exception as error:
+        raise_if_device_failure(error)
         folder = root / CATALOG[name].folder
         cause = _damaged_file(name, folder) or f"{folder} cannot be read ({summary(error)})"
         raise BadInput(f"{cause}. Delete {folder}, and it is unpacked or downloaded again.") from None
@@ -51,7 +53,8 @@ def read_svhn(folder: Path) -> Dataset:
     for split in SPLITS:
         try:
             part = _reader("svhn")(folder, split)
-        except RuntimeError:
+        except RuntimeError as error:
+            raise_if_device_failure(error)
             file = folder / _reader("svhn").split_list[split][1]
             raise BadInput(f"{file} is truncated or damaged. Delete it, and it is downloaded again.") from None
         parts.append(Images.from_arrays(part.data.transpose(0, 2, 3, 1), part.labels))
@@ -83,6 +86,7 @@ def download(name: str, folder: Path) -> None:
             else:
                 _reader(name)(root, download=True)
     except (OSError, RuntimeError, EOFError) as error:
+        raise_if_device_failure(error)
         steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in _archives(name, folder).items())
         raise BadInput(
             f"{name} is not in {root}, and could not be downloaded ({summary(error)}). "
@@ -116,7 +120,8 @@ def _damaged_file(name: str, folder: Path) -> str | None:
         for file in sorted(folder.glob("raw/*-ubyte")):
             try:
                 mnist.read_sn3_pascalvincent_tensor(str(file))
-            except Exception:
+            except Exception as error:
+                raise_if_device_failure(error)
                 return f"{file} is truncated or damaged"
         return None
     reader = _reader(name)

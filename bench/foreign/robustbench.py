@@ -10,6 +10,7 @@ from types import ModuleType
 from torch import nn
 
 from bench.common.errors import BadInput, summary, unknown
+from bench.common.failures import raise_if_device_failure
 from bench.schema.settings import Norm
 from bench.scoring.autoattack import NORMS
 
@@ -43,6 +44,7 @@ def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Modul
         with redirect_stdout(sys.stderr):
             return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=NORMS[norm])
     except Exception as error:
+        raise_if_device_failure(error)
         file = cache / dataset / NORMS[norm] / f"{name}.pt"
         fix = "It may be Google Drive's quota page: delete it, and fetch it again" if file.exists() else "Put it there"
         raise BadInput(f"the weights {file} could not be loaded ({summary(error)}). {fix}.") from None

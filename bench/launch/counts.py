@@ -1,5 +1,6 @@
 """What one run of a row takes, counted on shapes without data."""
 
+import itertools
 import math
 import sys
 from contextlib import redirect_stdout
@@ -9,6 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from bench.common.errors import summary
+from bench.common.failures import log_fallback, raise_if_device_failure
 from bench.data.dataset import training_size
 from bench.plan.planner import Plan
 from bench.schema.records import Spec
@@ -79,10 +82,11 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
     """Return the passes and the exact passes for each image of a usual batch, and the size of the method's state."""
     facts = spec.data
     network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META))
-    calls = iter(range(2 * MAX_COUNTED_CALLS))
+    calls = itertools.count(1)
 
     def count_call(*_: object) -> None:
-        next(calls)  # raises when they are used up
+        if next(calls) > 2 * MAX_COUNTED_CALLS:
+            raise ValueError(f"a batch takes over {MAX_COUNTED_CALLS} passes")
 
     network.register_forward_pre_hook(count_call)
     try:
@@ -104,7 +108,9 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             trainer.learner.accounts = Accounts()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
-    except Exception:  # a plug-in may need real values
+    except Exception as error:  # a plug-in may need real values
+        raise_if_device_failure(error)
+        log_fallback(f"the cost of {spec.row.method} is estimated, not counted", summary(error))
         return None
     accounts = trainer.learner.accounts
     return accounts.passes / COUNTED_IMAGES, accounts.exact_passes / COUNTED_IMAGES, state

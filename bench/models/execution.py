@@ -5,6 +5,7 @@ import gc
 import io
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
+from functools import partial
 from types import MethodType
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from bench.common.errors import BadInput
+from bench.common.failures import Unsupported, attempt, log_fallback
 from bench.schema.settings import Layout
 from bench.system.precision import tf32
 from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
@@ -68,8 +70,9 @@ def takes_one_image(model: nn.Module, example: Tensor) -> bool:
     """Return whether the model gives a batch of logits for a batch of one image."""
     try:
         with torch.no_grad(), evaluating(model):
-            return bool(model(pair_of(example)[:1]).shape[:-1] == (1,))
-    except (RuntimeError, IndexError, ValueError):
+            return bool(attempt(lambda: model(pair_of(example)[:1])).shape[:-1] == (1,))
+    except Unsupported as cause:
+        log_fallback("the model cannot take a single image, so it gets two copies of one", str(cause))
         return False
 
 
@@ -104,14 +107,19 @@ def use_layout(model: nn.Module, example: Tensor, layout: Layout, *, reduced: bo
 def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     """Return whether a copy runs in that layout, in each mode that it may be used in. `.view` often does not."""
     is_trainable = any(weight.requires_grad for weight in model.parameters())
-    try:
+
+    def run() -> None:
         trial = copied(model).to(memory_format=torch.channels_last)
         # A traced network prints its error before it raises it.
         with torch.random.fork_rng([example.device] if example.is_cuda else []), redirect_stderr(io.StringIO()):
             for training in (False, True) if is_trainable else (False,):
                 trial.train(training)
                 _behaviour(trial, example, torch.channels_last)
-    except Exception:  # if the layout is not the cause, the model's first real call raises it again
+
+    try:
+        attempt(run)
+    except Unsupported as cause:  # if the layout is not the cause, the model's first real call raises it again
+        log_fallback("the model runs in the contiguous layout, as channels-last failed", str(cause))
         return False
     return True
 
@@ -208,16 +216,26 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
     if example.is_cuda:
         gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
     plain = frozen_copy(model)
-    try:
-        fused = frozen_copy(fuse(frozen_copy(plain), inplace=True))
-        logits, gradient = _behaviour(plain, example)
-        fused_logits, fused_gradient = _behaviour(fused, example)
-        same_logits = torch.allclose(fused_logits, logits, rtol=1e-3, atol=1e-3)
-        # Tracing loses no_grad blocks and backward passes that are written by hand.
-        same_gradient = (fused_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm()
-    except Exception:  # tracing runs the model's own code on stand-ins for tensors
+    if not any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in plain.modules()):
         return plain
-    return fused if same_logits and same_gradient else plain
+    try:
+        return attempt(partial(_fused, plain, example))
+    except Unsupported as cause:
+        log_fallback("attacks run without folding BatchNorm into the convolutions", str(cause))
+        return plain
+
+
+def _fused(plain: nn.Module, example: Tensor) -> nn.Module:
+    """Return a folded copy, or raise if it computes something else."""
+    fused = frozen_copy(fuse(frozen_copy(plain), inplace=True))
+    logits, gradient = _behaviour(plain, example)
+    fused_logits, fused_gradient = _behaviour(fused, example)
+    same_logits = torch.allclose(fused_logits, logits, rtol=1e-3, atol=1e-3)
+    # Tracing loses no_grad blocks and backward passes that are written by hand.
+    same_gradient = (fused_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm()
+    if not (same_logits and same_gradient):
+        raise ValueError("the traced copy gives other logits or gradients")
+    return fused
 
 
 def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
@@ -233,8 +251,9 @@ def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
             module.bfloat16()
     reduced = _Autocast(network).eval()
     try:
-        _behaviour(reduced, example)
-    except (RuntimeError, TypeError):
+        attempt(partial(_behaviour, reduced, example))
+    except Unsupported as cause:
+        log_fallback("attacks search in fp32, as the model does not run in bf16", str(cause))
         return None
     return reduced
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from bench.common.console import say
 from bench.common.errors import BadInput, summary
+from bench.common.failures import raise_if_device_failure
 from bench.models.libraries import timm_sizing
 from bench.models.weights import Weights, save_weights
 from bench.models.zoo import LIBRARIES, check_library_name
@@ -60,6 +61,7 @@ class Pretrained:
             with redirect_stdout(sys.stderr):
                 weights, mean, std = download(name, self.size)
         except Exception as error:  # each library, and each version of its client, has errors of its own
+            raise_if_device_failure(error)
             raise BadInput(
                 f"{self.name} could not be downloaded ({summary(error)}). Launch once with --fetch where there is a "
                 "network, or give model.weights a file, with its model.mean and model.std."

@@ -17,6 +17,7 @@ from torch import Tensor
 from torch._weights_only_unpickler import get_globals_in_pkl
 
 from bench.common.errors import BadInput, summary
+from bench.common.failures import raise_if_device_failure
 from bench.models.stand_ins import Inert, InertMapping, NumpyArray, stand_in
 
 SAVE_AGAIN = "save the weights alone, with torch.save(model.state_dict(), FILE)"
@@ -62,6 +63,7 @@ def read_entries(path: Path) -> list[Entry]:
     except pickle.UnpicklingError:
         raise BadInput(f"{path} is not a file of plain weights, and pickled code is never run: {SAVE_AGAIN}") from None
     except Exception as error:
+        raise_if_device_failure(error)
         raise BadInput(f"{path} is truncated or not a checkpoint ({summary(error)}): fetch it again") from None
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.common.errors import BadInput, unknown
+from bench.common.failures import Unsupported, attempt, raise_if_device_failure
 from bench.models import small
 from bench.models.execution import evaluating
 from bench.models.libraries import from_timm, from_torchvision
@@ -99,8 +100,8 @@ def needs_colour(network: nn.Module, shape: Shape) -> bool:
 def _runs(network: nn.Module, shape: tuple[int, ...]) -> bool:
     try:
         with torch.no_grad(), evaluating(network):
-            network(torch.zeros(2, *shape))
-    except Exception:  # check_model reports it
+            attempt(lambda: network(torch.zeros(2, *shape)))
+    except Unsupported:  # check_model reports it
         return False
     return True
 
@@ -114,6 +115,7 @@ def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None
     except Exception as error:
         if is_about_devices(error):
             raise BadInput(f"{name} cannot run on the CPU ({located(error)}). {DEVICE_FIX}.") from error
+        raise_if_device_failure(error)
         if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
             raise BadInput(
                 f"{name} is in half precision, and verdicts need fp32: remove .half() from its code"
@@ -187,8 +189,11 @@ def build_network(settings: Model, shape: Shape, classes: int, *, starting_weigh
         with redirect_stdout(sys.stderr):
             model = make()
     except Exception as error:
-        usual_fix = FACTORY_FIX if names_file(settings.name) else "Choose another model"
-        fix = DEVICE_FIX if is_about_devices(error) else usual_fix
+        if is_about_devices(error):
+            fix = DEVICE_FIX
+        else:
+            raise_if_device_failure(error)
+            fix = FACTORY_FIX if names_file(settings.name) else "Choose another model"
         raise BadInput(
             f"{settings.name} cannot be built for images shaped {shape} ({located(error)}). {fix}."
         ) from error

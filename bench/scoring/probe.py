@@ -6,8 +6,10 @@ import torch
 from torch import Tensor, nn
 
 from bench.data.dataset import Images
+from bench.models.execution import frozen_copy, pair_of
 from bench.schema.columns import USUAL_PGD_STEP
 from bench.schema.history import Probe
+from bench.schema.settings import Search
 from bench.scoring.pgd import one_step, pgd, random_starts
 from bench.scoring.target import Target
 from bench.system.hardware import fixed_kernels
@@ -25,7 +27,8 @@ def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, pl
     gpus = [place.device] if place.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), fixed_kernels(), tf32(precision == "tf32"):
         example, _ = images[:2].floats(place.device)
-        target = Target(model, example, "fast" if precision == "bf16" else precision, place)
+        search: Search = "fast" if precision == "bf16" else precision
+        target = Target(model, example, search, place, has_gradient=_has_gradient(model, example))
         shards = [
             target.within_memory(partial(_examine, target, images[start : start + SHARD], ball, start), SHARD)
             for start in range(0, len(images), SHARD)
@@ -38,6 +41,12 @@ def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, pl
         gradient_norm=_mean(norms),
         gradient_alignment=_mean(alignments),
     )
+
+
+@torch.enable_grad()
+def _has_gradient(model: nn.Module, example: Tensor) -> bool:
+    """Return whether autograd links the logits to the images. Only a pass that has run to its end can deny it."""
+    return bool(frozen_copy(model)(pair_of(example).requires_grad_().clone()).requires_grad)
 
 
 def _examine(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:

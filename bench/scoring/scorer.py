@@ -122,9 +122,9 @@ class Scorer:
             if search == "fast" and (warning := emulation_warning("the fast search", self.place.device)):
                 say(warning)
             example, _ = self.images[:2].floats(self.place.device)
-            self._targets[search] = Target(
-                self.model, example, search, self.place, DRAWS if self.traits.is_random else 1
-            )
+            draws = DRAWS if self.traits.is_random else 1
+            has_gradient = not self.traits.without_gradient
+            self._targets[search] = Target(self.model, example, search, self.place, draws, has_gradient)
         return self._targets[search]
 
     def _attack(

@@ -4,6 +4,7 @@ import copy
 import gc
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,6 +13,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 from bench.common.console import say
+from bench.common.failures import Unsupported, attempt
 from bench.models.execution import (
     at_least_fp32,
     check_device,
@@ -69,10 +71,17 @@ class Target(nn.Module):
         search: The precision of the copy that attacks search on.
         place: It says how many workers share the device, which layout to use, and when to stop.
         draws: How many calls a gradient is averaged over, for a model that is random.
+        has_gradient: False only for a model that is known to have none. Otherwise a pass that gives none is an error.
     """
 
     def __init__(
-        self, model: nn.Module, example: Tensor, search: Search = "fp32", place: Workplace | None = None, draws: int = 1
+        self,
+        model: nn.Module,
+        example: Tensor,
+        search: Search = "fp32",
+        place: Workplace | None = None,
+        draws: int = 1,
+        has_gradient: bool = True,
     ) -> None:
         super().__init__()
         example = pair_of(example)
@@ -83,12 +92,12 @@ class Target(nn.Module):
         layout = self.place.execution.search_layout
         self.model = frozen_copy(model).to(example.device)
         check_device(self.model, example)
-        self.has_gradient = _has_gradient(self.model, example)
+        self.has_gradient = has_gradient
         self._takes_one_image = takes_one_image(self.model, example)
         self._model_layout = use_layout(self.model, example, layout, reduced=False)
         self.network = folded(self.model, example)
         self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
-        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing, self.has_gradient)
+        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
         if search == "fast":
             reduced = in_bf16(self.network, example)
             if reduced is None:
@@ -118,7 +127,7 @@ class Target(nn.Module):
         return torch.cat(outputs)
 
     def loss_gradient(self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy) -> Tensor:
-        """Return the gradient of each image's loss, shaped as `images`. It is zero if the model has none."""
+        """Return the gradient of each image's loss, shaped as `images`. It is zero without `has_gradient`."""
         if not self.has_gradient:
             return torch.zeros_like(images)
         gradients = []
@@ -180,16 +189,19 @@ def memory_budget(device: torch.device, sharing: int) -> tuple[float, float]:
     return GPU_CALL_SHARE * memory, GPU_GRAPH_SHARE * memory
 
 
-def _has_gradient(model: nn.Module, example: Tensor) -> bool:
-    try:
-        with torch.enable_grad():
-            return bool(model(example.clone().requires_grad_().clone()).requires_grad)
-    except RuntimeError:  # as from a call of .numpy(); the model is known to run without gradients
-        return False
-
-
-def _images_that_fit(network: nn.Module, example: Tensor, sharing: int, has_gradient: bool) -> tuple[int, int]:
+def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple[int, int]:
     """Return how many images fit in one call, and in the graphs of one attack step."""
+    try:
+        saved = attempt(partial(_saved_bytes, network, example))
+    except Unsupported:  # as from a call of .numpy()
+        saved = 0
+    per_image = max(saved or UNSEEN_ACTIVATIONS * example.nbytes, example.nbytes) / len(example)
+    call_bytes, graph_bytes = memory_budget(example.device, sharing)
+    return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)
+
+
+def _saved_bytes(network: nn.Module, example: Tensor) -> int:
+    """Return the size of the activations that a forward pass saves for its backward pass."""
     activations: dict[int, int] = {}
     weights = {tensor.data_ptr() for tensor in network.state_dict().values()}
 
@@ -198,9 +210,6 @@ def _images_that_fit(network: nn.Module, example: Tensor, sharing: int, has_grad
             activations[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    with torch.set_grad_enabled(has_gradient), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         network(example.clone().requires_grad_().clone())  # not the leaf, which a model cannot change in place
-    measured = sum(activations.values()) if has_gradient else UNSEEN_ACTIVATIONS * example.nbytes
-    per_image = max(measured, example.nbytes) / len(example)
-    call_bytes, graph_bytes = memory_budget(example.device, sharing)
-    return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)
+    return sum(activations.values())

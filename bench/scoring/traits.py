@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bench.common.errors import BadInput, summary, without_folders
+from bench.common.errors import BadInput, without_folders
+from bench.common.failures import Unsupported, attempt
 from bench.models.execution import frozen_copy, graph_nodes
 from bench.schema.columns import CLEAN, CORRUPTIONS
 from bench.schema.scores import Measurement
@@ -133,20 +134,23 @@ def _first_difference(first: list[_Seen], second: list[_Seen], images: int) -> s
 
 def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str | None]:
     """Return why the logits cannot be differentiated, or else why their gradient is zero, if either is so."""
-    images = images.clone().requires_grad_()
     try:
-        with torch.enable_grad():
-            seen = _trace(model, images, seed=0)
-            logits = seen[-1].tensor
-            if not logits.requires_grad:
-                place = next(each.place for each in seen if not each.tensor.requires_grad)
-                return f"it is not differentiable {place}", None
-            # Of the logits, since a loss can saturate in any model.
-            (gradient,) = torch.autograd.grad((logits.amax(1) - logits.amin(1)).sum(), images, materialize_grads=True)
-    except RuntimeError as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        return without_folders(summary(error)), None
+        return attempt(partial(_differentiate, model, images))
+    except Unsupported as cause:  # as from a call of .numpy(); the model has just run without gradients
+        return without_folders(str(cause)), None
+
+
+@torch.enable_grad()
+def _differentiate(model: nn.Module, images: Tensor) -> tuple[str | None, str | None]:
+    """Return the same as `_missing_gradient`, but let the model's errors through."""
+    images = images.clone().requires_grad_()
+    seen = _trace(model, images, seed=0)
+    logits = seen[-1].tensor
+    if not logits.requires_grad:
+        place = next(each.place for each in seen if not each.tensor.requires_grad)
+        return f"it is not differentiable {place}", None
+    # Of the logits, since a loss can saturate in any model.
+    (gradient,) = torch.autograd.grad((logits.amax(1) - logits.amin(1)).sum(), images, materialize_grads=True)
     if gradient.any():
         return None, None
     used = {node.name().lower().partition("backward")[0] for node in graph_nodes(logits)}

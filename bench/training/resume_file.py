@@ -1,6 +1,8 @@
 """Reading the state that a run has saved in order to resume."""
 
 import pickle
+import zipfile
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,8 +34,19 @@ def _load(run: RunFolder) -> dict[str, Any] | None:
         return None
     try:
         state = torch.load(run.resume_file, "cpu", weights_only=True)
-    except (RuntimeError, pickle.UnpicklingError) as error:
-        if "allocate memory" in str(error):
-            raise
+    except pickle.UnpicklingError:
+        return None
+    except RuntimeError:
+        if _is_intact(run.resume_file):
+            raise  # the fault is the machine's, such as a lack of memory
         return None
     return state if isinstance(state, dict) and state.keys() >= KEYS else None
+
+
+def _is_intact(file: Path) -> bool:
+    """Return whether the file is an archive of torch's in which every checksum is right."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist()) and archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False

@@ -17,7 +17,7 @@ from torch.nn import functional
 from torch.utils.checkpoint import CheckpointError
 
 from bench.common.console import say
-from bench.common.errors import summary
+from bench.common.failures import Unsupported, attempt
 from bench.models.execution import graph_nodes
 
 aten = torch.ops.aten
@@ -39,14 +39,14 @@ def closed_forms(loss: Tensor) -> Iterator[None]:
 @cache
 def closed_forms_work(device_type: str) -> bool:
     """Return whether they agree with autograd here, and warn if not. They read fields that torch keeps private."""
+    stock = _trial_gradient(nullcontext, device_type)
     try:
-        ours = _trial_gradient(closed_forms, device_type)
-        stock = _trial_gradient(nullcontext, device_type)
+        ours = attempt(partial(_trial_gradient, closed_forms, device_type))
         if torch.allclose(ours, stock, rtol=1e-6, atol=1e-9):
             return True
         reason = "they give another result"
-    except (AttributeError, RuntimeError, TypeError) as error:
-        reason = summary(error)
+    except Unsupported as cause:
+        reason = str(cause)
     say(f"warning: the closed forms for second derivatives fail under this torch ({reason}): plain autograd is used.")
     return False
 

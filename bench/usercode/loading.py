@@ -18,6 +18,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from bench.common.errors import BadInput, summary, unknown
+from bench.common.failures import raise_if_device_failure
 from bench.common.hashing import digest
 from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
 from bench.usercode.opened import files_opened
@@ -163,7 +164,11 @@ def importing(what: object) -> Iterator[None]:
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         own = [frame for frame in frames if Path(frame.filename).name == Path(str(what)).name]
         where = f" at line {own[-1].lineno}" if own else ""
-        cause = f"{located(error)}. {DEVICE_FIX}." if is_about_devices(error) else summary(error)
+        if is_about_devices(error):
+            cause = f"{located(error)}. {DEVICE_FIX}."
+        else:
+            raise_if_device_failure(error)
+            cause = summary(error)
         raise BadInput(f"{what} does not import{where}: {cause}") from error
 
 
