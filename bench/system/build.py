@@ -1,6 +1,7 @@
 """Whether this build of torch fits the machine's GPUs and their driver."""
 
 import re
+from functools import cache
 
 import torch
 
@@ -39,11 +40,18 @@ def driver_problem() -> str | None:
 
 
 def check_build() -> None:
-    """Refuse a GPU on which every run would fail, and warn of one that would be left idle."""
+    """Refuse a GPU on which every run would fail, and say once if a GPU would be left idle."""
     if problem := card_problem():
         raise BadInput(f"{problem} {OTHER_BUILD}")
     if problem := driver_problem():
-        say(f"warning: {problem} So this runs on the CPU. {OTHER_BUILD}")
+        _say_once(f"warning: {problem} So this runs on the CPU. {OTHER_BUILD}")
+    if torch.backends.mps.is_available():
+        _say_once("This runs on the CPU, since fatbench does not support Apple's GPUs (MPS).")
+
+
+@cache
+def _say_once(message: str) -> None:
+    say(message)
 
 
 def _runs_on(code: str, major: int, minor: int) -> bool:

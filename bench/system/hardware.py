@@ -36,6 +36,11 @@ def open_device(kind: str) -> torch.device:
     return device
 
 
+def usable_gpus() -> int:
+    """Return how many GPUs CUDA can start on. Torch's own count includes those whose driver is too old."""
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
 def check_gpus(processes: int, device: torch.device) -> None:
     """Refuse a run on this machine's GPUs that has more processes than there are GPUs."""
     if device.type == "cuda" and processes > torch.cuda.device_count():
