@@ -9,12 +9,14 @@ from typing import Literal
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from bench.checkup.patient import FEW_IMAGES, Patient
 from bench.checkup.report import Finding
-from bench.checkup.tape import OutOfStep, Tape
+from bench.checkup.tape import UNDERFLOW, OutOfStep, Tape, relative_error
 from bench.common.errors import summary
-from bench.models.execution import copied
+from bench.common.failures import raise_if_device_failure
+from bench.models.execution import copied, frozen_copy
 from bench.plan.planner import Plan
 from bench.schema.columns import ENSEMBLES, is_attack
 from bench.schema.records import Spec
@@ -36,6 +38,12 @@ NETWORK_CALLS = 24
 # since a network may have kinks that the tape does not know. A wrong kernel gives about 1.
 VALUE_TOLERANCES = {"fp32": 1e-3, "tf32": 0.02, "bf16": 0.15}
 GRADIENT_TOLERANCES = {"fp32": 0.02, "tf32": 0.1, "bf16": 0.3}
+# For one product of random numbers. Rounding them to TF32 gives 0.0003, which a whole network's tolerance would hide.
+STRICT_TOLERANCE = 1e-4
+STRICT_CURE = (
+    "Verdicts need strict fp32. Unset NVIDIA_TF32_OVERRIDE, and remove any code that turns TF32 on from the model's "
+    "forward method."
+)
 CURE = (
     "Do not trust results from here. Try {setting}, or another build of torch. If a plug-in, model or attack of your "
     "own is at fault, look for code that depends on the device or on the type of its tensors."
@@ -44,6 +52,30 @@ CURE = (
 
 class _Enough(BaseException):
     """The attack has taken its few steps."""
+
+
+@torch.no_grad()
+def check_fp32(patient: Patient) -> Finding:
+    """Check that convolutions and matrix products do not round to TF32 where fp32 is asked for."""
+    device = patient.place.device
+    draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
+    # Large enough for tensor cores.
+    products: dict[str, tuple[Callable[[Tensor, Tensor], Tensor], Tensor, Tensor]] = {
+        "convolutions": (functional.conv2d, draw(16, 64, 16, 16), draw(64, 64, 3, 3)),
+        "matrix products": (functional.linear, draw(256, 256), draw(256, 256)),
+    }
+    images, _ = patient.dataset.test[:FEW_IMAGES].floats(device)
+    errors = {}
+    with fixed_kernels(), tf32(False):
+        frozen_copy(patient.new_network()).to(device)(images)  # its code may set torch's flags
+        for name, (product, inputs, weight) in products.items():
+            found = product(inputs.to(device), weight.to(device)).to(CPU, torch.float64)
+            errors[name] = relative_error(found, product(inputs.double(), weight.double()), UNDERFLOW)
+    worst = max(errors, key=lambda name: errors[name])
+    detail = f"{errors[worst]:.2g} from float64, of {STRICT_TOLERANCE:g} allowed"
+    if errors[worst] > STRICT_TOLERANCE:
+        return Finding(check="fp32", subject=worst, outcome="failed", detail=detail, cure=STRICT_CURE)
+    return Finding(check="fp32", subject=" and ".join(errors), outcome="ok", detail=detail)
 
 
 def check_row(patient: Patient, spec: Spec) -> Finding:
@@ -136,6 +168,7 @@ def _judged(
     except OutOfStep as error:
         return found(outcome="failed", detail=str(error), cure=cure)
     except Exception as error:
+        raise_if_device_failure(error)
         detail = f"it runs on the device, but not in float64 on the CPU, so it was not compared ({summary(error)})"
         return found(outcome="warning", detail=detail)
 

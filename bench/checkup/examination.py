@@ -71,7 +71,7 @@ class Examination:
         with Ward(self.referral) as ward:
 
             def passes(
-                kind: Literal["row", "resume", "attack"],
+                kind: Literal["fp32", "row", "resume", "attack"],
                 subject: str,
                 check: Callable[..., Finding],
                 *arguments: object,
@@ -85,6 +85,7 @@ class Examination:
                 self._note(finding)
                 return finding.outcome != "failed"
 
+            passes("fp32", "products", agreement.check_fp32)
             for spec in self.plan.rows:
                 if passes("row", spec.row.name, agreement.check_row, spec):
                     passes("resume", spec.row.name, check_resume, spec)

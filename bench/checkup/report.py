@@ -14,7 +14,7 @@ Outcome = Literal["ok", "warning", "failed"]
 
 
 class Finding(BaseModel):
-    check: Literal["build", "data", "disk", "row", "resume", "attack", "way", "speed", "job"]
+    check: Literal["build", "data", "disk", "fp32", "row", "resume", "attack", "way", "speed", "job"]
     subject: str
     outcome: Outcome
     detail: str

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from bench.checkup import agreement, examination, machine, stopwatch, ward, ways
+from bench.checkup.gradients import Comparison
 from bench.checkup.patient import Patient
 from bench.checkup.presentation import as_text
 from bench.checkup.report import Finding, Report
 from bench.checkup.resume import check_resume
 from bench.checkup.stopwatch import Timed
 from bench.system.workplace import Workplace
-from tests.support import CPU, TINY, tiny_plan, write
-from tests.training import stand_in
+from tests.support import CPU, CUDA, TINY, tiny_plan, write
 
 FLAGS = "--protocol", "digits", *(f"--set={setting}" for setting in TINY)
 ATTACKS = "eval.attacks=pgd10,bim3,fgsm,mi-fgsm,deepfool,cw,aa-audited"
@@ -224,7 +224,8 @@ def test_a_way_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(
 def test_only_a_clear_gain_with_the_same_loss_is_recommended(tmp_path, monkeypatch, compiled, graphed, expected):
     def run(room, _):
         last = room._referral.assignments[-1]
-        return {"train.compile=true": compiled, "execution.graphs=true": graphed}.get(last, Timed(1, 0, 2))
+        timed = {"train.compile=true": compiled, "execution.graphs=true": graphed}.get(last, Timed(1, 0, 2))
+        return timed, Comparison("logits", 0, 0.1)
 
     monkeypatch.setattr(ward.Ward, "run", run)
     referral = ward.Referral("digits", "nuat,n-fgsm", TINY, (), tmp_path, tmp_path, "cuda")
@@ -233,11 +234,11 @@ def test_only_a_clear_gain_with_the_same_loss_is_recommended(tmp_path, monkeypat
     assert findings[1].subject == "n-fgsm, execution.layout=channels-last"
 
 
-def test_graphs_are_timed_as_they_would_run(tmp_path, monkeypatch):
-    recorders = stand_in.install(monkeypatch)
-    patient = patient_for(tmp_path, "n-fgsm,nuat", "execution.graphs=true")
+@pytest.mark.cuda
+def test_graphs_are_timed_as_they_would_run(tmp_path, replays):
+    patient = patient_for(tmp_path, "n-fgsm,nuat", "execution.graphs=true", device=CUDA)
     graphed, refused = (stopwatch.time_row(patient, spec, 0) for spec in patient.plan.rows)
-    assert (graphed.refusal, recorders[0].replays > 4) == (None, True)
+    assert (graphed.refusal, len(replays) > 4) == (None, True)
     assert "graphs=True" in refused.refusal
 
 
