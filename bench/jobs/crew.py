@@ -27,6 +27,7 @@ class Invitation(BaseModel):
     context: Context
     device: str
     one_machine: bool
+    cores: int  # for each process
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,7 @@ class Meeting:
         return self.folder / "store"
 
     def ready_file(self, rank: int) -> Path:
+        """It is there from when a follower is ready to join the process group until it has closed it."""
         return self.folder / f"ready-{rank}"
 
     def cause_file(self, rank: int) -> Path:

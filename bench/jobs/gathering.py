@@ -8,12 +8,14 @@ from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from torch.distributed import DistError
+
 from bench.common.files import write_text
 from bench.jobs.crew import POLL_SECONDS, Hall, Invitation, Meeting, usher
 from bench.jobs.tasks import Context, Task
 from bench.system.hardware import check_gpus
-from bench.system.team import joined
-from bench.system.workplace import Workplace
+from bench.system.team import CLOSE_SECONDS, close_group, is_lost_connection, joined
+from bench.system.workplace import Stopped, Workplace
 
 # A follower's death breaks the leader's exchange before its usher has said why.
 CAUSE_SECONDS = 2.0
@@ -25,7 +27,10 @@ class FollowerFailed(RuntimeError):
 
 @contextmanager
 def gathered(task: Task, context: Context, place: Workplace, hall: Hall | None) -> Iterator[Workplace]:
-    """Yield the place, with a team if the run is split. Without a `hall`, its followers start on this machine."""
+    """Yield the place, with a team if the run is split. Without a `hall`, its followers start on this machine.
+
+    After an error the followers are killed, and this process's group stays open: see `has_open_group`.
+    """
     size = task.folder.spec.recipe.train.processes
     if size == 1:
         yield place
@@ -33,21 +38,29 @@ def gathered(task: Task, context: Context, place: Workplace, hall: Hall | None) 
     one_machine = hall is None or hall.one_machine
     if hall is None:
         check_gpus(size, place.device)
-    invitation = Invitation(task=task, context=context, device=place.device.type, one_machine=one_machine)
+    cores = place.cores if hall else max(1, place.cores // size)  # each SLURM task has its own
+    invitation = Invitation(task=task, context=context, device=place.device.type, one_machine=one_machine, cores=cores)
     with _called(invitation, size, hall) as meeting:
         while not all(meeting.ready_file(rank).exists() for rank in range(1, size)):
             place.check_stop()
             _raise_any_failure(meeting)
             time.sleep(POLL_SECONDS)
-        with joined(meeting.store_file, 0, size, place.device, one_machine=one_machine) as team:
-            try:
-                yield replace(place, team=team)
-            except RuntimeError:  # as torch reports a broken exchange
+        try:
+            with joined(meeting.store_file, 0, size, place.device, one_machine=one_machine) as team:
+                yield replace(place, team=team, cores=cores)
+        except Stopped:  # the followers have been dismissed, as at the end of a run
+            close_group()
+            _wait_for_followers(meeting, size)
+            raise
+        except RuntimeError as error:
+            # Any other error, such as running out of memory, is this process's own.
+            if is_lost_connection(error) or isinstance(error, DistError):
                 time.sleep(CAUSE_SECONDS)
                 _raise_any_failure(meeting)
-                raise
-            finally:
-                meeting.end()  # first, so that no follower reports the leader's leaving as a failure
+            if is_lost_connection(error):  # whose message holds a host's address
+                raise FollowerFailed("another process of the run died or stopped answering") from error
+            raise
+        _wait_for_followers(meeting, size)
 
 
 @contextmanager
@@ -67,6 +80,15 @@ def _called(invitation: Invitation, size: int, hall: Hall | None) -> Iterator[Me
                 ending.callback(thread.join)
         ending.callback(meeting.end)
         yield meeting
+
+
+def _wait_for_followers(meeting: Meeting, size: int) -> None:
+    """Give the followers time to close their process groups, since the end of the meeting kills them."""
+    deadline = time.monotonic() + CLOSE_SECONDS
+    while time.monotonic() < deadline and not meeting.failure():
+        if not any(meeting.ready_file(rank).exists() for rank in range(1, size)):
+            return
+        time.sleep(POLL_SECONDS)
 
 
 def _raise_any_failure(meeting: Meeting) -> None:

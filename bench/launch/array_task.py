@@ -44,7 +44,9 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
     contexts = {plan.table: context_of(plan, options.save_every)}
     device = options.profile.device
     manifest = Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
-    return job.work(manifest, 0)
+    status = job.work(manifest, 0)
+    job.exit_if_group_is_open(status)
+    return status
 
 
 def _lay_out(plan: Plan, first: int) -> None:

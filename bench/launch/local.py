@@ -22,7 +22,7 @@ from bench.jobs.tasks import Context, Contexts, Task, most_processes
 from bench.launch.worker import RESTART, STOP, Order
 from bench.plan.planner import Plan
 from bench.store.state import next_stage
-from bench.system.hardware import KEEP_FREED_MEMORY, check_gpus, usable_cores
+from bench.system.hardware import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
 
 WORKER_BYTES = 3 * 2**30
 REFRESH_SECONDS = 0.5
@@ -45,7 +45,7 @@ def share_machine(plans: Sequence[Plan], tasks: int, workers: int | None, proces
     cores = max(1, usable_cores() // processes)  # for one process of every worker
     asked = os.environ.get("OMP_NUM_THREADS", "")
     threads = plans[0].protocol.settings.train.threads or (int(asked) if asked.isdecimal() else 0)
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    gpus = usable_gpus()
     if gpus:
         check_gpus(processes, torch.device("cuda"))
         names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
@@ -64,7 +64,9 @@ def run_locally(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contexts
     """Do the tasks, and return how many failed. Ctrl-C makes the workers save before it is passed on."""
     with TemporaryDirectory(prefix="fatbench-code-", ignore_cleanup_errors=True) as code:
         snapshot(Path(code))
-        idle = [Worker(slot, Path(code)) for slot in share_machine(plans, len(tasks), workers, most_processes(tasks))]
+        slots = share_machine(plans, len(tasks), workers, most_processes(tasks))
+        cores = max(1, usable_cores() // len(slots))
+        idle = [Worker(slot, cores, Path(code)) for slot in slots]
         return _work_through(plans, tasks, contexts, idle)
 
 
@@ -115,8 +117,9 @@ def _work_through(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contex
 class Worker:
     """The parent's handle on one worker process, which starts with its first task and again after a failure."""
 
-    def __init__(self, slot: Slot, code: Path) -> None:
+    def __init__(self, slot: Slot, cores: int, code: Path) -> None:
         self.slot = slot
+        self._cores = cores
         self._code = code
         self._process: subprocess.Popen[str] | None = None
         self._stopping = False
@@ -125,7 +128,9 @@ class Worker:
         slot = self.slot
         self._process = self._process or _start(slot, self._code)
         device = "cuda" if slot.gpu else "cpu"
-        order = Order(task=task, context=context, device=device, threads=slot.threads, sharing=slot.sharing)
+        order = Order(
+            task=task, context=context, device=device, threads=slot.threads, sharing=slot.sharing, cores=self._cores
+        )
         self._send(order.model_dump_json() + "\n")
 
     def outcome(self, task: Task, context: Context) -> str | None:

@@ -9,8 +9,11 @@ from bench.common.errors import BadInput
 from bench.jobs.prepare import missing_work
 from bench.launch.counts import count_batch
 from bench.plan.planner import Plan
+from bench.slurm.memory import warn_of_streamed_data
 from bench.slurm.profile import Profile
-from bench.slurm.values import KILOBYTES
+from bench.slurm.values import memory_bytes
+from bench.system.build import check_build
+from bench.system.hardware import usable_gpus
 
 GIB = 2**30
 # The memory of a cluster's GPUs cannot be seen from where jobs are submitted, so only what no GPU holds is refused.
@@ -23,6 +26,8 @@ FEW_PIXELS = 2**26
 
 def check_room(plans: Sequence[Plan], cluster: Profile | None) -> None:
     """Refuse a row that is still to be trained, if its state alone exceeds the memory here or on the `cluster`."""
+    if cluster is None:
+        check_build()  # before any GPU is asked for its memory
     for plan in plans:
         spec = plan.specs[0]
         channels, height, width = spec.data.shape
@@ -31,6 +36,8 @@ def check_room(plans: Sequence[Plan], cluster: Profile | None) -> None:
             continue
         untrained = {task.run for task in missing_work(plan, redo=False) if "train" in task.stages}
         rows = {spec.row.name: spec for spec in plan.specs if plan.folder(spec).path in untrained}
+        if cluster:
+            warn_of_streamed_data(rows.values(), cluster)
         sizes = {name: counts[2] for name, spec in rows.items() if (counts := count_batch(plan, spec))}
         for room, where, fix in _rooms(cluster):
             if large := [f"{name} ({size / GIB:,.1f} GiB)" for name, size in sizes.items() if size > room]:
@@ -46,7 +53,7 @@ def _rooms(cluster: Profile | None) -> Iterator[tuple[int, str, str]]:
     A run that resumes reads its state into the host's memory, whatever its device.
     """
     if cluster is None:
-        for index in range(torch.cuda.device_count()):
+        for index in range(usable_gpus()):
             memory = torch.cuda.get_device_properties(index).total_memory
             yield memory // COPIES_ON_GPU, f"GPU {index} that each of its {COPIES_ON_GPU} copies can have", ""
         yield psutil.virtual_memory().total, "this machine's memory", ""
@@ -54,10 +61,6 @@ def _rooms(cluster: Profile | None) -> Iterator[tuple[int, str, str]]:
     if cluster.device == "cuda":
         yield LARGEST_GPU // COPIES_ON_GPU, f"the largest GPU that each of its {COPIES_ON_GPU} copies can have", ""
     if cluster.mem and cluster.mem != "0":
-        yield _bytes(cluster.mem), "a job's memory", "raise mem in the cluster profile, "
+        yield memory_bytes(cluster.mem), "a job's memory", "raise mem in the cluster profile, "
     elif cluster.mem_per_cpu and cluster.mem_per_cpu != "0" and cluster.cpus_per_task:
-        yield _bytes(cluster.mem_per_cpu) * cluster.cpus_per_task, "a job's memory", "raise mem_per_cpu, "
-
-
-def _bytes(amount: str) -> int:
-    return 1024 * KILOBYTES[amount[-1]] * int(amount[:-1])
+        yield memory_bytes(cluster.mem_per_cpu) * cluster.cpus_per_task, "a job's memory", "raise mem_per_cpu, "

@@ -22,6 +22,7 @@ class Order(BaseModel):
     device: str
     threads: int
     sharing: int
+    cores: int
 
 
 def main() -> None:
@@ -42,7 +43,7 @@ def main() -> None:
 
     while True:
         order = orders.get()
-        place = Workplace(torch.device(order.device), order.threads, order.sharing, stop.is_set)
+        place = Workplace(torch.device(order.device), order.threads, order.sharing, stop.is_set, cores=order.cores)
         with order.task.folder.log_file.open("a") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)

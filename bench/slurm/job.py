@@ -110,6 +110,8 @@ def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
         run = task.folder
         if not run.unscored(task.measurements) or (task.stop_after and "train" not in task.stages):
             continue
+        if task.stop_after and run.paused_after() >= task.stop_after:  # in an earlier start of this job
+            continue
         if (queue.own_restarts() and _is_given_up(task)) or not ("train" in task.stages or run.is_trained()):
             failed += 1
             continue

@@ -9,6 +9,8 @@ from bench.slurm import values
 from bench.slurm.profile import Profile
 
 Options = dict[str, str | int | bool]
+# Each of these hides from a task the GPUs of the others, which NCCL must see.
+BINDING_OPTIONS = ("gpus-per-task", "ntasks-per-gpu", "gpu-bind", "tres-bind")
 
 
 def for_job(profile: Profile, launch: Sequence[Task], processes: int = 1) -> Profile:
@@ -26,6 +28,7 @@ def with_tasks(options: Options, tasks: int) -> Options:
     if not nodes.isdecimal() or not int(nodes) or tasks % int(nodes):
         raise BadInput(f"{tasks} processes cannot be spread evenly over {nodes} nodes: change extra.nodes")
     on_a_node = tasks // int(nodes)
+    options = _without_binding(options)
     scaled = options | {"ntasks": tasks, "ntasks-per-node": on_a_node}
     if "mem" in options:
         scaled["mem"] = re.sub(r"\d+", lambda amount: str(int(amount[0]) * on_a_node), str(options["mem"]))
@@ -44,6 +47,18 @@ def step_options(options: Mapping[str, object], tasks: int) -> dict[str, object]
         return {"nodes": 1, "ntasks": 1}
     # The death of one task must end the others, which would wait for it.
     return {"nodes": options.get("nodes", 1), "ntasks": tasks, "kill-on-bad-exit": 1}
+
+
+def _without_binding(options: Options) -> Options:
+    """Return one task's options, with its GPUs asked for by the node.
+
+    srun's --gpu-bind=none is no cure. SLURM 22.05 then unsets CUDA_VISIBLE_DEVICES, so that without cgroups the tasks
+    would take other jobs' GPUs.
+    """
+    unbound = {option: value for option, value in options.items() if option not in BINDING_OPTIONS}
+    if "gpus-per-task" in options and not any(map(values.is_gpu, str(options.get("gres", "")).split(","))):
+        unbound.setdefault("gpus-per-node", options["gpus-per-task"])
+    return unbound
 
 
 def _times(request: str, factor: int) -> str:

@@ -49,6 +49,11 @@ def memory(value: Any) -> str:
     return amount + unit
 
 
+def memory_bytes(amount: str) -> int:
+    """Return the bytes of an amount of memory with its unit, as `memory` gives it."""
+    return 1024 * KILOBYTES[amount[-1]] * int(amount[:-1])
+
+
 def word(value: Any) -> str:
     """Return an option's value as one line of text."""
     if isinstance(value, bool) or not isinstance(value, str | int):

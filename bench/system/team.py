@@ -2,6 +2,7 @@
 
 import os
 import socket
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from torch import Tensor, distributed
 IDLE_PATIENCE = timedelta(days=7)
 # Within an update, it is processes that have taken different branches that wait for each other.
 WORK_PATIENCE = timedelta(minutes=30)
+# Closing takes a second or two. This leaves time for a requeue after the warning of a time limit.
+CLOSE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
@@ -58,7 +61,10 @@ class Team:
 
 @contextmanager
 def joined(meeting: Path, rank: int, size: int, device: torch.device, *, one_machine: bool) -> Iterator[Team]:
-    """Yield the team of the processes that name the same new file, `meeting`. They use NCCL on GPUs, or else Gloo."""
+    """Yield the team of the processes that name the same new file, `meeting`. They use NCCL on GPUs, or else Gloo.
+
+    An exception leaves the process group open, since the other processes are then not closing theirs.
+    """
     if one_machine:  # so that nothing listens on the network
         loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
         os.environ["GLOO_SOCKET_IFNAME"] = loopback
@@ -67,11 +73,34 @@ def joined(meeting: Path, rank: int, size: int, device: torch.device, *, one_mac
         torch.cuda.set_device(device)
     store = distributed.FileStore(str(meeting), size)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_PATIENCE)
-    try:
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        yield Team(rank, size, distributed.new_group(backend=backend, timeout=WORK_PATIENCE))
-    finally:
-        distributed.destroy_process_group()
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    yield Team(rank, size, distributed.new_group(backend=backend, timeout=WORK_PATIENCE))
+    close_group()
+
+
+def close_group() -> None:
+    """Destroy the process group, as every rank must at the same time. If that takes too long, it stays open."""
+    with_deadline(distributed.destroy_process_group)  # NCCL waits for the other ranks, with no timeout of its own
+
+
+def with_deadline(closing_step: Callable[[], None]) -> None:
+    """Call the function in a thread, and wait at most `CLOSE_SECONDS` for it. An error in it is only logged."""
+    thread = threading.Thread(target=closing_step, daemon=True)
+    thread.start()
+    thread.join(CLOSE_SECONDS)
+
+
+def has_open_group() -> bool:
+    """Return whether this process has a process group.
+
+    One that is left over from a run may block the GPU and Python's own exit, so the process must end by `os._exit`.
+    """
+    return distributed.is_initialized()
+
+
+def is_lost_connection(error: BaseException) -> bool:
+    """Return whether the error only says that another process is gone. Gloo has no type of exception for that."""
+    return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
 def _as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:

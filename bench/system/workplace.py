@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import torch
 
 from bench.schema.settings import Execution
+from bench.system.hardware import usable_cores
 from bench.system.team import Team
 
 
@@ -25,6 +26,7 @@ class Workplace:
     stop_requested: Callable[[], bool] = lambda: False
     execution: Execution = field(default_factory=Execution)
     team: Team | None = None  # while it trains a run together with other processes
+    cores: int = field(default_factory=usable_cores)  # its share, for itself and the processes that it starts
 
     def check_stop(self) -> None:
         if self.stop_requested():

@@ -5,6 +5,7 @@ The images are noise in a temporary folder, since neither figure depends on what
 
 import shutil
 import statistics
+import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
@@ -20,6 +21,7 @@ import torch
 from PIL import Image
 
 from bench.common.console import say
+from bench.common.errors import BadInput
 from bench.data.cache import FOLDER
 from bench.data.sources import Source
 from bench.plan.planner import make_plan
@@ -44,6 +46,8 @@ CPU = torch.device("cpu")
 
 def measure_loading(rounds: int) -> dict[str, Any]:
     """Return the report that `--json` prints. It takes about 2.3 GB of temporary files."""
+    if sys.platform != "linux":
+        raise BadInput("--only loading measures memory in a way that only Linux offers: run it there")
     with TemporaryDirectory() as temporary:
         sizes = {size for size, _ in FOLDERS}
         folders = {size: _noise_folder(Path(temporary, str(size)), size * CIFAR_BYTES) for size in sizes}
@@ -100,7 +104,7 @@ def _read_epochs(folder: Path, cap: int | None, epochs: int) -> dict[str, float]
     over = Event()
     Thread(target=_watch_memory, args=(samples, over), daemon=True).start()
     recipe = _recipe()
-    batches = training_batches(Source.find(str(folder), folder, recipe.data.resize).load(), recipe, 0, CPU)
+    batches = training_batches(Source.find(str(folder), folder, recipe.data.resize).load(), recipe, 0, CPU, cores=2)
     rates = []
     for epoch in range(epochs):
         start = process_time()  # of all threads

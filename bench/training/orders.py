@@ -7,7 +7,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from bench.system.precision import Precision
-from bench.system.team import Team
+from bench.system.team import Team, is_lost_connection, with_deadline
 from bench.system.workplace import Workplace
 from bench.training.assembly import training_kernels
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
@@ -42,7 +42,16 @@ class Leader:
         return self._trainer.drain()
 
     def dismiss(self) -> None:
-        self._tell("leave")
+        """Let the others go. All is saved by now, so one that is gone neither fails the run nor delays a requeue."""
+        if self._team:
+            with_deadline(self._tell_to_leave)
+
+    def _tell_to_leave(self) -> None:
+        try:
+            self._tell("leave")
+        except RuntimeError as error:
+            if not is_lost_connection(error):
+                raise
 
     def _tell(self, order: Order) -> None:
         if self._team:

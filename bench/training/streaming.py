@@ -14,12 +14,13 @@ from bench.schema.settings import Recipe, Train
 from bench.training.batches import AugmentedBatches, Batch, Batches, crop_places, cropped, cut_out
 from bench.training.draws import Draw, Mix, generator_for, resized_crops
 
-READERS = 2
-BATCHES_AHEAD = 3
+# Each reader holds Python's lock for a part of its time, which the training loop needs too.
+MAX_READERS = 16
+MAX_BYTES_AHEAD = 2**30
 ALIGNMENT = 64  # bytes
 
 
-def training_batches(data: Dataset, recipe: Recipe, seed: int, device: torch.device) -> Batches:
+def training_batches(data: Dataset, recipe: Recipe, seed: int, device: torch.device, cores: int) -> Batches:
     """Return a run's batches. Whether their images are on the device or on disk changes none of their bits."""
     images = data.training_images(recipe)
     in_batch = recipe.data.extra_in(recipe.train.batch_size)
@@ -29,12 +30,15 @@ def training_batches(data: Dataset, recipe: Recipe, seed: int, device: torch.dev
     stays_mapped = device.type == "cpu" and any(part.is_on_disk for part in parts)
     resizes = recipe.data.resize is not None
     if resizes or is_large or stays_mapped:
-        return StreamedBatches(images, recipe.train, seed, device, data.extra, in_batch, resizes=resizes)
+        return StreamedBatches(images, recipe.train, seed, device, data.extra, in_batch, resizes=resizes, cores=cores)
     return AugmentedBatches(images, recipe.train, seed, device, data.extra, in_batch)
 
 
 class StreamedBatches:
-    """The batches that `AugmentedBatches` gives. If it `resizes`, a random resized crop replaces the padded one."""
+    """The batches that `AugmentedBatches` gives. If it `resizes`, a random resized crop replaces the padded one.
+
+    There is a reader for each of the `cores`. A batch depends on its position alone, and not on who reads it.
+    """
 
     def __init__(
         self,
@@ -46,6 +50,7 @@ class StreamedBatches:
         in_batch: int = 0,
         *,
         resizes: bool = False,
+        cores: int = 1,
     ) -> None:
         self.samples = len(images)
         self._images = images
@@ -57,7 +62,11 @@ class StreamedBatches:
         self._device = device
         self._resizes = resizes
         self._draws: dict[int, Draw] = {}  # of the latest epoch that was asked for
-        self._readers = ThreadPoolExecutor(READERS)
+        pixel_bytes = torch.get_default_dtype().itemsize if device.type == "cpu" else images.dtype.itemsize
+        batch_bytes = train.batch_size * math.prod(images.shape) * pixel_bytes
+        readers = max(1, min(cores, MAX_READERS, MAX_BYTES_AHEAD // batch_bytes - 1))
+        self._readers = ThreadPoolExecutor(readers)
+        self._ahead = readers + 1  # so that a batch can be ready while every reader is at work
         self._coming: dict[int, Future[Batch]] = {}  # by position in the run
 
     def __len__(self) -> int:
@@ -65,7 +74,7 @@ class StreamedBatches:
 
     def get(self, epoch: int, index: int) -> Batch:
         position = epoch * len(self) + index
-        wanted = range(position, position + 1 + BATCHES_AHEAD)
+        wanted = range(position, position + 1 + self._ahead)
         for passed in self._coming.keys() - wanted:
             self._coming.pop(passed).cancel()
         for each in wanted:

@@ -36,6 +36,7 @@ def test_a_follower_s_death_loses_only_what_was_not_saved(tmp_path, monkeypatch)
     doom.touch()
     (cause,) = work_here(plan, save_every=0)
     assert "process 2 of the run died with exit status -9" in cause
+    torch.distributed.destroy_process_group()  # a launcher would go on in a new process
     doom.unlink()
     (stormy,) = finished(plan)
     assert fingerprint(stormy) == fingerprint(calm)

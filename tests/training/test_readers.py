@@ -1,0 +1,66 @@
+"""How many threads read streamed batches."""
+
+import threading
+
+import pytest
+import torch
+
+from bench.data.mapped import MappedImages
+from bench.jobs.prepare import context_of, prepare
+from bench.launch import local
+from bench.schema.settings import Train
+from bench.system.workplace import Workplace
+from bench.training import streaming
+from bench.training.assembly import build_trainer
+from bench.training.streaming import StreamedBatches
+from tests.support import CPU, tiny_plan
+from tests.training.test_batches import own_and_extra
+
+
+@pytest.mark.parametrize("resizes", [False, True])
+def test_the_number_of_readers_changes_no_bit(resizes):
+    own, extra = own_and_extra(MappedImages)
+
+    def three_epochs(cores):
+        batches = StreamedBatches(own, Train(batch_size=8, cutout=3), 1, CPU, extra, 2, resizes=resizes, cores=cores)
+        return [batches.get(epoch, index) for epoch in range(3) for index in range(len(batches))]
+
+    for cores in (2, 5, 64):
+        torch.testing.assert_close(three_epochs(cores), three_epochs(1), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize(("cores", "room", "readers"), [(1, 99, 1), (6, 99, 6), (64, 99, 16), (6, 4, 3), (6, 0, 1)])
+def test_a_run_reads_on_all_its_cores_as_far_as_its_batches_fit(tmp_path, monkeypatch, cores, room, readers):
+    monkeypatch.setattr(streaming.dataset, "MAX_BYTES", 0)
+    monkeypatch.setattr(streaming, "MAX_BYTES_AHEAD", room * 4 * 8 * 8 * 4)  # batches of four digits
+    all_at_work = threading.Barrier(readers)
+    threads = set()
+    read = StreamedBatches._read
+
+    def read_together(*arguments):
+        if threading.get_ident() not in threads:
+            threads.add(threading.get_ident())
+            all_at_work.wait(60)
+        return read(*arguments)
+
+    plan = tiny_plan(tmp_path, "fgsm", "train.batch_size=4")
+    (spec,) = plan.specs
+    place = Workplace(CPU, 1, cores=cores)
+    monkeypatch.setattr(StreamedBatches, "_read", read_together)
+    trainer = build_trainer(spec, plan.network, lambda: plan.method(spec), plan.source.load(), place, "fp32")
+    for index in range(40):
+        trainer.batches.get(0, index)
+    assert len(threads) == readers
+
+
+def test_local_workers_share_the_cores_whatever_their_threads(tmp_path, monkeypatch):
+    plan = tiny_plan(tmp_path, "fgsm,n-fgsm,fgsm-rs", "train.threads=1")
+    tasks = prepare(plan, redo=False)
+    context = context_of(plan, 60)
+    orders = []
+    monkeypatch.setattr(local, "usable_cores", lambda: 12)
+    monkeypatch.setattr(local, "_start", lambda *_: None)
+    monkeypatch.setattr(local.Worker, "_send", lambda _, line: orders.append(local.Order.model_validate_json(line)))
+    monkeypatch.setattr(local.Worker, "outcome", lambda *_: None)
+    local.run_locally([plan], tasks, {plan.table: context}, 3)
+    assert [order.cores for order in orders] == [4, 4, 4]
