@@ -50,7 +50,7 @@ def note_findings(table: Table, subjects: Sequence[Subject]) -> None:
 def target_of(subject: Subject) -> Target:
     """Return the subject's model, ready to be attacked on the default device."""
     example, _ = subject.dataset.test[:2].floats(default_device())
-    return Target(subject.model, example)
+    return Target(subject.model, example, has_gradient=not subject.traits.without_gradient)
 
 
 @torch.no_grad()

@@ -42,7 +42,7 @@ def _identity(subject: Subject) -> str:
     images, labels = subject.dataset.test[:WITNESSES].floats(device)
     with generators_kept(uses_gpu=True), fixed_kernels(), tf32(False):
         seed_globals(0)  # the model may be random
-        target = Target(subject.model, images).exact()
+        target = Target(subject.model, images, has_gradient=not subject.traits.without_gradient).exact()
         behaviour = [target(images), target.loss_gradient(images, labels)]
     content = hashlib.sha256()
     for tensor in (*subject.model.parameters(), *subject.model.buffers(), *behaviour):

@@ -196,6 +196,8 @@ def test_without_a_gradient_the_rest_is_still_scored(cli, launch, models):
     flags = "--model", f"lab/{model}", "--dataset", "digits", "--size", 60, "--json"
     status, out, err = cli("evaluate", "lab/nets/a.pt", *flags)
     assert (status, json.loads(out)["sa"], "PGD10 needs a gradient" in err) == (2, expected, True)
+    status, out, _ = cli("evaluate", "lab/nets/a.pt", *flags, "--attacks", "square", "--size", 2)
+    assert (status, "square" in json.loads(out)) == (0, True)
 
 
 @pytest.mark.parametrize("expression", ["x + 0.15 * torch.randn_like(x)", "x + (x.mean(0) - x.roll(1, 0)) / 4"])

@@ -96,7 +96,7 @@ def test_a_run_can_be_watched_and_its_history_survives_a_stop(falling, cli, caps
     assert "fgsm-rs seed 0: epoch 2/6: loss " in log
     assert "has collapsed at epoch 3" in log
     assert "running" in status
-    assert f"loss {so_far.loss[2]:.4g}; after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0; COLLAPSED at epoch 3" in status
+    assert f"loss {so_far.loss[2]:.5g}; after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0; COLLAPSED at epoch 3" in status
     assert so_far[["epoch", "fgsm", "robust"]].to_numpy().tolist() == [[1, 45, 40], [2, 50, 45], [3, 95, 1]]
     assert "COLLAPSED at epoch 3" in cli("status").out
 
