@@ -1,10 +1,12 @@
 """Recording work on a GPU without doing it, so that it can be replayed with one launch."""
 
 import gc
-import warnings
 from collections.abc import Callable
 
 import torch
+
+# From this version on, a capture registers the generators that it draws from, and doing it by hand prints a notice.
+FIRST_TO_FIND_GENERATORS = "2.14"
 
 Work = Callable[[], None]
 # It runs the Python code of its argument once, and returns a function that does the device's part of it.
@@ -26,11 +28,11 @@ class CudaRecorder:
 
     def __call__(self, work: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
-        # Older versions of torch need this, and newer ones deprecate it.
-        with warnings.catch_warnings(action="ignore"):
-            if hasattr(graph, "register_generator_state"):
-                graph.register_generator_state(self._generator)
+        if torch.__version__ < FIRST_TO_FIND_GENERATORS:
+            graph.register_generator_state(self._generator)
         torch.cuda.synchronize()
+        if self._latest is None:  # the graphs' memory is still to be allocated, and a capture cannot release the cache
+            torch.cuda.empty_cache()
         # Not torch.cuda.graph, which empties the allocator's cache each time. Freeing a graph would end the capture.
         gc.disable()
         try:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from bench.common.errors import summary
+from bench.common.failures import raise_if_device_failure
 from bench.training.batches import Batch
 from bench.training.graphs.recorder import Recorder, Work
 from bench.training.graphs.structure import WatchedIndex, host_state
@@ -76,6 +77,9 @@ class Replayer:
         try:
             graph = _Graph(self._record(work), learner.accounts)
         except Exception as error:
+            # CUDA reports what a capture does not allow as it does a fault of the device, but always names the capture.
+            if "captur" not in summary(error):
+                raise_if_device_failure(error)
             raise CaptureFailed(summary(error.__context__ or error)) from error
         finally:
             learner.accounts = kept
