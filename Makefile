@@ -2,14 +2,24 @@ PYTHON ?= python3
 VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
+PYTEST := -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test lint docs gpu-check install
+.PHONY: run test test-cuda lint docs gpu-check install
 
 run: install
 	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,pgd50-10 --launcher local
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal
+	$(BIN)/python $(PYTEST) -m 'not cuda'
+
+test-cuda: install
+	@if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then \
+		echo 'The CUDA tests run on a real card.'; \
+		$(BIN)/python $(PYTEST) -m cuda; \
+	else \
+		echo 'Torch finds no card, so the CUDA tests run on the stand-in.'; \
+		$(BIN)/python -m tests.cuda_stand_in $(PYTEST) -m cuda; \
+	fi
 
 lint: install
 	$(BIN)/ruff check .
@@ -23,7 +33,7 @@ docs: install
 
 # It installs nothing, since a GPU machine often has its own torch and no network.
 gpu-check:
-	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check --data "$(DATA)" $(if $(REHEARSE),--rehearse) $(PIECES)
+	$(or $(wildcard $(BIN)/python),$(PYTHON)) -m tests.gpu_check --data "$(DATA)" $(if $(REHEARSE),--rehearse) $(if $(LIMIT),--limit $(LIMIT)) $(PIECES)
 
 install: $(VENV)/installed
 

@@ -9,7 +9,9 @@ import torch
 from hypothesis import settings
 
 from bench.common.console import exit_with
+from bench.schema.settings import Execution
 from bench.system import queue
+from bench.training.assembly import training_kernels
 from tests.support import finished, require, tiny_plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -35,8 +37,28 @@ def isolated(request, monkeypatch, tmp_path):
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
-    elif not torch.cuda.is_available():
-        pytest.skip("there is no CUDA GPU")
+    else:
+        require(torch.cuda.is_available(), "there is no CUDA card: `make test-cuda` runs this test on the stand-in")
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """It gains an entry whenever a CUDA graph is replayed."""
+    entries, replay = [], torch.cuda.CUDAGraph.replay
+
+    def counted(graph):
+        entries.append(id(graph))
+        replay(graph)
+
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", counted)
+    return entries
+
+
+@pytest.fixture
+def deterministic():
+    """So that a real card gives the same bits twice."""
+    with training_kernels(Execution(deterministic=True)):
+        yield
 
 
 @pytest.fixture

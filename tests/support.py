@@ -14,9 +14,13 @@ from bench.jobs.perform import perform
 from bench.jobs.prepare import context_of, prepare
 from bench.plan.planner import make_plan
 from bench.system.workplace import Workplace
+from tests import cuda_stand_in
 
 ROOT = Path(__file__).parent.parent
 CPU = torch.device("cpu")
+CUDA = torch.device("cuda")
+# The stand-in computes on the CPU, where the benchmark's own network would take too long.
+CUDA_MODEL = "tiny-cnn" if cuda_stand_in.is_active() else "resnet18"
 TINY = ("train.epochs=3", "data.train_size=256", "select.size=32", "eval.size=40", "eval.attacks=pgd10")
 TINY_FLAGS = ("--protocol", "digits", "--no-figures", *(word for setting in TINY for word in ("--set", setting)))
 
@@ -96,6 +100,16 @@ def environment(code=ROOT):
 def start(name, *arguments, **options):
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     return subprocess.Popen(command(name, *arguments), env=environment(), text=True, **pipes, **options)
+
+
+def on_stand_in(*arguments):
+    """Run `python -m tests.cuda_stand_in` with options that describe another machine, and return its output."""
+    if not cuda_stand_in.is_active():
+        pytest.skip("the driver of a real card would show through the stand-in")
+    words = [sys.executable, "-m", "tests.cuda_stand_in", *map(str, arguments)]
+    result = subprocess.run(words, env=environment(), capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    return result
 
 
 def wait_until(condition, what, seconds=240):

@@ -17,6 +17,7 @@ Its modules import each other relatively, since a copy of them is imported under
 
 import os
 
+NAME = "Stand-in sm_"  # with which runtime.c starts the name of each card
 SETTING_PREFIX = "CUDA_STAND_IN_"
 
 

@@ -8,12 +8,14 @@ import torch
 
 from bench.models.zoo import build_model
 from bench.schema.published import table1
+from bench.scoring.autoattack import Budget
 from bench.system.precision import tf32
 from bench.system.workplace import Stopped, Workplace
 from bench.training.assembly import build_trainer
 from bench.training.warm_up import rehearse
 from methods import Method, Step
-from tests.support import CPU, finished, tiny_plan, work_here
+from tests import cuda_stand_in
+from tests.support import CPU, CUDA, CUDA_MODEL, finished, tiny_plan, work_here
 from tests.training.trainers import ROWS, losses_of, trainer_for
 
 METHODS = [row for row in table1() if "+" not in row]
@@ -117,7 +119,7 @@ def test_a_rehearsal_leaves_no_trace(tmp_path, row):
 @pytest.mark.cuda
 @pytest.mark.parametrize("row", ROWS)
 def test_no_step_waits_for_the_gpu(row):
-    trainer = trainer_for(row, "resnet18", (3, 32, 32), torch.device("cuda"), "bf16", weight_averaging=0.9)
+    trainer = trainer_for(row, CUDA_MODEL, (3, 32, 32), CUDA, "bf16", weight_averaging=0.9)
     with tf32(False):
         trainer.advance()
         torch.cuda.set_sync_debug_mode("default" if row == "nuat" else "error")
@@ -130,15 +132,14 @@ def test_no_step_waits_for_the_gpu(row):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("search", ["fp32", "fast"])
-def test_a_gpu_run_resumes_learns_and_is_scored(tmp_path, search):
+def test_a_gpu_run_resumes_learns_and_is_scored(monkeypatch, tmp_path, search):
+    if cuda_stand_in.is_active():
+        monkeypatch.setattr(Budget, "apply", Budget(iterations=20, targets=2, queries=50).apply)
     settings = "train.epochs=8", "data.train_size=none", "train.precision=auto", "eval.attacks=pgd20,aa"
-    plan, cuda = (
-        tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}"),
-        torch.device("cuda"),
-    )
+    plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}")
     with pytest.raises(Stopped):
-        work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=cuda)
-    (run,) = finished(plan, device=cuda)
+        work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=CUDA)
+    (run,) = finished(plan, device=CUDA)
     clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
     assert clean > 70
     assert 10 < aa <= pgd + 2.5

@@ -1,4 +1,6 @@
 import random
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -6,19 +8,28 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from bench.schema.published import table1
-from bench.schema.settings import Execution
-from bench.system.workplace import Restart, Stopped
-from bench.training.assembly import training_kernels
+from bench.system.workplace import Stopped
 from bench.training.graphs.rehearsal import try_graphs
 from bench.training.randomness import generator_states
 from bench.training.warm_up import rehearse
 from methods import Method
-from tests.support import TINY_FLAGS, fingerprint, finished, read_csv, tiny_plan, work_here, write
-from tests.training import stand_in
+from tests.support import (
+    CUDA,
+    CUDA_MODEL,
+    TINY_FLAGS,
+    fingerprint,
+    finished,
+    on_stand_in,
+    read_csv,
+    tiny_plan,
+    work_here,
+    write,
+)
 from tests.training.trainers import DISTINCT_LATER_ROWS, ROWS, losses_of, shortened, trainer_for
 
 GRAPHED_ROWS = [row for row in (*table1(), *DISTINCT_LATER_ROWS) if ROWS[row].entry.graphs]
 GRAPHS = "execution.graphs=true"
+DETERMINISTIC = "execution.deterministic=true"
 # Five full batches and a short one.
 SIZES = {"batch_size": 4, "samples": 22}
 
@@ -37,10 +48,19 @@ class Late(Method):
         return step.project(step.images + step.noise.uniform(step.eps / (1 + self.seen)))
 """
 
+FULL_CARD = """
+import torch
+from bench.training.graphs.recorder import CudaRecorder
 
-@pytest.fixture
-def recorders(monkeypatch):
-    return stand_in.install(monkeypatch)
+total = torch.ones(2, device="cuda")
+torch.empty(62 * 2**20, dtype=torch.uint8, device="cuda")
+print(torch.cuda.memory_reserved() // 2**20, "MiB reserved")
+replay = CudaRecorder(torch.Generator("cuda"))(lambda: total.add_(2 * total))
+replay()
+print(total.tolist())
+"""
+
+cuda_trainer = partial(trainer_for, device=CUDA)
 
 
 def everything(trainer, batches):
@@ -54,22 +74,26 @@ def test_all_methods_but_two_allow_graphs():
     assert {row.entry.name for row in ROWS.values() if not row.entry.graphs} == {"nuat", "liet"}
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(("number", "row"), list(enumerate(GRAPHED_ROWS)))
-def test_a_graphed_row_equals_eager_training_bit_for_bit(recorders, number, row):
+def test_a_graphed_row_equals_eager_training_bit_for_bit(replays, number, row):
     # Each method meets every schedule, in one of its three rows.
     recipe = {"schedule": ("step", "one-cycle", "triangular")[number % 3], "milestones": (0.3, 0.7), **SIZES}
     recipe |= {"epochs": 16 if row.startswith("free-at") else 2, "weight_averaging": 0.9, "label_smoothing": 0.1}
-    eager = shortened(trainer_for(row, **recipe))
+    eager = shortened(cuda_trainer(row, **recipe))
     eager.fuse_optimizers(True)
     expected = everything(eager, eager.length)
 
-    graphed = shortened(trainer_for(row, **recipe))
+    graphed = shortened(cuda_trainer(row, **recipe))
     assert try_graphs(graphed, allowed=True) is None
-    recorders[0].replays = 0
+    replays.clear()
     assert everything(graphed, graphed.length) == expected
-    assert recorders[0].replays == 8 * graphed.method.replays
+    assert len(replays) == 8 * graphed.method.replays
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(
     ("row", "recipe"),
     [
@@ -81,11 +105,11 @@ def test_a_graphed_row_equals_eager_training_bit_for_bit(recorders, number, row)
         ("sora", {}),  # without smoothing, it takes a gradient from the training backward pass
     ],
 )
-def test_graphs_under_adam_bf16_dropout_and_l2(recorders, row, recipe):
-    eager = shortened(trainer_for(row, epochs=2, **SIZES, **recipe))
+def test_graphs_under_adam_bf16_dropout_and_l2(row, recipe):
+    eager = shortened(cuda_trainer(row, epochs=2, **SIZES, **recipe))
     eager.fuse_optimizers(True)
     expected = everything(eager, 12)
-    graphed = shortened(trainer_for(row, epochs=2, **SIZES, **recipe))
+    graphed = shortened(cuda_trainer(row, epochs=2, **SIZES, **recipe))
     assert try_graphs(graphed, allowed=True) is None
     assert everything(graphed, 12) == expected
 
@@ -101,25 +125,27 @@ def test_a_fused_optimiser_takes_the_same_steps_from_a_state_in_another_layout(o
     torch.testing.assert_close(fused.result.state_dict(), plain.result.state_dict(), atol=1e-4, rtol=0)
 
 
+@pytest.mark.cuda
 @pytest.mark.parametrize("row", ["elle-a+qub-decreasing@max_weight=4", "fgsm-uap", "free-at@replays=2"])
-def test_a_graphed_run_resumes_to_the_same_bits_and_says_how_it_ran(recorders, tmp_path, row):
-    settings = GRAPHS, "train.batch_size=40", "train.epochs=2", "eval.attacks=sa"
-    (calm,) = finished(tiny_plan(tmp_path / "calm", row, *settings))
+def test_a_graphed_run_resumes_to_the_same_bits_and_says_how_it_ran(tmp_path, row):
+    settings = GRAPHS, DETERMINISTIC, "train.batch_size=40", "train.epochs=2", "eval.attacks=sa"
+    (calm,) = finished(tiny_plan(tmp_path / "calm", row, *settings), device=CUDA)
     plan = tiny_plan(tmp_path, row, *settings)
     run = plan.folder(plan.specs[0])
     with pytest.raises(Stopped):
-        work_here(plan, stop=run.resume_file.exists, save_every=0)
-    finished(plan)
+        work_here(plan, stop=run.resume_file.exists, save_every=0, device=CUDA)
+    finished(plan, device=CUDA)
     assert fingerprint(run) == fingerprint(calm)
-    assert [part.ways for part in run.training().slices] == [["CUDA graphs"]] * 2
+    assert [part.ways for part in run.training().slices] == [["CUDA graphs", "deterministic kernels"]] * 2
     assert '"format": 2' in run.training_file.read_text()
     assert work_here(tiny_plan(tmp_path, row, *settings[1:])) == []
 
 
-def test_a_run_may_begin_with_graphs_and_end_without(recorders, cli, tmp_path):
+@pytest.mark.cuda
+def test_a_run_may_begin_with_graphs_and_end_without(cli):
     plan = tiny_plan("results", "fgsm-uap", GRAPHS)
     with pytest.raises(Stopped):
-        work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0)
+        work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=CUDA)
     finished(tiny_plan("results", "fgsm-uap"))
     cli("report", "--no-figures")
     (line,) = read_csv(plan.table / "leaderboard.csv")
@@ -139,6 +165,8 @@ class Misbehaving(Method):
         return step.images * (1 + 0.01 * (self.misdeed(self, step) or 0))
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(
     ("misdeed", "reason"),
     [
@@ -154,85 +182,101 @@ class Misbehaving(Method):
         (lambda self, step: 0.5 * step.batch_index, "step.batch_index"),
     ],
 )
-def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_trace(recorders, misdeed, reason):
+def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_trace(misdeed, reason):
     outcomes = []
     for attempt in (False, True):
         random.seed(0)
         np.random.seed(0)
-        trainer = trainer_for("no-at", method=Misbehaving(misdeed), **SIZES)
+        trainer = cuda_trainer("no-at", method=Misbehaving(misdeed), **SIZES)
         if attempt:
             assert reason in try_graphs(trainer, allowed=True)
         outcomes.append(everything(trainer, 6))
     assert outcomes[0] == outcomes[1]
 
 
-def test_the_rehearsal_catches_what_the_structure_hides(recorders):
+@pytest.mark.cuda
+def test_the_rehearsal_catches_what_the_structure_hides():
     def hidden(_, step):  # it depends on the batch, by a way that nothing watches
         return trainer.position
 
-    trainer = trainer_for("no-at", method=Misbehaving(hidden), **SIZES)
+    trainer = cuda_trainer("no-at", method=Misbehaving(hidden), **SIZES)
     assert "rehearsal" in try_graphs(trainer, allowed=True)
     assert trainer.replayer is None
 
 
-def test_nuat_would_be_refused_even_if_it_allowed_graphs(recorders):
-    assert "svd" in try_graphs(trainer_for("nuat", **SIZES), allowed=True)
+@pytest.mark.cuda
+def test_nuat_would_be_refused_even_if_it_allowed_graphs():
+    assert "svd" in try_graphs(cuda_trainer("nuat", **SIZES), allowed=True)
 
 
-def test_without_a_gpu_or_a_method_s_consent_training_is_eager(monkeypatch, capsys, tmp_path):
-    (run,) = finished(tiny_plan(tmp_path, "no-at", GRAPHS))
-    assert "this device has none" in capsys.readouterr().err
-    stand_in.install(monkeypatch)
-    (other,) = finished(tiny_plan(tmp_path, "nuat", GRAPHS))
-    assert "not registered with graphs=True" in capsys.readouterr().err
-    assert [each.training().slices[0].ways for each in (run, other)] == [[], []]
+@pytest.mark.parametrize(
+    ("row", "device", "reason"),
+    [
+        ("no-at", "cpu", "this device has none"),
+        pytest.param("nuat", "cuda", "not registered with graphs=True", marks=pytest.mark.cuda),
+    ],
+)
+def test_without_a_gpu_or_a_method_s_consent_training_is_eager(capsys, tmp_path, row, device, reason):
+    (run,) = finished(tiny_plan(tmp_path, row, GRAPHS), device=torch.device(device))
+    assert reason in capsys.readouterr().err
+    assert run.training().slices[0].ways == []
 
 
-def test_a_refusal_in_a_later_epoch_changes_nothing(recorders, tmp_path):
+@pytest.mark.cuda
+def test_a_refusal_in_a_later_epoch_changes_nothing(tmp_path):
     plugins = [write(tmp_path / "late.py", LATE_PLUGIN.format(misdeed="self.seen += 1"))]
-    (eager,) = finished(tiny_plan(tmp_path / "eager", "late", plugins=plugins))
-    (graphed,) = finished(tiny_plan(tmp_path, "late", GRAPHS, plugins=plugins))
-    assert [part.ways for part in graphed.training().slices] == [["CUDA graphs"], []]
+    (eager,) = finished(tiny_plan(tmp_path / "eager", "late", DETERMINISTIC, plugins=plugins), device=CUDA)
+    (graphed,) = finished(tiny_plan(tmp_path, "late", GRAPHS, DETERMINISTIC, plugins=plugins), device=CUDA)
+    assert ["CUDA graphs" in part.ways for part in graphed.training().slices] == [True, False]
     losses = [[epoch.loss for epoch in run.training().history] for run in (graphed, eager)]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
 
 
-def test_a_failed_capture_asks_for_a_new_process_in_which_graphs_are_off(recorders, tmp_path):
-    plugins = [write(tmp_path / "late.py", LATE_PLUGIN.format(misdeed="step.images.mean().item()"))]
-    plan = tiny_plan(tmp_path, "late", GRAPHS, plugins=plugins)
-    with pytest.raises(Restart):
-        work_here(plan, save_every=0)
-    (run,) = finished(plan)
+@pytest.mark.cuda
+def test_after_a_failed_capture_the_run_goes_on_in_a_new_process_without_graphs(cli, tmp_path):
+    source = LATE_PLUGIN.format(misdeed="step.images.mean().item()")
+    source += "import os\nopen('loaded-by', 'a').write(f'{os.getpid()} ')\n"
+    plugin = write(tmp_path / "late.py", source)
+    assert cli("run", "--grid", "late", "--plugin", plugin, "--set", GRAPHS, *TINY_FLAGS).status == 0
+    assert len(set((tmp_path / "loaded-by").read_text().split())) == 3  # this process, and two workers
+    plan = tiny_plan("results", "late", plugins=[plugin])
+    run = plan.folder(plan.specs[0])
     assert "stream is capturing" in run.no_graphs_file.read_text()
     assert run.training().slices[-1].ways == []
 
 
-def test_a_local_worker_is_restarted_after_a_failed_capture(cli, tmp_path):
-    source = LATE_PLUGIN.format(misdeed="pass") + (
-        "import os\n"
-        "from bench.training.graphs import recorder\n"
-        "recorder.recorder_for = lambda _: lambda work: 1 / 0\n"
-        "open('loaded-by', 'a').write(f'{os.getpid()} ')\n"
-    )
-    flags = "--grid", "late", "--plugin", write(tmp_path / "late.py", source), "--set", GRAPHS, *TINY_FLAGS
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bench.training.graphs.recorder.recorder_for", None)  # so that the plug-in's change is undone
-        assert cli("run", *flags).status == 0
-    assert len(set((tmp_path / "loaded-by").read_text().split())) == 3
+@pytest.mark.cuda
+def test_a_lack_of_memory_in_a_capture_fails_the_run_and_says_nothing_about_graphs(tmp_path):
+    misdeed = "torch.cuda.is_current_stream_capturing() and step.images.new_empty(2**40)"
+    plan = tiny_plan(tmp_path, "late", GRAPHS, plugins=[write(Path("late.py"), LATE_PLUGIN.format(misdeed=misdeed))])
+    (cause,) = work_here(plan, device=CUDA)
+    assert cause.startswith("OutOfMemoryError")
+    assert not plan.folder(plan.specs[0]).no_graphs_file.exists()
 
 
 @pytest.mark.cuda
+def test_a_capture_prints_nothing(capfd):
+    assert try_graphs(cuda_trainer("n-fgsm", **SIZES), allowed=True) is None
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.cuda
+def test_a_capture_finds_room_on_a_card_that_is_full_of_cached_memory():
+    assert on_stand_in("--mib", 65, "-c", FULL_CARD).stdout == "64 MiB reserved\n[3.0, 3.0]\n"
+
+
+@pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("row", GRAPHED_ROWS)
-def test_real_graphs_pass_their_rehearsal_and_follow_eager_training(row):
+def test_graphs_follow_eager_training_in_bf16_on_colour_images(row):
     recipe = {"epochs": 16 if row.startswith("free-at") else 2, "schedule": "one-cycle", **SIZES}
     outcomes = []
     for graphs in (False, True):
-        trainer = shortened(trainer_for(row, "resnet18", (3, 32, 32), torch.device("cuda"), "bf16", **recipe))
-        with training_kernels(Execution(deterministic=True)):
-            rehearse(trainer)
-            if graphs:
-                assert try_graphs(trainer, allowed=True) is None
-            else:
-                trainer.fuse_optimizers(True)
-            outcomes.append((losses_of(trainer, trainer.length), trainer.learner.accounts.passes))
+        trainer = shortened(trainer_for(row, CUDA_MODEL, (3, 32, 32), CUDA, "bf16", **recipe))
+        rehearse(trainer)
+        if graphs:
+            assert try_graphs(trainer, allowed=True) is None
+        else:
+            trainer.fuse_optimizers(True)
+        outcomes.append((losses_of(trainer, trainer.length), trainer.learner.accounts.passes))
     assert outcomes[0] == outcomes[1]

@@ -20,8 +20,7 @@ from bench.training.bookmark import Bookmark
 from bench.training.graphs.rehearsal import try_graphs
 from bench.training.outcomes import distance, outcome_after
 from bench.training.schedule import Schedule
-from tests.support import finished, tiny_plan
-from tests.training import stand_in
+from tests.support import CUDA, finished, tiny_plan
 from tests.training.trainers import trainer_for
 
 FASTAT = load_protocol("fastat").settings.train
@@ -125,24 +124,26 @@ def test_clipped_updates_are_those_of_a_plain_loop(name):
     torch.testing.assert_close(trainer.result.state_dict(), model.state_dict())
 
 
+@pytest.mark.cuda
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("recipe", RECIPES)
-def test_graphs_and_resuming_change_no_bit(monkeypatch, recipe):
-    recorders = stand_in.install(monkeypatch)
-    eager, graphed = (trainer_for("n-fgsm", smooth, batch_size=4, samples=18, epochs=4, **recipe) for _ in range(2))
+def test_graphs_and_resuming_change_no_bit(replays, recipe):
+    options = {"device": CUDA, "batch_size": 4, "samples": 18, "epochs": 4, **recipe}
+    eager, graphed = (trainer_for("n-fgsm", lambda: smooth().to(CUDA), **options) for _ in range(2))
     eager.fuse_optimizers(True)
     assert try_graphs(graphed, allowed=True) is None
-    recorders[0].replays = 0
+    replays.clear()
     assert distance(outcome_after(eager, 7), outcome_after(graphed, 7)) == 0
-    assert recorders[0].replays == 4
+    assert len(replays) == 4
     for trainer in (eager, graphed):
         trainer.drain()
     Bookmark(graphed).go_back()
     assert distance(outcome_after(eager, 13), outcome_after(graphed, 13)) == 0
 
 
-def test_a_momentum_that_changes_within_an_epoch_has_no_graphs(monkeypatch):
-    stand_in.install(monkeypatch)
-    assert "momentum" in try_graphs(trainer_for("n-fgsm", **CYCLE), allowed=True)
+@pytest.mark.cuda
+def test_a_momentum_that_changes_within_an_epoch_has_no_graphs():
+    assert "momentum" in try_graphs(trainer_for("n-fgsm", device=CUDA, **CYCLE), allowed=True)
 
 
 @pytest.mark.parametrize(
