@@ -12,6 +12,7 @@ from bench.checkpoints import traced
 from bench.checkpoints.subject import Subject
 from bench.common.console import say
 from bench.common.errors import BadInput, summary
+from bench.common.failures import raise_if_device_failure
 from bench.common.files import replacing, write_text
 from bench.common.notation import show_eps
 from bench.models.weights import copy_weights, model_settings, new_model
@@ -86,6 +87,7 @@ def _program(subject: Subject, run: RunFolder) -> bytes | None:
     try:
         return traced.traced_program(subject.model, images)
     except Exception as error:  # tracing runs the model's own code on stand-ins for tensors
+        raise_if_device_failure(error)
         say(f"warning: the exported code still reads {', '.join(needed)}, as it cannot be traced ({summary(error)}).")
         return None
 

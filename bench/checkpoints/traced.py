@@ -11,15 +11,33 @@ from bench.models.execution import frozen_copy, pair_of
 PROGRAM_FILE = "network.pt2"
 SOURCE = f'''"""The network was traced in eval mode by torch {torch.__version__}, and is in {PROGRAM_FILE}."""
 
+import io
 from pathlib import Path
 
 import torch
+from torch.export.passes import move_to_device_pass
 
 
 class Traced(torch.nn.Module):
     def __init__(self):
         super().__init__()
-        self.network = torch.export.load(Path(__file__).with_name("{PROGRAM_FILE}")).module()
+        self.program = Path(__file__).with_name("{PROGRAM_FILE}").read_bytes()
+        self.register_buffer("device_marker", torch.empty(0), persistent=False)
+        self.network = self.load_network()
+
+    def load_network(self):
+        program = torch.export.load(io.BytesIO(self.program))
+        return move_to_device_pass(program, self.device_marker.device).module()
+
+    def _apply(self, *args, **kwargs):
+        """Behind .to() and .cuda(). They move only tensors, and a trace also names its device in its operations."""
+        device = self.device_marker.device
+        super()._apply(*args, **kwargs)
+        if self.device_marker.device != device:
+            weights = self.network.state_dict(keep_vars=True)
+            self.network = self.load_network()
+            self.network.load_state_dict(weights, assign=True)
+        return self
 
     def forward(self, images):
         return self.network(images)
