@@ -1,7 +1,6 @@
 """Timing a row's batches and an attack's passes at their full size, with the memory that they take."""
 
 import gc
-import resource
 import statistics
 import sys
 from collections.abc import Callable
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from time import perf_counter
 
+import psutil
 import torch
 
 from bench.checkup.patient import Patient
@@ -110,4 +110,8 @@ def _peak_bytes(device: torch.device) -> int:
     """On a CPU it is the whole process's, since it began."""
     if device.type == "cuda":
         return torch.cuda.max_memory_reserved(device)
+    if sys.platform == "win32":
+        return psutil.Process().memory_info().peak_wset
+    import resource  # which Windows lacks. Elsewhere psutil gives no peak.
+
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

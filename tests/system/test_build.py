@@ -4,13 +4,20 @@ import pytest
 import torch
 
 from bench.common.errors import BadInput
-from bench.system.build import card_problem
-from bench.system.hardware import open_device
+from bench.models.zoo import build_model
+from bench.schema.inputs import Model
+from bench.system.build import _say_once, card_problem
+from bench.system.hardware import default_device, open_device
 from bench.system.precision import emulation_warning, resolve_precision, resolve_search
 from tests.support import TINY_FLAGS
 
 CUDA_13 = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 CUDA = torch.device("cuda")
+
+
+@pytest.fixture(autouse=True)
+def nothing_said_yet():
+    _say_once.cache_clear()
 
 
 @pytest.fixture
@@ -60,6 +67,33 @@ def test_an_old_driver_is_named(card, cli, monkeypatch):
     monkeypatch.setattr(torch, "ones", lambda *_, **__: (_ for _ in ()).throw(RuntimeError("too old")))
     with pytest.raises(BadInput, match=r"driver.*cu126"):
         open_device("cuda")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ("run", "--grid", "fgsm-pgi", "--protocol", "cifar10", "--set", "model.name=tiny-cnn", "--dry-run"),
+        ("run", "--grid", "no-at", *TINY_FLAGS, "--dry-run"),
+        ("run", "--grid", "no-at", *TINY_FLAGS, "--debug"),
+        ("evaluate", "weights.pt", "--model", "digits-cnn", "--dataset", "digits", "--attacks", "pgd10", "--size", 4),
+    ],
+)
+def test_an_old_driver_is_named_once_and_cuda_is_never_started(card, cli, monkeypatch, arguments):
+    def start_cuda():
+        raise RuntimeError("The NVIDIA driver on your system is too old")
+
+    torch.save(build_model(Model(name="digits-cnn"), (1, 8, 8), 10).state_dict(), "weights.pt")
+    card((9, 0), starts=False)
+    monkeypatch.setattr(torch.cuda, "_lazy_init", start_cuda)
+    status, _, err = cli(*arguments)
+    assert status == 0, err
+    assert err.count("driver is probably too old") == 1
+
+
+def test_apple_silicon_is_told_once_that_it_runs_on_the_cpu(monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert default_device() == default_device() == torch.device("cpu")
+    assert capsys.readouterr().err.count("MPS") == 1
 
 
 @pytest.mark.parametrize(("capability", "precision", "search"), [((7, 0), "fp32", "fp32"), ((8, 0), "bf16", "tf32")])
