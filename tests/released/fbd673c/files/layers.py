@@ -2,4 +2,5 @@ from torch import nn
 
 
 def block(channels):
-    return nn.Sequential(nn.Conv2d(1, channels, 3), nn.BatchNorm2d(channels), nn.ReLU())
+    # A bias before BatchNorm has only rounding errors for a gradient, and AdamW would magnify them.
+    return nn.Sequential(nn.Conv2d(1, channels, 3, bias=False), nn.BatchNorm2d(channels), nn.ReLU())
