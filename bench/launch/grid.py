@@ -32,7 +32,7 @@ from bench.store.claims import Claim
 from bench.store.ownership import home_of
 from bench.store.state import how_it_goes
 from bench.system import queue
-from bench.system.build import check_build
+from bench.system.hardware import usable_gpus
 
 Launcher = Literal["local", "slurm", "sbatch"]
 
@@ -129,7 +129,7 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
 def runs_at_once(options: Options, tasks: int) -> int:
     """Return how many of this many runs may be training at one time."""
     if options.launcher == "local":
-        return options.workers or torch.cuda.device_count() or torch.get_num_threads()
+        return options.workers or usable_gpus() or torch.get_num_threads()
     return options.profile.parallelism or tasks
 
 
@@ -161,9 +161,7 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
         submit.check_cluster()
         submit.check_profile(options.profile)
         cancel_stuck(contexts)
-    if options.launcher == "local":
-        check_build()
-    else:
+    if options.launcher != "local":
         check_log_folder(options.sbatch_folder or home)
     with ExitStack() as claims:
         # One launch at a time, so that the second of two sees what the first has queued. The order rules out deadlock.

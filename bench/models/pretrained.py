@@ -82,8 +82,15 @@ def _has_timm_weights(name: str) -> bool:
 
 def _from_timm(name: str, size: tuple[int, int]) -> tuple[Weights, Statistics, Statistics]:
     import timm
+    from huggingface_hub import hf_hub_download
 
-    model = timm.create_model(name, pretrained=True, **timm_sizing(name, *size))
+    # timm 1.0.9, which RobustBench pins, cannot download through huggingface_hub 2, so it is handed the file.
+    published = timm.models.get_pretrained_cfg(name)
+    source = {}
+    if published and published.hf_hub_id:
+        file = hf_hub_download(published.hf_hub_id, published.hf_hub_filename or "model.safetensors")
+        source = {"file": file, "custom_load": False}
+    model = timm.create_model(name, pretrained=True, pretrained_cfg_overlay=source, **timm_sizing(name, *size))
     return model.state_dict(), model.pretrained_cfg["mean"], model.pretrained_cfg["std"]
 
 
