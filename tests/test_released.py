@@ -9,8 +9,11 @@ import pytest
 import torch
 
 from bench import api
+from bench.common.migrate import FORMAT, RECIPE_BASELINE
+from bench.common.validation import flattened, keys_of
 from bench.schema.records import Spec, Training
 from bench.schema.scores import Request, Score
+from bench.schema.settings import Recipe, Train
 from tests.support import ROOT, read_csv
 
 RELEASED = ROOT / "tests" / "released"
@@ -183,10 +186,40 @@ def test_unfinished_runs_go_on_to_what_the_release_would_have_given(cli, table):
         assert len(training["slices"]) == (2 if row in HALF_TRAINED[table] else 1)
 
 
+@pytest.mark.parametrize("release", [FIRST, SECOND])
 @pytest.mark.parametrize(
     ("kind", "pattern"), [(Spec, "spec.json"), (Training, "train.json"), (Score, "scores/*"), (Request, "requests/*")]
 )
-def test_a_record_that_uses_nothing_new_is_written_as_the_release_wrote_it(tmp_path, kind, pattern):
-    file = min(FIRST.glob(f"results/small/runs/n-fgsm-seed*/{pattern}"))
-    kind.read(file).write(tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(file.read_text())
+def test_an_old_record_is_written_in_todays_format_with_the_same_meaning(tmp_path, release, kind, pattern):
+    for file in release.glob(f"results/*/runs/*/{pattern}"):
+        record = kind.read(file)
+        record.write(tmp_path / "again.json", durable=False)
+        assert json.loads((tmp_path / "again.json").read_text())["format"] == FORMAT
+        assert kind.read(tmp_path / "again.json") == record
+
+
+@pytest.mark.parametrize("release", [FIRST, SECOND])
+def test_a_stored_run_has_the_id_in_the_name_of_its_folder(release):
+    for file in release.glob("results/*/runs/*/spec.json"):
+        assert file.parent.name.endswith(Spec.read(file).id)
+
+
+def test_a_new_default_changes_neither_the_meaning_nor_the_id_of_a_stored_run(monkeypatch):
+    file = min(FIRST.glob("results/small/runs/n-fgsm-seed*/spec.json"))
+    assert "nesterov" not in file.read_text()
+    monkeypatch.setattr(Train.model_fields["nesterov"], "default", True)
+    try:
+        for model in (Train, Recipe, Spec):
+            model.model_rebuild(force=True)
+        assert Train().nesterov
+        spec = Spec.read(file)
+    finally:
+        monkeypatch.undo()
+        for model in (Train, Recipe, Spec):
+            model.model_rebuild(force=True)
+    assert not spec.shared.train.nesterov
+    assert file.parent.name.endswith(spec.id)
+
+
+def test_every_key_of_the_recipe_has_a_baseline():
+    assert set(flattened(RECIPE_BASELINE)) == set(keys_of(Recipe))

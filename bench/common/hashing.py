@@ -4,24 +4,17 @@ import ast
 import hashlib
 import json
 from pathlib import Path
-from typing import Any, NamedTuple
-
-
-class Hashes(NamedTuple):
-    """The two hashes of a user's code. They are equal unless the code needs more than its main files."""
-
-    main: str  # of the main files, which is all that the first release hashed
-    whole: str
-
-    @classmethod
-    def of(cls, main: str, rest: Any) -> "Hashes":
-        """Return the hashes of code whose main files hash to `main`. `rest` stands for whatever else it needs."""
-        return cls(main, digest([main, rest]) if rest else main)
+from typing import Any
 
 
 def digest(value: Any, length: int = 10) -> str:
     """Return the first `length` hexadecimal digits of a hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
+
+
+def extended_digest(main: str, rest: Any) -> str:
+    """Return the hash `main` extended by whatever else the code needs, or unchanged if `rest` is empty."""
+    return digest([main, rest]) if rest else main
 
 
 def code_digest(*files: Path) -> str:

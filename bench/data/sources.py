@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bench.common.console import say
 from bench.common.errors import BadInput, unknown
+from bench.common.migrate import is_users_svhn
 from bench.data import standard
 from bench.data.cache import Cache
 from bench.data.catalog import CATALOG
@@ -41,9 +42,7 @@ class Source:
         candidates = [Path(name).expanduser().absolute(), root / name]
         if root.name == Path(name).name:
             candidates.append(root)
-        # The first release did not know SVHN, so a user's own class folders of that name stay theirs.
-        is_own_svhn = name == "svhn" and any(next(path.glob("train/*/*"), None) for path in candidates)
-        if name in CATALOG and not is_own_svhn:
+        if name in CATALOG and not is_users_svhn(name, candidates):
             return cls(name, _own_folder(name, root))
         for path in candidates:
             if name and path.exists():

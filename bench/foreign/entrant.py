@@ -59,7 +59,7 @@ class Entrant(BaseModel):
         contents = sorted(set(self.contents.values()))
         if isinstance(origin, ZooModel):
             return digest([contents, origin.name], 16)
-        model = [self.code.hashes.whole, origin.model.rpartition(":")[2]] if self.code else origin.model
+        model = [self.code.hash, origin.model.rpartition(":")[2]] if self.code else origin.model
         return digest([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
 
     def check_unchanged(self) -> None:

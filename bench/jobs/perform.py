@@ -15,7 +15,7 @@ from bench.jobs.crew import Hall
 from bench.jobs.gathering import gathered
 from bench.jobs.tasks import Context, Task
 from bench.models.starting import keep_for
-from bench.plugins.identity import code_hashes
+from bench.plugins.identity import code_hash
 from bench.plugins.registry import load_methods
 from bench.schema.records import Stage
 from bench.scoring.stage import MeasurementFailed, score_run
@@ -112,7 +112,7 @@ def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
 def method_of(task: Task, context: Context) -> tuple[Entry, str]:
     """Return the method and the hash that the launch gave it. An installed one is not copied, and may have changed."""
     entry = load_methods(context.plugins)[task.folder.spec.row.method]
-    hashes = code_hashes(entry.method)
-    if task.code in (*hashes, None):
-        return entry, task.code or hashes.whole
+    code = code_hash(entry.method)
+    if task.code in (code, None):
+        return entry, code
     raise BadInput(f"the code of {entry.name} has changed since this run was launched: launch it again")

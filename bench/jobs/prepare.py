@@ -7,22 +7,19 @@ from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.notation import count
 from bench.jobs.tasks import Context, Task
-from bench.plan.adoption import adopted_in
 from bench.plan.entrants import ListPlan
 from bench.plan.planner import Plan
-from bench.schema.records import UNRECORDED, Adopted, Row, Spec
+from bench.schema.records import Row, Spec
 from bench.schema.scores import Measurement
 from bench.schema.storage import Unreadable
 from bench.store.claims import held_claims
 from bench.store.damage import (
     damaged_files,
     damaged_model_files,
-    is_readable,
     needs_training_again,
-    set_aside,
     set_aside_damage,
 )
-from bench.store.runs import RunFolder, adopted_file, find_runs
+from bench.store.runs import RunFolder, find_runs
 from bench.store.state import has_live_job
 from bench.system import queue
 from bench.system.versions import HARNESS
@@ -81,7 +78,6 @@ def _wanted(plan: Plan, spec: Spec) -> list[Measurement]:
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     """Write each run's spec and request, clear the way for another try of those that failed, and return the work."""
     queue.forget()
-    _record_adoption(plan)
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, spec in runs:
         set_aside_damage(run)
@@ -132,19 +128,6 @@ def _rename(run: RunFolder, row: Row) -> None:
     renamed = row if run.spec.external else run.spec.row.model_copy(update={key: getattr(row, key) for key in keys})
     if renamed != run.spec.row:
         run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
-
-
-def _record_adoption(plan: Plan) -> None:
-    file = adopted_file(plan.table)
-    if not is_readable(Adopted, file):
-        set_aside(file)
-    known = adopted_in(plan.table)
-    if plan.adopted.keys() - known.keys():
-        say(
-            "warning: an earlier release stored work here under a hash of your main files alone. What they import and "
-            "load is taken to be unchanged since then, and is watched from now on."
-        )
-        Adopted(wholes=known | plan.adopted).write(file)
 
 
 def _set_aside_orphans(run: RunFolder) -> None:
@@ -207,10 +190,10 @@ def _trained_with(run: RunFolder) -> set[str]:
     if training := run.training():
         return training.harnesses
     if run.resume_file.exists() and (progress := run.progress()):
-        return {progress.harness or UNRECORDED}
+        return {progress.harness}
     return set()
 
 
 def _scored_with(run: RunFolder, measurements: list[Measurement]) -> set[str]:
     scores = filter(None, map(run.score, measurements))
-    return {harness for score in scores for harness in score.scored_with}
+    return {harness for score in scores for harness in score.harnesses}

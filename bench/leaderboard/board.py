@@ -202,7 +202,7 @@ class Board:
             return None
         identity = digest(entry.results[0].spec.row_identity)
         names = [name for name, timed in timing.identities.items() if timed == identity]
-        # The first release kept only the name.
+        # A record without identities is matched by name.
         name = names[0] if names else entry.row.name
         if timing.identities.get(name, identity) != identity:
             return None

@@ -194,7 +194,7 @@ def _training_harnesses(board: Board) -> str:
 
 
 def _scoring_harnesses(board: Board) -> str:
-    used = {harness for name in board.columns for score in board.scores(name) for harness in score.scored_with}
+    used = {harness for name in board.columns for score in board.scores(name) for harness in score.harnesses}
     return f" The scores were taken with {len(used)} versions of the harness." if len(used) > 1 else ""
 
 

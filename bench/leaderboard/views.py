@@ -8,7 +8,7 @@ from bench.leaderboard.intervals import Interval, paired_difference
 from bench.render.table import NOTHING, Cell, Table
 from bench.schema.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key
 from bench.schema.history import Epoch
-from bench.schema.published import PUBLICATIONS, TABLE1_PROTOCOL, Publication
+from bench.schema.published import PUBLICATIONS, Publication
 from bench.schema.records import Training
 
 
@@ -178,7 +178,7 @@ def _publication(entry: Entry) -> Publication | None:
     spec = entry.results[0].spec
     if spec.external:
         return None
-    return PUBLICATIONS.get(TABLE1_PROTOCOL if spec.as_published else spec.published_in or "")
+    return PUBLICATIONS.get(spec.published_in or "")
 
 
 def _about_worst(board: Board) -> str:

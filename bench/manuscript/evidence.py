@@ -21,7 +21,7 @@ from bench.plan.planner import make_plan
 from bench.plan.protocol import ROW_PREFIX, LoadedProtocol, anchored, is_packaged, load_protocol, locate
 from bench.plan.rows import check_row_settings, resolve_row
 from bench.plan.sweep import check_sweeps
-from bench.plugins.identity import code_hashes, file_of
+from bench.plugins.identity import code_hash, file_of
 from bench.plugins.registry import load_methods, read_plugins
 from bench.schema.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack
 from bench.schema.records import Row, Spec
@@ -124,7 +124,7 @@ class Evidence:
                     row=row.name,
                     scores=frozenset(scores.values()) - {CLEAN},
                     is_done=is_scored and entry is not None and len(entry.trainings) == len(seeds),
-                    is_outdated=not codes <= set(code_hashes(self._registry[row.method].method)),
+                    is_outdated=not codes <= {code_hash(self._registry[row.method].method)},
                     homes=tuple(map(homes.get, seeds)),
                 )
             )

@@ -105,5 +105,4 @@ def _has_settings(spec: Spec, protocol: LoadedProtocol) -> bool:
         return False
     if not names_file(recipe.model.name):
         return True
-    hashes = UserFunction.read(recipe.model.name).code.hashes
-    return spec.model_files == hashes.whole if spec.model_files else spec.model_code == hashes.main
+    return spec.model_files == UserFunction.read(recipe.model.name).code.hash

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from pathlib import Path
 
 from bench.common.console import say
@@ -37,16 +36,12 @@ class ListPlan(Plan):
         has_gradient = self.entrants[spec.id].has_gradient
         return [each for each in self.measurements if has_gradient or not needs_gradient(each)]
 
-    @cached_property
-    def _codes(self) -> dict[str, str]:
-        return {}
-
 
 def external_spec(sibling: Spec, title: str, architecture: str, identity: str) -> Spec:
     """Return the spec of an external row in the table of `sibling`."""
     name = row_name(title)
     row = Row(name=name, title=title, method=name, objective=PLAIN, order=(AFTER_ALL_METHODS, 0), source=architecture)
-    return sibling.model_copy(update={"row": row, "seed": 0, "as_published": False, "external": identity})
+    return sibling.model_copy(update={"row": row, "seed": 0, "published_in": None, "external": identity})
 
 
 def row_name(title: str) -> str:

@@ -65,7 +65,7 @@ def plan_measurements(
             split=settings.split,
             pgd_step=step if pgd_budget(name) else None,
             search=settings.search if is_attack(name) else "fp32",
-            code=files[name].code.hashes.whole if name in files else None,
+            code=files[name].code.hash if name in files else None,
             corrupted=name in CORRUPTIONS,
         )
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 
 from torch import nn
@@ -14,16 +14,15 @@ from bench.data.sources import Source
 from bench.models.pretrained import Pretrained
 from bench.models.weights import load_some
 from bench.models.zoo import build_model, check_model
-from bench.plan.adoption import as_stored, has_trained_with, stored_hash
 from bench.plan.grid import choose_rows, registered_rows
 from bench.plan.inputs import Origin, check_batches, check_corruptions, check_extra_is_unseen, extra_facts, find_file
 from bench.plan.measurements import plan_measurements
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.published import marked_as_published
 from bench.plan.rows import check_row_settings, resolve_row
-from bench.plan.tables import any_spec, table_folder
+from bench.plan.tables import table_folder
 from bench.plugins.build import build_method
-from bench.plugins.identity import code_hashes
+from bench.plugins.identity import code_hash
 from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.schema.inputs import Model, recorded_name
 from bench.schema.records import DataFacts, Spec, table_id
@@ -82,16 +81,7 @@ class Plan:
 
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
-        return self._codes[spec.row.method]
-
-    @property
-    def adopted(self) -> dict[str, str]:
-        """The whole hash of any code that goes by the hash of its main files, by that hash."""
-        named = [(self._codes[name], code_hashes(self.registry[name].method)) for name in self._codes]
-        named += [(m.code or "", self.attack_files[m.name].code.hashes) for m in self.measurements if m.code]
-        if self.start:
-            named.append((self.specs[0].model_code or "", self.start.hashes))
-        return {hashes.main: hashes.whole for name, hashes in named if name == hashes.main != hashes.whole}
+        return code_hash(self.registry[spec.row.method].method)
 
     @property
     def rows(self) -> list[Spec]:
@@ -100,14 +90,6 @@ class Plan:
 
     def folder(self, spec: Spec) -> RunFolder:
         return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
-
-    @cached_property
-    def _codes(self) -> dict[str, str]:
-        hashes = {spec.row.method: code_hashes(self.registry[spec.row.method].method) for spec in self.rows}
-        return {
-            name: stored_hash(each, self.table, partial(has_trained_with, self.table, each.main))
-            for name, each in hashes.items()
-        }
 
     @cached_property
     def _existing(self) -> dict[str, Path]:
@@ -172,9 +154,7 @@ def make_plan(
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
     shared = as_recorded(settings.recipe, source.name, facts)
-    code = start.hashes.whole if start else None
-    if start and not (weights or extra):  # the first release had neither, so there is nothing of its to go on with
-        code = _model_code(start, results.absolute(), loaded, shared, facts)
+    code = start.hash if start else None
     specs = [
         Spec(
             protocol=loaded.name,
@@ -185,7 +165,7 @@ def make_plan(
             starting_weights=weights,
             extra=extra,
             model_code=code,
-            model_files=start.code.hashes.whole if start else None,
+            model_files=start.code.hash if start else None,
         )
         for seed in seeds
         for row in rows.values()
@@ -194,7 +174,6 @@ def make_plan(
     for spec in specs[: len(rows)]:
         check_batches(spec, registry[spec.row.method].method)
     table = table_folder(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
-    measurements = as_stored(measurements, attack_files, table)
     return Plan(
         loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin, stop_after
     )
@@ -240,10 +219,3 @@ def _checked_model(settings: Model, facts: DataFacts) -> Start | None:
     with files_opened() as files:
         check()
     return Start.of(code, files | opened_on_import(code))
-
-
-def _model_code(start: Start, results: Path, protocol: LoadedProtocol, shared: Recipe, facts: DataFacts) -> str:
-    hashes = start.hashes
-    table = table_folder(results, protocol, table_id(shared, facts, hashes.main))
-    stored = any_spec(table)
-    return stored_hash(hashes, table, lambda: stored is not None and stored.model_files is None)

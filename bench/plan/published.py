@@ -6,7 +6,7 @@ from bench.plan.grid import Choice
 from bench.plan.protocol import LoadedProtocol, load_protocol
 from bench.plan.rows import resolve_row
 from bench.plugins.registry import has_taken_a_name
-from bench.schema.published import PUBLICATIONS, TABLE1_PROTOCOL
+from bench.schema.published import PUBLICATIONS
 from bench.schema.records import Row, Spec
 from bench.schema.settings import Recipe
 
@@ -20,8 +20,7 @@ def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[st
     if protocol is None:
         return list(specs)
     names = PUBLICATIONS[protocol.name].figures()
-    # The first release takes `as_published` to mean Table 1.
-    mark = {"as_published": True} if protocol.name == TABLE1_PROTOCOL else {"published_in": protocol.name}
+    mark = {"published_in": protocol.name}
 
     def is_published(row: Row) -> bool:
         if row.name not in names or has_taken_a_name(known[row.name].entry):

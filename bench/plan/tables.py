@@ -18,7 +18,7 @@ def table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path
     folder = _folder_named(slug(protocol.name), results, protocol, identity)
     if protocol.name.isascii():
         return folder
-    # The first release replaced all letters but ASCII's, and its folders stay in use.
+    # A folder with the name in ASCII stays in use if it holds this protocol's runs.
     if (spec := any_spec(folder)) and spec.protocol == protocol.name:
         return folder
     name = "".join(letter if letter.isprintable() else "_" for letter in protocol.name[:MAX_NAME_LENGTH])

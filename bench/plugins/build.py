@@ -9,22 +9,14 @@ from pydantic import PydanticUserError, create_model
 from bench.common.errors import BadInput
 from bench.common.validation import Settings, validate
 from bench.schema.records import Row
-from bench.schema.settings import TRAIN_PREFIX
 from methods import Method
 from methods.core.method import setting_types
 from methods.core.registry import Entry
 
 
 def build_method(entry: Entry, row: Row) -> Method:
-    """Return the row's method, if its defaults are still those that the row was planned with."""
-    method = entry.method
-    changes = {key: value for key, value in row.changes.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = validated_settings(method, changes)
-    today = settings.model_dump(mode="json")
-    # A packaged method may have gained a setting since, whose default is its earlier behaviour.
-    if any(key not in today or today[key] != value for key, value in row.settings.items()):
-        raise BadInput(f"the defaults of {row.method} were edited after this run was launched: launch it again")
-    return method(**dict(settings))
+    """Return the row's method, with the settings that the row records."""
+    return entry.method(**dict(validated_settings(entry.method, row.settings)))
 
 
 def validated_settings(method: type, settings: Mapping[str, Any], prefix: str = "") -> Settings:

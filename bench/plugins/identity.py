@@ -4,48 +4,29 @@ import ast
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from itertools import starmap
 from pathlib import Path
 from typing import NamedTuple
 
 from bench.common.errors import BadInput
-from bench.common.hashing import Hashes, syntax_digest
+from bench.common.hashing import extended_digest, syntax_digest
+from bench.common.migrate import SAME_RESULTS_AS
 from bench.usercode.loading import served_modules
 from bench.usercode.sources import Module, read_module
 from methods import Method
 
-# An edit to a packaged file that changes no result is listed here: the file's hash today, and the text in earlier/
-# that is hashed in its place. The text is kept, and not only its hash, since users' subclasses are hashed with it.
-SAME_RESULTS_AS = {
-    "f5e65993b8": "elle_a-1a09571.txt",
-    "126c005549": "n_fgsm-1a09571.txt",
-    "6d0f075af9": "pgd_at-1a09571.txt",
-    "fe33c2d214": "trades-1a09571.txt",
-}
-# Packaged methods that 1a09571 did not have. A user's plug-in may have the same name, and stored runs under it.
-LATER_BUILT_INS = {
-    "atas", "fgsm", "fgsm-law", "fgsm-pco", "fgsm-rs-cs", "liet", "mart", "multigrad", "n-aaer", "pgd-at-awp",
-    "rs-aaer", "sora", "tdat", "trades-awp", "zerograd",
-}  # fmt: skip
 # These keywords of `register` change where a method runs, not what it computes.
 PERMISSIONS = ("graphs", "norms", "splits")
 
 
-_hashes: dict[type, Hashes] = {}
-
-
-def code_hashes(method: type) -> Hashes:
-    """Return the hashes of the files that define `method` and its ancestors, and of all that these import.
+@cache
+def code_hash(method: type) -> str:
+    """Return a hash of the files that define `method` and its ancestors, and of all that these import.
 
     Installed packages and `methods/core` are left out. Files count as they were when this was first asked for.
     """
-    if method not in _hashes:
-        _hashes[method] = _hashed_now(method)
-    return _hashes[method]
-
-
-def _hashed_now(method: type) -> Hashes:
     ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
     main = {source.module.file: _as_hashed(source.module) for source in ancestors}
     helpers: dict[Path, str] = {}
@@ -55,7 +36,7 @@ def _hashed_now(method: type) -> Hashes:
             if source.module.file not in main.keys() | helpers.keys():
                 helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
                 waiting.append(source)
-    return Hashes.of(syntax_digest(*main.values()), sorted(helpers.values()))
+    return extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
 
 
 def file_of(cls: type) -> Path:
@@ -92,5 +73,5 @@ def _as_hashed(source: Module) -> ast.Module:
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
             node.keywords = [keyword for keyword in node.keywords if keyword.arg not in PERMISSIONS]
     if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
-        return ast.parse((Path(__file__).parent / "earlier" / earlier).read_bytes())
+        return ast.parse(earlier.read_bytes())
     return module

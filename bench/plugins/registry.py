@@ -11,7 +11,8 @@ from types import ModuleType
 
 import methods
 from bench.common.errors import BadInput
-from bench.plugins.identity import LATER_BUILT_INS, code_hashes, file_of
+from bench.common.migrate import LATER_BUILT_INS
+from bench.plugins.identity import code_hash, file_of
 from bench.usercode.loading import importing, load, modules_of, read_and_load, refuse_clashes
 from bench.usercode.sources import UserCode
 from methods.core.registry import REGISTERED, Entry
@@ -101,7 +102,7 @@ def _add(registry: Registry, entries: Iterable[Entry]) -> None:
     for entry in entries:
         holder = registry.get(entry.name, entry)
         # Hashed now, so that an edit made later is not taken for the code that this process runs.
-        has_same_code = code_hashes(entry.method) == code_hashes(holder.method)
+        has_same_code = code_hash(entry.method) == code_hash(holder.method)
         is_same = has_same_code and holder.method.__name__ == entry.method.__name__
         if is_same:
             registry[entry.name] = holder

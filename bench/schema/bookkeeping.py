@@ -2,11 +2,10 @@
 
 # pydantic copies mutable defaults.
 
-from typing import Annotated
-
+from bench.common.migrate import UNRECORDED
 from bench.schema.records import Stage
 from bench.schema.scores import Measurement
-from bench.schema.storage import Later, Part, Record
+from bench.schema.storage import Part, Record
 
 
 class Progress(Record):
@@ -17,14 +16,14 @@ class Progress(Record):
     code: str | None = None
     train_seconds: float = 0
     lost_seconds: float = 0
-    harness: Annotated[str | None, Later()] = None
-    paused_after: Annotated[int | None, Later()] = None  # the epoch at which --stop-after saved it
+    harness: str = UNRECORDED
+    paused_after: int | None = None  # the epoch at which --stop-after saved it
 
 
 class Failure(Record):
     stage: Stage
     cause: str
-    measurement: Annotated[Measurement | None, Later()] = None  # if scoring failed in one
+    measurement: Measurement | None = None  # if scoring failed in one
 
 
 class Origin(Part):
@@ -42,5 +41,5 @@ class Submitted(Record):
     measurements: list[Measurement] = []
     code: str | None = None  # of the method, as it was copied for the training job
     emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
-    folder: Annotated[str | None, Later()] = None  # a hash of the path that the jobs work in
-    origins: Annotated[dict[str, Origin], Later()] = {}  # of the jobs that the user has named
+    folder: str | None = None  # a hash of the path that the jobs work in
+    origins: dict[str, Origin] = {}  # of the jobs that the user has named

@@ -1,9 +1,9 @@
 """What a run records of each epoch, and when that amounts to a collapse."""
 
 from collections.abc import Sequence
-from typing import Annotated, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from bench.schema.storage import Later, Part, Record
+from bench.schema.storage import Part, Record
 
 
 class _Line(NamedTuple):
@@ -48,11 +48,11 @@ class Epoch(Part):
     clean: float | None = None
     robust: float | None = None
     logged: dict[str, float | None] = {}
-    fgsm: Annotated[float | None, Later()] = None
-    gradient_norm: Annotated[float | None, Later()] = None
-    gradient_alignment: Annotated[float | None, Later()] = None
+    fgsm: float | None = None
+    gradient_norm: float | None = None
+    gradient_alignment: float | None = None
     # Where the network and its average compete: the one that did better, and that the probe's numbers are of.
-    probed: Annotated[Literal["network", "average"] | None, Later()] = None
+    probed: Literal["network", "average"] | None = None
 
     @property
     def values(self) -> dict[str, float | None]:

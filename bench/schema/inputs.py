@@ -7,7 +7,6 @@ from pydantic import Field, PositiveFloat, model_validator
 
 from bench.common.limits import MAX_IMAGES
 from bench.common.validation import Listed, Settings
-from bench.schema.storage import Later
 
 OWN_PREFIX = "./"  # of the name under which a record holds a file of the user's
 PRETRAINED = "pretrained"
@@ -21,9 +20,9 @@ FileName = Annotated[str, Field(min_length=1)]
 class Data(Settings):
     name: str = "cifar10"
     train_size: Images | None = None
-    resize: Annotated[Annotated[int, Field(ge=8, le=1024)] | None, Later(2)] = None
-    extra: Annotated[FileName | None, Later(2)] = None
-    extra_share: Annotated[Share, Later(2)] = 0.0
+    resize: Annotated[int, Field(ge=8, le=1024)] | None = None
+    extra: FileName | None = None
+    extra_share: Share = 0.0
 
     @model_validator(mode="after")
     def _extra_with_share(self) -> Self:
@@ -41,7 +40,7 @@ class Model(Settings):
     dropout: Share = 0.0
     mean: Listed[float] = ()
     std: Listed[PositiveFloat] = ()
-    weights: Annotated[FileName | None, Later(2)] = None
+    weights: FileName | None = None
 
     @model_validator(mode="after")
     def _mean_with_std(self) -> Self:

@@ -2,20 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 from pydantic import Field
 
 from bench.common.hashing import digest
+from bench.common.migrate import RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline
 from bench.common.notation import count
 from bench.schema.history import Epoch, probes_since_collapse
 from bench.schema.inputs import Model
-from bench.schema.settings import Recipe
-from bench.schema.storage import Later, Part, Record, format_of
+from bench.schema.settings import TRAIN_PREFIX, Recipe
+from bench.schema.storage import Part, Record
 
 Stage = Literal["train", "score"]
-# Stands for the harness of work that a release stored without naming it.
-UNRECORDED = "unrecorded"
 # The keys that name a file, whose content identifies a run in their place.
 FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
 
@@ -65,15 +64,19 @@ class Row(Part):
     settings: dict[str, Any] = {}  # all of the method's
     changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
-    built_in: Annotated[bool, Later(2)] = False  # a later packaged method, not a user's of the same name
-    is_extension: Annotated[bool, Later()] = False  # a QUB row that no paper has published
-    note: Annotated[str | None, Later()] = None  # the protocol's footnote on it
+    built_in: bool = False  # a later packaged method, not a user's of the same name
+    is_extension: bool = False  # a QUB row that no paper has published
+    note: str | None = None  # the protocol's footnote on it
 
     @property
     def identity(self) -> object:
         """What tells it from the table's other rows, whatever it is called."""
         method = f"built-in:{self.method}" if self.built_in else self.method
-        return [method, self.objective, self.changes]
+        baseline = method_baseline(self.method, self.built_in)
+        if baseline is None:  # a plug-in's defaults are part of its code, which has a hash of its own
+            return [method, self.objective, self.changes]
+        recipe = {key: value for key, value in self.changes.items() if key.startswith(TRAIN_PREFIX)}
+        return [method, self.objective, changes_from(baseline, self.settings) | recipe]
 
     def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
         """Return the epoch at which a run of this row collapsed, if it did. Without an attack, none can."""
@@ -90,12 +93,11 @@ class Spec(Record):
     shared: Recipe
     data: DataFacts
     model_code: str | None = None  # one hash of all that a user's model is built from
-    model_files: Annotated[str | None, Later()] = None  # a hash of its Python files alone
-    as_published: bool = False  # whether this is a row of Table 1 under the paper's recipe
-    published_in: Annotated[str | None, Later()] = None  # another publication that has this row under this recipe
+    model_files: str | None = None  # a hash of its Python files alone
+    published_in: str | None = None  # the protocol of a publication that has this row under this recipe
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
-    starting_weights: Annotated[StartingWeights | None, Later(2)] = None
-    extra: Annotated[ExtraImages | None, Later(2)] = None
+    starting_weights: StartingWeights | None = None
+    extra: ExtraImages | None = None
 
     @property
     def model(self) -> Model:
@@ -106,9 +108,6 @@ class Spec(Record):
     def recipe(self) -> Recipe:
         changes = self.row.changes.items()
         return self.shared.with_train({k.removeprefix("train."): v for k, v in changes if k.startswith("train.")})
-
-    def _implied_format(self) -> int:
-        return format_of(self.recipe)  # the row's own changes may use later keys
 
     @property
     def table_id(self) -> str:
@@ -136,9 +135,10 @@ def table_id(
     extra: ExtraImages | None = None,
 ) -> str:
     """Return a hash of all that runs must have in common to share a leaderboard."""
-    settings = recipe.model_dump(mode="json", exclude_defaults=True, exclude=FILE_KEYS)
+    sections = recipe.model_dump(mode="json", exclude=FILE_KEYS)
+    settings = {section: changes_from(RECIPE_BASELINE[section], values) for section, values in sections.items()}
     if weights:
-        settings.setdefault("model", {})["weights"] = weights.hash
+        settings["model"]["weights"] = weights.hash
     if extra:
         settings["data"]["extra"] = extra.fingerprint
     if model_code:
@@ -154,8 +154,8 @@ class Slice(Part):
     threads: int | None  # on a CPU
     sharing: int  # workers on the same device
     train_seconds: float
-    harness: Annotated[str | None, Later()] = None
-    ways: Annotated[list[str], Later(2)] = []  # how it ran, where that is not the usual way: CUDA graphs, for one
+    harness: str = UNRECORDED
+    ways: list[str] = []  # how it ran, where that is not the usual way: CUDA graphs, for one
 
     @property
     def conditions(self) -> str:
@@ -182,13 +182,13 @@ class Training(Record):
     cost: float  # forward-equivalents per image and epoch
     best_epoch: int
     history: list[Epoch] = Field(min_length=1)
-    exact_cost: Annotated[float, Later()] = 0  # the part of the cost that ran in strict fp32, unlike the rest
-    stopped_early: Annotated[bool, Later(2)] = False  # by select.stop_collapsed
+    exact_cost: float = 0  # the part of the cost that ran in strict fp32, unlike the rest
+    stopped_early: bool = False  # by select.stop_collapsed
 
     @property
     def harnesses(self) -> set[str]:
         """The versions of the training code that had a part in it."""
-        return {part.harness or self.versions.get("harness", UNRECORDED) for part in self.slices}
+        return {part.harness for part in self.slices}
 
 
 class Timing(Record):
@@ -200,13 +200,7 @@ class Timing(Record):
     versions: dict[str, str]
     train_seconds: dict[str, float]  # by row
     code: dict[str, str]  # of each row's method
-    identities: Annotated[dict[str, str], Later()] = {}  # a hash of each row's settings, which its name may not show
-
-
-class Adopted(Record):
-    """For code that the first release knew by its main files alone, the whole that it was next launched with."""
-
-    wholes: dict[str, str]  # by the hash of the main files
+    identities: dict[str, str] = {}  # a hash of each row's settings, which its name may not show
 
 
 def slug(name: str) -> str:

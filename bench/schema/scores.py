@@ -5,9 +5,9 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from bench.common.hashing import digest
-from bench.schema.records import UNRECORDED, slug
+from bench.schema.records import slug
 from bench.schema.settings import Checkpoint, Norm, Search, Split, Threat
-from bench.schema.storage import Later, Part, Record
+from bench.schema.storage import Part, Record
 
 AUDITED = "aa-audited"
 
@@ -24,8 +24,8 @@ class Measurement(Part):
     pgd_step: float | None = None  # in units of eps
     search: Search = "fp32"
     code: str | None = None  # a hash of the user's attack file
-    norm: Annotated[Norm, Later(2)] = "linf"
-    corrupted: Annotated[bool, Later(2)] = False  # its images are corrupted test images, and it is no attack
+    norm: Norm = "linf"
+    corrupted: bool = False  # its images are corrupted test images, and it is no attack
 
     @property
     def threat(self) -> Threat:
@@ -63,12 +63,12 @@ class Outcome(Record):
     alarms: list[str] = []
     seconds: float = 0
     devices: list[str] = []
-    harnesses: Annotated[list[str], Later()] = []  # the versions of the scoring code that had a part in it
-    passes: Annotated[int | None, Later()] = None  # forward-equivalents, summed over images
-    searched: Annotated[list[Search], Later()] = []  # the precisions in which attacks did search
-    notes: Annotated[list[str], Later()] = []  # what a reader should know, though it is no reason for doubt
-    after_fgsm: Annotated[str, Later(), Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
-    averaged: Annotated[bool, Later(2)] = False  # the model is random, so attacks averaged its gradients
+    harnesses: list[str] = []  # the versions of the scoring code that had a part in it
+    passes: int | None = None  # forward-equivalents, summed over images
+    searched: list[Search] = []  # the precisions in which attacks did search
+    notes: list[str] = []  # what a reader should know, though it is no reason for doubt
+    after_fgsm: Annotated[str, Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
+    averaged: bool = False  # the model is random, so attacks averaged its gradients
 
     @property
     def accuracy(self) -> float:
@@ -92,7 +92,7 @@ class Audit(Part):
 class Score(Outcome):
     measurement: Measurement
     versions: dict[str, str] = {}
-    audit: Annotated[Audit | None, Later(2)] = None
+    audit: Audit | None = None
 
     @property
     def is_full_aa(self) -> bool:
@@ -108,11 +108,6 @@ class Score(Outcome):
     def searches(self) -> set[Search]:
         """The precisions in which attacks did search, which can be higher than the one that was asked for."""
         return set(self.searched or [self.measurement.search])
-
-    @property
-    def scored_with(self) -> set[str]:
-        """The versions of the scoring code that had a part in it."""
-        return set(self.harnesses or [self.versions.get("harness", UNRECORDED)])
 
     @model_validator(mode="after")
     def _one_outcome_per_image(self) -> Self:

@@ -1,7 +1,7 @@
 """The keys of a protocol; docs/protocols.md explains each.
 
-A run's identity leaves out every key that has its default, so that keys can be added without renaming stored runs.
-For the same reason a default never changes. A key that is added to the recipe is annotated with `Later(2)`.
+Defaults are free to change, since a run's ID is hashed against a frozen baseline. Add a new key of the recipe to
+released/baseline.json, with the value that keeps the old behaviour.
 """
 
 import re
@@ -15,7 +15,6 @@ from bench.common.limits import MAX_EPOCHS
 from bench.common.notation import show_eps
 from bench.common.validation import Eps, Listed, Settings
 from bench.schema.inputs import Data, Images, Model, Share
-from bench.schema.storage import Later
 
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
@@ -45,7 +44,7 @@ NEEDS = (
 
 
 class Threat(Settings):
-    norm: Annotated[Norm, Later(2)] = "linf"
+    norm: Norm = "linf"
     eps: Eps = 8 / 255
 
     @field_validator("norm", mode="before")
@@ -69,32 +68,30 @@ class Threat(Settings):
 class Train(Settings):
     epochs: Epochs = 100
     batch_size: Images = 128
-    optimizer: Annotated[Literal["sgd", "adam", "adamw"], Later(2, ("adamw",))] = "sgd"
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: PositiveFloat = 0.1
     momentum: Share = 0.9
-    peak_momentum: Annotated[Share | None, Later(2)] = None
-    nesterov: Annotated[bool, Later(2)] = False
+    peak_momentum: Share | None = None
+    nesterov: bool = False
     weight_decay: NonNegativeFloat = 5e-4
-    clip_norm: Annotated[PositiveFloat | None, Later(2)] = None
-    schedule: Annotated[
-        Literal["step", "one-cycle", "cyclic", "triangular", "cosine"], Later(2, ("cosine",)), Later(3, ("cyclic",))
-    ] = "step"
-    schedule_every: Annotated[Literal["update", "epoch"], Later(2)] = "update"
+    clip_norm: PositiveFloat | None = None
+    schedule: Literal["step", "one-cycle", "cyclic", "triangular", "cosine"] = "step"
+    schedule_every: Literal["update", "epoch"] = "update"
     milestones: Listed[Share] = (0.7, 0.85)
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
-    warmup: Annotated[Share, Later(2)] = 0.0
+    warmup: Share = 0.0
     crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
     flip: bool = True
-    cutout: Annotated[int, Field(ge=0, le=4096), Later(2)] = 0
+    cutout: Annotated[int, Field(ge=0, le=4096)] = 0
     label_smoothing: Share = 0.0
-    attack_smoothing: Annotated[Share, Later(2)] = 0.0
+    attack_smoothing: Share = 0.0
     weight_averaging: Share = 0.0
-    average_from: Annotated[Literal["start", "first-update"], Later(2)] = "start"
+    average_from: Literal["start", "first-update"] = "start"
     qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0
-    precision: Annotated[Literal["auto", "fp32", "tf32", "bf16"], Later(3, ("tf32",))] = "auto"
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
     compile: bool = False
     threads: Annotated[int, Field(ge=1, le=1024)] | None = None
-    processes: Annotated[int, Field(ge=1, le=1024), Later(2)] = 1
+    processes: Annotated[int, Field(ge=1, le=1024)] = 1
 
     @model_validator(mode="after")
     def _nesterov_has_momentum(self) -> Self:
@@ -127,9 +124,9 @@ class Select(Settings):
     size: Images | None = None
     every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
-    network_competes: Annotated[bool, Later(2)] = False
-    ties: Annotated[Literal["earlier", "clean"], Later(2)] = "earlier"
-    stop_collapsed: Annotated[Epochs | None, Later(2)] = None
+    network_competes: bool = False
+    ties: Literal["earlier", "clean"] = "earlier"
+    stop_collapsed: Epochs | None = None
 
     @model_validator(mode="after")
     def _held_out_size(self) -> Self:

@@ -1,49 +1,32 @@
-"""Reading and writing records, so that every release opens what another has stored, or says why it cannot."""
+"""Reading and writing records. Each is written in today's format, and read in that of any release."""
 
 import json
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from bench.common.errors import BadInput
 from bench.common.files import write_text
-
-FIRST_FORMAT = 1
-LATEST_FORMAT = 3
+from bench.common.migrate import FORMAT, upgrade_record
 
 
 class Unreadable(BadInput):
-    """A torn or foreign file, where a record should be."""
-
-
-@dataclass(frozen=True)
-class Later:
-    """Annotates a key that the first release did not have. It is left out of a record while it has its default.
-
-    `format` is the oldest that reads the record rightly when the key is there. A reader skips keys that it does not
-    know, so it stays 1 for a key that only informs. With `values`, the key itself is old, and only those are later.
-    """
-
-    format: int = FIRST_FORMAT
-    values: tuple[str, ...] = ()
+    """A damaged or unrelated file, where a record should be."""
 
 
 class Part(BaseModel):
+    """A part of a record."""
+
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
 
 class Record(Part):
-    def text(self) -> str:
-        """Return the record as JSON, in the oldest format that can hold it."""
-        content = json.loads(self.model_dump_json())
-        version = max(_drop_unused_keys(self, content), self._implied_format())
-        return json.dumps({"format": version, **content}, indent=1, ensure_ascii=False) + "\n"
+    """The contents of one JSON file. The default of a field is what older records mean without it, so it stays."""
 
-    def _implied_format(self) -> int:
-        """Return the format that the record needs for what its fields mean together."""
-        return FIRST_FORMAT
+    def text(self) -> str:
+        content = json.loads(self.model_dump_json())
+        return json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False) + "\n"
 
     def write(self, path: Path, *, durable: bool = True) -> None:
         """Write the record. A durable one survives a power cut."""
@@ -55,34 +38,13 @@ class Record(Part):
         try:
             content = json.loads(path.read_bytes())
             version = content["format"]
-            if version <= LATEST_FORMAT:
+            if version <= FORMAT:
+                upgrade_record(cls.__name__, content)
                 return cls.model_validate(content)
         except FileNotFoundError:
             return None
-        except (ValueError, KeyError, TypeError, IsADirectoryError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, IsADirectoryError) as error:
             if isinstance(error, ValidationError) and {e["type"] for e in error.errors()} == {"extra_forbidden"}:
                 raise BadInput(f"{path} has settings that this fatbench does not know: upgrade it") from None
             raise Unreadable(f"{path} is damaged, or is not a fatbench record") from None
-        raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {LATEST_FORMAT}: upgrade it")
-
-
-def format_of(part: BaseModel) -> int:
-    """Return the oldest format that can hold a part of a record."""
-    return _drop_unused_keys(part, part.model_dump(mode="json"))
-
-
-def _drop_unused_keys(value: object, content: Any) -> int:
-    """Edit `content`, the JSON form of `value`, and return the format that the rest needs."""
-    formats = [FIRST_FORMAT]
-    if isinstance(value, list | tuple):
-        formats += map(_drop_unused_keys, value, content)
-    elif isinstance(value, BaseModel):
-        for name, field in type(value).model_fields.items():
-            held = getattr(value, name)
-            marks = [mark for mark in field.metadata if isinstance(mark, Later)]
-            if held == field.default and any(not mark.values for mark in marks):
-                del content[name]
-            else:
-                formats += [mark.format for mark in marks if not mark.values or held in mark.values]
-                formats.append(_drop_unused_keys(held, content[name]))
-    return max(formats)
+        raise BadInput(f"{path} has record format {version}, and this fatbench reads up to {FORMAT}: upgrade it")

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from bench.data.dataset import Images
 from bench.schema.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS
-from bench.schema.records import UNRECORDED
 from bench.schema.scores import Measurement, Outcome, Score
 from bench.scoring.attacks import Attack, survivors
 from bench.scoring.autoattack import STAGES, Ensemble, collecting_warnings
@@ -98,7 +97,7 @@ def effort(outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "seconds": round(sum(outcome.seconds for outcome in outcomes), 3),
         "passes": sum(counted) if len(counted) == len(outcomes) else None,
         "devices": sorted({device for outcome in outcomes for device in outcome.devices}),
-        "harnesses": sorted({harness for outcome in outcomes for harness in outcome.harnesses or [UNRECORDED]}),
+        "harnesses": sorted({harness for outcome in outcomes for harness in outcome.harnesses}),
     }
 
 

@@ -127,7 +127,7 @@ def _place(file: Path) -> dict[str, Any]:
 
 def _job_has_ended(file: Path, owner: dict[str, Any]) -> bool:
     """Return whether the owner's job is provably over. Its id means nothing on another cluster."""
-    # The first release recorded neither the cluster nor the name.
+    # A lock may lack these two, since SLURM does not always give them.
     cluster = owner.get("cluster")
     name = owner.get("name")
     me = _this_job()

@@ -12,14 +12,13 @@ import safetensors
 
 from bench.common.console import say
 from bench.common.errors import BadInput
-from bench.common.hashing import syntax_digest
 from bench.schema.bookkeeping import Failure, Progress, Submitted
 from bench.schema.history import History
 from bench.schema.records import Spec, Training
 from bench.schema.scores import Outcome, Request, Score
 from bench.schema.storage import Record, Unreadable
 from bench.store.runs import RunFolder
-from bench.usercode.sources import UserCode, imports_file, read_module
+from bench.usercode.sources import UserCode, imports_file
 
 RECORDS: dict[str, type[Record]] = {
     "spec.json": Spec,
@@ -80,11 +79,7 @@ def damaged_model_files(run: RunFolder) -> list[Path]:
     if spec.model_code is None or spec.external:
         return []
     with suppress(BadInput, FileNotFoundError):
-        if spec.model_files is None:
-            is_whole = syntax_digest(read_module(run.model_file).tree) == spec.model_code
-        else:
-            is_whole = UserCode.read_saved(run.model_file).hashes.whole == spec.model_files
-        if is_whole:
+        if UserCode.read_saved(run.model_file).hash == spec.model_files:
             return []
     return [run.model_file, imports_file(run.model_file)]
 

@@ -65,23 +65,13 @@ def origins(jobs: Iterable[str]) -> dict[str, Origin]:
 
 def is_from_elsewhere(table: Path, submitted: Submitted) -> bool:
     """Return whether the record's jobs were made for a folder that this one was moved or copied from."""
-    if submitted.folder:
-        return submitted.folder != folder_key(table)
-    # The first release did not record the folder, but named the jobs after it.
-    jobs = submitted.train | submitted.score
-    known = (queue.jobs() or {}) if jobs else {}
-    names = [known[job].name for job in jobs if job in known]
-    if submitted.emitted:
-        names.append(submitted.emitted[0])
-    return any(folder_in(name) not in (None, folder_key(table)) for name in names)
+    return submitted.folder not in (None, folder_key(table))
 
 
 def is_own(table: Path, submitted: Submitted, job: str, known: queue.Job) -> bool:
     """Return whether `known`, which the queue lists under the recorded id `job`, works in this folder."""
     if folder_in(known.name):
         return is_named_for(known.name, table, submitted)
-    if submitted.folder is None:
-        return _script_leads_here(table, submitted, job)
     if not was_own(table, submitted, job, known.name):
         return False
     # A requeue gives a job a new time of submission.
@@ -94,20 +84,3 @@ def was_own(table: Path, submitted: Submitted, job: str, name: str) -> bool:
         return is_named_for(name, table, submitted)
     origin = submitted.origins.get(job)
     return submitted.folder == folder_key(table) and origin is not None and origin.name == digest(name)
-
-
-def _script_leads_here(table: Path, submitted: Submitted, job: str) -> bool:
-    """Return whether a job's script works in this folder. The first release recorded no more than the id."""
-    script = queue.script_of(job.partition("_")[0])
-    if script is None:
-        return False
-    if submitted.emitted:
-        stamp = submitted.emitted[0].removeprefix(f"{job_name(table, 'array')}-")
-        if f"manifest-{stamp}.json" in script.text:
-            return True
-    if "--array-task" not in script.text + script.command:
-        return False
-    in_script = re.findall(r"^[^#\n]*--results[= ]+[\"']?([^\s\"']+)", script.text, re.MULTILINE)
-    in_arguments = re.findall(r" --results[= ](.+?)(?= --|$)", script.command)
-    results = ["results", *in_script, *in_arguments][-1]
-    return (script.folder / Path(results).expanduser()).resolve() == table.parent.resolve()

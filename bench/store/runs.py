@@ -202,8 +202,3 @@ def find_runs(folder: Path) -> list[RunFolder]:
     """Return the runs in a results folder, or in one table's folder."""
     specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
     return [RunFolder(spec.parent) for spec in sorted(specs)]
-
-
-def adopted_file(table: Path) -> Path:
-    """Return the file of the table's `Adopted` record."""
-    return table / "adopted.json"

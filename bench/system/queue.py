@@ -87,7 +87,6 @@ def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
 def forget() -> None:
     """Drop SLURM's remembered answers, so that the next question is asked afresh."""
     _jobs.cache_clear()
-    script_of.cache_clear()
     _configuration.cache_clear()
 
 
@@ -143,28 +142,7 @@ def named(prefix: str) -> list[str]:
 
 def log_of(job: str) -> str | None:
     """Return the path of a job's output, or None if SLURM does not say."""
-    return _detail(ask("scontrol", "show", "job", job), "StdOut")
-
-
-class Script(NamedTuple):
-    text: str
-    command: str  # its path and its arguments
-    folder: Path  # where it starts
-
-
-@lru_cache
-def script_of(job: str) -> Script | None:
-    """Return what a job that has not ended runs, or None if SLURM does not say."""
-    text = ask("scontrol", "write", "batch_script", job, "-")
-    details = ask("scontrol", "show", "job", job)
-    folder = _detail(details, "WorkDir")
-    if text is None or folder is None:
-        return None
-    return Script(text, _detail(details, "Command") or "", Path(folder))
-
-
-def _detail(details: str | None, key: str) -> str | None:
-    found = re.search(rf"^\s*{key}=(.+)$", details or "", re.MULTILINE)
+    found = re.search(r"^\s*StdOut=(.+)$", ask("scontrol", "show", "job", job) or "", re.MULTILINE)
     return found[1] if found else None
 
 

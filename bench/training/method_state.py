@@ -85,7 +85,7 @@ def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor])
             current.data = saved.to(current.device)  # an optimiser may hold this very tensor
             return current
         return saved.to(current.device if isinstance(current, Tensor) else device)
-    if isinstance(current, Tensor) and type(saved) in (int, float):  # a count that was once kept on the host
+    if isinstance(current, Tensor) and type(saved) in (int, float):
         return current.new_tensor(saved)
     if isinstance(saved, list | tuple):
         known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}

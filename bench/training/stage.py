@@ -10,12 +10,13 @@ from torch import nn
 from bench.common.console import say
 from bench.common.errors import BadInput
 from bench.common.files import remove_leftovers, replacing, write_text
+from bench.common.migrate import upgrade_resume_state
 from bench.data.dataset import Dataset
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
 from bench.plugins.build import build_method
 from bench.schema.bookkeeping import Progress
 from bench.schema.history import Probe, probes_since_collapse
-from bench.schema.records import UNRECORDED, Slice, Training
+from bench.schema.records import Slice, Training
 from bench.scoring.probe import probe
 from bench.store.claims import Claim
 from bench.store.runs import RunFolder
@@ -126,13 +127,13 @@ class TrainingStage:
     def _open_ledger(self, saved: dict[str, Any] | None, code: str) -> Ledger:
         device = self.place.device
         if saved:
+            upgrade_resume_state(saved)
             ledger = Ledger(**saved["ledger"])
         else:
             precision = resolve_precision(self.recipe.train.precision, device)
             ledger = Ledger(code=code, precision=precision, threads=self.recipe.train.threads or self.place.threads)
         if ledger.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
-        ledger.slices = [part.model_copy(update={"harness": part.harness or UNRECORDED}) for part in ledger.slices]
         if ledger.precision == "bf16" and (warning := emulation_warning("this run", device)):
             say(warning)
         return ledger

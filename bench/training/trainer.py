@@ -217,7 +217,7 @@ class Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
-        self.learner.accounts = Accounts(state["passes"], state.get("exact_passes", 0))
+        self.learner.accounts = Accounts(state["passes"], state["exact_passes"])
         self.learner.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
         load_optimizer(self.learner.optimizer, state["optimizer"])

@@ -18,7 +18,7 @@ from pydantic import BaseModel
 
 from bench.common.errors import BadInput, summary
 from bench.common.files import write_text
-from bench.common.hashing import Hashes, syntax_digest
+from bench.common.hashing import extended_digest, syntax_digest
 
 MAX_FILES = 1000
 MAX_FILE_BYTES = 5_000_000
@@ -101,10 +101,10 @@ class UserCode(BaseModel):
         return self.modules[self.main].file
 
     @property
-    def hashes(self) -> Hashes:
-        """They ignore comments, docstrings, layout and paths."""
+    def hash(self) -> str:
+        """A hash of all its files. It ignores comments, docstrings, layout and paths."""
         others = {name: syntax_digest(module.tree) for name, module in self.modules.items() if name != self.main}
-        return Hashes.of(syntax_digest(self.modules[self.main].tree), others)
+        return extended_digest(syntax_digest(self.modules[self.main].tree), others)
 
     def save(self, path: Path) -> None:
         """Write the main file at `path`, and any others into one file beside it that names no folder."""

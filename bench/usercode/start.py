@@ -6,7 +6,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bench.common.errors import BadInput
-from bench.common.hashing import Hashes
+from bench.common.hashing import extended_digest
 from bench.usercode.sources import UserCode
 
 
@@ -19,10 +19,8 @@ class Start(BaseModel):
         return cls(code=code, loaded={file: _content_hash(file) for file in sorted(files)})
 
     @property
-    def hashes(self) -> Hashes:
-        """The hash of the model's main file, and that of all that it is built from."""
-        code = self.code.hashes
-        return Hashes(code.main, Hashes.of(code.whole, sorted(self.loaded.values())).whole)
+    def hash(self) -> str:
+        return extended_digest(self.code.hash, sorted(self.loaded.values()))
 
     def check_unchanged(self) -> None:
         """Raise if a file that the model loads is not what it was at launch."""

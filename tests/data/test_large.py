@@ -176,7 +176,6 @@ def test_corrupted_accuracy_is_the_mean_over_the_published_files_and_no_attack(c
     assert api.runs("results").cifar10_c[0] == pytest.approx(expected)
     scores = api.evaluate(model, dataset="cifar10", eps=0.01, attacks=["cifar10-c"], size=12)
     assert (scores["cifar10_c"], scores["worst"]) == (pytest.approx(expected), None)
-    assert '"format": 2' in next(run.path.glob("scores/cifar10-c*")).read_text()
 
 
 @pytest.mark.parametrize(

@@ -153,10 +153,10 @@ def test_cifar10_is_the_paper_s_protocol():
     assert [(m.name, m.size) for m in plan.measurements] == [
         (n, 10_000) for n in ("sa", "pgd10", "pgd20", "pgd50-10", "aa")
     ]
-    assert all(spec.as_published for spec in plan.specs)
-    assert make_plan("cifar10", "gat", assignments=["train.precision=fp32"]).specs[0].as_published
-    assert not make_plan("cifar10", "gat", assignments=["train.epochs=30"]).specs[0].as_published
-    assert not make_plan("cifar10", "gat@weight=1").specs[0].as_published
+    assert all(spec.published_in == "cifar10" for spec in plan.specs)
+    assert make_plan("cifar10", "gat", assignments=["train.precision=fp32"]).specs[0].published_in
+    assert not make_plan("cifar10", "gat", assignments=["train.epochs=30"]).specs[0].published_in
+    assert not make_plan("cifar10", "gat@weight=1").specs[0].published_in
 
 
 @pytest.mark.parametrize("name", packaged_protocols())
@@ -166,7 +166,7 @@ def test_every_protocol_plans(name):
     assert len(plan.specs) == (5 if plan.protocol.settings.threat.norm == "l2" else 31) * len(
         plan.protocol.settings.seeds
     )
-    assert plan.specs[0].as_published == (name == "cifar10")
+    assert plan.specs[0].published_in == (name if name == "cifar10" else None)
 
 
 def test_caveats(cli):

@@ -33,7 +33,7 @@ def test_every_method_with_figures_is_marked_and_no_other(protocol, dataset):
     specs = specs_of(protocol, "all")
     assert {name for name, spec in specs.items() if spec.published_in == protocol} == set(fastat(dataset))
     assert len(fastat(dataset)) == 17
-    assert not any(spec.as_published for spec in specs.values())
+    assert not any(spec.published_in == "cifar10" for spec in specs.values())
 
 
 def test_figures_are_only_for_that_very_recipe():

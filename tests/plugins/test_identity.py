@@ -1,9 +1,9 @@
-from bench.plugins.identity import code_hashes
+from bench.plugins.identity import code_hash
 from bench.plugins.registry import load_methods, read_plugins
 from tests.support import ROOT, write
 
 # A hash that moves marks users' stored runs as changed. If your edit changes no result, add the file to
-# SAME_RESULTS_AS in bench/plugins/identity.py. If it does change results, put the new hash here.
+# SAME_RESULTS_AS in bench/common/migrate.py. If it does change results, put the new hash here.
 HASHES = {
     "atas": "ae785f3b64",
     "elle-a": "5d16425645",
@@ -37,13 +37,13 @@ HASHES = {
 
 
 def test_the_packaged_methods_keep_their_hashes():
-    assert {name: code_hashes(entry.method).whole for name, entry in load_methods().items()} == HASHES
+    assert {name: code_hash(entry.method) for name, entry in load_methods().items()} == HASHES
 
 
 def test_allowing_graphs_is_no_change_of_code(tmp_path):
     source = (ROOT / "docs" / "examples" / "zerograd.py").read_text()
     edits = source, source.replace('2021")', '2021", graphs=True)'), source.replace('2021")', '2021", qub=False)')
     entries = [load_methods(read_plugins([write(tmp_path / "zerograd.py", text)]))["zerograd"] for text in edits]
-    original, graphed, other = (code_hashes(entry.method).whole for entry in entries)
+    original, graphed, other = (code_hash(entry.method) for entry in entries)
     assert entries[1].graphs
     assert original == graphed != other

@@ -78,7 +78,6 @@ def test_the_norm_reaches_training_the_probe_the_tables_and_evaluate(cli, tmp_pa
     (twin,) = finished(tiny_plan("results", "pgd-at", "threat.eps=0.5", *settings))
     score = run.score(run.requested()[1])
     assert run.training().history[-1].robust == score.accuracy > twin.training().history[-1].clean + 20
-    assert all('"format": 2' in file.read_text() for file in (run.spec_file, *run.score_files(), *run.request_files()))
     assert "Trained at L2 eps 0.5." in cli("report", "--no-figures").out
     assert read_csv(run.table / "leaderboard.csv")[0]["threat.norm"] == "l2"
     again = json.loads(cli("evaluate", run.path, "--attacks", "pgd10", "--size", 40, "--json").out)

@@ -12,15 +12,13 @@ from bench.store.ownership import folder_key, job_name, origins
 from bench.store.runs import find_runs
 from bench.store.state import has_live_job, record_lost_jobs, run_state
 from bench.system import queue
-from tests.support import ROOT, tiny_plan
+from tests.support import tiny_plan
 
 
 class Slurm:
     def __init__(self):
         self.queued = {}
         self.ended = {}
-        self.details = ""
-        self.script = ""
         self.calls = []
 
     def add(self, job, name, submitted=100, restarts=0):
@@ -37,7 +35,7 @@ class Slurm:
             return "".join("".join(f"{field}{queue.SEPARATOR}" for field in row) + "\n" for row in rows.values())
         if "config" in command:
             return "ClusterName = here\n"
-        return self.script if "batch_script" in command else self.details
+        return ""
 
 
 @pytest.fixture
@@ -53,19 +51,16 @@ def runs(tmp_path):
     return [task.folder for task in prepare(tiny_plan(tmp_path / "results", "no-at,n-fgsm"), redo=False)]
 
 
-def record(run, job, released=False):
-    """The release 1a09571 recorded the id alone."""
-    later = {} if released else {"folder": folder_key(run.table), "origins": origins([job])}
-    Submitted(train={job: ""}, score={job: ""}, **later).write(run.submitted_file)
+def record(run, job):
+    Submitted(train={job: ""}, score={job: ""}, folder=folder_key(run.table), origins=origins([job])).write(
+        run.submitted_file
+    )
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("ready_script", [False, True])
-def test_a_copy_has_no_jobs(slurm, runs, cli, tmp_path, released, ready_script):
-    slurm.script = (ROOT / "slurm" / "table1.sbatch").read_text()
-    slurm.details = f"   Command=table1.sbatch --seeds 0\n   WorkDir={tmp_path}\n"
+def test_a_copy_has_no_jobs(slurm, runs, cli, tmp_path, ready_script):
     slurm.add("7_0", "my table" if ready_script else job_name(runs[0].table, "train"))
-    record(runs[0], "7_0", released)
+    record(runs[0], "7_0")
     shutil.copytree("results", "backup")
     assert "queued" not in cli("status", "--results", "backup").out
     assert "Cancelled 0 jobs" in cli("status", "--results", "backup", "--cancel").err
@@ -75,10 +70,9 @@ def test_a_copy_has_no_jobs(slurm, runs, cli, tmp_path, released, ready_script):
     assert slurm.asked("scancel") == [["7"]]
 
 
-@pytest.mark.parametrize("released", [False, True])
-def test_a_copy_does_not_take_the_original_s_emitted_array(slurm, runs, tmp_path, released):
+def test_a_copy_does_not_take_the_original_s_emitted_array(slurm, runs, tmp_path):
     name = f"{job_name(runs[0].table, 'array')}-stamp"
-    Submitted(emitted=(name, 0), folder=None if released else folder_key(runs[0].table)).write(runs[0].submitted_file)
+    Submitted(emitted=(name, 0), folder=folder_key(runs[0].table)).write(runs[0].submitted_file)
     slurm.add("7_0", name)
     copy = shutil.copytree(tmp_path / "results", tmp_path / "backup")
     assert has_live_job(runs[0])
@@ -91,11 +85,10 @@ def test_a_moved_folder_says_so_after_its_jobs_have_died(slurm, runs, cli, tmp_p
     assert "moved or copied from: launch again" in cli("status", "--results", "moved").out
 
 
-@pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("name", ["my-other-work", "fatbench-train-0123abcd", "my table", "two\nlines|and a bar"])
-def test_another_job_with_the_same_id_is_left_alone(slurm, runs, cli, name, released):
+def test_another_job_with_the_same_id_is_left_alone(slurm, runs, cli, name):
     slurm.add("36", "my table")
-    record(runs[0], "36", released)
+    record(runs[0], "36")
     slurm.add("36", name, submitted=200)
     assert queue.jobs()["36"].name == name
     assert not has_live_job(runs[0])

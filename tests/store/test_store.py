@@ -13,7 +13,7 @@ import pytest
 from bench.common.files import replacing
 from bench.store import claims
 from bench.store.claims import Claim, ClaimLost, held_claims
-from tests.support import environment, tiny_plan
+from tests.support import environment
 
 
 def test_one_of_many_workers_gets_a_claim(tmp_path):
@@ -72,16 +72,3 @@ def test_records_are_anonymous(trained):
     assert '"/' not in text
     assert not any(f'"{name}"' in text for name in (getpass.getuser(), socket.gethostname()))
     assert str(run.table.parent) not in text
-
-
-@pytest.mark.parametrize(
-    ("row", "setting", "version"),
-    [
-        ("n-fgsm", "train.optimizer=adam", 1),
-        ("n-fgsm", "train.optimizer=adamw", 2),
-        ("n-fgsm", "train.schedule=cosine", 2),
-        ("n-fgsm@train.clip_norm=1", "seeds=0", 2),
-    ],
-)
-def test_a_spec_that_the_first_release_would_misread_has_a_later_format(tmp_path, row, setting, version):
-    assert json.loads(tiny_plan(tmp_path, row, setting).specs[0].text())["format"] == version

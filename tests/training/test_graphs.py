@@ -137,7 +137,6 @@ def test_a_graphed_run_resumes_to_the_same_bits_and_says_how_it_ran(tmp_path, ro
     finished(plan, device=CUDA)
     assert fingerprint(run) == fingerprint(calm)
     assert [part.ways for part in run.training().slices] == [["CUDA graphs", "deterministic kernels"]] * 2
-    assert '"format": 2' in run.training_file.read_text()
     assert work_here(tiny_plan(tmp_path, row, *settings[1:])) == []
 
 

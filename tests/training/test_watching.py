@@ -118,7 +118,6 @@ def test_a_collapsed_run_stops_early_and_the_table_says_so(falling, cli):
     (run,) = finished(falling("select.stop_collapsed=2"))
     training = run.training()
     assert (len(training.history), training.best_epoch, training.cost) == (4, 2, 5)
-    assert '"format": 2' in run.training_file.read_text()
     shown = cli("report", "--no-figures").out
     assert "A run stops once it has been collapsed for 2 probes." in shown
     assert "make this time too short" in shown

@@ -12,8 +12,7 @@ import torch
 from bench import api
 from bench.common.errors import BadInput
 from bench.common.hashing import code_digest
-from bench.jobs.prepare import prepare
-from bench.plugins.identity import code_hashes
+from bench.plugins.identity import code_hash
 from bench.plugins.registry import load_methods, read_plugins
 from bench.usercode.loading import UserFunction, modules_of
 from tests.support import TINY_FLAGS, fingerprint, finished, tiny_plan, work_here, write
@@ -135,8 +134,7 @@ def test_each_way_to_import_a_helper_is_followed(tmp_path, monkeypatch, files):
     write(tmp_path / list(files)[-1], list(files.values())[-1].replace("7", "88"))
     edited = UserFunction.read(reference)
     assert (function.load()(), edited.load()()) == (7, 88)
-    assert function.code.hashes.main == edited.code.hashes.main == code_digest(tmp_path / next(iter(files)))
-    assert function.code.hashes.whole != edited.code.hashes.whole
+    assert function.code.hash != edited.code.hash
 
 
 def test_a_method_s_hash_leaves_out_its_neighbours_and_one_file_may_be_named_twice(tmp_path):
@@ -144,7 +142,7 @@ def test_a_method_s_hash_leaves_out_its_neighbours_and_one_file_may_be_named_twi
     second = write(tmp_path / "code" / "second.py", METHOD.replace("mine", "other"))
     both = write(tmp_path / "code" / "both.py", "import first, second")
     registry = load_methods(read_plugins([both, first, second]))
-    assert set(code_hashes(registry["mine"].method)) == {code_digest(first)}
+    assert code_hash(registry["mine"].method) == code_digest(first)
 
 
 def test_two_attack_files_of_one_name_are_two_columns(code, tmp_path):
@@ -209,7 +207,7 @@ def test_a_plugin_may_put_its_library_on_the_path(tmp_path, monkeypatch):
     write(tmp_path / "lib" / "far_sizes.py", "SIZE = 1")
     head = "import sys\nsys.path.append('lib')\nimport far_sizes\n"
     plugin = write(tmp_path / "code" / "mine.py", head + METHOD.replace("from sizes", "from far_sizes"))
-    assert len(set(code_hashes(load_methods(read_plugins([plugin]))["mine"].method))) == 2
+    assert code_hash(load_methods(read_plugins([plugin]))["mine"].method) != code_digest(plugin)
 
 
 def test_a_model_that_loads_nothing_keeps_the_hash_of_its_file(tmp_path):
@@ -218,22 +216,6 @@ def test_a_model_that_loads_nothing_keeps_the_hash_of_its_file(tmp_path):
     )
     plan = tiny_plan("results", "no-at", f"model.name={write(tmp_path / 'net.py', source)}:make")
     assert plan.specs[0].model_code == code_digest(tmp_path / "net.py")
-
-
-def test_work_that_the_release_stored_under_main_files_is_kept_until_a_helper_changes(code, monkeypatch, capsys):
-    with monkeypatch.context() as release:
-        release.setattr("bench.common.hashing.Hashes.of", classmethod(lambda cls, main, _: cls(main, main)))
-        release.setattr("bench.plugins.identity._hashes", {})
-        (run,) = finished(plan_of(code))
-    run.spec.model_copy(update={"model_files": None}).write(run.spec_file)
-    stored = hashes = tuple(code_digest(code / name) for name in ("mine.py", "net.py", "atk.py"))
-
-    for warnings in (1, 0):
-        plan = plan_of(code)
-        assert (hashes_of(plan), prepare(plan, redo=True)) == (stored, [])
-        assert capsys.readouterr().err.count("taken to be unchanged") == warnings
-    write(code / "sizes.py", "SIZE = 0")
-    assert not set(hashes_of(plan_of(code))) & set(hashes)
 
 
 @pytest.mark.parametrize("statement", ["from sizes", "from .sizes"])
