@@ -5,10 +5,10 @@ import math
 from functools import partial
 from pathlib import Path
 
-from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, up_to, user_path
-from bench.common.errors import BadInput
-from bench.common.limits import MAX_EPOCHS, MAX_IMAGES, MAX_STEPS
+from bench.core.cli import add_data, add_protocol, command_parser, exit_with, up_to, user_path
+from bench.core.cli_model import MODEL_HELP, add_subject_flags
+from bench.core.errors import BadInput
+from bench.core.limits import MAX_EPOCHS, MAX_IMAGES, MAX_STEPS
 
 ANALYSES = {
     "landscape": "the loss around one test image, for models side by side",
@@ -66,12 +66,12 @@ def parser() -> argparse.ArgumentParser:
 
 def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     """Launch an ordinary sweep over beta, wait for it, and write the analysis. Return 1 if a run failed, or else 0."""
-    from bench.analysis.tradeoff import tradeoff
-    from bench.launch.grid import Options, choose_launcher, launch
-    from bench.plan.caveats import warn_of_caveats
-    from bench.plan.planner import make_plan, with_data
-    from bench.plan.protocol import load_protocol
-    from bench.schema.columns import pgd_budget
+    from bench.launch.launcher import Options, choose_launcher, launch
+    from bench.planning.plan_warnings import warn_of_caveats
+    from bench.planning.planner import make_plan, with_data
+    from bench.planning.protocol import load_protocol
+    from bench.records.columns import pgd_budget
+    from bench.tools.analysis.tradeoff import tradeoff
 
     launcher, profile = choose_launcher(args.launcher, args.cluster, None)
     protocol = args.protocol or "digits"
@@ -97,9 +97,9 @@ def main() -> int:
     out = args.out or results / "analysis"
     if any(path.is_file() for path in (out, *out.parents)):
         raise BadInput(f"{out} is not a folder: choose another --out")
-    from bench.analysis import comparison, landscape, tightness, transfer
-    from bench.checkpoints.subject import load_subjects
     from bench.data.sources import Source
+    from bench.evaluation.external.loaded_model import load_subjects
+    from bench.tools.analysis import comparison, landscape, tightness, transfer
 
     if args.analysis == "tradeoff":
         return run_tradeoff(args, out)

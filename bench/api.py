@@ -7,27 +7,27 @@ from typing import Any, Literal
 import pandas as pd
 from torch import nn
 
-from bench.checkpoints.scores import as_json, score_model
-from bench.common.console import user_path
-from bench.common.errors import BadInput, unknown
-from bench.common.notation import as_typed
-from bench.common.validation import validate
+from bench.core.cli import user_path
+from bench.core.config import Eval, Threat
+from bench.core.config_inputs import Data
+from bench.core.errors import BadInput, unknown
+from bench.core.formatting import as_typed
+from bench.core.parsing import validate
+from bench.core.seeding import generators_kept
 from bench.data.sources import Source
-from bench.launch.grid import Options, launch
-from bench.leaderboard import export, frames, publish
-from bench.leaderboard.board import Board
+from bench.evaluation.external.scores import as_json, score_model
+from bench.launch.launcher import Options, launch
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model
-from bench.plan.caveats import warn_of_caveats
-from bench.plan.inputs import check_corruptions
-from bench.plan.measurements import plan_measurements
-from bench.plan.planner import make_plan, with_data
-from bench.schema.history import Probe
-from bench.schema.inputs import Data
-from bench.schema.settings import Eval, Threat
-from bench.store.runs import RunFolder
-from bench.system.generators import generators_kept
+from bench.planning.inputs import check_corruptions
+from bench.planning.measurements import plan_measurements
+from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.planner import make_plan, with_data
+from bench.records.history import Probe
+from bench.records.run_folder import RunFolder
+from bench.reporting.leaderboard import export, frames, write
+from bench.reporting.leaderboard.board import Board
 
 __all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
 
@@ -76,7 +76,7 @@ def run(
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
     warn_of_caveats(plan)
     launch([plan], Options(redo=redo, show=False))
-    return _frame(publish.board_of(plan.table, plan.measurements[0]))
+    return _frame(write.board_of(plan.table, plan.measurements[0]))
 
 
 def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
@@ -187,7 +187,7 @@ def evaluate(
 
 
 def _boards(results: Sequence[str | Path]) -> list[Board]:
-    return publish.read([user_path(folder) for folder in results or ["results"]])
+    return write.read([user_path(folder) for folder in results or ["results"]])
 
 
 def _frame(board: Board) -> pd.DataFrame:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, say, user_path
+from bench.core.cli import add_data, add_protocol, command_parser, exit_with, say, user_path
 
 
 def parser() -> argparse.ArgumentParser:
@@ -18,12 +18,12 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = parser().parse_args()
-    from bench.checkup.cluster import examine_in_a_job
-    from bench.checkup.examination import Examination
-    from bench.checkup.presentation import as_text
-    from bench.checkup.ward import Referral
-    from bench.launch import grid
-    from bench.plan.caveats import warn_of_caveats
+    from bench.launch import launcher as grid
+    from bench.planning.plan_warnings import warn_of_caveats
+    from bench.tools.doctor.check_process import Referral
+    from bench.tools.doctor.checks import Examination
+    from bench.tools.doctor.cluster import examine_in_a_job
+    from bench.tools.doctor.presentation import as_text
 
     launcher, profile = grid.choose_launcher("slurm" if args.cluster else "local", args.cluster, None)
     options = grid.Options(launcher, profile)

@@ -6,12 +6,12 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 
-from bench.checkpoints.arguments import MODEL_HELP, add_subject_flags
-from bench.common.console import command_parser, exit_with, say, up_to, user_path
-from bench.common.errors import BadInput
-from bench.common.limits import MAX_IMAGES
-from bench.common.notation import count
-from bench.launch.arguments import add_launch_flags
+from bench.core.cli import command_parser, exit_with, say, up_to, user_path
+from bench.core.cli_launch import add_launch_flags
+from bench.core.cli_model import MODEL_HELP, add_subject_flags
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.core.limits import MAX_IMAGES
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
 LIST_FLAGS = {"set", "results", "no_figures", "launcher", "cluster", "wait", "workers", "dry_run", "emit_sbatch"}
@@ -67,19 +67,19 @@ def _flag(key: str) -> str:
 
 def score_list(args: argparse.Namespace) -> int:
     """Launch the scoring of a list's checkpoints. Return 1 if one of them failed, or else 0."""
-    from bench.launch import grid
-    from bench.plan.checkpoint_list import read_list
-    from bench.plan.entrants import plan_list
-    from bench.plan.planner import with_data
+    from bench.launch import launcher
+    from bench.planning.checkpoint_list import read_list
+    from bench.planning.list_plan import plan_list
+    from bench.planning.planner import with_data
 
     listed = read_list(user_path(args.subject), args.model_dir)
-    options = grid.options_from(args)
+    options = launcher.options_from(args)
     make = partial(plan_list, listed, args.set, args.data, args.results, cache=not args.dry_run)
     with redirect_stdout(sys.stderr):  # a model may print
         plan = make() if args.dry_run else with_data(make)
     if args.dry_run:
-        grid.dry_run([plan], options)
-    elif failures := grid.launch([plan], options):
+        launcher.dry_run([plan], options)
+    elif failures := launcher.launch([plan], options):
         failed = count(failures, "checkpoint")
         say(f"{failed} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
@@ -92,19 +92,21 @@ def score_one(args: argparse.Namespace) -> int:
     if args.add_to and (fixed := given.keys() - {"attacks"}):
         raise BadInput(f"--add-to scores as the leaderboard does: leave out {_flag(min(fixed))}")
 
-    from bench.checkpoints import export, external, scores
-    from bench.checkpoints.progress import work_folder
-    from bench.checkpoints.subject import describing, examined, load_subject
-    from bench.common.validation import validate
-    from bench.plan.inputs import check_corruptions
-    from bench.plan.measurements import plan_measurements
-    from bench.render.formats import show
-    from bench.schema.columns import column_title
-    from bench.schema.settings import Eval
-    from bench.scoring.traits import needs_gradient
+    from bench.core.config import Eval
+    from bench.core.parsing import validate
+    from bench.evaluation.external import scores
+    from bench.evaluation.external.cache import work_folder
+    from bench.evaluation.external.loaded_model import describing, examined, load_subject
+    from bench.evaluation.model_checks import needs_gradient
+    from bench.launch import add_to
+    from bench.planning.inputs import check_corruptions
+    from bench.planning.measurements import plan_measurements
+    from bench.records.columns import column_title
+    from bench.reporting.render.formats import show
+    from bench.tools.export import robustbench_entry
 
     settings = validate(Eval, given, "--")
-    board = external.open_board(args.add_to) if args.add_to else None
+    board = add_to.open_board(args.add_to) if args.add_to else None
     if board:
         args.dataset = args.dataset or board.spec.shared.data.name
         args.resize = args.resize or board.spec.shared.data.resize
@@ -125,9 +127,9 @@ def score_one(args: argparse.Namespace) -> int:
     )
     check_corruptions(subject.dataset, measurements)
     if board:
-        measurements = external.board_measurements(board, subject, measurements if args.attacks else None)
+        measurements = add_to.board_measurements(board, subject, measurements if args.attacks else None)
     if args.export:
-        export.check_export(subject, args.export)
+        robustbench_entry.check_export(subject, args.export)
 
     with redirect_stdout(sys.stderr):
         subject = examined(subject, max(measurement.size for measurement in measurements))
@@ -141,12 +143,12 @@ def score_one(args: argparse.Namespace) -> int:
     else:
         show(scores.as_table(args.title or subject.title, found))
     if board:
-        external.add_row(args.add_to, board, subject, args.title or subject.title, found)
+        add_to.add_row(args.add_to, board, subject, args.title or subject.title, found)
         say(f"Added to {args.add_to / 'leaderboard.md'}")
     if refused:
         subject.traits.refuse_without_gradient(column_title(refused[0].name))
     if args.export:
-        export.export(subject, found, args.export)
+        robustbench_entry.export(subject, found, args.export)
         say(f"Exported to {args.export}")
     return 0
 

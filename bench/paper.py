@@ -1,6 +1,6 @@
 """Build a paper's tables, figures and supplement from records, or say which launches are still missing."""
 
-from bench.common.console import add_data, command_parser, exit_with, user_path
+from bench.core.cli import add_data, command_parser, exit_with, user_path
 
 
 def main() -> int:
@@ -12,7 +12,7 @@ def main() -> int:
     parser.add_argument("--draft", action="store_true", help="build what can be built while runs are missing")
     args = parser.parse_args()
 
-    from bench.manuscript.build import build
+    from bench.reporting.paper.build import build
 
     results = args.results or [user_path("results")]
     is_whole = build(args.file, results, args.data, args.out or args.file.parent / "generated", draft=args.draft)

@@ -2,8 +2,8 @@
 
 import errno
 
-from bench.common.console import command_parser, exit_with, user_path
-from bench.common.errors import BadInput
+from bench.core.cli import command_parser, exit_with, user_path
+from bench.core.errors import BadInput
 
 
 def main() -> int:
@@ -21,14 +21,14 @@ def main() -> int:
     if (args.rows or args.columns) and not args.paper:
         raise BadInput("--rows and --columns shape the table of --paper: add it, as in --paper cifar10,cifar100")
 
-    from bench.leaderboard import publish
+    from bench.reporting.leaderboard import write
 
     folders = args.results or [user_path("results")]
     try:
         if args.paper:
-            publish.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
+            write.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
         else:
-            publish.report(folders, args.out, figures=not args.no_figures)
+            write.report(folders, args.out, figures=not args.no_figures)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES) or str(error.filename).endswith(".json"):
             raise

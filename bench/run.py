@@ -5,11 +5,11 @@ import traceback
 from dataclasses import replace
 from functools import partial
 
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, say, seconds, up_to
-from bench.common.errors import BadInput
-from bench.common.limits import MAX_EPOCHS
-from bench.common.notation import count
-from bench.launch.arguments import add_launch_flags
+from bench.core.cli import add_data, add_protocol, command_parser, exit_with, say, seconds, up_to
+from bench.core.cli_launch import add_launch_flags
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.core.limits import MAX_EPOCHS
 
 
 def parser() -> argparse.ArgumentParser:
@@ -54,28 +54,28 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     if args.list:
-        from bench.launch.listing import method_table
-        from bench.render.formats import show
+        from bench.launch.method_list import method_table
+        from bench.reporting.render.formats import show
 
         show(method_table(args.plugin))
         return 0
     if args.array_task:
-        from bench.slurm.job import listen_for_signals
+        from bench.launch.slurm.array_job import listen_for_signals
 
         listen_for_signals()
-    from bench.launch import debug, grid
-    from bench.plan.caveats import warn_of_caveats
-    from bench.plan.planner import make_plan
-    from bench.plan.sweep import make_plans, with_all_data
+    from bench.launch import debug, launcher
+    from bench.planning.plan_warnings import warn_of_caveats
+    from bench.planning.planner import make_plan
+    from bench.planning.sweep import make_plans, with_all_data
 
     here = args.debug or args.fetch or args.array_task
-    options = replace(grid.options_from(args, here=here), save_every=args.save_every, redo=args.redo)
+    options = replace(launcher.options_from(args, here=here), save_every=args.save_every, redo=args.redo)
     assignments = list(args.set)
     if args.seeds is not None:
         assignments.append(f"seeds={args.seeds}")
     protocol = args.protocol
     if protocol is None:
-        protocol, why = grid.default_protocol(options.launcher)
+        protocol, why = launcher.default_protocol(options.launcher)
         say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
     paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
     plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, stop_after=args.stop_after, **paths)
@@ -88,7 +88,7 @@ def main() -> int:
         raise
     warn_of_caveats(*plans)
     if args.dry_run:
-        grid.dry_run(plans, options)
+        launcher.dry_run(plans, options)
         return 0
     if args.debug:
         debug.check_one_row(plans)
@@ -97,14 +97,14 @@ def main() -> int:
 
         return run_array_task(plans, options)
     if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):
-        grid.confirm(plans, options)
+        launcher.confirm(plans, options)
     plans = with_all_data(plan_all, plans)
     if args.debug:
         debug.debug(plans[0])
     elif args.fetch:
         for name in dict.fromkeys(plan.source.name for plan in plans):
             say(f"{name} is ready.")
-    elif failures := grid.launch(plans, options):
+    elif failures := launcher.launch(plans, options):
         say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
     return 0

@@ -3,9 +3,9 @@
 import json
 from functools import partial
 
-from bench.common.console import add_data, add_protocol, command_parser, exit_with, up_to, user_path
-from bench.common.errors import BadInput
-from bench.common.limits import MAX_IMAGES, MAX_ROUNDS
+from bench.core.cli import add_data, add_protocol, command_parser, exit_with, up_to, user_path
+from bench.core.errors import BadInput
+from bench.core.limits import MAX_IMAGES, MAX_ROUNDS
 
 # The rows that are timed against a plain loop.
 CONTESTS = {
@@ -42,9 +42,9 @@ def main() -> int:
     if args.only == "processes" and (args.images or args.compile):
         raise BadInput("--only processes times training as the protocol sets it: leave out --images and --compile")
 
-    from bench.plan.planner import make_plan, with_data
-    from bench.render.formats import show
-    from bench.timing import loading, suite, table
+    from bench.planning.planner import make_plan, with_data
+    from bench.reporting.render.formats import show
+    from bench.tools.speed import loading, suite, table
 
     if args.only == "loading":
         report = loading.measure_loading(args.rounds)

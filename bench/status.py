@@ -2,8 +2,8 @@
 
 from collections import Counter
 
-from bench.common.console import command_parser, exit_with, user_path
-from bench.common.errors import BadInput
+from bench.core.cli import command_parser, exit_with, user_path
+from bench.core.errors import BadInput
 
 
 def main() -> int:
@@ -14,9 +14,9 @@ def main() -> int:
     parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
     args = parser.parse_args()
 
-    from bench.slurm.cancel import cancel
-    from bench.store.overview import overview, swept_settings
-    from bench.store.runs import find_runs
+    from bench.launch.overview import overview, swept_settings
+    from bench.launch.slurm.cancel import cancel
+    from bench.records.run_folder import find_runs
 
     runs = find_runs(args.results)
     if not runs:

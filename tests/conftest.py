@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import settings
 
-from bench.common.console import exit_with
-from bench.schema.settings import Execution
-from bench.system import queue
-from bench.training.assembly import training_kernels
+from bench.core import slurm_queue
+from bench.core.cli import exit_with
+from bench.core.config import Execution
+from bench.training.build import training_kernels
 from tests.support import finished, require, tiny_plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
@@ -33,7 +33,7 @@ def isolated(request, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-cluster"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    queue.forget()
+    slurm_queue.forget()
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

@@ -11,10 +11,10 @@ import tarfile
 import time
 from pathlib import Path
 
-from bench.common.console import exit_with, say, seconds
-from bench.common.errors import BadInput, unknown
-from bench.common.files import write_text
-from bench.schema.published import PUBLICATIONS, table1
+from bench.core.cli import exit_with, say, seconds
+from bench.core.errors import BadInput, unknown
+from bench.core.files import write_text
+from bench.records.published import PUBLICATIONS, table1
 
 ROOT = Path(__file__).parent.parent
 PIECE_SECONDS = 480

@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.jobs.perform import perform
-from bench.jobs.prepare import context_of, prepare
-from bench.plan.planner import make_plan
-from bench.system.workplace import Workplace
+from bench.core.worker_context import Workplace
+from bench.launch.job import perform
+from bench.launch.prepare import context_of, prepare
+from bench.planning.planner import make_plan
 from tests import cuda_stand_in
 
 ROOT = Path(__file__).parent.parent

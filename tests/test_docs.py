@@ -14,17 +14,17 @@ import torch
 
 import methods
 from bench import api
-from bench.checkup.examination import Examination
-from bench.common.validation import keys_of
+from bench.core.config import Protocol
+from bench.core.config_inputs import Model
+from bench.core.parsing import keys_of
 from bench.data.sources import Source
-from bench.launch import grid
-from bench.manuscript import outline
+from bench.launch import launcher
+from bench.launch.slurm.profile import Profile
 from bench.models.zoo import build_model
-from bench.plan import checkpoint_list, protocol
-from bench.schema.inputs import Model
-from bench.schema.settings import Protocol
-from bench.slurm.profile import Profile
-from bench.timing import contest
+from bench.planning import checkpoint_list, protocol
+from bench.reporting.paper import config
+from bench.tools.doctor.checks import Examination
+from bench.tools.speed import benchmark
 from tests.support import ROOT, in_this_process, require, write
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -67,14 +67,14 @@ def reader_s_folder(tmp_path, monkeypatch):
     mnist = SHRUNK.replace("digits-cnn", "fast-mnist").replace("digits", "mnist").replace("eps = 0.2", "eps = 0.3")
     write(tmp_path / "protocols" / "mnist.toml", mnist)
     monkeypatch.setattr(protocol, "PACKAGED", tmp_path / "protocols")
-    monkeypatch.setattr(contest, "MIN_TURN_SECONDS", 0)
-    monkeypatch.setattr("bench.analysis.tightness.STEPS", 1)
+    monkeypatch.setattr(benchmark, "MIN_TURN_SECONDS", 0)
+    monkeypatch.setattr("bench.tools.analysis.tightness.STEPS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
 
     def no_checks(examination):  # tests/checkup and tests/slurm run them
         return examination.report
 
-    monkeypatch.setattr(grid, "run_locally", in_this_process)
+    monkeypatch.setattr(launcher, "run_locally", in_this_process)
     monkeypatch.setattr(Examination, "carry_out", no_checks)
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     shutil.copy(ROOT / "slurm" / "minimal.toml", "cluster.toml")
@@ -154,7 +154,7 @@ def test_every_key_of_a_list_is_documented():
 
 def test_every_key_of_a_paper_s_file_is_documented():
     text = (ROOT / "docs" / "paper.md").read_text("utf-8")
-    sections = outline.Common, outline.Experiment, outline.NamedRow, outline.TableOutline, *outline.FIGURES.values()
+    sections = config.Common, config.Experiment, config.NamedRow, config.TableOutline, *config.FIGURES.values()
     keys = {key for section in sections for key in section.model_fields}
     assert [key for key in keys if f"`{key}`" not in text and f"`[{key}." not in text] == []
 

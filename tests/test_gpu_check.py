@@ -2,10 +2,10 @@ import sys
 
 import pytest
 
-from bench.plan.planner import make_plan
-from bench.schema.published import table1
+from bench.planning.planner import make_plan
+from bench.records.published import table1
 from tests import gpu_check
-from tests.leaderboard.records import fabricate
+from tests.reporting.records import fabricate
 
 
 def test_the_two_doctor_pieces_cover_table_1_once(tmp_path):

@@ -9,11 +9,11 @@ import pytest
 import torch
 
 from bench import api
-from bench.common.migrate import FORMAT, RECIPE_BASELINE
-from bench.common.validation import flattened, keys_of
-from bench.schema.records import Spec, Training
-from bench.schema.scores import Request, Score
-from bench.schema.settings import Recipe, Train
+from bench.core.config import Recipe, Train
+from bench.core.migrate import FORMAT, RECIPE_BASELINE
+from bench.core.parsing import flattened, keys_of
+from bench.records.scores import Request, Score
+from bench.records.specs import Spec, Training
 from tests.support import ROOT, read_csv
 
 RELEASED = ROOT / "tests" / "released"

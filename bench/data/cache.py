@@ -16,15 +16,15 @@ from typing import IO, Any
 import numpy as np
 import torch
 
-from bench.common.console import say
-from bench.common.errors import BadInput
-from bench.common.files import remove_leftovers, replacing
-from bench.common.hashing import digest
+from bench.core.cli import say
+from bench.core.errors import BadInput
+from bench.core.files import remove_leftovers, replacing
+from bench.core.hashing import digest
 from bench.data import dataset
 from bench.data.dataset import Dataset
 from bench.data.decoding import decode, read_image, stored_side
 from bench.data.mapped import MappedImages, Packed
-from bench.store.claims import Claim
+from bench.records.locks import Claim
 
 FOLDER = ".fatbench-cache"
 MANY_FILES = 5000  # decoding fewer is not worth a message

@@ -10,10 +10,10 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.common.errors import BadInput, summary
+from bench.core.errors import BadInput, summary
 from bench.data.dataset import Dataset, Images
 from bench.data.mapped import MappedImages
-from bench.schema.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES
+from bench.records.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES
 
 HOMES = {"CIFAR-10-C": "https://zenodo.org/records/2535967", "CIFAR-100-C": "https://zenodo.org/records/3555552"}
 VERSIONS = len(CORRUPTION_KINDS) * SEVERITIES  # of each test image

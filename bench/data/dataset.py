@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.common.errors import BadInput
-from bench.schema.records import DataFacts
-from bench.schema.settings import Recipe, Split
+from bench.core.config import Recipe, Split
+from bench.core.errors import BadInput
+from bench.records.specs import DataFacts
 
 # The most that a worker holds in memory, and on its device. More stays on disk, and is read batch by batch.
 MAX_BYTES = 8 * 2**30

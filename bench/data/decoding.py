@@ -11,7 +11,7 @@ from PIL import Image, ImageMode
 from rich.console import Console
 from rich.progress import track
 
-from bench.common.errors import BadInput, summary
+from bench.core.errors import BadInput, summary
 
 # The usual ImageNet recipe scores the central 224 pixels of an image whose shorter side has 256.
 SCORED_SHARE = 224 / 256

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from bench.common.console import say
-from bench.common.errors import BadInput
+from bench.core.cli import say
+from bench.core.errors import BadInput
 from bench.data.cache import Cache, Listing
 from bench.data.dataset import Dataset
 

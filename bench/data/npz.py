@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
 from bench.data import dataset
 from bench.data.dataset import Dataset, Images, check_size
 from bench.data.mapped import MappedImages

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from bench.common.console import say
-from bench.common.errors import BadInput, unknown
-from bench.common.migrate import is_users_svhn
+from bench.core.cli import say
+from bench.core.config_inputs import NOT_DOWNLOADED, OWN_PREFIX
+from bench.core.errors import BadInput, unknown
+from bench.core.migrate import is_users_svhn
 from bench.data import standard
 from bench.data.cache import Cache
 from bench.data.catalog import CATALOG
@@ -14,8 +15,7 @@ from bench.data.corruptions import with_corruptions
 from bench.data.dataset import Dataset, fingerprint_of
 from bench.data.folders import read_folders
 from bench.data.npz import read_extra, read_npz
-from bench.schema.inputs import NOT_DOWNLOADED, OWN_PREFIX
-from bench.schema.records import DataFacts
+from bench.records.specs import DataFacts
 
 # A file by which a data set's own folder is known under any name.
 LANDMARKS = {"tiny-imagenet": "wnids.txt", "svhn": "train_32x32.mat"}

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from bench.common.errors import BadInput, summary
-from bench.common.failures import raise_if_device_failure
+from bench.core.errors import BadInput, summary
+from bench.core.failures import raise_if_device_failure
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset, Images
 

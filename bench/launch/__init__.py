@@ -1,1 +1,1 @@
-"""Choosing a launcher, and the local one."""
+"""Finding the missing work, and running it in local workers or SLURM jobs."""

@@ -5,19 +5,19 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from bench.common.errors import BadInput
-from bench.common.notation import count
-from bench.jobs.prepare import context_of, missing_work, prepare
-from bench.launch.grid import Options
-from bench.plan.planner import Plan
-from bench.schema.bookkeeping import Submitted
-from bench.schema.storage import Unreadable
-from bench.slurm import job
-from bench.slurm.manifest import Manifest
-from bench.store.claims import Claim
-from bench.store.ownership import folder_key, origins
-from bench.store.state import has_live_job
-from bench.system import queue
+from bench.core import slurm_queue
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.launch.launcher import Options
+from bench.launch.prepare import context_of, missing_work, prepare
+from bench.launch.slurm import array_job
+from bench.launch.slurm.manifest import Manifest
+from bench.launch.slurm.ownership import folder_key, origins
+from bench.launch.status import has_live_job
+from bench.planning.planner import Plan
+from bench.records.locks import Claim
+from bench.records.progress import Submitted
+from bench.records.storage import Unreadable
 
 
 def run_array_task(plans: Sequence[Plan], options: Options) -> int:
@@ -37,15 +37,15 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
         first += len(each.specs)
     own = replace(plan, specs=[spec])
     with Claim.wait_for(plan.table / "claims", "launch"):
-        tasks = missing_work(own, redo=False) if queue.own_restarts() else prepare(own, redo=options.redo)
+        tasks = missing_work(own, redo=False) if slurm_queue.own_restarts() else prepare(own, redo=options.redo)
     if not tasks:
         return 0
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
     contexts = {plan.table: context_of(plan, options.save_every)}
     device = options.profile.device
     manifest = Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
-    status = job.work(manifest, 0)
-    job.exit_if_group_is_open(status)
+    status = array_job.work(manifest, 0)
+    array_job.exit_if_group_is_open(status)
     return status
 
 
@@ -59,7 +59,7 @@ def _lay_out(plan: Plan, first: int) -> None:
 
 def _note_siblings(plan: Plan, first: int) -> None:
     """Record the array's waiting tasks, so that `status` shows their runs as queued."""
-    known = queue.jobs(fresh=True) or {}
+    known = slurm_queue.jobs(fresh=True) or {}
     for index, spec in enumerate(plan.specs, first):
         sibling = f"{os.environ.get('SLURM_ARRAY_JOB_ID')}_{index}"
         if sibling not in known or known[sibling].state != "PENDING":

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from bench.common.errors import summary
-from bench.common.failures import log_fallback, raise_if_device_failure
+from bench.core.errors import summary
+from bench.core.failures import log_fallback, raise_if_device_failure
 from bench.data.dataset import training_size
-from bench.plan.planner import Plan
-from bench.schema.records import Spec
-from bench.scoring import probe
-from bench.training.batches import Batch
+from bench.evaluation import validation
+from bench.planning.planner import Plan
+from bench.records.specs import Spec
 from bench.training.learner import Accounts
+from bench.training.loader import Batch
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 
@@ -68,7 +68,7 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
         batches=epochs * math.ceil(samples / recipe.train.batch_size),
         passes=epochs * samples * passes,
         exact_passes=epochs * samples * exact_passes,
-        probe_passes=probe.PASSES * probed,
+        probe_passes=validation.PASSES * probed,
         state_bytes=state_bytes,
     )
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from functools import partial
 
-from bench.common.console import say
-from bench.common.errors import BadInput
-from bench.plan.planner import Plan
-from bench.system.hardware import default_device
-from bench.system.precision import resolve_precision
-from bench.system.workplace import Workplace
-from bench.training.assembly import build_trainer, training_kernels
+from bench.core.cli import say
+from bench.core.device import default_device
+from bench.core.errors import BadInput
+from bench.core.precision import resolve_precision
+from bench.core.worker_context import Workplace
+from bench.planning.planner import Plan
+from bench.training.build import build_trainer, training_kernels
 
 STEPS = 5
 

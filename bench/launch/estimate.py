@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from bench.jobs.tasks import Task
 from bench.launch.counts import Counts, count_run, size_in_bytes
 from bench.launch.speeds import Speeds, pass_key, step_key
+from bench.launch.tasks import Task
 from bench.models.execution import forward_flops
-from bench.plan.planner import Plan
-from bench.schema.columns import rough_cost
-from bench.schema.records import Spec
+from bench.planning.planner import Plan
+from bench.records.columns import rough_cost
+from bench.records.specs import Spec
 
 # Assumed, not measured: what a data-centre GPU sustains on small convolutions, in FLOP/s.
 BF16_RATE = 60e12

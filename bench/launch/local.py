@@ -14,15 +14,15 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from bench.common.console import say
-from bench.common.notation import count
-from bench.jobs.monitor import Monitor
-from bench.jobs.snapshot import snapshot
-from bench.jobs.tasks import Context, Contexts, Task, most_processes
+from bench.core.cli import say
+from bench.core.device import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
+from bench.core.formatting import count
+from bench.core.snapshot import snapshot
+from bench.launch.monitor import Monitor
+from bench.launch.status import next_stage
+from bench.launch.tasks import Context, Contexts, Task, most_processes
 from bench.launch.worker import RESTART, STOP, Order
-from bench.plan.planner import Plan
-from bench.store.state import next_stage
-from bench.system.hardware import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
+from bench.planning.planner import Plan
 
 WORKER_BYTES = 3 * 2**30
 REFRESH_SECONDS = 0.5

@@ -3,10 +3,10 @@
 from contextlib import suppress
 from pathlib import Path
 
-from bench.common.hashing import digest
-from bench.plan.planner import Plan
-from bench.schema.records import Spec
-from bench.schema.storage import Record, Unreadable
+from bench.core.hashing import digest
+from bench.planning.planner import Plan
+from bench.records.specs import Spec
+from bench.records.storage import Record, Unreadable
 
 STEP_KEYS = {"batch_size", "optimizer", "weight_averaging", "precision", "compile", "threads"}
 

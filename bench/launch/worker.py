@@ -10,7 +10,7 @@ from typing import TextIO
 
 from pydantic import BaseModel
 
-from bench.jobs.tasks import Context, Task
+from bench.launch.tasks import Context, Task
 
 STOP = "stop\n"
 RESTART = "restart\n"
@@ -38,8 +38,8 @@ def main() -> None:
 
     import torch  # only now, since it takes seconds
 
-    from bench.jobs.perform import perform
-    from bench.system.workplace import Restart, Stopped, Workplace
+    from bench.core.worker_context import Restart, Stopped, Workplace
+    from bench.launch.job import perform
 
     while True:
         order = orders.get()

@@ -6,16 +6,16 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor, nn
 
-from bench.common.errors import BadInput
-from bench.common.files import replacing
-from bench.models.fitting import Copy, find_copies
-from bench.models.reading import Entry, read_entries
+from bench.core.config import Checkpoint
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
+from bench.core.files import replacing
+from bench.core.references import names_file
+from bench.models.checkpoints.key_matching import Copy, find_copies
+from bench.models.checkpoints.reader import Entry, read_entries
 from bench.models.zoo import build_model, unwrapped
-from bench.schema.inputs import Model
-from bench.schema.settings import Checkpoint
-from bench.store.damage import damaged_model_files
-from bench.store.runs import RunFolder
-from bench.usercode.references import names_file
+from bench.records.damage import damaged_model_files
+from bench.records.run_folder import RunFolder
 
 Weights = dict[str, Tensor]
 

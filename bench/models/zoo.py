@@ -12,18 +12,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.common.errors import BadInput, unknown
-from bench.common.failures import Unsupported, attempt, raise_if_device_failure
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput, unknown
+from bench.core.failures import Unsupported, attempt, raise_if_device_failure
+from bench.core.references import names_file
 from bench.models import small
 from bench.models.execution import evaluating
 from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
 from bench.models.vit import VisionTransformer
-from bench.schema.inputs import Model
-from bench.usercode.blame import DEVICE_FIX, is_about_devices, located
-from bench.usercode.loading import UserFunction
-from bench.usercode.references import names_file
+from bench.plugins.blame import DEVICE_FIX, is_about_devices, located
+from bench.plugins.importer import UserFunction
 
 PREACT_FORMS: dict[str, dict[str, bool]] = {
     "preact-resnet18": {},

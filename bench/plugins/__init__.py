@@ -1,1 +1,1 @@
-"""Loading methods, hashing their code and building them."""
+"""Loading and hashing users' code, and the registry of methods."""

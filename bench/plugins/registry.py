@@ -10,11 +10,11 @@ from pathlib import Path
 from types import ModuleType
 
 import methods
-from bench.common.errors import BadInput
-from bench.common.migrate import LATER_BUILT_INS
-from bench.plugins.identity import code_hash, file_of
-from bench.usercode.loading import importing, load, modules_of, read_and_load, refuse_clashes
-from bench.usercode.sources import UserCode
+from bench.core.errors import BadInput
+from bench.core.migrate import LATER_BUILT_INS
+from bench.plugins.code_hash import code_hash, file_of
+from bench.plugins.importer import importing, load, modules_of, read_and_load, refuse_clashes
+from bench.plugins.sources import UserCode
 from methods.core.registry import REGISTERED, Entry
 
 ENTRY_POINT_GROUP = "fatbench.methods"

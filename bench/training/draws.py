@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from bench.schema.settings import Train
+from bench.core.config import Train
 from bench.training.randomness import stream_seed
 
 # Of a random resized crop, as in Szegedy et al. (CVPR 2015) and torchvision.

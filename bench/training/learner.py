@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+from bench.core.config import USUAL_WAY, Execution, Train
+from bench.core.precision import Precision, tf32
 from bench.models.execution import (
     at_least_fp32,
     autocast,
@@ -18,10 +20,8 @@ from bench.models.execution import (
     takes_one_image,
     use_layout,
 )
-from bench.schema.settings import USUAL_WAY, Execution, Train
-from bench.system.precision import Precision, tf32
 from bench.training.network_state import floating_state, keeping_buffers
-from bench.training.optimizers import make_optimizer
+from bench.training.optim import make_optimizer
 from bench.training.second_order import closed_forms, closed_forms_work
 from methods import Mode
 

@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.common.errors import BadInput
-from bench.training.optimizers import load_optimizer
+from bench.core.errors import BadInput
+from bench.training.optim import load_optimizer
 from methods import Method, Noise, Setup
 from methods.core.threat import Ball
 

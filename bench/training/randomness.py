@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.common.hashing import digest
+from bench.core.hashing import digest
 from methods.core.noise import Shape
 
 

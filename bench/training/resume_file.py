@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from bench.store.damage import is_whole_archive, set_aside
-from bench.store.runs import RunFolder
+from bench.records.damage import is_whole_archive, set_aside
+from bench.records.run_folder import RunFolder
 
 KEYS = {"trainer", "generators", "ledger", "best"}
 

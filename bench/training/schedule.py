@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from bench.schema.settings import Train
+from bench.core.config import Train
 
 # The defaults of torch's OneCycleLR.
 ONE_CYCLE_START = 1 / 25

@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointError
 
-from bench.common.console import say
-from bench.common.failures import Unsupported, attempt
+from bench.core.cli import say
+from bench.core.failures import Unsupported, attempt
 from bench.models.execution import graph_nodes
 
 aten = torch.ops.aten

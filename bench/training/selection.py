@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from torch import nn
 
-from bench.schema.history import Probe
-from bench.schema.settings import Select
-from bench.training.ledger import Ledger, Probed
+from bench.core.config import Select
+from bench.records.history import Probe
+from bench.training.train_state import Ledger, Probed
 from bench.training.trainer import Trainer
 
 

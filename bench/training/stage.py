@@ -7,31 +7,31 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench.common.console import say
-from bench.common.errors import BadInput
-from bench.common.files import remove_leftovers, replacing, write_text
-from bench.common.migrate import upgrade_resume_state
+from bench.core.cli import say
+from bench.core.device import device_name, synchronize
+from bench.core.errors import BadInput
+from bench.core.files import remove_leftovers, replacing, write_text
+from bench.core.migrate import upgrade_resume_state
+from bench.core.precision import emulation_warning, resolve_precision
+from bench.core.worker_context import Restart, Stopped, Workplace
 from bench.data.dataset import Dataset
+from bench.evaluation.validation import probe
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
-from bench.plugins.build import build_method
-from bench.schema.bookkeeping import Progress
-from bench.schema.history import Probe, probes_since_collapse
-from bench.schema.records import Slice, Training
-from bench.scoring.probe import probe
-from bench.store.claims import Claim
-from bench.store.runs import RunFolder
-from bench.system.hardware import device_name, synchronize
-from bench.system.precision import emulation_warning, resolve_precision
-from bench.system.versions import HARNESS, versions
-from bench.system.workplace import Restart, Stopped, Workplace
-from bench.training.assembly import build_trainer, training_kernels, ways_of
+from bench.records.history import Probe, probes_since_collapse
+from bench.records.locks import Claim
+from bench.records.progress import Progress
+from bench.records.run_folder import RunFolder
+from bench.records.specs import Slice, Training
+from bench.records.versions import HARNESS, versions
+from bench.training.build import build_trainer, training_kernels, ways_of
 from bench.training.graphs.replayer import CaptureFailed
-from bench.training.journal import journal_of
-from bench.training.ledger import Ledger
-from bench.training.orders import Leader
+from bench.training.method_settings import build_method
+from bench.training.metrics import journal_of
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
+from bench.training.ranks import Leader
 from bench.training.resume_file import saved_state
 from bench.training.selection import best_candidate
+from bench.training.train_state import Ledger
 from bench.training.trainer import Diverged
 from bench.training.warm_up import warm_up
 from methods.core.registry import Entry

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from bench.core.config import Recipe, Train
 from bench.data import dataset
 from bench.data.dataset import Dataset, Images, to_unit_range
-from bench.schema.settings import Recipe, Train
-from bench.training.batches import AugmentedBatches, Batch, Batches, crop_places, cropped, cut_out
 from bench.training.draws import Draw, Mix, generator_for, resized_crops
+from bench.training.loader import AugmentedBatches, Batch, Batches, crop_places, cropped, cut_out
 
 # Each reader holds Python's lock for a part of its time, which the training loop needs too.
 MAX_READERS = 16

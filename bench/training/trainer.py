@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.common.errors import BadInput
+from bench.core.config import USUAL_WAY, Execution, Train
+from bench.core.distributed import Team
+from bench.core.errors import BadInput
+from bench.core.precision import Precision
 from bench.models.execution import copied
-from bench.schema.settings import USUAL_WAY, Execution, Train
-from bench.system.precision import Precision
-from bench.system.team import Team
-from bench.training.batches import Batch, Batches, FullBatches
+from bench.training.data_parallel import SplitLearner
 from bench.training.learner import Accounts, NetworkLearner
+from bench.training.loader import Batch, Batches, FullBatches
 from bench.training.method_state import (
     detach_state,
     differentiable_state,
@@ -23,9 +24,8 @@ from bench.training.method_state import (
     restore_method,
 )
 from bench.training.network_state import floating_state
-from bench.training.optimizers import load_optimizer, set_fused
+from bench.training.optim import load_optimizer, set_fused
 from bench.training.schedule import Schedule
-from bench.training.split import SplitLearner
 from methods import Method, Noise, Setup, Step
 from methods.core.crops import Crops
 from methods.core.noise import RandomSource

@@ -1,8 +1,8 @@
 """Getting a trainer ready, so that its timed steps hold no compilation and no choice of kernels."""
 
-from bench.training.bookmark import Bookmark
-from bench.training.graphs.rehearsal import try_graphs
+from bench.training.graphs.verification import try_graphs
 from bench.training.trainer import Trainer
+from bench.training.trainer_copy import Bookmark
 from methods.core.registry import Entry
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch.nn import functional
 
+from bench.core.config_inputs import Model
+from bench.core.precision import tf32
 from bench.models.zoo import build_model
-from bench.schema.inputs import Model
-from bench.system.precision import tf32
 from tests import cuda_stand_in
 from tests.support import CPU, CUDA, ROOT, on_stand_in
 

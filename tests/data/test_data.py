@@ -12,10 +12,10 @@ import torch
 from PIL import Image
 from torchvision import datasets
 
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
 from bench.data import dataset
 from bench.data.sources import Source
-from bench.plan.planner import make_plan
+from bench.planning.planner import make_plan
 from tests.support import finished, tiny_plan, write
 
 PIXELS = np.random.default_rng(0).integers(256, size=(24, 8, 8, 3), dtype=np.uint8)

@@ -14,14 +14,14 @@ from PIL import Image
 from torchvision import datasets, transforms
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
+from bench.core.worker_context import Stopped
 from bench.data import cache, standard
 from bench.data.dataset import Dataset, Images
 from bench.data.sources import Source, load_matching
-from bench.leaderboard.intervals import over_versions
-from bench.plan.planner import make_plan
-from bench.schema.columns import CORRUPTION_KINDS
-from bench.system.workplace import Stopped
+from bench.planning.planner import make_plan
+from bench.records.columns import CORRUPTION_KINDS
+from bench.reporting.leaderboard.intervals import over_versions
 from tests.data.test_data import LABELS, PIXELS, folders, load, server  # noqa: F401
 from tests.support import fingerprint, finished, tiny_plan, work_here
 

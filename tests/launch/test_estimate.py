@@ -1,9 +1,9 @@
 import pytest
 
-from bench.jobs.prepare import missing_work
 from bench.launch.counts import count_run
 from bench.launch.estimate import BF16_RATE, FP32_RATE, TF32_RATE, estimate
-from bench.plan.planner import make_plan
+from bench.launch.prepare import missing_work
+from bench.planning.planner import make_plan
 
 RESNET18_FLOPS = 2 * 555.4e6  # the usual count of its multiply-adds on CIFAR-10
 

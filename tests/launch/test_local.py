@@ -9,7 +9,7 @@ import torch
 
 from bench import api
 from bench.launch import local
-from bench.store.runs import find_runs
+from bench.records.run_folder import find_runs
 from tests.support import (
     CRASHING_PLUGIN,
     GATED_PLUGIN,

@@ -8,11 +8,12 @@ import psutil
 import pytest
 from torch import distributed
 
-from bench.jobs import gathering
-from bench.jobs.prepare import context_of, prepare
-from bench.slurm import job
-from bench.slurm.manifest import Manifest
-from bench.system import queue, team
+from bench.core import distributed as team
+from bench.core import slurm_queue
+from bench.launch.distributed import leader
+from bench.launch.prepare import context_of, prepare
+from bench.launch.slurm import array_job
+from bench.launch.slurm.manifest import Manifest
 from bench.training.stage import TrainingStage
 from tests.support import ROOT, environment, tiny_plan, write
 
@@ -50,7 +51,7 @@ class Ending(Method):
             {event}
         return step.images
 """
-WARNING = 'role == "leader" and sys.modules["bench.slurm.job"]._received.add(signal.SIGUSR2)'
+WARNING = 'role == "leader" and sys.modules["bench.launch.slurm.array_job"]._received.add(signal.SIGUSR2)'
 
 
 class Job:
@@ -59,7 +60,7 @@ class Job:
     def __init__(self, folder, monkeypatch):
         self.folder = folder
         self.requeues = 0
-        monkeypatch.setattr(queue, "ask", self._ask)
+        monkeypatch.setattr(slurm_queue, "ask", self._ask)
 
     def _ask(self, *command):
         if "requeue" in command:
@@ -75,12 +76,12 @@ class Job:
         self.runs = [task.folder for task in tasks]
         contexts = {plan.table: context_of(plan, 60)}
         self.manifest = Manifest(contexts=contexts, device="cpu", figures=False, groups=[tasks])
-        return job.work(self.manifest, 0)
+        return array_job.work(self.manifest, 0)
 
     def restart(self, monkeypatch):
         close_what_is_left()
         monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-        return job.work(self.manifest, 0)
+        return array_job.work(self.manifest, 0)
 
     def marks(self):
         return {path.name for pattern in ("closed-*", "hung") for path in self.folder.glob(pattern)}
@@ -96,7 +97,7 @@ def close_what_is_left():
 def split_job(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     monkeypatch.setenv("SLURM_JOB_ID", "40")
-    monkeypatch.setattr(job, "_received", set())
+    monkeypatch.setattr(array_job, "_received", set())
     monkeypatch.setattr(distributed, "destroy_process_group", distributed.destroy_process_group)  # to restore it
     before = set(psutil.Process().children())
     yield Job(tmp_path, monkeypatch)
@@ -108,10 +109,10 @@ def split_job(tmp_path, monkeypatch):
 @pytest.fixture
 def short_deadline(monkeypatch):
     monkeypatch.setattr(team, "CLOSE_SECONDS", 0.5)
-    monkeypatch.setattr(gathering, "CLOSE_SECONDS", 0.5)
+    monkeypatch.setattr(leader, "CLOSE_SECONDS", 0.5)
 
 
-@pytest.mark.parametrize(("event", "status", "requeues"), [("pass", 0, 0), (WARNING, job.INTERRUPTED, 1)])
+@pytest.mark.parametrize(("event", "status", "requeues"), [("pass", 0, 0), (WARNING, array_job.INTERRUPTED, 1)])
 def test_all_ranks_finish_closing_after_a_success_or_a_stop(split_job, event, status, requeues):
     assert (split_job.start(event), split_job.requeues) == (status, requeues)
     assert split_job.marks() == {"closed-leader", "closed-follower"}
@@ -123,18 +124,20 @@ def test_a_follower_lost_after_the_save_does_not_lose_the_requeue(split_job, mon
 
     def save_and_kill(stage):
         save(stage)
-        (follower,) = (child for child in psutil.Process().children() if "bench.jobs.follower" in child.cmdline())
+        (follower,) = (
+            child for child in psutil.Process().children() if "bench.launch.distributed.follower" in child.cmdline()
+        )
         follower.send_signal(fate)
 
     monkeypatch.setattr(TrainingStage, "_save", save_and_kill)
-    assert (split_job.start(WARNING), split_job.requeues) == (job.INTERRUPTED, 1)
+    assert (split_job.start(WARNING), split_job.requeues) == (array_job.INTERRUPTED, 1)
     assert not split_job.runs[0].failure()
     assert not split_job.marks()
 
 
 def test_a_close_that_never_ends_moves_the_scoring_to_a_new_process(split_job, monkeypatch, short_deadline):
     (split_job.folder / "never").touch()
-    assert (split_job.start(), split_job.requeues) == (job.INTERRUPTED, 1)
+    assert (split_job.start(), split_job.requeues) == (array_job.INTERRUPTED, 1)
     (run,) = split_job.runs
     assert run.is_trained()
     assert not run.score_files()
@@ -154,7 +157,7 @@ def test_a_close_that_never_ends_moves_the_scoring_to_a_new_process(split_job, m
     ],
 )
 def test_an_error_is_recorded_and_the_next_run_gets_a_new_process(split_job, monkeypatch, event, cause):
-    assert (split_job.start(event, "ending,fgsm"), split_job.requeues) == (job.INTERRUPTED, 1)
+    assert (split_job.start(event, "ending,fgsm"), split_job.requeues) == (array_job.INTERRUPTED, 1)
     failed, following = split_job.runs
     assert failed.failure().cause == cause
     assert not list(split_job.folder.glob("closing-*"))
@@ -164,8 +167,8 @@ def test_an_error_is_recorded_and_the_next_run_gets_a_new_process(split_job, mon
 
 
 def test_a_cancelled_job_is_never_requeued(split_job):
-    job._received.add(signal.SIGTERM)
-    assert (job._requeue(), split_job.requeues) == (job.INTERRUPTED, 0)
+    array_job._received.add(signal.SIGTERM)
+    assert (array_job._requeue(), split_job.requeues) == (array_job.INTERRUPTED, 0)
 
 
 def test_a_job_with_an_open_group_skips_python_s_own_exit(tmp_path):

@@ -4,7 +4,7 @@ import psutil
 import pytest
 import torch
 
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
 from bench.launch import local
 from tests.support import ROOT, fingerprint, finished, tiny_plan, work_here, write
 

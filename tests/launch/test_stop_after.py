@@ -2,10 +2,10 @@
 
 import pytest
 
-from bench.jobs.prepare import missing_work
-from bench.launch import grid
-from bench.slurm.arrays import plan_arrays
-from bench.store.runs import find_runs
+from bench.launch import launcher
+from bench.launch.prepare import missing_work
+from bench.launch.slurm.arrays import plan_arrays
+from bench.records.run_folder import find_runs
 from tests.support import TINY_FLAGS, fingerprint, finished, in_this_process, tiny_plan
 
 GRID = "fgsm-pgi,free-at@replays=2"
@@ -14,7 +14,7 @@ SIX_EPOCHS = "train.epochs=6"
 
 @pytest.fixture
 def launch(cli, monkeypatch):
-    monkeypatch.setattr(grid, "run_locally", in_this_process)
+    monkeypatch.setattr(launcher, "run_locally", in_this_process)
     return lambda *flags: cli("run", "--grid", GRID, *TINY_FLAGS, "--set", SIX_EPOCHS, *flags)
 
 

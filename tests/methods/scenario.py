@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import nn
 
+from bench.core.config import Train
 from bench.plugins.registry import load_methods
-from bench.schema.settings import Train
-from bench.training.batches import Batch
+from bench.training.loader import Batch
 from bench.training.trainer import Trainer
 
 FILES = {

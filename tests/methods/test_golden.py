@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bench.plugins.registry import load_methods
-from bench.schema.published import table1
+from bench.records.published import table1
 from tests.methods.scenario import FILES, entry_of, traced_trainer, trained
 
 TRACES = [(file, row) for file, content in FILES.items() for row in content["rows"]]

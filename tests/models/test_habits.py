@@ -5,11 +5,11 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
+from bench.evaluation.target import Target
 from bench.models.execution import forward_flops, output_layer, use_layout
 from bench.models.zoo import build_model, check_model
-from bench.schema.inputs import Model
-from bench.scoring.target import Target
 from tests.models.habits import HABITS, HidesAPath, Plain, SqueezesFeatures, Views, ViewsInTraining
 from tests.support import write
 

@@ -7,10 +7,10 @@ import torch
 import torchvision
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
 from bench.models import zoo
 from bench.models.zoo import build_model, check_model
-from bench.schema.inputs import Model
 from tests.support import finished, require, tiny_plan
 
 

@@ -4,11 +4,11 @@ import torch
 from torch import nn
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
 from bench.models.execution import folded, output_layer
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model, check_model
-from bench.schema.inputs import Model
 from tests.support import finished, tiny_plan, write
 
 NAMES = ["resnet18", "preact-resnet18", "wrn-16-2", "small-cnn", "fast-mnist", "tiny-cnn", "digits-cnn"]

@@ -14,13 +14,13 @@ import torch
 import torchvision
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
 from bench.models.weights import new_model, starting_file
 from bench.models.zoo import build_model
-from bench.plan.caveats import warn_of_caveats
-from bench.plan.planner import with_data
-from bench.schema.differences import differences, shared_settings
-from bench.schema.inputs import Model
+from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.planner import with_data
+from bench.records.differences import differences, shared_settings
 from tests.data.test_data import server  # noqa: F401
 from tests.support import TINY_FLAGS, finished, require, tiny_plan, work_here
 

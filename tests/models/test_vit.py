@@ -7,12 +7,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchvision.models import VisionTransformer as TorchvisionViT
 
 from bench import api
-from bench.common.errors import BadInput
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
+from bench.evaluation.eigenvalue import dominant_eigenvalues
+from bench.evaluation.target import Target
 from bench.models.vit import VisionTransformer
 from bench.models.zoo import build_model
-from bench.schema.inputs import Model
-from bench.scoring.eigenvalue import dominant_eigenvalues
-from bench.scoring.target import Target
 from tests.support import finished, require, tiny_plan, write
 
 SMALL = """

@@ -8,12 +8,12 @@ from torch.nn.functional import cross_entropy
 
 import methods
 from bench import api
-from bench.common.errors import BadInput
-from bench.plan.grid import registered_rows
-from bench.plugins.identity import LATER_BUILT_INS
+from bench.core.config import Train
+from bench.core.errors import BadInput
+from bench.planning.grid import registered_rows
+from bench.plugins.code_hash import LATER_BUILT_INS
 from bench.plugins.registry import load_methods, read_plugins
-from bench.schema.published import table1
-from bench.schema.settings import Train
+from bench.records.published import table1
 from bench.training.learner import NetworkLearner
 from bench.training.randomness import NoiseSource
 from methods import Noise, Step

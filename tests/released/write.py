@@ -5,11 +5,11 @@ from contextlib import suppress
 from pathlib import Path
 
 import torch
-from bench.launch.job import perform
-from bench.launch.prepare import context_of, prepare
+from bench.plan.planner import make_plan
 from bench.workplace import Stopped, Workplace
 
-from bench.plan.planner import make_plan
+from bench.launch.job import perform
+from bench.launch.prepare import context_of, prepare
 from bench.training.trainer import Trainer
 
 HERE = Path(__file__).parent

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-from bench.common.errors import BadInput
+from bench.core.config import Train
+from bench.core.distributed import joined
+from bench.core.errors import BadInput
+from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
-from bench.schema.settings import Train
-from bench.system.generators import seed_globals
-from bench.system.team import joined
-from bench.training.batches import AugmentedBatches
+from bench.training.loader import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from methods import Method

@@ -6,15 +6,15 @@ import scipy.stats
 import torch
 from torchvision.transforms import v2
 
-from bench.common.errors import BadInput
+from bench.core.config import Train
+from bench.core.errors import BadInput
+from bench.core.worker_context import Workplace
 from bench.data.dataset import Images
 from bench.data.mapped import MappedImages
-from bench.schema.differences import differences, shared_settings
-from bench.schema.settings import Train
-from bench.system.workplace import Workplace
-from bench.training.assembly import build_trainer
-from bench.training.batches import AugmentedBatches
+from bench.records.differences import differences, shared_settings
+from bench.training.build import build_trainer
 from bench.training.draws import generator_for, resized_crops
+from bench.training.loader import AugmentedBatches
 from bench.training.streaming import StreamedBatches
 from tests.support import CPU, finished, tiny_plan, work_here
 

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 import torch
 
+from bench.core.precision import tf32
+from bench.core.worker_context import Stopped, Workplace
+from bench.evaluation.attacks.autoattack import Budget
 from bench.models.zoo import build_model
-from bench.schema.published import table1
-from bench.scoring.autoattack import Budget
-from bench.system.precision import tf32
-from bench.system.workplace import Stopped, Workplace
-from bench.training.assembly import build_trainer
+from bench.records.published import table1
+from bench.training.build import build_trainer
 from bench.training.warm_up import rehearse
 from methods import Method, Step
 from tests import cuda_stand_in

@@ -7,9 +7,9 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from bench.schema.published import table1
-from bench.system.workplace import Stopped
-from bench.training.graphs.rehearsal import try_graphs
+from bench.core.worker_context import Stopped
+from bench.records.published import table1
+from bench.training.graphs.verification import try_graphs
 from bench.training.randomness import generator_states
 from bench.training.warm_up import rehearse
 from methods import Method

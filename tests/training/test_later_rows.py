@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.launch.counts import count_run
-from bench.training.outcomes import distance, outcome_after
+from bench.training.comparison import distance, outcome_after
 from bench.training.randomness import generator_states, restore_generators
 from tests.support import tiny_plan
 from tests.training.trainers import DISTINCT_LATER_ROWS, LATER_ROWS, losses_of, shortened, trainer_for

@@ -9,17 +9,17 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from bench.manuscript.paragraph import _recipe
-from bench.plan.planner import make_plan
-from bench.plan.protocol import load_protocol
-from bench.schema.history import Probe
-from bench.schema.inputs import Data
-from bench.schema.settings import Train
+from bench.core.config import Train
+from bench.core.config_inputs import Data
+from bench.planning.planner import make_plan
+from bench.planning.protocol import load_protocol
+from bench.records.history import Probe
+from bench.reporting.paper.settings_paragraph import _recipe
 from bench.training import stage
-from bench.training.bookmark import Bookmark
-from bench.training.graphs.rehearsal import try_graphs
-from bench.training.outcomes import distance, outcome_after
+from bench.training.comparison import distance, outcome_after
+from bench.training.graphs.verification import try_graphs
 from bench.training.schedule import Schedule
+from bench.training.trainer_copy import Bookmark
 from tests.support import CUDA, finished, tiny_plan
 from tests.training.trainers import trainer_for
 

@@ -5,13 +5,13 @@ import threading
 import pytest
 import torch
 
+from bench.core.config import Train
+from bench.core.worker_context import Workplace
 from bench.data.mapped import MappedImages
-from bench.jobs.prepare import context_of, prepare
 from bench.launch import local
-from bench.schema.settings import Train
-from bench.system.workplace import Workplace
+from bench.launch.prepare import context_of, prepare
 from bench.training import streaming
-from bench.training.assembly import build_trainer
+from bench.training.build import build_trainer
 from bench.training.streaming import StreamedBatches
 from tests.support import CPU, tiny_plan
 from tests.training.test_batches import own_and_extra

@@ -4,10 +4,10 @@ import torch
 from torch import nn
 from torch.optim import lr_scheduler, swa_utils
 
+from bench.core.config import Train
 from bench.data.dataset import Images
-from bench.schema.settings import Train
-from bench.training.batches import AugmentedBatches
-from bench.training.optimizers import make_optimizer
+from bench.training.loader import AugmentedBatches
+from bench.training.optim import make_optimizer
 from bench.training.randomness import NoiseSource
 from bench.training.schedule import Schedule
 from bench.training.trainer import Trainer

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from bench.core.config_inputs import Model
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
-from bench.schema.inputs import Model
 from bench.training import second_order
 from bench.training.second_order import closed_forms
 from tests.support import finished, tiny_plan

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
 from tests.support import environment, tiny_plan, write
 from tests.training import teams
 

@@ -5,9 +5,9 @@ import pytest
 import safetensors.torch
 import torch
 
-from bench.schema.history import Probe
-from bench.store.claims import Claim
-from bench.system.workplace import Stopped
+from bench.core.worker_context import Stopped
+from bench.records.history import Probe
+from bench.records.locks import Claim
 from bench.training import stage
 from bench.training.trainer import Trainer
 from tests.support import fingerprint, finished, tiny_plan, work_here, write

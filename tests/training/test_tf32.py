@@ -4,9 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from bench.schema.settings import Execution
-from bench.system.precision import resolve_precision
-from bench.training.assembly import training_kernels
+from bench.core.config import Execution
+from bench.core.precision import resolve_precision
+from bench.training.build import training_kernels
 from tests.support import CPU
 from tests.training.trainers import ROWS, losses_of, shortened, trainer_for
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from bench.common.errors import BadInput
+from bench.core.errors import BadInput
 from tests.models.habits import Plain, SqueezesFeatures
 from tests.training.trainers import ROWS, losses_of, shortened, trainer_for
 

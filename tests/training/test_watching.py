@@ -7,10 +7,10 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from bench import api
+from bench.core.worker_context import Stopped, Workplace
 from bench.data.standard import read_digits
-from bench.schema.history import Epoch, Probe, probes_since_collapse
-from bench.scoring.probe import probe
-from bench.system.workplace import Stopped, Workplace
+from bench.evaluation.validation import probe
+from bench.records.history import Epoch, Probe, probes_since_collapse
 from bench.training import stage
 from methods.core.threat import LinfBall
 from tests.support import CPU, finished, read_csv, tiny_plan, work_here
@@ -110,7 +110,7 @@ def test_a_run_can_be_watched_and_its_history_survives_a_stop(falling, cli, caps
 
 
 def test_without_tensorboard_nothing_is_written_for_it(monkeypatch, tmp_path):
-    monkeypatch.setattr("bench.training.journal.find_spec", lambda _: None)
+    monkeypatch.setattr("bench.training.metrics.find_spec", lambda _: None)
     assert not finished(tiny_plan(tmp_path))[0].tensorboard_folder.exists()
 
 

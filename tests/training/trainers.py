@@ -3,14 +3,14 @@
 import numpy as np
 import torch
 
+from bench.core.config import Train
+from bench.core.config_inputs import Model
 from bench.data.dataset import Images
 from bench.models.zoo import build_model
-from bench.plan.grid import registered_rows
+from bench.planning.grid import registered_rows
 from bench.plugins.registry import load_methods
-from bench.schema.inputs import Model
-from bench.schema.published import table1
-from bench.schema.settings import Train
-from bench.training.batches import AugmentedBatches
+from bench.records.published import table1
+from bench.training.loader import AugmentedBatches
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from tests.support import CPU

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.common.errors import summary
-from bench.common.failures import raise_if_device_failure
-from bench.training.batches import Batch
+from bench.core.errors import summary
+from bench.core.failures import raise_if_device_failure
+from bench.training.graphs.host_checks import WatchedIndex, host_state
 from bench.training.graphs.recorder import Recorder, Work
-from bench.training.graphs.structure import WatchedIndex, host_state
 from bench.training.learner import Accounts
+from bench.training.loader import Batch
 from bench.training.trainer import Trainer
 
 

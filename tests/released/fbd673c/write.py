@@ -7,12 +7,12 @@ from contextlib import chdir, suppress
 from pathlib import Path
 
 import torch
-
-from bench import api
 from bench.jobs.perform import perform
 from bench.jobs.prepare import context_of, prepare
 from bench.plan.planner import make_plan
 from bench.system.workplace import Stopped, Workplace
+
+from bench import api
 from bench.training.trainer import Trainer
 
 HERE = Path(__file__).parent

@@ -1,1 +1,0 @@
-"""The analyses of the QUB and TRADES papers."""

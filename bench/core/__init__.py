@@ -1,0 +1,1 @@
+"""Settings, errors, devices and files: what every other package builds on."""

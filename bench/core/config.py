@@ -1,0 +1,227 @@
+"""The keys of a protocol; docs/protocols.md explains each.
+
+Defaults are free to change, since a run's ID is hashed against a frozen baseline. Add a new key of the recipe to
+released/baseline.json, with the value that keeps the old behaviour.
+"""
+
+import re
+from collections.abc import Collection
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator, model_validator
+
+from bench.core.config_inputs import Data, Images, Model, Share
+from bench.core.errors import BadInput
+from bench.core.formatting import show_eps
+from bench.core.limits import MAX_EPOCHS
+from bench.core.parsing import Eps, Listed, Settings
+
+Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Split = Literal["test", "val"]
+Checkpoint = Literal["best", "last"]
+Search = Literal["fp32", "tf32", "fast"]
+Layout = Literal["auto", "channels-last", "contiguous"]
+Norm = Literal["linf", "l2"]
+
+NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
+LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
+PAPER_EPOCHS = 100
+# The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
+MIN_SHARE = 2
+TRAIN_PREFIX = "train."
+MOMENTUM_CYCLES = ("one-cycle", "cyclic")
+# A training key, another that decides whether it has any effect, and the values of that one under which it has.
+NEEDS = (
+    ("momentum", "optimizer", ("sgd",)),
+    ("nesterov", "optimizer", ("sgd",)),
+    ("peak_momentum", "optimizer", ("sgd",)),
+    ("peak_momentum", "schedule", MOMENTUM_CYCLES),
+    ("milestones", "schedule", ("step",)),
+    ("peak", "schedule", ("one-cycle", "cyclic", "triangular")),
+    ("warmup", "schedule", ("cosine",)),
+)
+
+
+class Threat(Settings):
+    norm: Norm = "linf"
+    eps: Eps = 8 / 255
+
+    @field_validator("norm", mode="before")
+    @classmethod
+    def _in_any_case(cls, norm: Any) -> Any:
+        return str(norm).lower()
+
+    @field_validator("eps")
+    @classmethod
+    def _within_the_pixel_range(cls, eps: float, info: ValidationInfo) -> float:
+        if info.data.get("norm") == "linf" and eps >= 1:
+            raise ValueError(f'{eps:g} spans the whole pixel range [0, 1]: did you mean "{eps:g}/255"?')
+        return eps
+
+    @property
+    def shown(self) -> str:
+        """The threat in words, as in "L-infinity eps 8/255"."""
+        return f"{NORMS[self.norm]} eps {show_eps(self.eps)}"
+
+
+class Train(Settings):
+    epochs: Epochs = 100
+    batch_size: Images = 128
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    lr: PositiveFloat = 0.1
+    momentum: Share = 0.9
+    peak_momentum: Share | None = None
+    nesterov: bool = False
+    weight_decay: NonNegativeFloat = 5e-4
+    clip_norm: PositiveFloat | None = None
+    schedule: Literal["step", "one-cycle", "cyclic", "triangular", "cosine"] = "step"
+    schedule_every: Literal["update", "epoch"] = "update"
+    milestones: Listed[Share] = (0.7, 0.85)
+    peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
+    warmup: Share = 0.0
+    crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
+    flip: bool = True
+    cutout: Annotated[int, Field(ge=0, le=4096)] = 0
+    label_smoothing: Share = 0.0
+    attack_smoothing: Share = 0.0
+    weight_averaging: Share = 0.0
+    average_from: Literal["start", "first-update"] = "start"
+    qub_counts_from: Annotated[int, Field(ge=0, le=1)] = 0
+    precision: Literal["auto", "fp32", "tf32", "bf16"] = "auto"
+    compile: bool = False
+    threads: Annotated[int, Field(ge=1, le=1024)] | None = None
+    processes: Annotated[int, Field(ge=1, le=1024)] = 1
+
+    @model_validator(mode="after")
+    def _nesterov_has_momentum(self) -> Self:
+        if self.nesterov and not self.momentum:
+            raise ValueError("nesterov needs a momentum above 0: raise train.momentum, or turn train.nesterov off")
+        return self
+
+    @property
+    def cycles_momentum(self) -> bool:
+        return self.peak_momentum is not None and self.optimizer == "sgd" and self.schedule in MOMENTUM_CYCLES
+
+    def passes(self, replays: int) -> int:
+        """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""
+        return max(1, self.epochs // replays)
+
+    def refuse_inert(self, typed: Collection[str]) -> None:
+        """Refuse any of the `typed` keys that has no effect under these settings.
+
+        It would train the same run under two names, and noise would pass for its effect.
+        """
+        for key, cause, values in NEEDS:
+            if f"train.{key}" in typed and getattr(self, cause) not in values:
+                raise BadInput(f"train.{key} has no effect with train.{cause}={getattr(self, cause)}: leave it out")
+        if "train.average_from" in typed and not self.weight_averaging:
+            raise BadInput("train.average_from has no effect without train.weight_averaging: leave it out")
+
+
+class Select(Settings):
+    split: Split = "test"
+    size: Images | None = None
+    every: Epochs = 5
+    rule: Literal["best", "paper", "last"] = "best"
+    network_competes: bool = False
+    ties: Literal["earlier", "clean"] = "earlier"
+    stop_collapsed: Epochs | None = None
+
+    @model_validator(mode="after")
+    def _held_out_size(self) -> Self:
+        if self.split == "val" and self.size is None:
+            raise ValueError("say how many training images to hold out, as in select.size=1000")
+        return self
+
+    @property
+    def held_out(self) -> int:
+        return (self.size or 0) if self.split == "val" else 0
+
+
+class Eval(Settings):
+    attacks: Listed[str] = ("pgd10", "pgd20", "pgd50-10", "aa")
+    size: Images | None = None
+    aa_size: Images | None = None
+    shard: Images = 500
+    pgd_step: Eps | None = None
+    eps: Eps | None = None
+    checkpoint: Checkpoint = "best"
+    split: Split = "test"
+    search: Search = "fp32"
+    diagnostics: Listed[Literal["eigenvalue", "sparsity"]] = ()
+    diagnostic_size: Images = 100
+
+
+class Execution(Settings):
+    """Ways to run. They are no part of a run's identity, and are recorded beside its time."""
+
+    graphs: bool = False
+    layout: Layout = "auto"
+    search_layout: Layout = "auto"
+    deterministic: bool = False
+    closed_forms: bool = True
+
+
+USUAL_WAY = Execution()
+
+
+class Recipe(Settings):
+    """All that determines a run's weights, but for its row and its seed."""
+
+    data: Data = Data()
+    model: Model = Model()
+    threat: Threat = Threat()
+    train: Train = Train()
+    select: Select = Select()
+
+    def with_train(self, changes: dict[str, Any]) -> "Recipe":
+        return self.model_copy(update={"train": Train.model_validate(self.train.model_dump() | changes)})
+
+    def refuse_inert(self, typed: Collection[str]) -> None:
+        """Refuse any of the `typed` keys that has no effect, as `Train.refuse_inert` does."""
+        self.train.refuse_inert(typed)
+        for key in ("select.network_competes", "select.ties"):
+            if key in typed and self.select.rule == "last":
+                raise BadInput(f"{key} has no effect with select.rule=last: leave it out")
+        if "select.network_competes" in typed and self.select.network_competes and not self.train.weight_averaging:
+            raise BadInput("select.network_competes has no effect without train.weight_averaging: leave it out")
+
+    @property
+    def final_epoch_competes(self) -> bool:
+        """Whether the final epoch can be the best one although no probe is scheduled for it.
+
+        The paper never selects its final epoch. Any other schedule would lose too much by that.
+        """
+        return not (self.select.rule == "paper" and self.train.epochs == PAPER_EPOCHS)
+
+
+class Note(Settings):
+    """A footnote on every row of some methods."""
+
+    methods: Listed[str]
+    text: str
+
+
+class Protocol(Recipe):
+    description: str = ""
+    seeds: Annotated[Listed[Seed], Field(min_length=1)] = (0,)
+    eval: Eval = Eval()
+    execution: Execution = Execution()
+
+    @field_validator("seeds", mode="before")
+    @classmethod
+    def _no_range(cls, seeds: Any) -> Any:
+        if re.search(r"\d\s*(-|\.\.|:)\s*\d", str(seeds)):
+            raise ValueError("a range is not understood: list each seed, as in 0,1,2")
+        return seeds
+
+    @model_validator(mode="after")
+    def _val_is_held_out(self) -> Self:
+        if self.eval.split == "val" and self.select.split != "val":
+            raise ValueError("eval.split=val needs held-out images: also set select.split=val and select.size")
+        return self
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**{section: getattr(self, section) for section in Recipe.model_fields})

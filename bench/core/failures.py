@@ -1,0 +1,54 @@
+"""Telling a failure of the device from something that a model, a method or a file cannot do."""
+
+import re
+from collections.abc import Callable
+from functools import cache
+from typing import TypeVar
+
+from bench.core.cli import say
+from bench.core.errors import summary
+
+T = TypeVar("T")
+
+# Torch has no type for most of these: the CPU's allocator, cuBLAS and cuDNN all raise a plain RuntimeError.
+DEVICE_FAILURE = re.compile(
+    r"^(\w*MemoryError|AcceleratorError|CudaError)\b|out of memory|not enough memory|allocate memory|bad_alloc"
+    r"|(CUDA|HIP|cuDNN)( \w+)? error|(CU|HIP)[A-Z]+_STATUS_|unable to find (an engine|a valid cuDNN algorithm)",
+    re.IGNORECASE | re.MULTILINE,
+)
+
+
+class Unsupported(Exception):
+    """The code that was tried cannot run in that way. The message is its error, in one line."""
+
+
+def raise_if_device_failure(error: BaseException) -> None:
+    """Raise the error again if it, or one that led to it, is a lack of memory or a fault of the device.
+
+    Call it first in any broad `except`: such an error says nothing about the user's code or files.
+    """
+    link: BaseException | None = error
+    while link is not None:
+        if DEVICE_FAILURE.search(f"{type(link).__name__}: {link}"):
+            raise error
+        link = link.__cause__ or link.__context__
+
+
+def attempt(trial: Callable[[], T]) -> T:
+    """Return the result of `trial`, or raise Unsupported if its own code fails.
+
+    It must fail twice, so that a passing fault decides nothing even if its message is unknown.
+    """
+    for _ in range(2):
+        try:
+            return trial()
+        except Exception as error:
+            raise_if_device_failure(error)
+            cause = summary(error)
+    raise Unsupported(cause)
+
+
+@cache
+def log_fallback(fallback: str, cause: str) -> None:
+    """Say what is done in place of the usual, and why, once in each process."""
+    say(f"note: {fallback} ({cause}).")

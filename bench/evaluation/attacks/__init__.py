@@ -1,0 +1,1 @@
+"""The attacks. `dispatch` finds one by its name."""

@@ -1,0 +1,85 @@
+"""Finding an attack by name, and judging what it returns. Attacks are not trusted."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from bench.core.errors import BadInput
+from bench.core.precision import tf32
+from bench.evaluation.attacks.autoattack import Ensemble
+from bench.evaluation.attacks.pgd import bim, pgd
+from bench.evaluation.target import Target, cross_entropy, margin
+from bench.plugins.importer import UserFunction
+from bench.records.columns import pgd_budget
+from bench.records.scores import Measurement
+from methods.core.threat import Ball
+
+# From the target, images in [0, 1], their labels, the ball and a seed to as many adversarial images.
+Attack = Callable[[Target, Tensor, Tensor, Ball, int], Tensor]
+
+# In L2, the rounding of every pixel adds up.
+ROUNDING = {"linf": 1e-6, "l2": 1e-5}
+
+
+def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> Attack:
+    """Return any attack but AutoAttack's, which run in stages. `files` has the user's own, by name."""
+    name = measurement.name
+    if budget := pgd_budget(name):
+        assert measurement.pgd_step is not None
+        if name.startswith("bim"):
+            return partial(bim, steps=budget[0], step=measurement.pgd_step)
+        loss = margin if name.startswith("cw") else cross_entropy
+        return partial(pgd, steps=budget[0], restarts=budget[1], step=measurement.pgd_step, loss=loss)
+    if name in files:
+        function = files[name].load()
+        return lambda target, images, labels, ball, _seed: function(target, images, labels, ball.eps)
+    from bench.evaluation.attacks.foolbox_attacks import foolbox_attack  # slow to import, and seldom needed
+
+    return partial(foolbox_attack, name=name)
+
+
+def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
+    """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
+    robust, disputed = _attempt(attack, target, images, labels, ball, seed)
+    if disputed.any() and target.draws == 1:  # a random model disputes its own verdicts
+        # The attack stopped at images that fool only its faster copy of the model.
+        robust[disputed] = _attempt(attack, target.exact(), images[disputed], labels[disputed], ball, seed)[0]
+    return robust
+
+
+def _attempt(
+    attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int
+) -> tuple[Tensor, Tensor]:
+    """Attack once. Return which images are robust, and which of those the attack took for broken."""
+    correct = target.judge(images) == labels
+    if not correct.any():
+        return correct, correct
+    torch.manual_seed(seed)
+    with tf32(target.search != "fp32"):
+        with torch.enable_grad():
+            found = attack(target, images.clone(), labels.clone(), ball, seed)
+        found = _checked(found, images, correct, ball)
+        with torch.no_grad():
+            fooled_copy = target(found).argmax(1) != labels
+    if isinstance(attack, Ensemble):
+        # It changes only images that it takes for broken, perhaps so narrowly that another batch size disagrees.
+        fooled_copy |= (found != images).flatten(1).any(1)
+    robust = correct & (target.judge(found) == labels)
+    return robust, robust & fooled_copy
+
+
+def _checked(found: object, images: Tensor, correct: Tensor, ball: Ball) -> Tensor:
+    if not isinstance(found, Tensor) or found.shape != images.shape:
+        raise BadInput("the attack must return one tensor, shaped as the images that it was given")
+    found = found.detach().to(images).where(correct.view(-1, 1, 1, 1), images)
+    if not found.isfinite().all():
+        raise BadInput("the attack returned images that are not finite: check the model's gradients")
+    if found.min() < 0 or found.max() > 1:
+        raise BadInput("the attack returned pixels outside [0, 1]: clip its result")
+    distance = float(ball.measure((found - images).double()).max())
+    if distance > ball.eps + ROUNDING[ball.norm] * max(1, ball.eps):
+        moved = "a pixel" if ball.norm == "linf" else "an image"
+        raise BadInput(f"the attack moved {moved} by {distance:.6g}, beyond eps = {ball.eps:.6g}: project its result")
+    return found

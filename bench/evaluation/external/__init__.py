@@ -1,0 +1,1 @@
+"""Loading, checking and scoring models outside a training job."""

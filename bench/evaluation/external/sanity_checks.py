@@ -1,0 +1,190 @@
+"""Evidence that a foreign checkpoint is not being run as its authors ran it. It never changes a score.
+
+Weights load into any network that has their names, and say nothing of how images were standardised. So other choices
+are tried on clean training images, which leaves the test images out of any choice that the user then makes.
+"""
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from bench.core.config import Threat
+from bench.core.device import default_device
+from bench.data.dataset import Dataset, Images
+from bench.evaluation.attacks.pgd import ball_of
+from bench.evaluation.external.choices import BATCH, Choice, other_choices
+from bench.evaluation.model_checks import Traits
+from bench.evaluation.target import Target
+from bench.models.checkpoints.key_matching import some
+from bench.models.checkpoints.loader import Foreign
+from bench.models.execution import forward_flops
+from bench.models.zoo import unwrapped
+
+# A cheap network is tried on more images, as many as these FLOPs allow.
+MIN_IMAGES = 300
+MAX_IMAGES = 3000
+TRIAL_FLOPS = 1e10
+# Every other choice is tried on this many of the mistakes, and those that mend most go on to all the images.
+SCREENED = 50
+FINALISTS = 3
+RUNNER_UP_POINTS = 3  # a choice that is further behind the best is not worth naming
+STANDARD_ERRORS = 3
+# More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
+LARGE_GAIN_POINTS = 5
+LARGE_GAIN_SHARE = 1 / 3  # of the mistakes
+ROBUST_GAIN_POINTS = 20
+# In points, what a stored accuracy may differ by besides sampling. It may be from other images or another epoch.
+SLACK = 0.5
+LOOSE_SLACK = 3
+# Clean accuracy below this many times chance suggests that the images are not what the model expects.
+NEAR_CHANCE = 2.5
+NOT_COMPARED = (
+    "Its clean accuracy varies with the draw or the batch, so it was not compared with that of other forms and "
+    "standardisations, or with a stored one."
+)
+
+
+def findings(
+    foreign: Foreign | None, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
+) -> tuple[list[str], list[str]]:
+    """Return the notes and the alarms that belong beside a model's scores on `scored` test images."""
+    if foreign is None:
+        return list(dataset.notes), []
+    notes, alarms = _doubts(foreign, data_name, dataset, threat, traits, scored)
+    return [*dataset.notes, *foreign.notes, *notes], [*foreign.alarms, *alarms]
+
+
+def _doubts(
+    foreign: Foreign, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
+) -> tuple[list[str], list[str]]:
+    """Return notes and alarms about how the checkpoint was read."""
+    network = unwrapped(foreign.model)
+    affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, foreign.shape)))
+    size = min(max(affordable, MIN_IMAGES), MAX_IMAGES)
+    images = dataset.train[:size]
+    example = images[:2].floats(default_device())[0].expand(-1, foreign.shape[0], -1, -1)
+    given = Choice(foreign.described.model, Target(network, example), foreign.shape[0], foreign.standardisation)
+    predictions = given.predictions(images)
+    right = predictions == images.labels
+    accuracy = _percent(right)
+    near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
+
+    # On its own mistakes, any other draw or batch would seem to mend some.
+    is_steady = not (traits.is_random or traits.mixes_images)
+    notes = [] if is_steady else [NOT_COMPARED]
+    alarms = []
+    choices = list(other_choices(given, foreign, data_name, dataset, example))
+    if is_steady and (better := _clearly_better(right, images, choices)):
+        others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
+        evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
+        gain = better[0][0] - accuracy
+        is_large = gain >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
+        if is_large or any(choice.form != given.form for _, choice in better):
+            alarms.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
+        else:
+            notes.append(f"{evidence}. Check the authors' code.")
+    elif accuracy < near_chance and _percent(given.right(dataset.test[:size])) < near_chance:
+        alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
+    alarms += _other_order(predictions, images.labels, dataset.classes)
+    if is_steady and not (alarms or traits.alarms):
+        alarms += _more_robust(given, choices, images[:BATCH], threat)
+    if is_steady and foreign.accuracies:
+        alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
+    return notes, alarms
+
+
+def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) -> list[tuple[float, Choice]]:
+    """Return the choices that mend clearly more images than they spoil, best first and with their accuracies."""
+    mistakes = images[~right]
+    successes = images[right]
+    if not _is_clear(len(mistakes), 0):
+        return []
+    ranked = sorted(choices, key=lambda choice: -int(choice.right(mistakes[:SCREENED]).sum()))
+    better = []
+    for choice in ranked[:FINALISTS]:
+        mended = int(choice.right(mistakes).sum())
+        spoilt = 0
+        for start in range(0, len(successes), BATCH):
+            if _is_clear(mended, spoilt):
+                spoilt += int((~choice.right(successes[start : start + BATCH])).sum())
+        if _is_clear(mended, spoilt):
+            better.append((100 * (len(successes) + mended - spoilt) / len(images), choice))
+    better.sort(key=lambda found: -found[0])
+    return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
+
+
+def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
+    """Return an alarm if the model is clearly more accurate with its classes in another order.
+
+    The order is found on half of the images and judged on the rest, since among so many one fits by chance.
+    """
+    confusions = torch.zeros(classes, classes).index_put_(
+        (predictions[::2], labels[::2]), torch.ones(()), accumulate=True
+    )
+    # A class stays where it is unless the images say otherwise.
+    order = torch.from_numpy(linear_sum_assignment(confusions + torch.eye(classes) / 2, maximize=True)[1])
+    before = predictions[1::2] == labels[1::2]
+    after = order[predictions[1::2]] == labels[1::2]
+    if not _is_clear(int((after & ~before).sum()), int((before & ~after).sum())):
+        return []
+    moved = [f"{output} is class {label}" for output, label in enumerate(order.tolist()) if output != label]
+    return [
+        f"the model seems to have its classes in another order: if output {some(moved)}, clean accuracy on training "
+        f"images is {_percent(after):.1f}%, not {_percent(before):.1f}%. Reorder its logits in a model file"
+    ]
+
+
+def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> list[str]:
+    """Return an alarm if another standardisation is as accurate and far more robust, as can be so on MNIST."""
+    floor = _percent(given.right(images)) - RUNNER_UP_POINTS
+    standardised = [each for each in choices if replace(each, standardisation=given.standardisation) == given]
+    as_accurate = [each for each in standardised if _percent(each.right(images)) >= floor]
+    if not as_accurate:
+        return []
+    ball = ball_of(threat)
+    own = _percent(given.robust(images, ball))
+    robust = {choice: _percent(choice.robust(images, ball)) for choice in as_accurate if own < 100 - ROBUST_GAIN_POINTS}
+    best = max(robust, key=robust.__getitem__, default=None)
+    if best is None or robust[best] - own < ROBUST_GAIN_POINTS:
+        return []
+    return [
+        f"this may not be the authors' standardisation. Under a short attack on {len(images)} training images the "
+        f"weights keep {own:.0f}% as scored, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
+    ]
+
+
+def _is_clear(mended: int, spoilt: int) -> bool:
+    """Return whether McNemar's test for paired outcomes finds a gain."""
+    return mended - spoilt > STANDARD_ERRORS * math.sqrt(mended + spoilt)
+
+
+def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[str]:
+    """Return an alarm unless a stored accuracy explains that on the first of `total` test images."""
+    measured = _percent(right)
+    of_test = {name: percent for name, percent in stored.items() if re.search("^(?!.*best).*(?<!la)test", name.lower())}
+    stored = of_test or stored
+    unseen_share = 1 - len(right) / total
+    for percent in stored.values():
+        standard_error = math.sqrt(percent * (100 - percent) * unseen_share / len(right))
+        if abs(measured - percent) <= STANDARD_ERRORS * standard_error + (SLACK if of_test else LOOSE_SLACK):
+            return []
+    # A bare "acc" or "best_acc" is often a robust accuracy, and so lower.
+    clean = re.compile("test|clean|nat|std|standard", re.IGNORECASE)
+    claims = [
+        f"{name} = {percent:.2f}%" for name, percent in stored.items() if percent > measured or clean.search(name)
+    ]
+    if not claims:
+        return []
+    return [
+        f"the file stores {', '.join(claims)}, but clean accuracy is {measured:.2f}% on {len(right):,} test images: "
+        "check --model, --weights, --mean and --std"
+    ]
+
+
+def _percent(right: Tensor) -> float:
+    return 100 * int(right.sum()) / len(right)

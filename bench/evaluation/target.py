@@ -1,0 +1,215 @@
+"""A model under attack: a fast copy for attacks to search on, and the model itself for the verdict."""
+
+import copy
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+
+from bench.core.cli import say
+from bench.core.config import Search
+from bench.core.failures import Unsupported, attempt
+from bench.core.precision import tf32
+from bench.core.worker_context import Workplace
+from bench.models.execution import (
+    at_least_fp32,
+    check_device,
+    folded,
+    frozen_copy,
+    in_bf16,
+    pair_of,
+    takes_one_image,
+    use_layout,
+)
+
+T = TypeVar("T")
+
+# Activations in one network call, and in all the graphs that an attack holds at once.
+CPU_CALL_BYTES = 2**27
+CPU_GRAPH_BYTES = 2**30
+GPU_CALL_SHARE = 0.15
+GPU_GRAPH_SHARE = 0.4
+# Assumed of a model that saves none for a backward pass, in units of its input.
+UNSEEN_ACTIVATIONS = 100
+WRONG = -1
+
+# From logits and labels to the sum of each image's loss.
+Loss = Callable[[Tensor, Tensor], Tensor]
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the sum of each image's cross-entropy."""
+    return functional.cross_entropy(logits, labels, reduction="sum")
+
+
+def margin(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the sum of each image's largest wrong logit minus its true one (Carlini and Wagner, 2017)."""
+    true = logits.gather(1, labels[:, None])
+    wrong = logits.scatter(1, labels[:, None], -torch.inf)
+    return wrong.max(1).values.sum() - true.sum()
+
+
+@dataclass
+class Tally:
+    """Forward-equivalents, summed over images. A forward pass counts 1, and so does a backward pass to the images."""
+
+    passes: int = 0
+
+
+class Target(nn.Module):
+    """Calling it gives the logits that attacks see. Large batches go through the network in parts.
+
+    Args:
+        model: It takes images in [0, 1] and returns logits. It is copied, and left as it is.
+        example: At least one image, shaped (n, channels, height, width), on the device to work on.
+        search: The precision of the copy that attacks search on.
+        place: It says how many workers share the device, which layout to use, and when to stop.
+        draws: How many calls a gradient is averaged over, for a model that is random.
+        has_gradient: False only for a model that is known to have none. Otherwise a pass that gives none is an error.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module,
+        example: Tensor,
+        search: Search = "fp32",
+        place: Workplace | None = None,
+        draws: int = 1,
+        has_gradient: bool = True,
+    ) -> None:
+        super().__init__()
+        example = pair_of(example)
+        self.search = search
+        self.place = place or Workplace(example.device, torch.get_num_threads())
+        self.draws = draws
+        self.tally = Tally()
+        layout = self.place.execution.search_layout
+        self.model = frozen_copy(model).to(example.device)
+        check_device(self.model, example)
+        self.has_gradient = has_gradient
+        self._takes_one_image = takes_one_image(self.model, example)
+        self._model_layout = use_layout(self.model, example, layout, reduced=False)
+        self.network = folded(self.model, example)
+        self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
+        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
+        if search == "fast":
+            reduced = in_bf16(self.network, example)
+            if reduced is None:
+                self.search = "fp32"
+            else:
+                self.network = reduced
+        self.eval()
+
+    def exact(self) -> "Target":
+        """Return the same target, with attacks searching on the model that judges them."""
+        exact = copy.copy(self)
+        exact._modules = {"model": self.model, "network": self.model}
+        exact.search = "fp32"
+        exact.layout = self._model_layout
+        return exact
+
+    def forward(self, images: Tensor) -> Tensor:
+        if len(images) <= self.call_size:
+            return self._call(images)
+        outputs = []
+        for index, part in enumerate(images.split(self.call_size)):
+            keeps_graph = part.requires_grad and torch.is_grad_enabled()
+            if keeps_graph and index * self.call_size >= self.graph_size:
+                outputs.append(checkpoint(self._call, part, use_reentrant=False))
+            else:
+                outputs.append(self._call(part))
+        return torch.cat(outputs)
+
+    def loss_gradient(self, images: Tensor, labels: Tensor, loss: Loss = cross_entropy) -> Tensor:
+        """Return the gradient of each image's loss, shaped as `images`. It is zero without `has_gradient`."""
+        if not self.has_gradient:
+            return torch.zeros_like(images)
+        gradients = []
+        with torch.enable_grad():
+            for part, truth in zip(images.split(self.call_size), labels.split(self.call_size), strict=True):
+                part = part.detach().requires_grad_()
+                draws = [torch.autograd.grad(loss(self._call(part), truth), part)[0] for _ in range(self.draws)]
+                gradients.append(torch.stack(draws).mean(0) if self.draws > 1 else draws[0])
+        return torch.cat(gradients)
+
+    @torch.no_grad()
+    def judge(self, images: Tensor) -> Tensor:
+        """Return the class that the model itself predicts for each image. NaN logits give WRONG."""
+        with tf32(False):
+            logits = self.exact()(images)
+        return logits.argmax(1).masked_fill(logits.isnan().any(1), WRONG)
+
+    def within_memory(self, work: Callable[[], T], images: int) -> T:
+        """Return what `work` on this many images gives, repeating it in smaller parts while memory runs out."""
+        while True:
+            try:
+                return work()
+            except torch.OutOfMemoryError:
+                if self.call_size == 1:
+                    raise
+            self.call_size = max(1, min(self.call_size, images) // 2)
+            self.graph_size = min(self.graph_size, images) // 2
+            say(f"The device ran out of memory: trying again with {self.call_size:,} images at a time.")
+            gc.collect()
+
+    def _call(self, images: Tensor) -> Tensor:
+        self.place.check_stop()
+        self.tally.passes += len(images)
+        entered = _Entrance.apply(images, self.layout, self.tally)
+        if len(images) == 1 and not self._takes_one_image:
+            return at_least_fp32(self.network(torch.cat([entered, entered]))[:1])
+        return at_least_fp32(self.network(entered))
+
+
+class _Entrance(torch.autograd.Function):
+    """Images enter in the network's layout. Gradients are counted, and leave contiguous: libraries call `.view`."""
+
+    @staticmethod
+    def forward(context: Any, images: Tensor, layout: torch.memory_format, tally: Tally) -> Tensor:
+        context.tally = tally
+        return images.clone(memory_format=layout)
+
+    @staticmethod
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        context.tally.passes += len(gradient)
+        return gradient.contiguous(), None, None
+
+
+def memory_budget(device: torch.device, sharing: int) -> tuple[float, float]:
+    """Return the bytes of activations that one of `sharing` workers may hold: in one call, and in one attack step."""
+    if device.type != "cuda":
+        return CPU_CALL_BYTES, CPU_GRAPH_BYTES
+    memory = torch.cuda.get_device_properties(device).total_memory / sharing
+    return GPU_CALL_SHARE * memory, GPU_GRAPH_SHARE * memory
+
+
+def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple[int, int]:
+    """Return how many images fit in one call, and in the graphs of one attack step."""
+    try:
+        saved = attempt(partial(_saved_bytes, network, example))
+    except Unsupported:  # as from a call of .numpy()
+        saved = 0
+    per_image = max(saved or UNSEEN_ACTIVATIONS * example.nbytes, example.nbytes) / len(example)
+    call_bytes, graph_bytes = memory_budget(example.device, sharing)
+    return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)
+
+
+def _saved_bytes(network: nn.Module, example: Tensor) -> int:
+    """Return the size of the activations that a forward pass saves for its backward pass."""
+    activations: dict[int, int] = {}
+    weights = {tensor.data_ptr() for tensor in network.state_dict().values()}
+
+    def note(tensor: Tensor) -> Tensor:
+        if tensor.data_ptr() not in weights:
+            activations[tensor.data_ptr()] = tensor.nbytes
+        return tensor.detach()
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        network(example.clone().requires_grad_().clone())  # not the leaf, which a model cannot change in place
+    return sum(activations.values())

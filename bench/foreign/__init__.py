@@ -1,1 +1,0 @@
-"""Checkpoints that were trained elsewhere: loading them, and doubting how they were read."""

@@ -1,1 +1,0 @@
-"""The work that every launcher runs."""

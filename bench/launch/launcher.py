@@ -1,0 +1,209 @@
+"""Launching one or several plans, from the check of their data to their tables."""
+
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+import torch
+
+from bench.core import slurm_queue
+from bench.core.cli import say
+from bench.core.device import usable_gpus
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.launch.estimate import estimate
+from bench.launch.local import run_locally
+from bench.launch.memory_check import check_room
+from bench.launch.prepare import context_of, missing_work, prepare
+from bench.launch.slurm import sbatch, submit
+from bench.launch.slurm.cancel import cancel_stuck, mention_jobs_from_elsewhere
+from bench.launch.slurm.follow import follow
+from bench.launch.slurm.manifest import check_log_folder
+from bench.launch.slurm.ownership import home_of
+from bench.launch.slurm.profile import Profile, load_profile
+from bench.launch.speeds import stored_speeds
+from bench.launch.status import how_it_goes
+from bench.launch.tasks import Task
+from bench.planning.list_plan import ListPlan
+from bench.planning.planner import Plan
+from bench.planning.sweep import swept_values
+from bench.records.locks import Claim
+from bench.reporting.leaderboard.write import refresh
+
+Launcher = Literal["local", "slurm", "sbatch"]
+
+
+@dataclass(frozen=True)
+class Options:
+    launcher: Launcher = "local"
+    profile: Profile = Profile()  # noqa: RUF009 (it is frozen)
+    sbatch_folder: Path | None = None
+    workers: int | None = None
+    save_every: float = 60
+    redo: bool = False
+    wait: bool = False
+    figures: bool = True
+    show: bool = True  # the leaderboard, on stdout
+
+    @property
+    def cluster(self) -> Profile | None:
+        """The profile, unless the work is done on this machine."""
+        return None if self.launcher == "local" else self.profile
+
+
+def choose_launcher(requested: str, cluster: Path | None, sbatch_folder: Path | None) -> tuple[Launcher, Profile]:
+    """Return the launcher and the cluster profile that the flags ask for.
+
+    Args:
+        requested: "local", "slurm" or "auto". That means SLURM if a controller answers and this is not a job already.
+        cluster: The file of a cluster profile, if there is one.
+        sbatch_folder: Where to write an sbatch script. If it is given, `requested` is ignored.
+    """
+    profile = load_profile(cluster) if cluster else Profile()
+    if sbatch_folder:
+        return "sbatch", profile
+    if requested != "auto":
+        return ("slurm" if requested == "slurm" else "local"), profile
+    if slurm_queue.own_job() is None and slurm_queue.controller_answers():
+        return "slurm", profile
+    if cluster:
+        why = "this is already a SLURM job" if slurm_queue.own_job() else "no SLURM controller answers"
+        raise BadInput(f"--cluster was given, but {why}: choose with --launcher slurm or --launcher local")
+    return "local", profile
+
+
+def options_from(flags: Namespace, *, here: bool = False) -> Options:
+    """Return the options that the flags of `add_launch_flags` give. Work that is done `here` needs no cluster."""
+    launcher, profile = choose_launcher("local" if here else flags.launcher, flags.cluster, flags.emit_sbatch)
+    if flags.workers and launcher != "local":
+        raise BadInput("--workers is for local runs: add --launcher local, or set parallelism in the cluster profile")
+    return Options(launcher, profile, flags.emit_sbatch, flags.workers, wait=flags.wait, figures=not flags.no_figures)
+
+
+def default_protocol(launcher: Launcher) -> tuple[str, str]:
+    """Return the name of the protocol to use when none is given, and the reason for that choice."""
+    if launcher != "local":
+        return "cifar10", "this goes to a cluster"
+    if torch.cuda.is_available():
+        return "cifar10", "there is a GPU"
+    return "digits", "there is no usable GPU"
+
+
+def confirm(plans: Sequence[Plan], options: Options) -> None:
+    """Ask before a large launch that nobody named."""
+    if not (sys.stdin.isatty() and sys.stderr.isatty()):
+        return
+    if tasks := [task for plan in plans for task in missing_work(plan, redo=options.redo)]:
+        say(f"{count(len(tasks), 'run')} to do. {_estimate(plans, tasks, options)}\nGo on? [y/N]")
+        if sys.stdin.readline().strip().lower() not in ("y", "yes"):
+            raise BadInput("nothing was started: try --protocol digits first, or a narrower --grid")
+
+
+def dry_run(plans: Sequence[Plan], options: Options) -> None:
+    """Print what a launch would do for each run, what it would submit, and what it would take."""
+    check_room(plans, options.cluster)
+    tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
+    stages = {task.run: task.summary for task in tasks}
+    swept = swept_values(plans)
+    for plan in plans:
+        for spec in plan.specs:
+            run = plan.folder(spec)
+            idle = "paused" if run.paused_after() else "done"
+            print(f"{spec.label}{swept[plan.table]}: {stages.get(run.path, idle)} ({run.path.name})")
+    for source in dict.fromkeys(source for plan in plans for source in plan.downloads):
+        say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
+    home = home_of(swept)
+    if tasks and options.sbatch_folder:
+        say("\n".join(sbatch.directives(options.sbatch_folder, home, tasks, options.profile, "STAMP")))
+    elif tasks and options.launcher == "slurm":
+        say(submit.preview(home, tasks, options.profile))
+    # An estimate counts the passes of the protocol's network, which a list's checkpoints need not have.
+    if tasks and not isinstance(plans[0], ListPlan):
+        say(_estimate(plans, tasks, options))
+
+
+def runs_at_once(options: Options, tasks: int) -> int:
+    """Return how many of this many runs may be training at one time."""
+    if options.launcher == "local":
+        return options.workers or usable_gpus() or torch.get_num_threads()
+    return options.profile.parallelism or tasks
+
+
+def device_kind(options: Options) -> Literal["cpu", "cuda"]:
+    """Return the kind of device that the launch's runs will have."""
+    if options.launcher != "local":
+        return options.profile.device
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) -> str:
+    """Return a line on what each plan's tasks will take."""
+    swept = swept_values(plans)
+    at_once = runs_at_once(options, len(tasks))
+    lines = []
+    for plan in plans:
+        if own := [task for task in tasks if task.folder.table == plan.table]:
+            speeds = stored_speeds(plan, device_kind(options))
+            lines.append(estimate(plan, own, at_once, speeds).text + swept[plan.table])
+    return "\n".join(lines)
+
+
+def launch(plans: Sequence[Plan], options: Options) -> int:
+    """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
+    check_room(plans, options.cluster)
+    contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
+    home = home_of(contexts)
+    if options.launcher == "slurm":
+        submit.check_cluster()
+        submit.check_profile(options.profile)
+        cancel_stuck(contexts)
+    if options.launcher != "local":
+        check_log_folder(options.sbatch_folder or home)
+    with ExitStack() as claims:
+        # One launch at a time, so that the second of two sees what the first has queued. The order rules out deadlock.
+        for table in sorted(contexts):
+            claims.enter_context(Claim.wait_for(table / "claims", "launch"))
+        tasks = _prepared(plans, options)
+        if tasks and options.launcher == "slurm":
+            submit.submit(tasks, contexts, options.profile, options.figures)
+    if tasks and options.sbatch_folder:
+        sbatch.emit(options.sbatch_folder, tasks, contexts, options.profile, options.figures)
+        return 0
+    failures = 0
+    if tasks and options.launcher == "local":
+        failures = run_locally(plans, tasks, contexts, options.workers)
+    elif tasks and not options.wait:
+        say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
+        return 0
+    elif tasks:
+        failures = follow(home, tasks)
+    for plan in plans:
+        _show_results(plan, options)
+    return failures
+
+
+def _show_results(plan: Plan, options: Options) -> None:
+    """Write the plan's tables. Print the loss of each paused run, and the leaderboard unless all are paused."""
+    paused = [run for run in map(plan.folder, plan.specs) if plan.stop_after and run.paused_after()]
+    for run in paused:
+        print(f"{run.spec.label}: paused after epoch {run.paused_after()}{how_it_goes(run)}")
+    if paused:
+        say("The same command without --stop-after trains them to the end.")
+    show = options.show and len(paused) < len(plan.specs)
+    refresh(plan.table, figures=options.figures, show=plan.measurements if show else ())
+
+
+def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
+    swept = swept_values(plans)
+    tasks = []
+    for plan in plans:
+        mention_jobs_from_elsewhere(plan.table)
+        own = prepare(plan, redo=options.redo)
+        runs = len(plan.specs)
+        say(f"{count(runs, 'run')} in {plan.table}{swept[plan.table]}: {runs - len(own)} done, {len(own)} to do.")
+        tasks += own
+    return tasks

@@ -1,0 +1,44 @@
+"""The table of all methods that `bench.run --list` prints."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.core.formatting import show_value
+from bench.launch.counts import count_batch
+from bench.planning.grid import GROUPS, Choice, registered_rows
+from bench.planning.planner import Plan, make_plan
+from bench.planning.rows import resolve_row
+from bench.reporting.render.table import NOTHING, Cell, Table
+from methods.core.objectives import PLAIN, QUB_STATIC
+
+# Costs are the same on any data, and this protocol needs no download.
+PROTOCOL = "digits"
+HEADER = ["Name", "Title", "Paper", "Norms", "Cost", "With QUB", "Settings"]
+
+
+def method_table(plugins: Sequence[Path]) -> Table:
+    """Return a line for each method, the packaged ones and those of `plugins`."""
+    plan = make_plan(PROTOCOL, "no-at", plugins=plugins)
+    rows = registered_rows(plan.registry)
+    caption = [
+        "Cost: forward-equivalents for each image and update of a usual batch. Sizes in settings are in units of eps.",
+        f"--grid takes NAME, NAME+qub-static, NAME+qub-decreasing, globs, and the groups {', '.join(GROUPS)}.",
+    ]
+    table = Table("Methods", HEADER, caption, alignments="llllrrl")
+    for choice in rows.values():
+        if choice.objective == PLAIN:
+            entry = choice.entry
+            settings = resolve_row(choice, plan.protocol).settings
+            texts = entry.name, entry.title, entry.source or "-", ", ".join(entry.norms)
+            costs = (_cost(plan, each) for each in (choice, rows.get(f"{entry.name}+{QUB_STATIC}")))
+            typed = " ".join(f"{key}={show_value(value)}" for key, value in settings.items())
+            table.rows.append([*map(Cell, texts), *costs, Cell(typed)])
+    return table
+
+
+def _cost(plan: Plan, choice: Choice | None) -> Cell:
+    if choice is None:
+        return NOTHING
+    spec = plan.specs[0].model_copy(update={"row": resolve_row(choice, plan.protocol)})
+    counted = count_batch(plan, spec)
+    return Cell(f"{counted[0] / plan.method(spec).replays:.3g}" if counted else "varies")

@@ -1,0 +1,199 @@
+"""Finding the work that a plan still needs, and laying out its run folders."""
+
+from contextlib import suppress
+from pathlib import Path
+
+from bench.core import slurm_queue
+from bench.core.cli import say
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.launch.status import has_live_job
+from bench.launch.tasks import Context, Task
+from bench.planning.list_plan import ListPlan
+from bench.planning.planner import Plan
+from bench.records.damage import (
+    damaged_files,
+    damaged_model_files,
+    needs_training_again,
+    set_aside_damage,
+)
+from bench.records.locks import held_claims
+from bench.records.run_folder import RunFolder, find_runs
+from bench.records.scores import Measurement
+from bench.records.specs import Row, Spec
+from bench.records.storage import Unreadable
+from bench.records.versions import HARNESS
+from bench.training.resume_file import saved_code
+
+
+def context_of(plan: Plan, save_every: float) -> Context:
+    """Return what all of the plan's tasks share. `save_every` is the seconds between saves of a run's state."""
+    return Context(
+        data_name=plan.source.name,
+        data_path=plan.source.path,
+        extra_path=plan.source.extra,
+        weights_path=plan.origin.file if plan.origin else None,
+        plugins=plan.plugins,
+        attack_files=plan.attack_files,
+        model=plan.start,
+        save_every=save_every,
+        execution=plan.protocol.settings.execution,
+    )
+
+
+def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
+    """Return what `prepare` would, with nothing written."""
+    tasks = (_task(plan, spec, damaged_files(plan.folder(spec)), redo) for spec in plan.specs)
+    return list(filter(None, tasks))
+
+
+def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | None:
+    """Return what one run lacks, if anything. Its `damaged` files count as missing."""
+    run = plan.folder(spec)
+    unscored = [m for m in _wanted(plan, spec) if run.score_file(m) in damaged or run.unscored([m])]
+    if isinstance(plan, ListPlan):
+        task = Task(run=run.path, stages=["score"], measurements=unscored, entrant=plan.entrants[spec.id])
+        return task if unscored else None
+    code = plan.code(spec)
+    afresh = not run.training_file.exists() or needs_training_again(run, damaged)
+    if not (afresh or (redo and _is_outdated(run, code))):
+        return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
+    pause = plan.pause_epoch(spec)
+    if pause and not damaged and not _is_outdated(run, code) and run.paused_after() >= pause:
+        return None
+    return Task(
+        run=run.path,
+        stages=["train", "score"],
+        measurements=plan.measurements,
+        code=code,
+        processes=spec.recipe.train.processes,
+        stop_after=pause,
+    )
+
+
+def _wanted(plan: Plan, spec: Spec) -> list[Measurement]:
+    return plan.measurements_of(spec) if isinstance(plan, ListPlan) else plan.measurements
+
+
+def prepare(plan: Plan, *, redo: bool) -> list[Task]:
+    """Write each run's spec and request, clear the way for another try of those that failed, and return the work."""
+    slurm_queue.forget()
+    runs = [(plan.folder(spec), spec) for spec in plan.specs]
+    for run, spec in runs:
+        set_aside_damage(run)
+        if not spec.external:
+            _set_aside_orphans(run)
+    if isinstance(plan, ListPlan):
+        _replace_namesakes(plan)
+    _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
+    _mention_other_harness([run for run, _ in runs], plan.measurements)
+    for run, spec in runs:
+        # The method's defaults may have been edited.
+        is_new = not run.spec_file.exists() or (_is_unstarted(run) and run.spec != spec)
+        if plan.start and not spec.external and (is_new or damaged_model_files(run)):
+            plan.start.code.save(run.model_file)
+        if is_new:
+            spec.write(run.spec_file)
+        else:
+            _rename(run, spec.row)
+        run.request(_wanted(plan, spec))
+        # A job that has several runs does not come back to one that failed.
+        if run.failure_file.exists() or not has_live_job(run):
+            run.submitted_file.unlink(missing_ok=True)
+        run.failure_file.unlink(missing_ok=True)
+    return list(filter(None, (_task(plan, spec, damaged=[], redo=False) for spec in plan.specs)))
+
+
+def _replace_namesakes(plan: ListPlan) -> None:
+    """Set aside each external row whose name the list now gives to another checkpoint, or to one read otherwise."""
+    names = {spec.row.name for spec in plan.specs}
+    replaced = []
+    for run in find_runs(plan.table):
+        with suppress(Unreadable):  # no table shows it
+            if run.spec.external and run.spec.row.name in names and run.spec.id not in plan.entrants:
+                replaced.append(run)
+    for run in replaced:
+        if held_claims(run.claims) or has_live_job(run):
+            raise BadInput(
+                f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
+            )
+    for run in replaced:
+        say(f"{run.spec.row.title} is not the model that its row was scored with. The old scores are in superseded/.")
+        run.supersede()
+
+
+def _rename(run: RunFolder, row: Row) -> None:
+    """Call a run's row what it is called now, as after its settings have moved from `--grid` into the protocol."""
+    keys = "name", "title", "own", "base"
+    renamed = row if run.spec.external else run.spec.row.model_copy(update={key: getattr(row, key) for key in keys})
+    if renamed != run.spec.row:
+        run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
+
+
+def _set_aside_orphans(run: RunFolder) -> None:
+    """Scores without their train.json belong to weights that the next training will replace."""
+    has_scores = any(any(run.path.glob(f"{folder}/**/*.json")) for folder in ("scores", "shards", "stages"))
+    if has_scores and not run.training_file.exists():
+        say(f"warning: {run.path} has scores but no train.json: it is set aside in superseded/, and trained again")
+        run.supersede()
+
+
+def _is_unstarted(run: RunFolder) -> bool:
+    return not (run.training_file.exists() or run.resume_file.exists() or held_claims(run.claims) or has_live_job(run))
+
+
+def _is_outdated(run: RunFolder, todays_code: str) -> bool:
+    """Return whether the run was trained, begun or queued with other code for its method."""
+    if training := run.training():
+        code: str | None = training.code
+    elif run.resume_file.exists():
+        progress = run.progress()
+        code = progress.code if progress and progress.code else saved_code(run)
+    else:
+        code = run.submitted().code if has_live_job(run) else None
+    return code not in (None, todays_code)
+
+
+def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
+    kept = []
+    for run, spec in outdated:
+        busy = held_claims(run.claims) or has_live_job(run)
+        if busy and redo:
+            raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
+        if busy or (run.training_file.exists() and not redo):
+            kept.append(spec.row.method)
+        else:
+            say(f"{spec.label} starts afresh, since its method's code has changed. The old run is in superseded/.")
+            run.supersede()
+    if kept:
+        say(
+            f"warning: the code of {', '.join(dict.fromkeys(kept))} has changed since {count(len(kept), 'run')} "
+            "began. The table shows the old results: add --redo to train again."
+        )
+
+
+def _mention_other_harness(runs: list[RunFolder], measurements: list[Measurement]) -> None:
+    """Warn of runs that other code of the harness worked on. None is redone, since most upgrades change no result."""
+    older = {
+        "training": [run for run in runs if _trained_with(run) - {HARNESS["train"]}],
+        "scoring": [run for run in runs if _scored_with(run, measurements) - {HARNESS["score"]}],
+    }
+    for work, affected in older.items():
+        if affected:
+            say(
+                f"warning: the harness's code for {work} has changed since the {work} of "
+                f"{count(len(affected), 'run')} began. If that changes results, start afresh with another --results."
+            )
+
+
+def _trained_with(run: RunFolder) -> set[str]:
+    if training := run.training():
+        return training.harnesses
+    if run.resume_file.exists() and (progress := run.progress()):
+        return {progress.harness}
+    return set()
+
+
+def _scored_with(run: RunFolder, measurements: list[Measurement]) -> set[str]:
+    scores = filter(None, map(run.score, measurements))
+    return {harness for score in scores for harness in score.harnesses}

@@ -1,0 +1,78 @@
+"""Plain sbatch, for people and sites that do not use submitit. Each array task trains and scores its runs."""
+
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.core import slurm_queue
+from bench.core.cli import say
+from bench.core.files import write_text
+from bench.core.formatting import count
+from bench.core.snapshot import snapshot
+from bench.launch.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
+from bench.launch.slurm.multi_task import with_tasks
+from bench.launch.slurm.ownership import folder_key, home_of, job_name
+from bench.launch.slurm.profile import Profile
+from bench.launch.status import has_live_job
+from bench.launch.tasks import Contexts, Task, most_processes
+from bench.records.progress import Submitted
+
+
+def directives(folder: Path, home: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
+    """Return the #SBATCH lines of the script for `tasks`, which logs under `folder`."""
+    size = len(_groups(tasks, profile))
+    options = {
+        "job-name": _name(home, stamp),
+        "array": f"0-{size - 1}" + (f"%{profile.parallelism}" if profile.parallelism else ""),
+        **with_tasks(profile.options(), most_processes(tasks)),
+        "signal": f"USR2@{profile.warning}",
+        "open-mode": "append",
+        "output": folder.absolute() / "logs" / "%A_%a.log",
+    }
+    return [f"#SBATCH {flag}" for flag in flags(escaped(options))]
+
+
+def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures: bool) -> None:
+    """Write the script. Each has its own manifest and code, so an array that is already queued is not disturbed."""
+    folder = folder.absolute()
+    home = home_of(contexts)
+    stamp = new_stamp()
+    (folder / "logs").mkdir(parents=True, exist_ok=True)
+    # Both stages, since the script may be run again at any point.
+    groups = _groups([task.model_copy(update={"stages": ["train", "score"]}) for task in tasks], profile)
+    code = folder / f"code-{stamp}"
+    snapshot(code)
+    contents = Manifest(contexts=contexts, device=profile.device, figures=figures, groups=groups)
+    manifest = contents.write(folder / f"manifest-{stamp}.json")
+    step = srun_flags(profile.options(), most_processes(tasks))
+    lines = [
+        "#!/bin/bash",
+        f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
+        *directives(folder, home, tasks, profile, stamp),
+        "",
+        *setup_lines(code, profile),
+        "",
+        "# Through srun, since the warning before the time limit reaches job steps only.",
+        " ".join(["srun --unbuffered", *step, PYTHON, "-m bench.launch.slurm.array_job \\"]),
+        f"    {shlex.quote(str(manifest))}",
+    ]
+    write_text(folder / "array.sbatch", "\n".join(lines) + "\n")
+    for index, group in enumerate(groups):
+        for task in group:
+            if not has_live_job(task.folder):
+                awaited = Submitted(
+                    measurements=task.measurements,
+                    code=task.code,
+                    emitted=(_name(home, stamp), index),
+                    folder=folder_key(task.folder.table),
+                )
+                awaited.write(task.folder.submitted_file, durable=False)
+    say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
+
+
+def _groups(tasks: Sequence[Task], profile: Profile) -> list[list[Task]]:
+    return dealt(tasks, min(profile.max_queued, slurm_queue.max_array_size() or profile.max_queued))
+
+
+def _name(home: Path, stamp: str) -> str:
+    return f"{job_name(home, 'array')}-{stamp}"

@@ -1,1 +1,0 @@
-"""From records to the tables, figures, settings and supplement of a paper."""

@@ -1,0 +1,67 @@
+"""What a checkpoint says beside its weights: how its images were standardised, and how accurate it was."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from torch import Tensor
+
+from bench.models.checkpoints.reader import Entry
+
+MEAN = re.compile(r"(.*[._]|)(means?|mu)", re.IGNORECASE)
+STD = re.compile(r"(.*[._]|)(stds?|sds|stddev|sigma)", re.IGNORECASE)
+OTHER_STATISTIC = re.compile(r"running|loss|acc|noise|grad|time", re.IGNORECASE)
+ACCURACY = re.compile(r"(acc(uracy)?([@_]?1)?|(prec|top)[@_]?1)(_[a-z_]+)?$", re.IGNORECASE)
+NOT_CLEAN_TEST = re.compile(
+    r"rob|adv|pgd|fgsm|attack|(\b|_)(aa|cw|r|tr)(\b|_)|(\b|_)racc|train|loss|err|top_?[k5]"
+    r"|epoch|step|threshold|grad|arg|conf|cfg|hyper",  # these are settings
+    re.IGNORECASE,
+)
+
+
+@dataclass(frozen=True)
+class Standardisation:
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    entries: tuple[Entry, ...] = field(default=(), compare=False)  # where a file holds the two
+
+    @property
+    def flags(self) -> str:
+        mean, std = (",".join(f"{value:.4g}" for value in values) for values in (self.mean, self.std))
+        return f"--mean {mean} --std {std}"
+
+    def is_close(self, other: "Standardisation") -> bool:
+        """Return whether the two differ by no more than rounding to three decimals."""
+        return np.allclose(self.mean, other.mean, atol=1e-3) and np.allclose(self.std, other.std, atol=1e-3)
+
+
+def standardisations(entries: Sequence[Entry]) -> list[Standardisation]:
+    """Return each mean that has a standard deviation beside it, for images in [0, 1]."""
+    plausible = [entry for entry in entries if not OTHER_STATISTIC.search(entry.name)]
+    stds = {match[1]: entry for entry in plausible if (match := STD.fullmatch(entry.name))}
+    found = []
+    for entry in plausible:
+        if (match := MEAN.fullmatch(entry.name)) and match[1] in stds:
+            pair = entry, stds[match[1]]
+            mean, std = (_numbers(each.value) for each in pair)
+            if {len(mean), len(std)} <= {1, 3} and min(std) > 0:
+                scale = 255 if max(mean) > 1 else 1
+                found.append(Standardisation(tuple(x / scale for x in mean), tuple(x / scale for x in std), pair))
+    return found
+
+
+def accuracies(entries: Sequence[Entry]) -> dict[str, float]:
+    """Return the stored figures that may be the clean accuracy on unseen images, in percent and by name."""
+    found = {}
+    for entry in entries:
+        is_flag = isinstance(entry.value, bool)
+        if ACCURACY.search(entry.name) and not NOT_CLEAN_TEST.search(entry.name) and not is_flag:
+            values = _numbers(entry.value)
+            if len(values) == 1 and 0 < values[0] <= 100:
+                found[entry.name] = values[0] if values[0] > 1 else 100 * values[0]
+    return found
+
+
+def _numbers(value: object) -> list[float]:
+    return value.flatten().tolist() if isinstance(value, Tensor) else np.ravel(np.array(value, float)).tolist()

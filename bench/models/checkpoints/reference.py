@@ -1,0 +1,75 @@
+"""How a foreign checkpoint is described, by the user and to a worker. Nothing here imports torch."""
+
+import hashlib
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel, PositiveFloat, model_validator
+
+from bench.core.config_inputs import Model
+from bench.core.errors import BadInput
+from bench.core.hashing import digest
+from bench.core.parsing import Listed, Settings
+from bench.core.references import without_folder
+from bench.plugins.sources import UserCode
+
+ZOO_PREFIX = "robustbench:"
+ZOO_ARCHITECTURE = "RobustBench"
+
+
+class Description(Settings):
+    """How to read a checkpoint. Each key but `file` is a flag of `bench.evaluate`."""
+
+    file: Path
+    model: str = Model().name
+    mean: Listed[float] = ()
+    std: Listed[PositiveFloat] = ()
+    weights: str | None = None  # which copy, if the file holds several
+
+    @model_validator(mode="after")
+    def _mean_with_std(self) -> Self:
+        if bool(self.mean) != bool(self.std):
+            raise ValueError("give both mean and std, or neither")
+        return self
+
+
+class ZooModel(BaseModel):
+    """A model of RobustBench's zoo."""
+
+    name: str
+    cache: Path
+
+
+class Entrant(BaseModel):
+    """A foreign checkpoint as it was at launch. Unlike a record, it holds paths."""
+
+    origin: Description | ZooModel
+    code: UserCode | None  # of its model, if that is the user's
+    contents: dict[Path, str]  # a hash of the checkpoint, and of each file that its model reads
+    has_gradient: bool
+
+    @property
+    def architecture(self) -> str:
+        return without_folder(self.origin.model) if isinstance(self.origin, Description) else ZOO_ARCHITECTURE
+
+    @property
+    def identity(self) -> str:
+        """A hash of all that determines the model's outputs, and of no path."""
+        origin = self.origin
+        contents = sorted(set(self.contents.values()))
+        if isinstance(origin, ZooModel):
+            return digest([contents, origin.name], 16)
+        model = [self.code.hash, origin.model.rpartition(":")[2]] if self.code else origin.model
+        return digest([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
+
+    def check_unchanged(self) -> None:
+        """Raise if one of its files is not what it was at launch."""
+        for file, content in self.contents.items():
+            if not file.is_file() or content_hash(file) != content:
+                raise BadInput(f"{file} has changed or gone since this was launched: restore it, or launch again")
+
+
+def content_hash(file: Path) -> str:
+    """Return a hash of a file's bytes."""
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()

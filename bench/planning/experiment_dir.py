@@ -1,0 +1,41 @@
+"""Which folder of the results holds a protocol's runs."""
+
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from bench.planning.protocol import LoadedProtocol
+from bench.records.run_folder import RunFolder
+from bench.records.specs import Spec, slug
+from bench.records.storage import Unreadable
+
+# In letters, of up to 4 bytes each.
+MAX_NAME_LENGTH = 56
+
+
+def table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+    """Return NAME, or NAME-HASH if --set changed the recipe or NAME holds runs under other settings."""
+    folder = _folder_named(slug(protocol.name), results, protocol, identity)
+    if protocol.name.isascii():
+        return folder
+    # A folder with the name in ASCII stays in use if it holds this protocol's runs.
+    if (spec := any_spec(folder)) and spec.protocol == protocol.name:
+        return folder
+    name = "".join(letter if letter.isprintable() else "_" for letter in protocol.name[:MAX_NAME_LENGTH])
+    return _folder_named(re.sub(r"[^A-Za-z0-9.+@=\x80-\U0010ffff-]+", "_", name), results, protocol, identity)
+
+
+def any_spec(table: Path) -> Spec | None:
+    """Return the spec of one of the table's runs, for what all of them share."""
+    for file in table.glob("runs/*/spec.json"):
+        with suppress(Unreadable):
+            return RunFolder(file.parent).spec
+    return None
+
+
+def _folder_named(name: str, results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+    plain = results / name
+    hashed = results / f"{name}-{identity}"
+    if holder := any_spec(plain):
+        return plain if holder.table_id == identity else hashed
+    return hashed if protocol.changed or hashed.exists() else plain

@@ -1,0 +1,228 @@
+"""From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from pathlib import Path
+
+from torch import nn
+
+from bench.core.config import Recipe
+from bench.core.config_inputs import Model, recorded_name
+from bench.core.errors import BadInput
+from bench.core.references import names_file, without_folder
+from bench.data.dataset import training_size
+from bench.data.sources import Source
+from bench.models.checkpoints.pretrained import Pretrained
+from bench.models.weights import load_some
+from bench.models.zoo import build_model, check_model
+from bench.planning.experiment_dir import table_folder
+from bench.planning.grid import choose_rows, registered_rows
+from bench.planning.inputs import (
+    Origin,
+    check_batches,
+    check_corruptions,
+    check_extra_is_unseen,
+    extra_facts,
+    find_file,
+)
+from bench.planning.measurements import plan_measurements
+from bench.planning.protocol import LoadedProtocol, load_protocol
+from bench.planning.published import marked_as_published
+from bench.planning.rows import check_row_settings, resolve_row
+from bench.plugins.code_hash import code_hash
+from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
+from bench.plugins.model_source import Start
+from bench.plugins.opened_files import files_opened
+from bench.plugins.registry import Registry, load_methods, read_plugins
+from bench.plugins.sources import UserCode
+from bench.records.run_folder import RunFolder, run_paths
+from bench.records.scores import Measurement
+from bench.records.specs import DataFacts, Spec, table_id
+from bench.training.method_settings import build_method
+from methods import Method
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A checked launch: a spec for each row and seed, what to measure of each, and the folder of their table."""
+
+    protocol: LoadedProtocol
+    source: Source
+    table: Path
+    specs: list[Spec]
+    measurements: list[Measurement]
+    plugins: list[UserCode]
+    attack_files: dict[str, UserFunction]
+    registry: Registry
+    start: Start | None  # of a user's model
+    origin: Origin | None  # of `model.weights`
+    stop_after: int | None  # the epochs after which training pauses
+
+    @property
+    def downloads(self) -> list[Source | Pretrained]:
+        """What must be fetched before a launch. The plan is then made again, since runs are named by its content."""
+        sources = [self.source, self.origin.pretrained if self.origin else None]
+        return [source for source in sources if source and not source.is_present]
+
+    def network(self) -> nn.Module:
+        """Return a new instance of the protocol's network, on the CPU."""
+        facts = self.specs[0].data
+        model = build_model(_model_settings(self.protocol.settings.model, self.origin), facts.shape, facts.classes)
+        if self.origin and self.origin.fitted:
+            load_some(model, self.origin.fitted.weights)
+        return model
+
+    def method(self, spec: Spec) -> Method:
+        """Return a new instance of a run's method."""
+        return build_method(self.registry[spec.row.method], spec.row)
+
+    def pause_epoch(self, spec: Spec) -> int | None:
+        """Return the epoch after which a run pauses, or None if it trains to its end."""
+        if self.stop_after is None:
+            return None
+        replays = self.method(spec).replays
+        passes = math.ceil(self.stop_after / replays)
+        return passes * replays if passes < spec.recipe.train.passes(replays) else None
+
+    def code(self, spec: Spec) -> str:
+        """Return the hash of the code that would train a run now."""
+        return code_hash(self.registry[spec.row.method].method)
+
+    @property
+    def rows(self) -> list[Spec]:
+        """One run of each row."""
+        return [spec for spec in self.specs if spec.seed == self.specs[0].seed]
+
+    def folder(self, spec: Spec) -> RunFolder:
+        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
+
+    @cached_property
+    def _existing(self) -> dict[str, Path]:
+        return run_paths(self.table)
+
+
+def make_plan(
+    protocol: str | Path,
+    grid: str,
+    *,
+    assignments: Sequence[str] = (),
+    sweeps: Sequence[str] = (),
+    plugins: Sequence[Path] = (),
+    data: Path = Path("data"),
+    results: Path = Path("results"),
+    cache: bool = True,
+    stop_after: int | None = None,
+) -> Plan:
+    """Return the plan for a grid under a protocol, or raise BadInput.
+
+    Data that is still to be downloaded is planned from the catalogue: plan again once it is there.
+
+    Args:
+        protocol: The name of a packaged protocol, or a TOML file.
+        grid: The text of `--grid`.
+        assignments: The text of each `--set`, as KEY=VALUE.
+        sweeps: The text of each `--sweep`, as KEY=A,B,C.
+        plugins: Files that register further methods.
+        data: The folder in which data sets are looked for.
+        results: The folder that holds the folders of all tables.
+        cache: Whether a folder of image files may be given a cache of its decoded pixels.
+        stop_after: The number of epochs after which training pauses. It changes no run's schedule or identity.
+    """
+    loaded = load_protocol(protocol, assignments)
+    settings = loaded.settings
+    seeds = list(dict.fromkeys(loaded.settings.seeds))
+    plugin_code = read_plugins(plugins)
+    registry = load_methods(plugin_code)
+    known = registered_rows(registry)
+    check_row_settings(loaded, known)
+    choices = choose_rows(grid, sweeps, known, len(seeds), settings.threat.norm)
+    rows = {row.name: row for row in (resolve_row(choice, loaded) for choice in choices)}
+    if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
+        raise BadInput(f"{results} is not a folder: choose another --results")
+
+    source = Source.find(settings.data.name, data, settings.data.resize)
+    if settings.data.extra:
+        source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
+    dataset = source.load(cache=cache) if source.is_present else None
+    facts = dataset.facts if dataset else source.expected_facts()
+    extra = extra_facts(dataset)
+    training_size(facts, settings)  # raises if no image is left to train on
+    images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
+    measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, facts.classes)
+    if dataset:
+        check_corruptions(dataset, measurements)
+        check_extra_is_unseen(dataset, settings.recipe)
+    origin = Origin.of(settings.model, facts, data, results)
+    weights = origin.record if origin else None
+    start = _checked_model(_model_settings(settings.model, origin), facts)
+    model_code = [start.code] if start else []
+    refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
+
+    shared = as_recorded(settings.recipe, source.name, facts)
+    code = start.hash if start else None
+    specs = [
+        Spec(
+            protocol=loaded.name,
+            row=row,
+            seed=seed,
+            shared=shared,
+            data=facts,
+            starting_weights=weights,
+            extra=extra,
+            model_code=code,
+            model_files=start.code.hash if start else None,
+        )
+        for seed in seeds
+        for row in rows.values()
+    ]
+    specs = marked_as_published(specs, shared, known)
+    for spec in specs[: len(rows)]:
+        check_batches(spec, registry[spec.row.method].method)
+    table = table_folder(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
+    return Plan(
+        loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin, stop_after
+    )
+
+
+def with_data(make: Callable[[], Plan]) -> Plan:
+    """Return a plan whose data and weights are there: if they have to be downloaded first, it is made again."""
+    plan = make()
+    if not plan.downloads:
+        return plan
+    for source in plan.downloads:
+        source.fetch()
+    return make()
+
+
+def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
+    """Return the recipe without paths, a subset that is the whole, or padding that a resized crop replaces."""
+    available = facts.train_images - recipe.select.held_out
+    data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
+    if (recipe.data.train_size or math.inf) >= available:
+        data = data.model_copy(update={"train_size": None})
+    names = {"name": without_folder(recipe.model.name), "weights": recorded_name(recipe.model.weights)}
+    model = recipe.model.model_copy(update=names)
+    if data.resize:
+        recipe = recipe.with_train({"crop_padding": 0})
+    return recipe.model_copy(update={"data": data, "model": model})
+
+
+def _model_settings(settings: Model, origin: Origin | None) -> Model:
+    return origin.record.applied_to(settings) if origin else settings
+
+
+def _checked_model(settings: Model, facts: DataFacts) -> Start | None:
+    """Refuse a model that does not fit the data. For a user's, return all that it is built from."""
+
+    def check() -> None:
+        check_model(build_model(settings, facts.shape, facts.classes), settings.name, facts.shape, facts.classes)
+
+    if not names_file(settings.name):
+        check()
+        return None
+    code = UserFunction.read(settings.name).code
+    with files_opened() as files:
+        check()
+    return Start.of(code, files | opened_on_import(code))

@@ -1,0 +1,158 @@
+"""Finding a protocol, following its `extends`, and applying `--set`."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from bench.core.config import Note, Protocol
+from bench.core.config_inputs import PRETRAINED
+from bench.core.errors import BadInput, unknown
+from bench.core.formatting import without_quotes
+from bench.core.parsing import flattened, nested, read_toml, validate
+from bench.core.references import names_file
+from bench.data.catalog import CATALOG
+
+PACKAGED = Path(__file__).parent.parent / "protocols"
+ROW_PREFIX = "methods."
+NOTES = "notes"
+
+# Settings by method or row: {"trades": {"beta": 3}, "free-at": {"train.lr": 0.04}}.
+RowSettings = dict[str, dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Written:
+    """What protocol files say of rows. A row keeps its name under these settings."""
+
+    settings: RowSettings
+    notes: list[Note]
+
+
+@dataclass(frozen=True)
+class LoadedProtocol:
+    name: str
+    settings: Protocol
+    changed: bool  # whether --set altered the recipe
+    written: Written
+    written_by_user: Written = field(compare=False)  # the same, without the packaged files
+    row_overrides: RowSettings  # from --set: these become part of a row's name
+    files: list[Path] = field(compare=False)  # its own, then those that it extends
+
+    @property
+    def row_settings(self) -> RowSettings:
+        return self.written.settings
+
+
+def packaged_protocols() -> dict[str, Path]:
+    """Return the file of each protocol that comes with fatbench, by name."""
+    return {path.stem: path for path in sorted(PACKAGED.glob("*.toml"))}
+
+
+def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
+    """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
+    path = locate(str(name_or_file), Path())
+    files = _read(path, [])
+    shared, _ = _split_rows(_merged(files.values()))
+    typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
+    try:
+        original = validate(Protocol, nested(shared))
+        written = _written(files.values())
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+    own = [values for file, values in files.items() if not is_packaged(file)]
+    if (shared | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
+        # They bring their own standardisation, which need not be that of a packaged protocol.
+        shared = {key: value for key, value in shared.items() if key not in ("model.mean", "model.std")}
+    settings = validate(Protocol, nested(shared | typed))
+    settings.refuse_inert(typed)
+    if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
+        raise BadInput("train.crop_padding has no effect with data.resize: leave it out")
+    changed = settings.recipe != original.recipe
+    return LoadedProtocol(path.stem, settings, changed, written, _written(own), row_overrides, list(files))
+
+
+def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
+    """Return the key and the value of KEY=VALUE."""
+    key, equals, value = (part.strip() for part in assignment.partition("="))
+    if not equals or not key:
+        raise BadInput(f"{assignment!r} is not a setting: write KEY=VALUE, as in train.epochs=30")
+    return key, unquote(value)
+
+
+def is_packaged(file: Path) -> bool:
+    """Return whether a protocol's file is one of fatbench's own."""
+    return file.parent.resolve() == PACKAGED.resolve()
+
+
+def locate(name: str, folder: Path) -> Path:
+    """Return the file of a packaged protocol, or that at a path which starts from `folder`."""
+    packaged = packaged_protocols()
+    if name in packaged:
+        return packaged[name]
+    path = folder / Path(name).expanduser()
+    if path.is_file() or path.suffix or len(Path(name).parts) > 1:
+        return path
+    raise unknown("protocol", name, packaged)
+
+
+def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
+    """Return the values of a file, and then those of each file that it extends."""
+    if path.resolve() in extended_by:
+        raise BadInput(f"{path} ends up extending itself: remove one `extends`")
+    values = {"description": ""} | anchored(flattened(read_toml(path)), path.parent)
+    if "extends" not in values:
+        return {path.resolve(): values}
+    parent = locate(str(values.pop("extends")), path.parent)
+    return {path.resolve(): values} | _read(parent, [*extended_by, path.resolve()])
+
+
+def _merged(files: Collection[dict[str, Any]]) -> dict[str, Any]:
+    """Return the values of the files, each over those that follow it, less their notes."""
+    return {key: value for values in reversed([*files]) for key, value in values.items() if key != NOTES}
+
+
+def _written(files: Collection[dict[str, Any]]) -> Written:
+    _, settings = _split_rows(_merged(files))
+    notes = []
+    for values in reversed([*files]):
+        tables = values.get(NOTES, [])
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise BadInput("write each note under [[notes]], with the keys methods and text")
+        notes += [validate(Note, table, f"{NOTES}.") for table in tables]
+    return Written(settings, notes)
+
+
+def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Return the values with their paths starting from `folder`, the file's own, wherever the command is run."""
+
+    def anchor(name: Any, is_path: bool) -> Any:
+        return str(folder / Path(name).expanduser()) if is_path else name
+
+    data = values.get("data.name")
+    model = values.get("model.name")
+    attacks = values.get("eval.attacks")
+    if isinstance(data, str) and data not in CATALOG:
+        values["data.name"] = anchor(data, (folder / data).exists())
+    if isinstance(model, str):
+        values["model.name"] = anchor(model, names_file(model))
+    for key in ("data.extra", "model.weights"):
+        if isinstance(name := values.get(key), str):
+            values[key] = anchor(name, (folder / name).is_file())
+    if isinstance(attacks, str) and names_file(attacks):
+        attacks = [attack.strip() for attack in attacks.split(",")]
+    if isinstance(attacks, list):
+        values["eval.attacks"] = [anchor(attack, names_file(str(attack))) for attack in attacks]
+    return values
+
+
+def _split_rows(values: dict[str, Any]) -> tuple[dict[str, Any], RowSettings]:
+    shared = {key: value for key, value in values.items() if not key.startswith(ROW_PREFIX)}
+    rows: RowSettings = {}
+    for key in values:
+        if key not in shared:
+            row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
+            if not setting:
+                raise BadInput(f"{key} names no setting: write methods.ROW.SETTING, as in methods.trades.beta")
+            rows.setdefault(row, {})[setting] = values[key]
+    return shared, rows

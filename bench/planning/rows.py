@@ -1,0 +1,129 @@
+"""Checking a row's settings, and giving it its one canonical name."""
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from bench.core.config import MIN_SHARE, TRAIN_PREFIX, Train
+from bench.core.errors import BadInput
+from bench.core.formatting import show_value
+from bench.core.limits import MAX_STEPS
+from bench.core.parsing import validate
+from bench.planning.grid import Choice, find_row
+from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
+from bench.plugins.registry import has_taken_a_name, is_later_built_in
+from bench.records.published import table1
+from bench.records.specs import Row
+from bench.training.method_settings import validated_settings
+from methods import Method
+from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
+from methods.core.registry import Entry
+
+
+def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
+    """Check the settings of every row that the user's files and `--set` name.
+
+    That includes rows outside the grid: a misspelt name must never pass for a setting that took effect.
+    """
+    by_user = protocol.written_by_user
+    noted = [name for note in by_user.notes for name in note.methods]
+    for name in (*by_user.settings, *noted, *protocol.row_overrides):
+        resolve_row(find_row(name, rows), protocol)
+
+
+def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
+    """Return a row as a record holds it, with its settings checked. Those from the command line go into its name."""
+    entry = choice.entry
+    objective = choice.objective
+    shared = protocol.settings.train
+    # What a packaged protocol says under a name is meant for the packaged method.
+    files = protocol.written_by_user if has_taken_a_name(entry) else protocol.written
+    written = _applying_to(choice, files.settings)
+    typed = {**_applying_to(choice, protocol.row_overrides), **choice.settings}
+    defaults = _checked(choice, shared, {})
+    usual = _checked(choice, shared, written)
+    values = _checked(choice, shared, written | typed)
+    own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
+    settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
+    method = entry.method(**dict(validated_settings(entry.method, settings)))
+    _refuse_endless(entry, method, settings)
+    train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
+    train.refuse_inert(own)
+    _refuse_unsplittable(entry, train)
+    caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
+
+    notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
+    shown = [f"{key}={show_value(value)}" for key, value in own.items()]
+    title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
+    method_order = list(table1()).index(entry.name) if entry.name in table1() else 1000
+    return Row(
+        name="@".join([choice.name, *shown]),
+        title=f"{title} ({', '.join(shown)})" if shown else title,
+        method=entry.name,
+        objective=objective,
+        base=None if objective == PLAIN else resolve_row(replace(choice, objective=PLAIN), protocol).name,
+        order=(method_order, OBJECTIVES.index(objective)),
+        source=entry.source,
+        steps=method.steps,
+        caveat=" ".join(filter(None, caveats)) or None,
+        note=" ".join(notes) or None,
+        settings=settings,
+        changes={key: value for key, value in values.items() if value != defaults[key]},
+        own=own,
+        is_extension=objective != PLAIN and (entry.qub_is_extension or protocol.settings.threat.norm != "linf"),
+        built_in=is_later_built_in(entry),
+    )
+
+
+def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
+    """Refuse a count that is over the limit.
+
+    All whole numbers of a packaged method are counts. Of a plug-in's, only steps and replays are known to be.
+    """
+    counts = {"steps": method.steps, "replays": method.replays}
+    if entry.method.__module__.startswith("methods."):
+        counts |= {key: value for key, value in settings.items() if isinstance(value, int)}
+    for key, value in counts.items():
+        if value > MAX_STEPS:
+            raise BadInput(f"{ROW_PREFIX}{entry.name}.{key} = {value:,} is over the limit of {MAX_STEPS:,}: lower it")
+
+
+def _refuse_unsplittable(entry: Entry, train: Train) -> None:
+    if train.processes == 1:
+        return
+    if not entry.splits:
+        raise BadInput(
+            f"{entry.name} cannot be split among processes: leave it out of the grid, or set "
+            f"{ROW_PREFIX}{entry.name}.train.processes=1"
+        )
+    if train.batch_size < MIN_SHARE * train.processes:
+        raise BadInput(
+            f"a batch of {train.batch_size} leaves fewer than {MIN_SHARE} images for each of {train.processes} "
+            "processes: lower train.processes, or raise train.batch_size"
+        )
+
+
+def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:
+    passes = train.passes(method.replays)
+    if not math.isclose(passes * method.replays, train.epochs, rel_tol=0.05):
+        yield (
+            f"With {method.replays} replays of each batch, a row makes the updates of {passes * method.replays} "
+            f"epochs, not {train.epochs}."
+        )
+    if objective == QUB_DECREASING and passes == 1:
+        yield "In a single pass over the data, QUB-decreasing keeps its first weight."
+
+
+def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:
+    exact = f"{choice.entry.name}+{choice.objective}"
+    return settings.get(choice.entry.name, {}) | settings.get(exact, {})
+
+
+def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return every setting of the method, and every training key, as JSON values."""
+    train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
+    own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
+    settings = validated_settings(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")
+    recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
+    return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}

@@ -1,0 +1,87 @@
+"""A launch that sweeps keys which all rows share, and so has a plan for each of several tables."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+
+from bench.core.config import Protocol, Recipe
+from bench.core.errors import BadInput, unknown
+from bench.core.limits import MAX_RUNS, MAX_TABLES
+from bench.core.parsing import keys_of
+from bench.planning.grid import is_row_key, parse_sweeps
+from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.planner import Plan
+from bench.plugins.importer import refuse_clashes
+from bench.records.columns import column_order
+from bench.records.differences import differences, shared_settings
+
+# Each value of one of these scores the same runs into a leaderboard of its own.
+SCORING_KEYS = ("eval.eps", "eval.checkpoint", "eval.split")
+
+
+def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Sequence[str]) -> list[Plan]:
+    """Return a plan for each table that the sweeps lead to.
+
+    Args:
+        make: `make_plan`, with all its arguments but these two.
+        assignments: The text of each `--set`.
+        sweeps: The text of each `--sweep`.
+    """
+    swept = parse_sweeps(sweeps)
+    of_rows = [f"{key}={','.join(values)}" for key, values in swept.items() if is_row_key(key)]
+    shared = {key: values for key, values in swept.items() if not is_row_key(key)}
+    check_sweeps(shared)
+    plans: dict[Path, Plan] = {}
+    for values in product(*shared.values()):
+        chosen = [f"{key}={value}" for key, value in zip(shared, values, strict=True)]
+        plan = make(assignments=[*assignments, *chosen], sweeps=of_rows)
+        plans[plan.table] = _scored_both_ways(plans[plan.table], plan) if plan.table in plans else plan
+        runs = len(plan.specs) * math.prod(len(shared[key]) for key in shared if key not in SCORING_KEYS)
+        if runs > MAX_RUNS:
+            raise BadInput(f"this sweep has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer values")
+    # One worker may train them all.
+    refuse_clashes(plan.start.code for plan in plans.values() if plan.start)
+    return list(plans.values())
+
+
+def with_all_data(make: Callable[[], list[Plan]], plans: list[Plan]) -> list[Plan]:
+    """Return plans whose data and weights are there: if any have to be downloaded first, they are made again."""
+    missing = [source for plan in plans for source in plan.downloads]
+    if not missing:
+        return plans
+    for source in missing:
+        source.fetch()
+    fetched = make()
+    warn_of_caveats(*fetched, said=plans)
+    return fetched
+
+
+def swept_values(plans: Sequence[Plan]) -> dict[Path, str]:
+    """Return, by table, the settings that set each plan apart, in brackets after a space. One plan has none."""
+    described = differences([shared_settings(plan.specs[0]) for plan in plans])
+    return {plan.table: f" ({words})" if words else "" for plan, words in zip(plans, described, strict=True)}
+
+
+def check_sweeps(shared: Mapping[str, list[str]]) -> None:
+    """Refuse a shared key that cannot be swept, and too many values."""
+    for key in shared:
+        if key == "seeds":
+            raise BadInput("--sweep does not take seeds: give them to --seeds")
+        if key not in keys_of(Protocol):
+            error = unknown("key", key, [*keys_of(Recipe), *SCORING_KEYS])
+            raise BadInput(f"--sweep takes methods.NAME.SETTING and the protocol's keys; {error}")
+        if key not in (*keys_of(Recipe), *SCORING_KEYS):
+            raise BadInput(
+                f"every value of {key} would go into the same cells, so it cannot be swept: choose one with --set"
+            )
+    tables = math.prod(map(len, shared.values()))
+    if tables > MAX_TABLES:
+        raise BadInput(f"this sweep has {tables:,} leaderboards, over the limit of {MAX_TABLES:,}: use fewer values")
+
+
+def _scored_both_ways(first: Plan, second: Plan) -> Plan:
+    """Return one plan for two that train the same runs."""
+    measurements = dict.fromkeys([*first.measurements, *second.measurements])
+    return replace(first, measurements=sorted(measurements, key=lambda measurement: column_order(measurement.name)))

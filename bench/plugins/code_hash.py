@@ -1,0 +1,77 @@
+"""The hash of a method's code, which tells whether a stored run was trained by today's method."""
+
+import ast
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache
+from importlib.util import find_spec
+from itertools import starmap
+from pathlib import Path
+from typing import NamedTuple
+
+from bench.core.errors import BadInput
+from bench.core.hashing import extended_digest, syntax_digest
+from bench.core.migrate import SAME_RESULTS_AS
+from bench.plugins.importer import served_modules
+from bench.plugins.sources import Module, read_module
+from methods import Method
+
+# These keywords of `register` change where a method runs, not what it computes.
+PERMISSIONS = ("graphs", "norms", "splits")
+
+
+@cache
+def code_hash(method: type) -> str:
+    """Return a hash of the files that define `method` and its ancestors, and of all that these import.
+
+    Installed packages and `methods/core` are left out. Files count as they were when this was first asked for.
+    """
+    ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
+    main = {source.module.file: _as_hashed(source.module) for source in ancestors}
+    helpers: dict[Path, str] = {}
+    waiting = list(ancestors)
+    while waiting:
+        for source in _imported_by(waiting.pop()):
+            if source.module.file not in main.keys() | helpers.keys():
+                helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
+                waiting.append(source)
+    return extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
+
+
+def file_of(cls: type) -> Path:
+    """Return the file in which a class is defined."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file is None:
+        raise BadInput(f"{cls.__name__} is not defined in a file, so no worker could load it: move it to one")
+    return Path(file).resolve()
+
+
+class _Source(NamedTuple):
+    name: str
+    module: Module
+
+
+def _source_of(cls: type) -> _Source:
+    name = cls.__module__
+    return _Source(name, served_modules(name).get(name) or read_module(file_of(cls)))
+
+
+def _imported_by(source: _Source) -> Iterator[_Source]:
+    for name in source.module.imports(source.name):
+        if found := served_modules(name):
+            yield from starmap(_Source, found.items())
+        elif name.startswith("methods.") and name.split(".")[1] != "core":
+            with suppress(ModuleNotFoundError):  # it names something in a module
+                if (spec := find_spec(name)) and spec.origin:
+                    yield _Source(name, read_module(Path(spec.origin).resolve()))
+
+
+def _as_hashed(source: Module) -> ast.Module:
+    module = source.tree
+    for node in ast.walk(module):
+        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in PERMISSIONS]
+    if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
+        return ast.parse(earlier.read_bytes())
+    return module

@@ -1,0 +1,178 @@
+"""Running the user's code from the text that was read.
+
+Its modules keep their own names, so a model, a method and an attack that import one file share it, as in any program.
+"""
+
+import importlib
+import linecache
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, redirect_stdout
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from pydantic import BaseModel
+
+from bench.core.errors import BadInput, summary, unknown
+from bench.core.failures import raise_if_device_failure
+from bench.core.hashing import digest
+from bench.core.references import split_reference
+from bench.plugins.blame import DEVICE_FIX, is_about_devices, located
+from bench.plugins.opened_files import files_opened
+from bench.plugins.sources import UNREACHABLE, Module, UserCode, read_module
+
+MAIN_PREFIX = "fatbench_user_"
+
+
+class _Importer(MetaPathFinder, Loader):
+    """Serves the modules of all the code that has been loaded, ahead of the files on disk."""
+
+    def __init__(self) -> None:
+        self.served: dict[str, Module] = {}
+        self.opened: dict[str, set[Path]] = {}  # the data files that each module read as it was imported
+
+    def serve(self, modules: dict[str, Module]) -> None:
+        if self not in sys.meta_path:
+            sys.meta_path.insert(0, self)
+        # A module holds on to what it has imported, so one stale module makes all of them stale.
+        if any(self._text_in_use(name) not in (None, module.text) for name, module in modules.items()):
+            for name in self.served.keys() | modules.keys():
+                sys.modules.pop(name, None)
+            self.served = {}
+        self.served |= modules
+
+    def find_spec(self, fullname: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if fullname not in self.served:
+            return None
+        source = self.served[fullname]
+        spec = ModuleSpec(fullname, self, origin=str(source.file))
+        spec.has_location = True  # so that __file__ leads to whatever lies beside the original
+        if source.is_package:
+            spec.submodule_search_locations = [str(source.file.parent)]
+        return spec
+
+    def exec_module(self, module: ModuleType) -> None:
+        source = self.served[module.__name__]
+        file = str(source.file)
+        linecache.cache[file] = len(source.text), None, source.text.splitlines(keepends=True), file  # for tracebacks
+        with files_opened() as self.opened[module.__name__]:
+            exec(compile(source.text, file, "exec"), vars(module))
+
+    def _text_in_use(self, name: str) -> str | None:
+        """Return the text that a name stands for in this process. The caller's own script may have imported it."""
+        if name in self.served:
+            return self.served[name].text
+        if name not in sys.modules:
+            return None
+        file = Path(getattr(sys.modules[name], "__file__", None) or "")
+        return read_module(file).text if file.suffix == ".py" and file.exists() else ""
+
+
+_importer = _Importer()
+_stand_ins: dict[Path, UserCode] = {}
+
+
+class UserFunction(BaseModel):
+    code: UserCode
+    name: str
+
+    @classmethod
+    def read(cls, reference: str) -> "UserFunction":
+        """Return the function that FILE.py:NAME stands for, once it is known to import."""
+        file, name = split_reference(reference)
+        function = cls(code=read_and_load(file), name=name)
+        function.load()
+        return function
+
+    def load(self) -> Callable[..., Any]:
+        """Return the function itself."""
+        callables = {key: value for key, value in vars(load(self.code)).items() if callable(value)}
+        if self.name not in callables:
+            raise unknown(f"name in {self.code.file.name}", self.name, callables)
+        return callables[self.name]
+
+
+def read_and_load(path: Path) -> UserCode:
+    """Return the code at `path`, having imported it. If that changes `sys.path`, its imports are looked for again."""
+    if path in _stand_ins:
+        return _stand_ins[path]
+    before = list(sys.path)
+    importlib.invalidate_caches()
+    code = UserCode.read(path)
+    try:
+        load(code)
+    except BadInput:
+        if sys.path == before:
+            raise
+    if sys.path != before:
+        code = UserCode.read(path)
+        load(code)
+    return code
+
+
+def stand_in_for(path: Path, code: UserCode) -> None:
+    """From now on, take `code` for the copy of it at `path`. Unlike the copy, it knows where its files came from."""
+    _stand_ins[path] = code
+
+
+def load(code: UserCode) -> ModuleType:
+    """Return the main module. It is run once, unless other code has since taken the name of one of its files."""
+    _importer.serve(modules_of(code))
+    with importing(code.file):
+        return importlib.import_module(_import_name(code, code.main))
+
+
+def modules_of(code: UserCode) -> dict[str, Module]:
+    """Return the code's modules by their names in `sys.modules`."""
+    return {_import_name(code, name): module for name, module in code.modules.items()}
+
+
+def served_modules(pattern: str) -> dict[str, Module]:
+    """Return the modules of the user's that a name, or PACKAGE.*, stands for now."""
+    package, _, leaf = pattern.rpartition(".")
+    served = _importer.served
+    if leaf == "*" and package:
+        return {name: module for name, module in served.items() if name.rpartition(".")[0] == package}
+    return {pattern: served[pattern]} if pattern in served else {}
+
+
+def opened_on_import(code: UserCode) -> set[Path]:
+    """Return the data files that the code read as it was imported."""
+    return {file for name in modules_of(code) for file in _importer.opened.get(name, ())}
+
+
+def refuse_clashes(codes: Iterable[UserCode]) -> None:
+    """Refuse code in which one name stands for two different files, since a process can have only one of them."""
+    seen: dict[str, Module] = {}
+    for code in codes:
+        for name, module in modules_of(code).items():
+            if seen.setdefault(name, module).text != module.text:
+                raise BadInput(f"{seen[name].file} and {module.file} are both imported as {name}: rename one")
+
+
+@contextmanager
+def importing(what: object) -> Iterator[None]:
+    """Turn whatever goes wrong in the user's module into one line that says where."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (Exception, SystemExit) as error:
+        frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
+        own = [frame for frame in frames if Path(frame.filename).name == Path(str(what)).name]
+        where = f" at line {own[-1].lineno}" if own else ""
+        if is_about_devices(error):
+            cause = f"{located(error)}. {DEVICE_FIX}."
+        else:
+            raise_if_device_failure(error)
+            cause = summary(error)
+        raise BadInput(f"{what} does not import{where}: {cause}") from error
+
+
+def _import_name(code: UserCode, name: str) -> str:
+    if name != UNREACHABLE:
+        return name
+    return MAIN_PREFIX + digest(code.modules[name].model_dump(mode="json"), 16)

@@ -1,0 +1,89 @@
+"""What a run records of each epoch, and when that amounts to a collapse."""
+
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+from bench.records.storage import Part, Record
+
+
+class _Line(NamedTuple):
+    """How low the PGD10 probe must be, against some level, for a run to have collapsed.
+
+    It has recovered only above a higher share, so that a wobble around the first does not move the epoch.
+    """
+
+    fallen_share: float
+    points: float
+    recovered_share: float
+
+    def has_fallen(self, accuracy: float, level: float) -> bool:
+        return accuracy < self.fallen_share * level and level - accuracy >= self.points
+
+    def has_recovered(self, accuracy: float, level: float) -> bool:
+        return accuracy > self.recovered_share * level
+
+
+BELOW_PEAK = _Line(fallen_share=1 / 3, points=10, recovered_share=1 / 2)
+# For a run that overfits before it has a peak to fall from.
+BELOW_FGSM = _Line(fallen_share=1 / 10, points=30, recovered_share=1 / 5)
+
+
+class Probe(NamedTuple):
+    """What a probe finds. Accuracies are in percent, and the rest are means over images."""
+
+    clean: float
+    fgsm: float
+    robust: float  # under PGD10
+    gradient_norm: float | None  # L2, of the cross-entropy's gradient in the clean image
+    gradient_alignment: float | None  # its cosine with the gradient at a random point of the ball
+
+
+class Epoch(Part):
+    """One epoch of training. The fields of a `Probe` are None if there was none after it."""
+
+    epoch: int
+    loss: float
+    lr: float
+    train_seconds: float  # so far
+    clean: float | None = None
+    robust: float | None = None
+    logged: dict[str, float | None] = {}
+    fgsm: float | None = None
+    gradient_norm: float | None = None
+    gradient_alignment: float | None = None
+    # Where the network and its average compete: the one that did better, and that the probe's numbers are of.
+    probed: Literal["network", "average"] | None = None
+
+    @property
+    def values(self) -> dict[str, float | None]:
+        """All its numbers by name. A logged value that has the name of another number is called logged.NAME."""
+        own = {name: getattr(self, name) for name in ("epoch", "loss", "lr", "train_seconds", *Probe._fields)}
+        return own | {f"logged.{name}" if name in own else name: value for name, value in self.logged.items()}
+
+    @property
+    def accuracies(self) -> str:
+        """The probe's accuracies in words, or nothing if there was no probe."""
+        named = {"clean": self.clean, "FGSM": self.fgsm, "PGD10": self.robust}
+        return ", ".join(f"{name} {value:.1f}" for name, value in named.items() if value is not None)
+
+
+class History(Record):
+    """The epochs so far of a run that has not ended. Afterwards they are in its `Training`."""
+
+    epochs: list[Epoch]
+
+
+def probes_since_collapse(history: Sequence[Epoch]) -> list[Epoch]:
+    """Return the probed epochs from the one at which the run fell and did not recover, or none if there is none."""
+    peak = 0.0
+    fallen: list[Epoch] = []
+    for epoch in history:
+        if epoch.robust is None:
+            continue
+        peak = max(peak, epoch.robust)
+        levels = {BELOW_PEAK: peak, BELOW_FGSM: epoch.fgsm or 0}
+        if all(line.has_recovered(epoch.robust, level) for line, level in levels.items()):
+            fallen = []
+        elif fallen or any(line.has_fallen(epoch.robust, level) for line, level in levels.items()):
+            fallen.append(epoch)
+    return fallen

@@ -1,0 +1,204 @@
+"""Where each file of a run lives: RESULTS/TABLE/runs/RUN/."""
+
+import time
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from bench.core.config import Checkpoint
+from bench.core.errors import BadInput, without_folders
+from bench.core.formatting import show_eps
+from bench.records.history import Epoch, History
+from bench.records.progress import Failure, Progress, Submitted
+from bench.records.scores import Measurement, Request, Score
+from bench.records.specs import Spec, Stage, Training, slug
+
+
+@dataclass(frozen=True)
+class RunFolder:
+    path: Path
+
+    @classmethod
+    def of(cls, spec: Spec, table: Path) -> "RunFolder":
+        return cls(table / "runs" / f"{slug(spec.row.name)}-seed{spec.seed}-{spec.id}")
+
+    @property
+    def table(self) -> Path:
+        return self.path.parent.parent
+
+    @property
+    def spec_file(self) -> Path:
+        return self.path / "spec.json"
+
+    @property
+    def training_file(self) -> Path:
+        return self.path / "train.json"
+
+    @property
+    def progress_file(self) -> Path:
+        return self.path / "progress.json"
+
+    @property
+    def history_file(self) -> Path:
+        return self.path / "history.json"
+
+    @property
+    def tensorboard_folder(self) -> Path:
+        return self.path / "tensorboard"
+
+    @property
+    def failure_file(self) -> Path:
+        return self.path / "failure.json"
+
+    @property
+    def submitted_file(self) -> Path:
+        return self.path / "jobs.json"
+
+    @property
+    def resume_file(self) -> Path:
+        return self.path / "resume.pt"
+
+    @property
+    def model_file(self) -> Path:
+        """A copy of the user's model file, so that the run's weights can always be loaded."""
+        return self.path / "model.py"
+
+    @property
+    def no_graphs_file(self) -> Path:
+        """It holds the error of a capture that failed. While it exists, the run trains without graphs."""
+        return self.path / "no-graphs.txt"
+
+    @property
+    def log_file(self) -> Path:
+        return self.path / "log.txt"
+
+    @property
+    def claims(self) -> Path:
+        return self.path / "claims"
+
+    def weights_file(self, checkpoint: Checkpoint) -> Path:
+        return self.path / f"{checkpoint}.safetensors"
+
+    def score_file(self, measurement: Measurement) -> Path:
+        """Return the file of the score that answers `measurement`, or where its own will be if there is none."""
+        files = [self.own_score_file(answer) for answer in measurement.answered_by]
+        return next((file for file in files if file.exists()), files[0])
+
+    def own_score_file(self, measurement: Measurement) -> Path:
+        return self.path / "scores" / f"{measurement.key}.json"
+
+    def shard_file(self, measurement: Measurement, index: int) -> Path:
+        return self.path / "shards" / measurement.key / f"{index}.json"
+
+    def stage_file(self, key: str) -> Path:
+        """Return the file for a piece of scoring that several measurements can use, such as a stage of AutoAttack."""
+        return self.path / "stages" / f"{key}.json"
+
+    def score_files(self) -> list[Path]:
+        return sorted(self.path.glob("scores/[!.]*.json"))
+
+    def request_file(self, leaderboard: str) -> Path:
+        return self.path / "requests" / f"{leaderboard}.json"
+
+    def request_files(self) -> list[Path]:
+        return sorted(self.path.glob("requests/[!.]*.json"))
+
+    @cached_property
+    def spec(self) -> Spec:
+        if spec := Spec.read(self.spec_file):
+            return spec
+        raise BadInput(f"{self.path} is not a run: it has no spec.json. Runs are in RESULTS/PROTOCOL/runs/.")
+
+    def training(self) -> Training | None:
+        return Training.read(self.training_file)
+
+    def progress(self) -> Progress | None:
+        return Progress.read(self.progress_file)
+
+    def paused_after(self) -> int:
+        """Return the epoch at which `--stop-after` has paused the run, or 0 if it is not paused."""
+        progress = self.progress() if self.resume_file.exists() else None
+        return (progress.paused_after or 0) if progress else 0
+
+    def history(self) -> list[Epoch]:
+        """Return the epochs so far, whether or not training is over."""
+        # In this order, since the first file goes only once the second is there.
+        so_far = History.read(self.history_file)
+        if training := self.training():
+            return training.history
+        return so_far.epochs if so_far else []
+
+    def failure(self) -> Failure | None:
+        return Failure.read(self.failure_file)
+
+    def submitted(self) -> Submitted:
+        return Submitted.read(self.submitted_file) or Submitted()
+
+    def requested(self) -> list[Measurement]:
+        return [m for file in self.request_files() if (request := Request.read(file)) for m in request.measurements]
+
+    def score(self, measurement: Measurement) -> Score | None:
+        return Score.read(self.score_file(measurement))
+
+    def save_score(self, score: Score) -> None:
+        score.write(self.own_score_file(score.measurement))
+
+    def is_trained(self) -> bool:
+        return self.training_file.exists() or self.spec.external is not None
+
+    def unscored(self, measurements: list[Measurement]) -> list[Measurement]:
+        return [measurement for measurement in measurements if not self.score_file(measurement).exists()]
+
+    def request(self, measurements: list[Measurement]) -> None:
+        """Record that these scores are wanted, in one request for each leaderboard that they belong in."""
+        for name, wanted in by_leaderboard(measurements, self.spec).items():
+            Request(time=time.time(), measurements=wanted).write(self.request_file(name))
+
+    def fail(self, stage: Stage, cause: str, measurement: Measurement | None = None) -> None:
+        Failure(stage=stage, cause=without_folders(cause)[:500], measurement=measurement).write(self.failure_file)
+
+    def supersede(self) -> None:
+        """Move the run out of its leaderboard, and keep it."""
+        archive = self.table / "superseded"
+        archive.mkdir(exist_ok=True)
+        earlier = sum(path.name.startswith(self.path.name) for path in archive.iterdir())
+        self.path.rename(archive / f"{self.path.name}-{earlier + 1}")
+
+
+def table_name(measurement: Measurement, spec: Spec) -> str:
+    """Return the name of the leaderboard that a measurement belongs in.
+
+    Scores at another eps, of the last checkpoint or on held-out images go into a table of their own.
+    """
+    parts = ["leaderboard"]
+    if measurement.eps != spec.shared.threat.eps:
+        parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
+    parts += [part for part in (measurement.checkpoint, measurement.split) if part not in ("best", "test")]
+    return "-".join(parts)
+
+
+def by_leaderboard(measurements: list[Measurement], spec: Spec) -> dict[str, list[Measurement]]:
+    """Return the measurements by the name of the leaderboard that each belongs in."""
+    groups: dict[str, list[Measurement]] = {}
+    for measurement in measurements:
+        groups.setdefault(table_name(measurement, spec), []).append(measurement)
+    return groups
+
+
+def timing_file(table: Path) -> Path:
+    """Return the file of the table's `Timing` record."""
+    return table / "timing.json"
+
+
+def run_paths(table: Path) -> dict[str, Path]:
+    """Return the folders of the table's runs by ID.
+
+    A run keeps its folder when its row is renamed, as when a setting moves into the protocol.
+    """
+    return {path.name.rpartition("-")[2]: path for path in table.glob("runs/*")}
+
+
+def find_runs(folder: Path) -> list[RunFolder]:
+    """Return the runs in a results folder, or in one table's folder."""
+    specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
+    return [RunFolder(spec.parent) for spec in sorted(specs)]

@@ -1,0 +1,89 @@
+"""Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
+
+import math
+from collections.abc import Collection, Iterable, Mapping
+from functools import reduce
+from operator import and_
+
+from bench.records.columns import CLEAN, ENSEMBLES, column_title, earned_title, is_attack, pgd_budget
+from bench.records.scores import Measurement, Score
+
+# In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
+LARGE_GAP_POINTS = 15
+ONE_CLASS_SHARE = 0.95
+MIN_IMAGES = 20
+# An attack is clearly weaker than FGSM if it leaves this many points more, and this many standard errors.
+WEAKER_POINTS = 2
+WEAKER_ERRORS = 2
+
+
+def alarms(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
+    """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns.
+
+    If only some columns are `shown`, the faults of the other attacks are left out. Those of the model never are.
+    """
+    found = []
+    for name, score in scores.items():
+        if shown is None or name in (CLEAN, *shown):
+            found += score.alarms
+            found += filter(None, [short_reach(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))])
+    clean = scores.get(CLEAN)
+    predicted = clean.predicted if clean else []
+    if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
+        found.append("the model predicts one class for nearly every image, so its robustness is trivial")
+    pgds = [score for name, score in scores.items() if pgd_budget(name)]
+    for name in reversed(ENSEMBLES):
+        if pgds and name in scores:
+            size = min(len(score.robust) for score in (*pgds, scores[name]))
+            after_pgd = min(score.robust[:size].count("1") for score in pgds)
+            after_ensemble = scores[name].robust[:size].count("1")
+            gap = after_pgd - after_ensemble
+            if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
+                title = earned_title(name, [scores[name]], scores)
+                found.append(
+                    f"{title} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
+                    "a sign of masked gradients"
+                )
+    return list(dict.fromkeys(found))
+
+
+def _weaker_than_fgsm(score: Score, fgsm: Score | None) -> str | None:
+    """Return an alarm if an attack leaves clearly more of the same images than FGSM does, by McNemar's test."""
+    name = score.measurement.name
+    if name == "fgsm" or not is_attack(name):
+        return None
+    after_fgsm = fgsm.robust if fgsm else score.after_fgsm
+    size = min(len(after_fgsm), len(score.robust))
+    if not size:
+        return None
+    survive_attack = int(score.robust[:size], 2)
+    survive_fgsm = int(after_fgsm[:size], 2)
+    excess = survive_attack.bit_count() - survive_fgsm.bit_count()
+    disputed = (survive_attack ^ survive_fgsm).bit_count()
+    if 100 * excess / size > WEAKER_POINTS and excess > WEAKER_ERRORS * math.sqrt(disputed):
+        return f"{column_title(name)} is clearly weaker than FGSM on the same images, so it overstates robustness"
+    return None
+
+
+def short_reach(measurement: Measurement) -> str | None:
+    """Return an alarm if this is a PGD whose steps add up to less than eps."""
+    budget = pgd_budget(measurement.name)
+    step = measurement.pgd_step
+    if budget and step and round(budget[0] * step, 6) < 1:
+        return f"{column_title(measurement.name)}'s steps add up to less than eps, so it overstates robustness"
+    return None
+
+
+def worst_accuracy(scores: Iterable[Score]) -> float | None:
+    """Return the percentage of images that survive every attack, or None if there is no attack among the scores."""
+    survived = worst_case(scores)
+    return 100 * survived.count("1") / len(survived) if survived else None
+
+
+def worst_case(scores: Iterable[Score]) -> str:
+    """Return a 1 for each image that survives every attack, among the images that all of them ran on."""
+    outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
+    if not (size := min(map(len, outcomes), default=0)):
+        return ""
+    survived = reduce(and_, (int(outcome[:size], 2) for outcome in outcomes))
+    return f"{survived:0{size}b}"

@@ -1,0 +1,123 @@
+"""The records of what is measured of a run, and of what that finds. The rules of `records` hold."""
+
+from typing import Annotated, Self
+
+from pydantic import Field, model_validator
+
+from bench.core.config import Checkpoint, Norm, Search, Split, Threat
+from bench.core.hashing import digest
+from bench.records.specs import slug
+from bench.records.storage import Part, Record
+
+AUDITED = "aa-audited"
+
+
+class Measurement(Part):
+    """All that determines one score of a run."""
+
+    name: str  # sa, an attack or a diagnostic
+    eps: float
+    size: int
+    shard: int
+    checkpoint: Checkpoint = "best"
+    split: Split = "test"
+    pgd_step: float | None = None  # in units of eps
+    search: Search = "fp32"
+    code: str | None = None  # a hash of the user's attack file
+    norm: Norm = "linf"
+    corrupted: bool = False  # its images are corrupted test images, and it is no attack
+
+    @property
+    def threat(self) -> Threat:
+        return Threat(norm=self.norm, eps=self.eps)
+
+    @property
+    def key(self) -> str:
+        return f"{slug(self.name)}-{digest(self.model_dump(exclude_defaults=True), 8)}"
+
+    @property
+    def in_fp32(self) -> "Measurement":
+        """The same, with attacks that search in strict fp32."""
+        return self.model_copy(update={"search": "fp32"})
+
+    @property
+    def answered_by(self) -> list["Measurement"]:
+        """The measurements whose scores serve for this one: itself first, then those that take no shortcut of its."""
+        searches = [self, self.in_fp32] if self.search == "tf32" else [self]
+        if self.name != AUDITED:
+            return searches
+        return searches + [measurement.model_copy(update={"name": "aa"}) for measurement in searches]
+
+    @property
+    def shards(self) -> list[range]:
+        return [range(start, min(start + self.shard, self.size)) for start in range(0, self.size, self.shard)]
+
+
+class Outcome(Record):
+    """What a measurement found, on one shard or on all. The strings have a 0 or a 1 for each image."""
+
+    correct: str = Field(pattern="^[01]+$")
+    robust: str = Field(pattern="^[01]+$")
+    values: list[float | None] = []  # a diagnostic's
+    predicted: list[int] = []  # how many clean images went to each class
+    alarms: list[str] = []
+    seconds: float = 0
+    devices: list[str] = []
+    harnesses: list[str] = []  # the versions of the scoring code that had a part in it
+    passes: int | None = None  # forward-equivalents, summed over images
+    searched: list[Search] = []  # the precisions in which attacks did search
+    notes: list[str] = []  # what a reader should know, though it is no reason for doubt
+    after_fgsm: Annotated[str, Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
+    averaged: bool = False  # the model is random, so attacks averaged its gradients
+
+    @property
+    def accuracy(self) -> float:
+        return 100 * self.robust.count("1") / len(self.robust)
+
+    @property
+    def mean_value(self) -> float | None:
+        known = [value for value in self.values if value is not None]
+        return sum(known) / len(known) if known else None
+
+
+class Audit(Part):
+    """What FAB and Square did with a sample of the images that survived APGD."""
+
+    survivors: int
+    sampled: int
+    bound: int  # with 95% confidence, full AutoAttack breaks at most this many more images
+    escalated: str | None = None  # why full AutoAttack ran after all
+
+
+class Score(Outcome):
+    measurement: Measurement
+    versions: dict[str, str] = {}
+    audit: Audit | None = None
+
+    @property
+    def is_full_aa(self) -> bool:
+        """Whether all four attacks of AutoAttack ran on every image that they could break."""
+        return self.measurement.name == "aa" or bool(self.audit and self.audit.escalated)
+
+    @property
+    def audit_bound(self) -> float:
+        """In points, how much lower AA can be than an audited score, with 95% confidence."""
+        return 100 * min(self.audit.bound, self.robust.count("1")) / len(self.robust) if self.audit else 0
+
+    @property
+    def searches(self) -> set[Search]:
+        """The precisions in which attacks did search, which can be higher than the one that was asked for."""
+        return set(self.searched or [self.measurement.search])
+
+    @model_validator(mode="after")
+    def _one_outcome_per_image(self) -> Self:
+        if not len(self.correct) == len(self.robust) == self.measurement.size:
+            raise ValueError("the outcomes do not match the number of images")
+        return self
+
+
+class Request(Record):
+    """The scores that the latest launch asked of a run, for one table."""
+
+    time: float
+    measurements: list[Measurement] = Field(min_length=1)

@@ -1,0 +1,208 @@
+"""The JSON records in a run's folder; docs/records.md describes them. None holds a user, a host or a path."""
+
+import re
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from pydantic import Field
+
+from bench.core.config import TRAIN_PREFIX, Recipe
+from bench.core.config_inputs import Model
+from bench.core.formatting import count
+from bench.core.hashing import digest
+from bench.core.migrate import RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline
+from bench.records.history import Epoch, probes_since_collapse
+from bench.records.storage import Part, Record
+
+Stage = Literal["train", "score"]
+# The keys that name a file, whose content identifies a run in their place.
+FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
+
+
+class DataFacts(Part):
+    fingerprint: str
+    shape: tuple[int, int, int]
+    classes: int
+    train_images: int
+    test_images: int
+    subsets: Literal["first", "seeded"]  # N images are the first N as published, or of one fixed shuffle
+
+
+class ExtraImages(Part):
+    """Those of `data.extra`."""
+
+    fingerprint: str
+    images: int
+
+
+class StartingWeights(Part):
+    """Those of `model.weights`, with the standardisation that came with them unless the recipe has its own."""
+
+    content: str
+    mean: list[float] = []
+    std: list[float] = []
+
+    @property
+    def hash(self) -> str:
+        return digest(self.model_dump())
+
+    def applied_to(self, settings: Model) -> Model:
+        """Return a model's settings with this standardisation, if there is one."""
+        return settings.model_copy(update={"mean": tuple(self.mean), "std": tuple(self.std)}) if self.mean else settings
+
+
+class Row(Part):
+    name: str
+    title: str
+    method: str
+    objective: str
+    base: str | None = None  # the row without QUB
+    order: tuple[int, int]  # of the method, then of the objective
+    source: str = ""
+    steps: int = 0
+    caveat: str | None = None
+    settings: dict[str, Any] = {}  # all of the method's
+    changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
+    own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
+    built_in: bool = False  # a later packaged method, not a user's of the same name
+    is_extension: bool = False  # a QUB row that no paper has published
+    note: str | None = None  # the protocol's footnote on it
+
+    @property
+    def identity(self) -> object:
+        """What tells it from the table's other rows, whatever it is called."""
+        method = f"built-in:{self.method}" if self.built_in else self.method
+        baseline = method_baseline(self.method, self.built_in)
+        if baseline is None:  # a plug-in's defaults are part of its code, which has a hash of its own
+            return [method, self.objective, self.changes]
+        recipe = {key: value for key, value in self.changes.items() if key.startswith(TRAIN_PREFIX)}
+        return [method, self.objective, changes_from(baseline, self.settings) | recipe]
+
+    def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
+        """Return the epoch at which a run of this row collapsed, if it did. Without an attack, none can."""
+        fallen = probes_since_collapse(history) if self.steps else []
+        return fallen[0].epoch if fallen else None
+
+
+class Spec(Record):
+    """What a run is. It is written at launch. Once training has begun, only what its row is called can change."""
+
+    protocol: str
+    row: Row
+    seed: int
+    shared: Recipe
+    data: DataFacts
+    model_code: str | None = None  # one hash of all that a user's model is built from
+    model_files: str | None = None  # a hash of its Python files alone
+    published_in: str | None = None  # the protocol of a publication that has this row under this recipe
+    external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
+    starting_weights: StartingWeights | None = None
+    extra: ExtraImages | None = None
+
+    @property
+    def model(self) -> Model:
+        """The settings that its network is built from."""
+        return self.starting_weights.applied_to(self.shared.model) if self.starting_weights else self.shared.model
+
+    @property
+    def recipe(self) -> Recipe:
+        changes = self.row.changes.items()
+        return self.shared.with_train({k.removeprefix("train."): v for k, v in changes if k.startswith("train.")})
+
+    @property
+    def table_id(self) -> str:
+        """A hash that is equal for runs that may share a leaderboard."""
+        return table_id(self.shared, self.data, self.model_code, self.starting_weights, self.extra)
+
+    @property
+    def row_identity(self) -> object:
+        return self.external or self.row.identity
+
+    @property
+    def id(self) -> str:
+        return digest([self.table_id, self.row_identity, self.seed])
+
+    @property
+    def label(self) -> str:
+        return f"{self.row.name} seed {self.seed}"
+
+
+def table_id(
+    recipe: Recipe,
+    data: DataFacts,
+    model_code: str | None,
+    weights: StartingWeights | None = None,
+    extra: ExtraImages | None = None,
+) -> str:
+    """Return a hash of all that runs must have in common to share a leaderboard."""
+    sections = recipe.model_dump(mode="json", exclude=FILE_KEYS)
+    settings = {section: changes_from(RECIPE_BASELINE[section], values) for section, values in sections.items()}
+    if weights:
+        settings["model"]["weights"] = weights.hash
+    if extra:
+        settings["data"]["extra"] = extra.fingerprint
+    if model_code:
+        settings["model"]["name"] = recipe.model.name.rpartition(":")[2]
+    changed = {section: values for section, values in settings.items() if values}
+    return digest([changed, data.fingerprint, model_code], 8)
+
+
+class Slice(Part):
+    """A stretch of training in one process."""
+
+    device: str
+    threads: int | None  # on a CPU
+    sharing: int  # workers on the same device
+    train_seconds: float
+    harness: str = UNRECORDED
+    ways: list[str] = []  # how it ran, where that is not the usual way: CUDA graphs, for one
+
+    @property
+    def conditions(self) -> str:
+        """All that its time depends on, in words."""
+        parts = [self.device]
+        if self.threads:
+            parts.append(count(self.threads, "thread"))
+        if self.sharing > 1:
+            parts.append(f"{self.sharing} runs at once")
+        return ", ".join(parts + self.ways)
+
+
+class Training(Record):
+    """Its presence says that training is over, and that both checkpoints are whole."""
+
+    code: str
+    versions: dict[str, str]
+    precision: str
+    slices: list[Slice]
+    train_seconds: float
+    validation_seconds: float
+    warmup_seconds: float  # compilation and kernel selection
+    lost_seconds: float  # training that was not saved before an interruption
+    cost: float  # forward-equivalents per image and epoch
+    best_epoch: int
+    history: list[Epoch] = Field(min_length=1)
+    exact_cost: float = 0  # the part of the cost that ran in strict fp32, unlike the rest
+    stopped_early: bool = False  # by select.stop_collapsed
+
+    @property
+    def harnesses(self) -> set[str]:
+        """The versions of the training code that had a part in it."""
+        return {part.harness for part in self.slices}
+
+
+class Timing(Record):
+    """Training times of a table's rows, all extrapolated from a few steps on one device."""
+
+    device: str
+    precision: str
+    threads: int | None
+    versions: dict[str, str]
+    train_seconds: dict[str, float]  # by row
+    code: dict[str, str]  # of each row's method
+    identities: dict[str, str] = {}  # a hash of each row's settings, which its name may not show
+
+
+def slug(name: str) -> str:
+    """Return a name in a form that can be part of a file name on any system."""
+    return re.sub(r"[^A-Za-z0-9.+@=_-]+", "_", name)[:80]

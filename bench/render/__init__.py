@@ -1,1 +1,0 @@
-"""Tables and figures in each output format."""

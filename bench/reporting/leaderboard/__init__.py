@@ -1,0 +1,1 @@
+"""Reading records into leaderboards, and writing their tables and figures."""

@@ -1,0 +1,237 @@
+"""A leaderboard in memory: rows, their runs, and each run's scores."""
+
+import statistics
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from bench.core.hashing import digest
+from bench.records.columns import CLEAN, DIAGNOSTICS, earned_title, is_attack, strongest
+from bench.records.differences import shared_settings
+from bench.records.progress import Failure
+from bench.records.run_folder import RunFolder
+from bench.records.score_warnings import worst_accuracy
+from bench.records.scores import Measurement, Score
+from bench.records.specs import Row, Spec, Timing, Training
+
+WORST = "worst"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """The mean and the spread of one figure over seeds."""
+
+    mean: float
+    sd: float | None  # the sample standard deviation; None for one seed
+    seeds: int
+
+    @classmethod
+    def of(cls, values: Iterable[float | None]) -> "Summary | None":
+        """Return the summary of the values that are not None, or None if there are none."""
+        known = [value for value in values if value is not None]
+        if not known:
+            return None
+        sd = statistics.stdev(known) if len(known) > 1 else None
+        return cls(statistics.fmean(known), sd, len(known))
+
+    def shown(self, style: str) -> str:
+        """Return "mean ± sd", or the mean alone for one seed. `style` is a format such as ".2f"."""
+        if self.sd is None:
+            return f"{self.mean:{style}}"
+        return f"{self.mean:{style}} ± {self.sd:{style}}"
+
+
+@dataclass(frozen=True)
+class Result:
+    """One run, which is one seed of a row, with its scores."""
+
+    folder: RunFolder
+    spec: Spec
+    training: Training | None
+    failure: Failure | None
+    scores: dict[str, Score]  # by column
+    attacks: tuple[str, ...]  # the table's, all of which the worst case needs
+
+    def value(self, column: str) -> float | None:
+        """Return the accuracy in percent, or a diagnostic's mean, or None if the column is not scored."""
+        if column == WORST:
+            whole = all(attack in self.scores for attack in self.attacks)
+            return worst_accuracy(self.scores[attack] for attack in self.attacks) if whole else None
+        if column not in self.scores:
+            return None
+        return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy
+
+    def has_failed_in(self, columns: Collection[str]) -> bool:
+        """Return whether a failure is why one of these columns has no score. One that never ran has not failed."""
+        lacking = [column for column in columns if self.value(column) is None]
+        if not (self.failure and lacking):
+            return False
+        return self.failure.measurement is None or WORST in lacking or self.failure.measurement.name in lacking
+
+    @cached_property
+    def conditions(self) -> str | None:
+        """What its time depends on. Times are comparable only where this is equal."""
+        if not self.training:
+            return None
+        compiled = ", compiled" if self.spec.recipe.train.compile else ""
+        places = dict.fromkeys(part.conditions for part in self.training.slices)
+        return f"{' then '.join(places)}, {self.training.precision}{compiled}"
+
+    @cached_property
+    def collapse_epoch(self) -> int | None:
+        """The epoch at which the run collapsed for good, or None if it did not or is still training."""
+        return self.spec.row.collapse_epoch(self.training.history) if self.training else None
+
+
+@dataclass(frozen=True)
+class Entry:
+    """One row of a leaderboard, with its runs."""
+
+    row: Row
+    results: list[Result]
+
+    @property
+    def planned_name(self) -> str:
+        """The row's name before any settings were added to tell it from another."""
+        return self.results[0].spec.row.name
+
+    @property
+    def seeds(self) -> list[int]:
+        return [result.spec.seed for result in self.results if not result.spec.external]
+
+    @property
+    def trainings(self) -> list[Training]:
+        return [result.training for result in self.results if result.training]
+
+    @property
+    def conditions(self) -> list[str]:
+        return list(dict.fromkeys(result.conditions for result in self.results if result.conditions))
+
+    @property
+    def train_seconds(self) -> Summary | None:
+        return Summary.of(training.train_seconds for training in self.trainings)
+
+    @property
+    def collapse_epochs(self) -> list[int]:
+        """The epoch of each seed's collapse, for those that had one."""
+        return [result.collapse_epoch for result in self.results if result.collapse_epoch]
+
+    @property
+    def stopped_early(self) -> list[Training]:
+        """The trainings that were cut short after a collapse. Their times say nothing of the method's speed."""
+        return [training for training in self.trainings if training.stopped_early]
+
+    @property
+    def cost(self) -> Summary | None:
+        """The forward-equivalents per image and epoch.
+
+        The epochs are the protocol's, so that a row with a longer schedule of its own costs more.
+        """
+        spec = self.results[0].spec
+        length = spec.recipe.train.epochs / spec.shared.train.epochs
+        return Summary.of(training.cost * length for training in self.trainings)
+
+    def summary(self, column: str) -> Summary | None:
+        """Return a column's summary over the row's runs, or None if no run has a value in it."""
+        return Summary.of(result.value(column) for result in self.results)
+
+
+@dataclass(frozen=True)
+class Board:
+    """One leaderboard: rows that were trained under one protocol and are scored in the same columns."""
+
+    folder: str  # the protocol's name, with a hash if its settings were changed
+    view: str  # the stem of its files: leaderboard, leaderboard-last and so on
+    columns: dict[str, Measurement]
+    entries: list[Entry]
+    timing: Timing | None
+
+    @property
+    def name(self) -> str:
+        return self.folder + self.view.removeprefix("leaderboard")
+
+    @property
+    def spec(self) -> Spec:
+        """The spec of one of the runs, from which to read the settings that all share."""
+        return self.entries[0].results[0].spec
+
+    @cached_property
+    def settings(self) -> dict[str, Any]:
+        """All that its rows share, by dotted key, and what they were scored at."""
+        clean = self.columns[CLEAN]
+        scoring = {"eval.eps": clean.eps, "eval.checkpoint": clean.checkpoint, "eval.split": clean.split}
+        return shared_settings(self.spec) | scoring
+
+    @property
+    def attacks(self) -> list[str]:
+        return list(filter(is_attack, self.columns))
+
+    @property
+    def worst_images(self) -> int:
+        """The number of images that the worst case covers, which is that of the smallest attack."""
+        return min((self.columns[attack].size for attack in self.attacks), default=0)
+
+    @property
+    def strongest(self) -> str:
+        """The column that stands for robustness."""
+        return strongest(self.attacks)
+
+    @cached_property
+    def seeds(self) -> list[int]:
+        """The seeds that at least one row has."""
+        return sorted({seed for entry in self.entries for seed in entry.seeds})
+
+    def with_columns(self, names: Collection[str]) -> "Board":
+        """Return the board as a description of only these columns needs it. The worst case needs them all."""
+        kept = {name: each for name, each in self.columns.items() if name in (CLEAN, *names) or WORST in names}
+        return replace(self, columns=kept)
+
+    def scores(self, column: str) -> list[Score]:
+        """Return every run's score in a column."""
+        return [result.scores[column] for entry in self.entries for result in entry.results if column in result.scores]
+
+    def title(self, column: str) -> str:
+        """Return what a column is headed."""
+        return "Worst" if column == WORST else earned_title(column, self.scores(column), self.columns)
+
+    def fair_seconds(self, entry: Entry) -> float | None:
+        """Return the row's fair time, if it was timed with the settings and the code that it was trained with."""
+        timing = self.timing
+        if not timing:
+            return None
+        identity = digest(entry.results[0].spec.row_identity)
+        names = [name for name, timed in timing.identities.items() if timed == identity]
+        # A record without identities is matched by name.
+        name = names[0] if names else entry.row.name
+        if timing.identities.get(name, identity) != identity:
+            return None
+        if any(training.code != timing.code.get(name) for training in entry.trainings):
+            return None
+        return timing.train_seconds.get(name)
+
+    def base_of(self, entry: Entry) -> Entry | None:
+        """Return the same row without QUB, or failing that the method's usual plain row.
+
+        The result is None if the entry is itself a plain row, or if the board has neither.
+        """
+        if entry.row.base is None:
+            return None
+        plain = self._plain_rows.get(entry.row.method, [])
+        for base in plain:
+            if base.row.changes == entry.row.changes:
+                return base
+        for name in (entry.row.base, entry.row.method):
+            for base in plain:
+                if base.planned_name == name:
+                    return base
+        return None
+
+    @cached_property
+    def _plain_rows(self) -> dict[str, list[Entry]]:
+        """The rows without QUB, by method."""
+        rows: dict[str, list[Entry]] = {}
+        for entry in self.entries:
+            if entry.row.base is None:
+                rows.setdefault(entry.row.method, []).append(entry)
+        return rows

@@ -1,0 +1,230 @@
+"""Reading results folders into leaderboards, from specs and records alone."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from bench.core.config import TRAIN_PREFIX
+from bench.core.formatting import show_value
+from bench.core.hashing import digest
+from bench.records.columns import column_order, is_attack
+from bench.records.progress import Failure
+from bench.records.run_folder import RunFolder, find_runs, table_name, timing_file
+from bench.records.scores import Measurement, Request, Score
+from bench.records.specs import Row, Spec, Timing, Training
+from bench.records.storage import Record, Unreadable
+from bench.reporting.leaderboard.board import Board, Entry, Result
+
+R = TypeVar("R", bound=Record)
+Warn = Callable[[str], None]
+
+
+@dataclass
+class Run:
+    """The records in one run's folder. A view is the stem of a leaderboard's files, as in `Board.view`."""
+
+    folder: RunFolder
+    spec: Spec
+    training: Training | None
+    failure: Failure | None
+    requests: dict[str, Request]  # by view
+    scores: dict[Measurement, Score]
+
+    @property
+    def launched(self) -> float:
+        """The time of the latest launch that named it."""
+        return max((request.time for request in self.requests.values()), default=0)
+
+    def result(self, columns: dict[str, Measurement], attacks: tuple[str, ...]) -> Result:
+        """Return the run as a leaderboard with these columns has it."""
+        scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, self.scores))}
+        failure = self.failure if len(scores) < len(columns) else None
+        return Result(self.folder, self.spec, self.training, failure, scores, attacks)
+
+
+@dataclass(frozen=True)
+class Runs:
+    """The runs of one table."""
+
+    name: str  # the protocol's, with a hash if its settings were changed
+    runs: list[Run]
+    timing: Timing | None
+
+    def board(self, view: str, runs: list[Run], columns: dict[str, Measurement], worst_of: Iterable[str]) -> Board:
+        """Return the leaderboard of some of the runs. Its worst case is over the attacks among `worst_of`."""
+        attacks = tuple(filter(is_attack, worst_of))
+        rows: dict[str, list[Run]] = defaultdict(list)
+        for run in sorted(runs, key=lambda run: run.spec.seed):
+            rows[digest(run.spec.row_identity)].append(run)
+        # A row is called what its latest launch called it.
+        latest = {key: max(own, key=lambda run: run.launched) for key, own in rows.items()}
+        holders = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
+        entries = []
+        for key, own in rows.items():
+            spec = latest[key].spec
+            row = _told_from(spec, holders[spec.row.name])
+            entries.append(Entry(row, [run.result(columns, attacks) for run in own]))
+        entries.sort(key=lambda entry: _row_order(entry.row))
+        return Board(self.name, view, columns, entries, self.timing)
+
+
+def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
+    """Return the leaderboards of all runs in the folders. The arguments are those of `read_tables`."""
+    boards = []
+    for table in read_tables(folders, warn):
+        for view in sorted({view for run in table.runs for view in run.requests}):
+            in_view = [run for run in table.runs if view in run.requests]
+            columns = _columns(view, in_view)
+            boards.append(table.board(view, in_view, columns, columns))
+    return boards
+
+
+def read_tables(folders: Sequence[Path], warn: Warn) -> list[Runs]:
+    """Return the runs in the folders, table by table.
+
+    Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict.
+    """
+    tables: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
+    for folder in folders:
+        for found in find_runs(folder):
+            run = _read_run(found, warn)
+            if run is None:
+                continue
+            runs = tables[run.spec.protocol, run.spec.table_id]
+            key = run.spec.id
+            runs[key] = _merged(runs[key], run, warn) if key in runs else run
+
+    read = []
+    taken: dict[str, Path] = {}
+    for (_, identity), by_key in tables.items():
+        group = list(by_key.values())
+        place = group[0].folder.table.absolute()
+        name = place.name
+        if place.name in taken:
+            name = f"{place.name}-{identity}"
+            warn(f"conflict: {place} has runs under other settings than {taken[place.name]}; they are kept as {name}")
+        taken[name] = place
+        read.append(Runs(name, group, _first_timing(group, warn)))
+    return read
+
+
+def _first_timing(runs: list[Run], warn: Warn) -> Timing | None:
+    """Return the fair times from the first of the runs' protocol folders that has them."""
+    for table in dict.fromkeys(run.folder.table for run in runs):
+        if timing := _read(Timing, timing_file(table), warn):
+            return timing
+    return None
+
+
+def _read(kind: type[R], path: Path, warn: Warn) -> R | None:
+    try:
+        return kind.read(path)
+    except Unreadable as error:
+        warn(f"{error}: skipped")
+        return None
+
+
+def _read_run(folder: RunFolder, warn: Warn) -> Run | None:
+    if not (spec := _read(Spec, folder.spec_file, warn)):
+        return None
+    requests = filter(None, (_read(Request, file, warn) for file in folder.request_files()))
+    scores = filter(None, (_read(Score, file, warn) for file in folder.score_files()))
+    return Run(
+        folder,
+        spec,
+        _read(Training, folder.training_file, warn),
+        _read(Failure, folder.failure_file, warn),
+        {table_name(request.measurements[0], spec): request for request in requests},
+        {score.measurement: score for score in scores},
+    )
+
+
+def _merged(first: Run, second: Run, warn: Warn) -> Run:
+    """Return one run for two copies of it. If their results conflict, warn and return the first."""
+    if not (first.training or first.scores):
+        return second if second.training or second.scores else first
+    if not (second.training or second.scores):
+        return first
+    both = first.scores.keys() & second.scores.keys()
+    scores_differ = any(first.scores[measurement].robust != second.scores[measurement].robust for measurement in both)
+    if _losses(first) != _losses(second) or scores_differ:
+        warn(
+            f"conflict: {first.spec.label} has different results in {first.folder.path} and {second.folder.path}; "
+            "the first is used"
+        )
+        return first
+    first.scores = second.scores | first.scores
+    for view, request in second.requests.items():
+        if view not in first.requests or request.time > first.requests[view].time:
+            first.requests[view] = request
+    return first
+
+
+def _losses(run: Run) -> tuple[str, list[float]] | None:
+    """Return the code's version and each epoch's loss, which are equal for copies of the same weights."""
+    if not run.training:
+        return None
+    return run.training.code, [epoch.loss for epoch in run.training.history]
+
+
+def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:
+    """Return each column's measurement, in the order in which they are shown.
+
+    The latest request that names a column defines it. A column that is no longer requested stays.
+    """
+    recorded = dict.fromkeys(measurement for run in runs for measurement in run.scores)
+    kept = [measurement for measurement in recorded if table_name(measurement, runs[0].spec) == view]
+    kept.sort(key=lambda measurement: measurement.size)
+    requests = sorted((run.requests[view] for run in runs), key=lambda request: request.time)
+    requested = [measurement for request in requests for measurement in request.measurements]
+    columns = {measurement.name: measurement for measurement in kept + requested}  # the last of a name wins
+    return {name: columns[name] for name in sorted(columns, key=column_order)}
+
+
+def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score | None:
+    """Return a score that answers `wanted`, or the first images of a larger one. A column has one set of images."""
+    answers = wanted.answered_by
+    for answer in answers:
+        if answer in scores:
+            return scores[answer]
+    for measurement, score in scores.items():
+        cut = measurement.model_copy(update={"size": wanted.size})
+        if measurement.size > wanted.size and cut in answers:
+            first = {
+                field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values", "after_fgsm")
+            }
+            return score.model_copy(update=first | {"measurement": cut})
+    return None
+
+
+def _told_from(spec: Spec, holder: Spec) -> Row:
+    """Return the row, with what sets it apart added to its name and title if that name is now the `holder`'s.
+
+    That happens when the protocol's per-row settings are edited between launches.
+    """
+    row = spec.row
+    if spec.row_identity == holder.row_identity:
+        return row
+    recipe = {TRAIN_PREFIX + key: value for key, value in spec.shared.train.model_dump(mode="json").items()}
+    values = recipe | row.settings | row.changes
+    keys = [key for key in sorted(row.changes | holder.row.changes) if key in values]
+    shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != holder.row.changes.get(key)]
+    if spec.external:
+        shown = [spec.external[:6]]
+    if row.built_in != holder.row.built_in:
+        shown.append("built-in" if row.built_in else "plug-in")
+    shown = shown or ["earlier"]
+    name = "@".join([row.name, *shown])
+    title = f"{row.title} ({', '.join(shown)})"
+    return row.model_copy(update={"name": name, "title": title})
+
+
+def _row_order(row: Row) -> tuple[Any, ...]:
+    """Return a row's sort key. Among the values of a setting, numbers come first, by size, and the rest as text."""
+    own = []
+    for key, value in row.own.items():
+        rank = (0, value) if isinstance(value, int | float) else (1, str(value))
+        own.append((key, rank))
+    return row.order[0], row.method, own, row.order[1], row.name

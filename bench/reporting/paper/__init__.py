@@ -1,0 +1,1 @@
+"""`bench.paper`: a paper's tables, figures, settings paragraph and supplement."""

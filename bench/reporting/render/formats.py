@@ -1,0 +1,150 @@
+"""A table as Markdown, as LaTeX and on the terminal. Users' text stays text in each."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import pandas as pd
+import rich.box
+import rich.table
+from rich.console import Console, JustifyMethod
+from rich.text import Text
+
+from bench.core.cli import say
+from bench.core.files import write_text
+from bench.reporting.render.latex_text import beyond_pdflatex, latex_text
+from bench.reporting.render.table import Cell, Table, mark
+
+LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
+PAGE_ROWS = 45  # that fit in one float, with a long caption and notes
+CONTINUED = ", continued"
+UNLIMITED_WIDTH = 10_000
+JUSTIFIED: dict[str, JustifyMethod] = {"l": "left", "c": "center", "r": "right"}
+
+
+def markdown_text(text: str) -> str:
+    """Return the text on one line, with what Markdown or HTML would read as markup escaped."""
+    escaped = re.sub(r"([\\`*_\[\]|~$])", r"\\\1", " ".join(text.split()))
+    return escaped.replace("&", "&amp;").replace("<", "&lt;").replace(">", "&gt;")
+
+
+def markdown(table: Table, level: int = 2) -> str:
+    """Return the title, caption, table and footnotes as Markdown. `level` is that of the title's heading."""
+    header, rows = table.with_column_notes_once()
+    titles, *body = (
+        [_styled(cell, markdown_text, "**{}**") for cell in row] for row in [table.flattened(header), *rows]
+    )
+    alignments = [":--"] + ["--:"] * (len(header) - 1)
+    blocks = [
+        f"{'#' * level} {markdown_text(table.title)}",
+        "\n".join(f"- {markdown_text(line)}" for line in table.caption),
+        "\n".join(f"| {' | '.join(row)} |" for row in [titles, alignments, *body]),
+        "\n".join(f"- ({mark(number)}) {markdown_text(text)}" for text, number in table.notes.items()),
+    ]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def latex(table: Table) -> str:
+    """Return a LaTeX `table*` with its caption and footnotes, or several if it is long. It needs booktabs."""
+    if len(table.rows) > PAGE_ROWS:
+        first = replace(table, rows=table.rows[:PAGE_ROWS])
+        rest = replace(table, title=f"{table.title.removesuffix(CONTINUED)}{CONTINUED}", caption=[])
+        return latex(first) + latex(replace(rest, rows=table.rows[PAGE_ROWS:]))
+    caption = latex_text(" ".join([f"{table.title}.", *table.caption]))
+    lines = [
+        r"\begin{table*}",
+        r"\centering\scriptsize\setlength{\tabcolsep}{3.5pt}",
+        rf"\caption{{{caption}}}",
+        tabular(table),
+        r"\par\smallskip\raggedright",
+        *(rf"{note}\par" for note in latex_notes(table)),
+        r"\end{table*}",
+    ]
+    return "\n".join([LATEX_PACKAGES, *lines]) + "\n"
+
+
+def write_latex(file: Path, source: str) -> None:
+    """Write LaTeX source, and warn of any symbol in it that pdflatex will stop at."""
+    if symbols := beyond_pdflatex(source):
+        say(f"warning: pdflatex cannot set {symbols!r} in {file.name}: change the text, or compile with XeLaTeX")
+    write_text(file, source, durable=False)
+
+
+def tabular(table: Table) -> str:
+    """Return the table as a bare LaTeX `tabular`, with no newline after it. It needs the booktabs package."""
+    header, rows = table.with_column_notes_once()
+    lines = [
+        rf"\begin{{tabular}}{{{table.sides}}}",
+        r"\toprule",
+        *_latex_groups(table),
+        _latex_cells(header),
+        r"\midrule",
+        *map(_latex_cells, rows),
+        r"\bottomrule",
+        r"\end{tabular}",
+    ]
+    return "\n".join(lines)
+
+
+def latex_notes(table: Table) -> list[str]:
+    """Return each footnote in LaTeX, after its mark."""
+    return [f"({mark(number)})~{latex_text(text)}" for text, number in table.notes.items()]
+
+
+def _latex_cells(cells: Sequence[Cell]) -> str:
+    return _latex_row([_styled(cell, latex_text, r"\textbf{{{}}}", r"\,{{\scriptsize({})}}") for cell in cells])
+
+
+def _latex_row(cells: Sequence[str]) -> str:
+    return " & ".join(cells) + r" \\"
+
+
+def _latex_groups(table: Table) -> list[str]:
+    """Return the line of headings that span columns and the line of rules under them, if there are any."""
+    if not table.groups:
+        return []
+    spans = []
+    rules = []
+    column = 1
+    for title, width in table.groups:
+        spans.append(rf"\multicolumn{{{width}}}{{c}}{{{latex_text(title)}}}")
+        if title:
+            rules.append(rf"\cmidrule(lr){{{column}-{column + width - 1}}}")
+        column += width
+    return [_latex_row(spans), " ".join(rules)]
+
+
+def csv(records: Sequence[Mapping[str, Any]]) -> str:
+    """Return the records as CSV, with an apostrophe before text that a spreadsheet would take for a formula."""
+
+    def as_text(value: Any) -> Any:
+        is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
+        return f"'{value}" if is_formula else value
+
+    lines = [{as_text(key): as_text(value) for key, value in record.items()} for record in records]
+    return pd.DataFrame(lines, dtype=object).to_csv(index=False, lineterminator="\n")
+
+
+def show(table: Table) -> None:
+    """Print the table on stdout, never cut to the terminal's width: a shortened number would be a wrong one."""
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+    header, rows = table.with_column_notes_once()
+    for cell, side in zip(table.flattened(header), table.sides, strict=True):
+        grid.add_column(Text(_styled(cell, str, "{}")), justify=JUSTIFIED[side])
+    for row in rows:
+        grid.add_row(*(Text(_styled(cell, str, "{}"), "bold" if cell.bold else "") for cell in row))
+    notes = [f"({mark(number)}) {text}" for text, number in table.notes.items()]
+    console = Console(width=UNLIMITED_WIDTH, highlight=False, markup=False, emoji=False)
+    console.print(Text(table.title, "bold"), *table.caption, "", grid, "", *notes, sep="\n")
+
+
+def _styled(cell: Cell, escape: Callable[[str], str], bold: str, marks: str = " ({})") -> str:
+    """Return a cell in one format. `bold` is a template for its text, and `marks` one for its footnotes' letters."""
+    text = escape(cell.text)
+    if cell.bold:
+        text = bold.format(text)
+    if cell.notes:
+        text += marks.format(",".join(map(mark, cell.notes)))
+    return text

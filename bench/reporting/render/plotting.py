@@ -1,0 +1,129 @@
+"""The look of every figure: readable at a column's width, and safe for colour-blind readers."""
+
+import textwrap
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
+
+from bench.core.files import replacing
+
+COLUMN_INCHES = 3.4
+PAGE_INCHES = 7.0
+# From Okabe and Ito's palette.
+BLUE = "#0072B2"
+VERMILLION = "#D55E00"
+GREEN = "#009E73"
+ORANGE = "#E69F00"
+SKY = "#56B4E9"
+GREY = "#777777"
+LABEL_POINTS = 6
+XY = tuple[float, float]
+STYLE: Any = {
+    "font.size": 7,
+    "axes.titlesize": 7,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.linewidth": 0.6,
+    "lines.linewidth": 1,
+    "legend.frameon": False,
+    "legend.fontsize": 6.5,
+    "pdf.fonttype": 42,  # venues refuse Type 3 fonts
+    "text.parse_math": False,  # a title's $ is a $
+}
+
+
+@contextmanager
+def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
+    """Yield a figure of this size in inches, and save it as `stem`.png and `stem`.pdf at the end of the block."""
+    with matplotlib.rc_context(STYLE):
+        figure = Figure((width, height), layout="constrained")
+        yield figure
+        # Without dates, so that the same records give the same files.
+        for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
+            with replacing(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
+                figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
+            figure.set_layout_engine(None)  # laying it out takes longer than drawing it
+
+
+def wrapped(title: str, width: int) -> str:
+    """Return the title in lines of at most `width` characters. A file's name breaks at its underscores."""
+    return textwrap.fill(title.replace("_", "_ "), width, break_on_hyphens=False).replace("_ ", "_")
+
+
+def label_points(
+    axes: Axes,
+    labels: Sequence[tuple[str, XY]],
+    markers: Sequence[XY],
+    arrows: Sequence[tuple[XY, XY]],
+) -> list[Bbox]:
+    """Put each label near its point, on no marker and no other label, and off the arrows where that is cheap.
+
+    Return the labels' boxes, in pixels. A label far from its point is joined to it by a thin line, its leader.
+
+    Args:
+        axes: The plot, with all else drawn. Its layout is fixed from here on.
+        labels: Each text and its point, in data coordinates. Earlier ones choose their places first.
+        markers: The points that are plotted, in data coordinates.
+        arrows: The start and the end of each arrow, in data coordinates.
+    """
+    figure = axes.get_figure(root=True)
+    assert figure
+    figure.draw_without_rendering()
+    figure.set_layout_engine(None)  # the places found must stay where they are
+    unit = figure.dpi / 72  # pixels in a typographic point
+    frame = axes.get_window_extent()
+    to_data = axes.transData.inverted().transform
+    taken = _boxes(axes.transData.transform(markers), 3 * unit)
+    ends = axes.transData.transform(np.reshape(arrows, (-1, 2)))
+    crossed = _boxes(np.linspace(ends[::2], ends[1::2], 25), unit / 2)
+
+    # The candidate places: every direction at every gap, in points, between a label and its point.
+    angles = np.radians([0, 180, 90, 270, 30, 150, 330, 210, 60, 120, 300, 240, 15, 165, 345, 195, 45, 135, 315, 225])
+    gaps = np.repeat(np.arange(4, 120, 3), len(angles))
+    compass = np.stack([np.cos(angles), np.sin(angles)], 1)
+    directions = np.tile(compass, (len(gaps) // len(angles), 1))
+    placed = []
+    for text, point in labels:
+        anchor = axes.transData.transform(point)
+        label = axes.text(*point, text, fontsize=LABEL_POINTS, ha="center", va="center")
+        half = np.divide(label.get_window_extent().size, 2) + 0.8 * unit
+        reach = (half / np.abs(directions).clip(1e-9)).min(1)  # from a label's centre to its edge
+        middles = anchor + directions * (gaps * unit + reach)[:, None]
+        boxes = _boxes(middles, half)
+        leaders = anchor + directions * np.linspace(4.5, gaps, 8)[..., None] * unit
+        outside = ((boxes[:, :2] < frame.min) | (boxes[:, 2:] > frame.max)).any(1)
+        blocked = _touch(_boxes(leaders, 0), taken).reshape(len(leaders), -1).any(0)
+        costs = gaps.copy()  # in points of distance
+        costs[_touch(boxes, crossed)] += 15
+        costs[blocked] += 25
+        costs[_touch(boxes, taken)] += 1000
+        costs[outside] += 2000
+        best = int(costs.argmin())
+        if gaps[best] > 5:
+            line = to_data([anchor + 2.5 * unit * directions[best], leaders[-1, best]])
+            axes.plot(*line.T, color="black", linewidth=0.3, scalex=False, scaley=False)
+            taken = np.vstack([taken, _boxes(leaders[:, best], unit)])
+        label.set_position(tuple(to_data(middles[best])))
+        taken = np.vstack([taken, boxes[best]])
+        placed.append(Bbox(boxes[best].reshape(2, 2)))
+    return placed
+
+
+def _boxes(centres: np.ndarray, half: np.ndarray | float) -> np.ndarray:
+    """Return a row of left, bottom, right and top for each centre. `half` is half a box's width and height."""
+    return np.concatenate([centres - half, centres + half], -1).reshape(-1, 4)
+
+
+def _touch(boxes: np.ndarray, others: np.ndarray) -> np.ndarray:
+    """Return, for each of `boxes`, whether it overlaps any of `others`."""
+    left, bottom, right, top = boxes.T[..., None]
+    overlap_in_x = (left < others[:, 2]) & (right > others[:, 0])
+    overlap_in_y = (bottom < others[:, 3]) & (top > others[:, 1])
+    return (overlap_in_x & overlap_in_y).any(1)

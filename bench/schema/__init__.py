@@ -1,1 +1,0 @@
-"""The shared vocabulary: settings, records and columns. Nothing here imports torch."""

@@ -1,1 +1,0 @@
-"""Attacks, and the verdict on what they return."""

@@ -1,1 +1,0 @@
-"""The machine that work runs on, and SLURM's queue."""

@@ -1,1 +1,0 @@
-"""Timing the harness against the usual ways to train and score."""

@@ -1,0 +1,1 @@
+"""What stands beside the main flow: the doctor, speed benchmarks, analyses and export."""

@@ -1,0 +1,1 @@
+"""`bench.analyze`: the studies of the QUB and TRADES papers."""

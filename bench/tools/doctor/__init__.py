@@ -1,0 +1,1 @@
+"""`bench.doctor`: checks of a device before a large launch."""

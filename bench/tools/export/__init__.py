@@ -1,0 +1,1 @@
+"""`bench.evaluate --export`: a run as a RobustBench entry."""

@@ -1,0 +1,164 @@
+"""A run as RobustBench wants it: a model that takes images in [0, 1], its weights, and its leaderboard entry."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from bench.core.cli import say
+from bench.core.config_inputs import PRETRAINED
+from bench.core.errors import BadInput, summary
+from bench.core.failures import raise_if_device_failure
+from bench.core.files import replacing, write_text
+from bench.core.formatting import show_eps
+from bench.core.references import names_file
+from bench.evaluation.external.loaded_model import Subject
+from bench.models.weights import copy_weights, model_settings, new_model
+from bench.models.zoo import Normalized, constructor
+from bench.plugins.importer import UserFunction, opened_on_import
+from bench.plugins.opened_files import files_opened
+from bench.plugins.sources import UserCode, imports_file, relative_file
+from bench.records.columns import CLEAN
+from bench.records.run_folder import RunFolder
+from bench.records.scores import Score
+from bench.tools.export import traced
+
+FILES = ("model.py", "weights.pt", "entry.json", traced.PROGRAM_FILE)
+WITNESSES = 5  # test images on which a trace is compared with its model
+LOADER = '''
+
+def load_model():
+    """In eval mode. It takes images in [0, 1]."""
+    from collections import OrderedDict
+    from pathlib import Path
+
+    import torch
+
+    model = {call}
+    weights = OrderedDict(torch.load(Path(__file__).with_name("weights.pt"), weights_only=True))
+    weights._metadata = model.state_dict()._metadata  # the versions of its layers, which some ask for
+    model.load_state_dict(weights)
+{wrapping}    model.eval()
+    return model
+'''
+
+
+def check_export(subject: Subject, folder: Path) -> None:
+    """Raise BadInput unless the subject is a run that can be exported to `folder` without overwriting a file."""
+    if subject.run is None:
+        raise BadInput("--export takes a run of this harness: give the run's folder")
+    helpers = _helpers(subject.run)
+    if Path("model.py") in helpers:
+        raise BadInput("the model imports a file model.py, which is the name of the exported one: rename it")
+    if taken := [name for name in (*map(Path, FILES), *helpers) if (folder / name).exists()]:
+        raise BadInput(f"{folder / taken[0]} exists: export to a new folder")
+
+
+def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
+    """Write the run's code, weights and RobustBench entry into `folder`. `check_export` must have passed."""
+    assert subject.run
+    if program := _program(subject, subject.run):
+        write_text(folder / "model.py", traced.SOURCE)
+        with replacing(folder / traced.PROGRAM_FILE) as file:
+            file.write(program)
+    else:
+        write_text(folder / "model.py", _standalone_source(subject, subject.run))
+        for name, text in _helpers(subject.run).items():
+            write_text(folder / name, text)
+    with replacing(folder / "weights.pt") as file:
+        torch.save(copy_weights(subject.model), file)
+    write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
+
+
+def _program(subject: Subject, run: RunFolder) -> bytes | None:
+    """Return the model as a trace if its code reads files, such as starting weights, that its readers will not have."""
+    if run.spec.model_code is None:
+        return None
+    with files_opened() as files:
+        new_model(run, starting_weights=False)
+    files |= opened_on_import(UserFunction.read(model_settings(run).name).code)
+    needed = sorted(file.name for file in files if file.parent != run.path)
+    if not needed:
+        return None
+    images, _ = subject.dataset.test[:WITNESSES].floats(torch.device("cpu"))
+    try:
+        return traced.traced_program(subject.model, images)
+    except Exception as error:  # tracing runs the model's own code on stand-ins for tensors
+        raise_if_device_failure(error)
+        say(f"warning: the exported code still reads {', '.join(needed)}, as it cannot be traced ({summary(error)}).")
+        return None
+
+
+def _helpers(run: RunFolder) -> dict[Path, str]:
+    """Return the text of each file that must stand beside the exported one."""
+    if not imports_file(run.model_file).exists():
+        return {}
+    code = UserCode.read_saved(run.model_file)
+    imported = {name for own, module in code.modules.items() for name in module.imports(own)}
+    needed = {name: module for name, module in code.modules.items() if name in imported or "." in name}
+    return {relative_file(name, module): module.text for name, module in needed.items()}
+
+
+def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
+    if run.spec.model_code is None:
+        return Path(inspect.getfile(factory)).read_text(encoding="utf-8")
+    code = UserCode.read_saved(run.model_file)
+    if "." in code.main:  # it imports relative to its package
+        factory_name = run.spec.shared.model.name.rpartition(":")[2]
+        return f"from {code.main} import {factory_name}\n"
+    return code.modules[code.main].text
+
+
+def _standalone_source(subject: Subject, run: RunFolder) -> str:
+    """Return the text of model.py: the network's source, and a `load_model` that needs nothing of the harness."""
+    settings = model_settings(run)
+    facts = run.spec.data
+    make = constructor(settings, facts.shape, facts.classes, starting_weights=False)
+    factory_name = settings.name.rpartition(":")[2] if names_file(settings.name) else make.func.__name__
+    source = _network_source(run, make.func)
+    arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
+    call = f"{factory_name}({', '.join(arguments)})"
+    if not isinstance(subject.model, Normalized):
+        return source + LOADER.format(call=call, wrapping="")
+    imports = "\n\nfrom collections.abc import Sequence\n\nimport torch\nfrom torch import Tensor, nn\n\n\n"
+    mean, std = (values.flatten().tolist() for values in (subject.model.mean, subject.model.std))
+    wrapping = f"    model = Normalized(model, {mean}, {std})\n"
+    return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, wrapping=wrapping)
+
+
+def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
+    """Return the fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
+    total = len(subject.dataset.test)
+    reported = {CLEAN: scores[CLEAN]}
+    if full := [score for score in scores.values() if score.is_full_aa]:
+        reported["aa"] = full[-1]
+    percent = {name: f"{score.accuracy:.2f}" for name, score in reported.items()}
+    caveats = [
+        f"{name} on {score.measurement.size:,} of {total:,} test images"
+        for name, score in reported.items()
+        if score.measurement.size < total
+    ]
+    if "aa" in reported and reported["aa"].searches != {"fp32"}:
+        caveats.append("aa with reduced-precision search")
+    spec = subject.run.spec if subject.run else None
+    start = spec.shared.model.weights if spec else None
+    if start:
+        caveats.append("fine-tuned from other weights")
+    return {
+        "link": "",
+        "name": subject.title,
+        "authors": "",
+        "additional_data": bool(spec and spec.extra) or start == PRETRAINED,
+        "number_forward_passes": 1,
+        "dataset": subject.source.name.removeprefix("./"),
+        "venue": "",
+        "architecture": subject.architecture,
+        "eps": show_eps(subject.eps),
+        "clean_acc": percent[CLEAN],
+        "reported": percent.get("aa"),
+        "autoattack_acc": percent.get("aa"),
+        "footnote": "; ".join(caveats) or None,
+    }

@@ -1,0 +1,1 @@
+"""`bench.speed`: training and scoring, timed against baselines."""

@@ -1,0 +1,156 @@
+"""Running the contests, and gathering their figures."""
+
+from collections.abc import Callable, Sequence
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from bench.core.cli import say
+from bench.core.config_inputs import Model
+from bench.core.device import default_device, device_name
+from bench.core.errors import BadInput
+from bench.core.formatting import count
+from bench.data.dataset import Images
+from bench.evaluation.target import Target
+from bench.models.weights import load_weights
+from bench.planning.planner import Plan
+from bench.records.damage import is_readable, set_aside
+from bench.records.run_folder import find_runs, timing_file
+from bench.records.specs import Timing
+from bench.reporting.leaderboard.write import refresh
+from bench.tools.speed.benchmark import Rival, hold_contest, matmul_rate
+from bench.tools.speed.processes import process_rivals
+from bench.tools.speed.samples import data_or_noise
+from bench.tools.speed.scoring import CUT, STANDARD, Scene, scoring_rivals
+from bench.tools.speed.training import time_grid, training_rivals
+
+# No robust ResNet-18 ships with any dependency. Under this eps, about half the images survive on a natural one.
+NATURAL_EPS = 0.5 / 255
+SCORING_CONTESTS = {"scoring": ("pgd", "aa"), "pgd": ("pgd",), "aa": ("aa",)}
+
+
+def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compiled: bool) -> dict[str, Any]:
+    """Time our training and scoring against the baselines, and return the report that `--json` prints.
+
+    Args:
+        plan: The protocol, and the rows whose training is timed.
+        only: A key of SCORING_CONTESTS to time only that, any other name to time only training, or None for both.
+        rounds: How many times each rival is timed.
+        images: How many test images to attack, or None for 500 on a GPU and 64 on a CPU.
+        compiled: Whether to time training with torch.compile too.
+    """
+    if plan.protocol.settings.threat.norm != "linf":
+        raise BadInput("the baselines are for L-infinity: choose another --protocol, or time rows with --grid")
+    device = default_device()
+    dataset = data_or_noise(plan)
+    rivals = []
+    about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
+    if only not in SCORING_CONTESTS:
+        rivals += training_rivals(plan, dataset, device, compiled=compiled)
+        hold_contest(rivals, rounds, device)
+    if only is None or only in SCORING_CONTESTS:
+        on_gpu = device.type == "cuda"
+        model, is_trained = _model_to_attack(plan)
+        usual_images = 500 if on_gpu else 64
+        attacked = dataset.test[: images or usual_images]
+        if not (is_trained and plan.source.is_present):
+            # The model's own predictions serve as labels. Otherwise nearly all images would be wrong when clean, and
+            # we would win by skipping them.
+            pixels, _ = attacked.floats(device)
+            predictions = Target(model, pixels).judge(pixels)
+            attacked = Images(attacked.pixels, predictions.cpu())
+        scene = Scene(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else CUT)
+        attacks = scoring_rivals(scene, SCORING_CONTESTS[only or "scoring"])
+        hold_contest(attacks, rounds, device)
+        rivals += attacks
+        about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
+    about["data"] = plan.source.name if plan.source.is_present else "noise"
+    return _report(rivals, device, rounds) | about
+
+
+def compare_processes(make_plan: Callable[[], Plan], rounds: int) -> dict[str, Any]:
+    """Time one split run against independent ones, and return the report that `--json` prints."""
+    plan = make_plan()
+    device = default_device()
+    settings = plan.protocol.settings
+    data = plan.source.name if plan.source.is_present else "noise"
+    about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": data}
+    return _report(process_rivals(make_plan, device, rounds), device, rounds) | about
+
+
+def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
+    """Time the training of every row of the plan, save the times, and return the report that `--json` prints.
+
+    The times join earlier ones from the same device, and the leaderboard shows them.
+    """
+    device = default_device()
+    file = timing_file(plan.table)
+    timing, rivals = time_grid(plan, plan.source.load(), device, rounds)
+    if not is_readable(Timing, file):
+        set_aside(file)
+    earlier = Timing.read(file)
+    by_row = {"train_seconds", "code", "identities"}
+    if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
+        merged = {key: getattr(earlier, key) | getattr(timing, key) for key in by_row}
+        timing = timing.model_copy(update=merged)
+    elif earlier and (dropped := earlier.train_seconds.keys() - timing.train_seconds.keys()):
+        say(f"warning: {count(len(dropped), 'row')} had a time from another device, precision or version: dropped.")
+    timing.write(file)
+    if find_runs(plan.table):
+        refresh(plan.table, figures=True)
+    say(f"Written to {file}, from which the leaderboard takes its Fair time column.")
+    settings = plan.protocol.settings
+    about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": plan.source.name}
+    return _report(rivals, device, rounds) | about | {"train_seconds": timing.train_seconds}
+
+
+def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[str, Any]:
+    first = {rival.work: rival for rival in reversed(rivals)}
+    medians = {(rival.work, rival.name): rival.median for rival in rivals}
+    results = []
+    for rival in rivals:
+        baseline = first[rival.work]
+        base = None  # the median of the same code on the row without QUB
+        if " + QUB" in rival.work:
+            plain_work = rival.work.partition(" + QUB")[0]
+            base = medians.get((plain_work, rival.name))
+        results.append(
+            {
+                "work": rival.work,
+                "code": rival.name,
+                "precision": rival.precision,
+                "median": rival.median,
+                "seconds": rival.seconds,
+                "warmup_seconds": rival.warmup_seconds,
+                "speedup": None if baseline.name.startswith("fatbench") else baseline.median / rival.median,
+                "over_base": rival.median / base if base else None,
+                "flops": rival.flops() / rival.median if rival.flops else None,
+                "survivors": rival.survivors,
+            }
+        )
+    precisions = dict.fromkeys(rival.precision for rival in rivals if rival.flops)
+    return {
+        "device": device_name(device),
+        "threads": torch.get_num_threads(),
+        "torch": torch.__version__,
+        "rounds": rounds,
+        "matmul_flops": {precision: matmul_rate(device, precision) for precision in precisions},
+        "results": results,
+    }
+
+
+def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
+    """Return a model, and whether it is trained.
+
+    It is pyautoattack's example ResNet-18 where that fits, and otherwise the protocol's network, untrained.
+    """
+    settings = plan.protocol.settings
+    torch.manual_seed(0)
+    model = plan.network()
+    fits = settings.model == Model() and plan.source.name == "cifar10"
+    if fits:
+        load_weights(model, Path(str(files("pyautoattack") / "examples" / "model_test.pt")))
+    return model, fits

@@ -1,0 +1,152 @@
+"""The rivals at training, and the fair Time column of a grid. Ours are built as `bench.run` builds them."""
+
+import math
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from bench.core.cli import say
+from bench.core.config import LAYOUTS, Execution
+from bench.core.device import device_name
+from bench.core.hashing import digest
+from bench.core.precision import Precision, resolve_precision
+from bench.core.worker_context import Workplace
+from bench.data.dataset import Dataset, training_size
+from bench.models.execution import forward_flops
+from bench.planning.planner import Plan
+from bench.records.specs import Spec, Timing
+from bench.records.versions import versions
+from bench.tools.speed.baselines import plain_step
+from bench.tools.speed.benchmark import Rival, hold_contest
+from bench.tools.speed.samples import on_few_images, repeated
+from bench.tools.speed.toolbox import TRAINERS, toolbox_steps
+from bench.training.build import build_trainer, training_kernels, ways_of
+from bench.training.warm_up import warm_up
+from methods.core.objectives import PLAIN
+
+# Whole batches only, and few enough that 31 rows' state fits in memory together.
+BATCHES = 16
+# Graphs are captured once an epoch, so their epoch has about as many batches as CIFAR-10's.
+GRAPHED_BATCHES = 384
+ROWS_AT_ONCE = 16
+
+
+def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Rival]:
+    """Return each row's baselines, and then our own ways to train it."""
+    rivals = []
+    execution = plan.protocol.settings.execution
+    for spec in plan.specs:
+        rivals += _baselines(plan, spec, dataset, device)
+        precision = resolve_precision(spec.recipe.train.precision, device)
+        ours = partial(_ours, plan, dataset, device)
+        if (spec.row.method, spec.row.objective) == ("n-fgsm", PLAIN):
+            rivals += [
+                ours(spec, each, execution.model_copy(update={"layout": layout}))
+                for each in dict.fromkeys(("fp32", precision))
+                for layout in LAYOUTS
+            ]
+        ways = [execution]
+        if device.type == "cuda" and not execution.graphs:
+            ways.append(execution.model_copy(update={"graphs": True}))
+        specs = [spec]
+        if compiled:
+            specs.append(spec.model_copy(update={"shared": spec.shared.with_train({"compile": True})}))
+        rivals += [ours(each, precision, way) for each in specs for way in ways]
+    # A row that graphs refuse comes out under the name of its eager twin.
+    return list({(rival.work, rival.name): rival for rival in rivals}.values())
+
+
+def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -> list[Rival]:
+    if spec.row.objective != PLAIN:
+        return []
+    batch_size = spec.recipe.train.batch_size
+    images = repeated(dataset.train, BATCHES * batch_size)
+    # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
+    precision = resolve_precision("tf32", device)
+    step = plain_step(plan.network(), images, spec, device)
+    rivals = [Rival(spec.row.title, "plain loop", step, 1, precision)]
+    if name := TRAINERS.get(spec.row.method):
+        steps = BATCHES if device.type == "cuda" else 1
+        fit = toolbox_steps(plan.network(), images[: steps * batch_size], spec, device)
+        rivals.append(Rival(spec.row.title, name, fit, steps, precision))
+    return rivals
+
+
+def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Rival]]:
+    """Return every row's training time, extrapolated from a few steps, and the rivals that gave it."""
+    specs = plan.rows
+    seconds = {}
+    timed = []
+    # Not every row can have graphs, and a fair time is taken in one way for all.
+    execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
+    torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
+
+    def rival_for(spec: Spec) -> Rival:
+        precision = resolve_precision(spec.recipe.train.precision, device)
+        return _ours(plan, dataset, device, spec, precision, execution, steps=2)
+
+    for first in range(0, len(specs), ROWS_AT_ONCE):
+        some = specs[first : first + ROWS_AT_ONCE]
+        rivals = [rival_for(spec) for spec in some]
+        hold_contest(rivals, rounds, device)
+        for spec, rival in zip(some, rivals, strict=True):
+            train = spec.recipe.train
+            batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
+            seconds[spec.row.name] = rival.median * batches * train.passes(plan.method(spec).replays)
+            timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
+    precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
+    threads = torch.get_num_threads() if device.type == "cpu" else None
+    code = {spec.row.name: plan.code(spec) for spec in specs}
+    timing = Timing(
+        device=device_name(device),
+        precision=precisions,
+        threads=threads,
+        versions=versions("train", "torch"),
+        train_seconds=seconds,
+        code=code,
+        identities={spec.row.name: digest(spec.row_identity) for spec in specs},
+    )
+    return timing, timed
+
+
+def _ours(
+    plan: Plan,
+    dataset: Dataset,
+    device: torch.device,
+    spec: Spec,
+    precision: Precision,
+    execution: Execution,
+    steps: int = 1,
+) -> Rival:
+    """Return the rival that trains a row with our own trainer.
+
+    `steps` is the number in a turn. Two cover methods whose odd and even batches differ.
+    """
+    train = spec.recipe.train
+    batches = GRAPHED_BATCHES if execution.graphs else BATCHES
+    spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
+    place = Workplace(device, 1, execution=execution)
+    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
+    trainer.position = trainer.usual_start
+    if execution.graphs:
+        with training_kernels(execution):
+            if refusal := warm_up(trainer, plan.registry[spec.row.method], graphs=True):
+                say(f"{spec.row.name} trains without CUDA graphs: {refusal}.")
+    flops = forward_flops(plan.network(), spec.data.shape)
+    taken = 0
+
+    def turn() -> None:
+        nonlocal taken
+        with training_kernels(execution):
+            for _ in range(steps):
+                trainer.position %= trainer.length
+                trainer.advance()
+        taken += steps
+
+    def step_flops() -> float:
+        return flops * trainer.learner.accounts.passes / taken
+
+    ways = ["compiled"] if train.compile else []
+    name = ", ".join([f"fatbench {precision}", *ways, *ways_of(trainer, execution)])
+    return Rival(spec.row.title, name, turn, steps, precision, step_flops)

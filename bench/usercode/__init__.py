@@ -1,1 +1,0 @@
-"""The user's own Python files: methods, models and attacks."""
