@@ -5,8 +5,16 @@ import math
 from functools import partial
 from pathlib import Path
 
-from bench.core.cli import add_data, add_protocol, command_parser, exit_with, up_to, user_path
-from bench.core.cli_model import MODEL_HELP, add_subject_flags
+from bench.core.cli import (
+    MODEL_HELP,
+    add_data,
+    add_protocol,
+    add_subject_flags,
+    command_parser,
+    exit_with,
+    up_to,
+    user_path,
+)
 from bench.core.errors import BadInput
 from bench.core.limits import MAX_EPOCHS, MAX_IMAGES, MAX_STEPS
 

@@ -8,8 +8,7 @@ import pandas as pd
 from torch import nn
 
 from bench.core.cli import user_path
-from bench.core.config import Eval, Threat
-from bench.core.config_inputs import Data
+from bench.core.config import Data, Eval, Threat
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import as_typed
 from bench.core.parsing import validate
@@ -26,7 +25,8 @@ from bench.planning.plan_warnings import warn_of_caveats
 from bench.planning.planner import make_plan, with_data
 from bench.records.history import Probe
 from bench.records.run_folder import RunFolder
-from bench.reporting.leaderboard import export, frames, write
+from bench.reporting.leaderboard import export, write
+from bench.reporting.leaderboard import export as frames
 from bench.reporting.leaderboard.board import Board
 
 __all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]

@@ -23,7 +23,7 @@ def main() -> int:
     from bench.tools.doctor.check_process import Referral
     from bench.tools.doctor.checks import Examination
     from bench.tools.doctor.cluster import examine_in_a_job
-    from bench.tools.doctor.presentation import as_text
+    from bench.tools.doctor.report import as_text
 
     launcher, profile = grid.choose_launcher("slurm" if args.cluster else "local", args.cluster, None)
     options = grid.Options(launcher, profile)

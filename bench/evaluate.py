@@ -6,9 +6,16 @@ import sys
 from contextlib import redirect_stdout
 from functools import partial
 
-from bench.core.cli import command_parser, exit_with, say, up_to, user_path
-from bench.core.cli_launch import add_launch_flags
-from bench.core.cli_model import MODEL_HELP, add_subject_flags
+from bench.core.cli import (
+    MODEL_HELP,
+    add_launch_flags,
+    add_subject_flags,
+    command_parser,
+    exit_with,
+    say,
+    up_to,
+    user_path,
+)
 from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.core.limits import MAX_IMAGES

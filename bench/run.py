@@ -5,8 +5,7 @@ import traceback
 from dataclasses import replace
 from functools import partial
 
-from bench.core.cli import add_data, add_protocol, command_parser, exit_with, say, seconds, up_to
-from bench.core.cli_launch import add_launch_flags
+from bench.core.cli import add_data, add_launch_flags, add_protocol, command_parser, exit_with, say, seconds, up_to
 from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.core.limits import MAX_EPOCHS

@@ -44,7 +44,8 @@ def main() -> int:
 
     from bench.planning.planner import make_plan, with_data
     from bench.reporting.render.formats import show
-    from bench.tools.speed import loading, suite, table
+    from bench.tools.speed import loading, suite
+    from bench.tools.speed import suite as table
 
     if args.only == "loading":
         report = loading.measure_loading(args.rounds)

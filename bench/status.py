@@ -14,8 +14,8 @@ def main() -> int:
     parser.add_argument("--cancel", action="store_true", help="end the SLURM jobs of these runs, and no others")
     args = parser.parse_args()
 
-    from bench.launch.overview import overview, swept_settings
     from bench.launch.slurm.cancel import cancel
+    from bench.launch.status import overview, swept_settings
     from bench.records.run_folder import find_runs
 
     runs = find_runs(args.results)

@@ -14,8 +14,7 @@ import torch
 
 import methods
 from bench import api
-from bench.core.config import Protocol
-from bench.core.config_inputs import Model
+from bench.core.config import Model, Protocol
 from bench.core.parsing import keys_of
 from bench.data.sources import Source
 from bench.launch import launcher

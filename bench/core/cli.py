@@ -1,4 +1,4 @@
-"""What all commands share: results go to stdout, everything else to stderr."""
+"""What the commands share: their flags, their messages and their exit. Results go to stdout, and the rest to stderr."""
 
 import argparse
 import io
@@ -10,6 +10,9 @@ from pathlib import Path
 from typing import NoReturn
 
 from bench.core.errors import BadInput
+from bench.core.limits import MAX_WORKERS
+
+MODEL_HELP = "a run's folder, a file of weights, or robustbench:NAME"
 
 
 def say(message: str) -> None:
@@ -71,3 +74,34 @@ def exit_with(main: Callable[[], int]) -> NoReturn:
     except KeyboardInterrupt:
         say("Interrupted.")
         sys.exit(130)
+
+
+def add_launch_flags(how: argparse._ActionsContainer, instead: argparse._ActionsContainer) -> None:
+    """Add the flags that `grid.options_from` reads, with `--results` and `--dry-run`. `instead` gets --emit-sbatch."""
+    how.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
+    how.add_argument("--no-figures", action="store_true", help="write the tables only")
+    how.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
+    how.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
+    how.add_argument("--wait", action="store_true", help="follow SLURM jobs until they end")
+    how.add_argument(
+        "--workers", type=up_to(MAX_WORKERS), metavar="N", help="local processes; default: one a GPU or core"
+    )
+    how.add_argument("--dry-run", action="store_true", help="list what would be done, and write nothing")
+    instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
+
+
+def add_subject_flags(parser: argparse.ArgumentParser) -> None:
+    """Add the flags that `load_subject` reads."""
+    parser.add_argument("--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: best")
+    parser.add_argument(
+        "--model", metavar="NAME|timm:NAME|FILE.py:FACTORY", help="for a file of weights; default: resnet18"
+    )
+    parser.add_argument("--weights", metavar="NAME", help="which copy, if the file holds several")
+    parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")
+    parser.add_argument("--std", metavar="R,G,B")
+    parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
+    parser.add_argument("--resize", type=int, metavar="224", help="as data.resize, for a folder; default: the run's")
+    add_data(parser)
+    parser.add_argument("--norm", type=str.lower, choices=["linf", "l2"], help="default: the run's, else linf")
+    parser.add_argument("--eps", metavar="8/255", help="default: the run's, else the usual one for the data set")
+    parser.add_argument("--model-dir", type=user_path, default="models", metavar="DIR", help="RobustBench's cache")

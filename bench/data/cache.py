@@ -1,4 +1,4 @@
-"""The decoded images of a folder, in one file that is mapped into memory.
+"""Decoding a folder's images, and caching them in one file that is mapped into memory.
 
 The file has the pixels of every image, and then an .npz archive that says what they are.
 """
@@ -7,29 +7,65 @@ import os
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import torch
+from PIL import Image, ImageMode
+from rich.console import Console
+from rich.progress import track
 
 from bench.core.cli import say
-from bench.core.errors import BadInput
+from bench.core.errors import BadInput, summary
 from bench.core.files import remove_leftovers, replacing
 from bench.core.hashing import digest
 from bench.data import dataset
 from bench.data.dataset import Dataset
-from bench.data.decoding import decode, read_image, stored_side
 from bench.data.mapped import MappedImages, Packed
 from bench.records.locks import Claim
 
+# The usual ImageNet recipe scores the central 224 pixels of an image whose shorter side has 256.
+SCORED_SHARE = 224 / 256
+FILES_AT_ONCE = 256
 FOLDER = ".fatbench-cache"
 MANY_FILES = 5000  # decoding fewer is not worth a message
 
 Listing = list[tuple[Path, int]]  # files with their labels
+
+
+def stored_side(resize: int) -> int:
+    """Return the shorter side at which images are kept under `data.resize`."""
+    return round(resize / SCORED_SHARE)
+
+
+def decode(files: Sequence[Path], resize: int | None) -> Iterator[np.ndarray]:
+    """Yield each file's image in colour, shaped (height, width, 3)."""
+    console = Console(stderr=True)
+    parts = [files[start : start + FILES_AT_ONCE] for start in range(0, len(files), FILES_AT_ONCE)]
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for part in track(parts, "Decoding", console=console, transient=True, disable=not console.is_terminal):
+            yield from pool.map(partial(read_image, resize=resize), part)
+
+
+def read_image(file: Path, resize: int | None) -> np.ndarray:
+    """Return a file's image in colour. With `resize`, it is scaled as torchvision's `Resize` does, in proportion."""
+    try:
+        with Image.open(file) as image:
+            if np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1:
+                raise BadInput(f"{file} has more than 8 bits a channel: convert it, or give floats in an .npz file")
+            colour = image.convert("RGB")
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise BadInput(f"{file} is truncated or not an image ({summary(error)}): replace or remove it") from None
+    if resize:
+        width, height = (stored_side(resize) * side // min(colour.size) for side in colour.size)
+        colour = colour.resize((width, height), Image.Resampling.BILINEAR)
+    return np.asarray(colour)
 
 
 @dataclass(frozen=True)

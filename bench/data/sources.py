@@ -5,7 +5,7 @@ from functools import lru_cache
 from pathlib import Path
 
 from bench.core.cli import say
-from bench.core.config_inputs import NOT_DOWNLOADED, OWN_PREFIX
+from bench.core.config import NOT_DOWNLOADED, OWN_PREFIX
 from bench.core.errors import BadInput, unknown
 from bench.core.migrate import is_users_svhn
 from bench.data import standard

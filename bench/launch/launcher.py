@@ -15,7 +15,7 @@ from bench.core.cli import say
 from bench.core.device import usable_gpus
 from bench.core.errors import BadInput
 from bench.core.formatting import count
-from bench.launch.estimate import estimate
+from bench.launch.estimate import estimate, stored_speeds
 from bench.launch.local import run_locally
 from bench.launch.memory_check import check_room
 from bench.launch.prepare import context_of, missing_work, prepare
@@ -25,7 +25,6 @@ from bench.launch.slurm.follow import follow
 from bench.launch.slurm.manifest import check_log_folder
 from bench.launch.slurm.ownership import home_of
 from bench.launch.slurm.profile import Profile, load_profile
-from bench.launch.speeds import stored_speeds
 from bench.launch.status import how_it_goes
 from bench.launch.tasks import Task
 from bench.planning.list_plan import ListPlan

@@ -5,10 +5,9 @@ from collections.abc import Iterator, Sequence
 import psutil
 import torch
 
-from bench.core.device import usable_gpus
-from bench.core.device_build import check_build
+from bench.core.device import check_build, usable_gpus
 from bench.core.errors import BadInput
-from bench.launch.counts import count_batch
+from bench.launch.estimate import count_batch
 from bench.launch.prepare import missing_work
 from bench.launch.slurm.memory import warn_of_streamed_data
 from bench.launch.slurm.profile import Profile

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.core.formatting import show_value
-from bench.launch.counts import count_batch
+from bench.launch.estimate import count_batch
 from bench.planning.grid import GROUPS, Choice, registered_rows
 from bench.planning.planner import Plan, make_plan
 from bench.planning.rows import resolve_row

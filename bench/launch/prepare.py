@@ -23,7 +23,7 @@ from bench.records.scores import Measurement
 from bench.records.specs import Row, Spec
 from bench.records.storage import Unreadable
 from bench.records.versions import HARNESS
-from bench.training.resume_file import saved_code
+from bench.training.train_state import saved_code
 
 
 def context_of(plan: Plan, save_every: float) -> Context:

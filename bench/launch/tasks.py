@@ -8,8 +8,7 @@ from pydantic import BaseModel
 from bench.core.config import Execution
 from bench.models.checkpoints.reference import Entrant
 from bench.plugins.importer import UserFunction
-from bench.plugins.model_source import Start
-from bench.plugins.sources import UserCode
+from bench.plugins.sources import Start, UserCode
 from bench.records.run_folder import RunFolder
 from bench.records.scores import Measurement
 from bench.records.specs import Stage

@@ -20,7 +20,7 @@ from bench.core.config import Layout
 from bench.core.errors import BadInput
 from bench.core.failures import Unsupported, attempt, log_fallback
 from bench.core.precision import tf32
-from bench.plugins.blame import DEVICE_FIX, is_about_devices, located
+from bench.plugins.importer import DEVICE_FIX, is_about_devices, located
 
 # Rounding can flip a ReLU, so the gradients of equal networks may differ by this share of their length.
 GRADIENT_TOLERANCE = 0.05

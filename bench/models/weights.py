@@ -6,8 +6,7 @@ from pathlib import Path
 import safetensors.torch
 from torch import Tensor, nn
 
-from bench.core.config import Checkpoint
-from bench.core.config_inputs import Model
+from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
 from bench.core.files import replacing
 from bench.core.references import names_file

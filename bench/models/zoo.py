@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput, unknown
 from bench.core.failures import Unsupported, attempt, raise_if_device_failure
 from bench.core.references import names_file
@@ -22,8 +22,7 @@ from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
 from bench.models.vit import VisionTransformer
-from bench.plugins.blame import DEVICE_FIX, is_about_devices, located
-from bench.plugins.importer import UserFunction
+from bench.plugins.importer import DEVICE_FIX, UserFunction, is_about_devices, located
 
 PREACT_FORMS: dict[str, dict[str, bool]] = {
     "preact-resnet18": {},

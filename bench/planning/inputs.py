@@ -5,8 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.core.config import Recipe
-from bench.core.config_inputs import NOT_DOWNLOADED, PRETRAINED, Model
+from bench.core.config import NOT_DOWNLOADED, PRETRAINED, Model, Recipe
 from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.data.corruptions import corrupted_images

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from torch import nn
 
-from bench.core.config import Recipe
-from bench.core.config_inputs import Model, recorded_name
+from bench.core.config import Model, Recipe, recorded_name
 from bench.core.errors import BadInput
 from bench.core.references import names_file, without_folder
 from bench.data.dataset import training_size
@@ -33,10 +32,9 @@ from bench.planning.published import marked_as_published
 from bench.planning.rows import check_row_settings, resolve_row
 from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
-from bench.plugins.model_source import Start
 from bench.plugins.opened_files import files_opened
 from bench.plugins.registry import Registry, load_methods, read_plugins
-from bench.plugins.sources import UserCode
+from bench.plugins.sources import Start, UserCode
 from bench.records.run_folder import RunFolder, run_paths
 from bench.records.scores import Measurement
 from bench.records.specs import DataFacts, Spec, table_id

@@ -5,8 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from bench.core.config import Note, Protocol
-from bench.core.config_inputs import PRETRAINED
+from bench.core.config import PRETRAINED, Note, Protocol
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import without_quotes
 from bench.core.parsing import flattened, nested, read_toml, validate

@@ -1,9 +1,10 @@
-"""A file of the user's, read together with all of the user's files that it imports.
+"""A user's Python file, read together with all of the user's files that it imports or loads.
 
 They are read once. That text is what is hashed and what workers run, so no later edit can come between the two.
 """
 
 import ast
+import hashlib
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -244,3 +245,30 @@ def _is_installed(spec: ModuleSpec, root: Path) -> bool:
 @cache
 def _installed_names() -> set[str]:
     return set(packages_distributions())
+
+
+class Start(BaseModel):
+    code: UserCode
+    loaded: dict[Path, str]  # a hash of each file's content
+
+    @classmethod
+    def of(cls, code: UserCode, files: set[Path]) -> "Start":
+        return cls(code=code, loaded={file: _content_hash(file) for file in sorted(files)})
+
+    @property
+    def hash(self) -> str:
+        return extended_digest(self.code.hash, sorted(self.loaded.values()))
+
+    def check_unchanged(self) -> None:
+        """Raise if a file that the model loads is not what it was at launch."""
+        for file, content in self.loaded.items():
+            if not file.is_file() or _content_hash(file) != content:
+                raise BadInput(
+                    f"{file}, which the model loads, has changed since this run was launched: restore it, or launch "
+                    "again for new runs"
+                )
+
+
+def _content_hash(file: Path) -> str:
+    with file.open("rb") as content:
+        return hashlib.file_digest(content, "sha256").hexdigest()[:16]

@@ -6,8 +6,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bench.core.config import TRAIN_PREFIX, Recipe
-from bench.core.config_inputs import Model
+from bench.core.config import TRAIN_PREFIX, Model, Recipe
 from bench.core.formatting import count
 from bench.core.hashing import digest
 from bench.core.migrate import RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline

@@ -29,9 +29,8 @@ from bench.training.method_settings import build_method
 from bench.training.metrics import journal_of
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.ranks import Leader
-from bench.training.resume_file import saved_state
 from bench.training.selection import best_candidate
-from bench.training.train_state import Ledger
+from bench.training.train_state import Ledger, saved_state
 from bench.training.trainer import Diverged
 from bench.training.warm_up import warm_up
 from methods.core.registry import Entry

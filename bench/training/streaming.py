@@ -11,8 +11,18 @@ from torch.nn import functional
 from bench.core.config import Recipe, Train
 from bench.data import dataset
 from bench.data.dataset import Dataset, Images, to_unit_range
-from bench.training.draws import Draw, Mix, generator_for, resized_crops
-from bench.training.loader import AugmentedBatches, Batch, Batches, crop_places, cropped, cut_out
+from bench.training.loader import (
+    AugmentedBatches,
+    Batch,
+    Batches,
+    Draw,
+    Mix,
+    crop_places,
+    cropped,
+    cut_out,
+    generator_for,
+    resized_crops,
+)
 
 # Each reader holds Python's lock for a part of its time, which the training loop needs too.
 MAX_READERS = 16

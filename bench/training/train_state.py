@@ -1,15 +1,22 @@
-"""What a run has measured about itself so far. It is saved with the weights, so lost work never enters it."""
+"""What a run has measured about itself so far, and reading the state that it saved in order to resume."""
 
 import math
-from typing import Literal
+import pickle
+import zipfile
+from pathlib import Path
+from typing import Any, Literal
 
+import torch
 from pydantic import BaseModel
 
 from bench.core.precision import Precision
+from bench.records.damage import is_whole_archive, set_aside
 from bench.records.history import Epoch, Probe
+from bench.records.run_folder import RunFolder
 from bench.records.specs import Slice
 
 Probed = Literal["network", "average"]
+KEYS = {"trainer", "generators", "ledger", "best"}
 
 
 class Ledger(BaseModel):
@@ -52,3 +59,42 @@ class Ledger(BaseModel):
         )
         self.losses = []
         self.logged = {}
+
+
+def saved_state(run: RunFolder) -> dict[str, Any] | None:
+    """Return the run's saved state, on the CPU. A file that does not hold one is set aside, and gives None."""
+    if not run.resume_file.exists():
+        return None
+    state = _load(run)
+    if state is None:
+        set_aside(run.resume_file)
+    return state
+
+
+def saved_code(run: RunFolder) -> str | None:
+    """Return the hash of the method's code that wrote the run's saved state, if there is one."""
+    state = _load(run) if run.resume_file.exists() else None
+    return state["ledger"]["code"] if state else None
+
+
+def _load(run: RunFolder) -> dict[str, Any] | None:
+    if not is_whole_archive(run.resume_file):
+        return None
+    try:
+        state = torch.load(run.resume_file, "cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        return None
+    except RuntimeError:
+        if _is_intact(run.resume_file):
+            raise  # the fault is the machine's, such as a lack of memory
+        return None
+    return state if isinstance(state, dict) and state.keys() >= KEYS else None
+
+
+def _is_intact(file: Path) -> bool:
+    """Return whether the file is an archive of torch's in which every checksum is right."""
+    try:
+        with zipfile.ZipFile(file) as archive:
+            return any(name.endswith("/data.pkl") for name in archive.namelist()) and archive.testzip() is None
+    except zipfile.BadZipFile:
+        return False

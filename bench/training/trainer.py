@@ -24,8 +24,7 @@ from bench.training.method_state import (
     restore_method,
 )
 from bench.training.network_state import floating_state
-from bench.training.optim import load_optimizer, set_fused
-from bench.training.schedule import Schedule
+from bench.training.optim import Schedule, load_optimizer, set_fused
 from methods import Method, Noise, Setup, Step
 from methods.core.crops import Crops
 from methods.core.noise import RandomSource

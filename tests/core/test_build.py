@@ -3,9 +3,8 @@
 import pytest
 import torch
 
-from bench.core.config_inputs import Model
-from bench.core.device import default_device, open_device
-from bench.core.device_build import _say_once, card_problem
+from bench.core.config import Model
+from bench.core.device import _say_once, card_problem, default_device, open_device
 from bench.core.errors import BadInput
 from bench.core.precision import emulation_warning, resolve_precision, resolve_search
 from bench.models.zoo import build_model

@@ -10,7 +10,7 @@ from tests.support import ROOT, TINY_FLAGS, finished, tiny_plan, work_here
 @pytest.mark.parametrize(
     ("file", "changed"),
     [
-        ("bench/training/schedule.py", {"train"}),
+        ("bench/training/optim.py", {"train"}),
         ("methods/core/objectives.py", {"train"}),
         ("bench/evaluation/attacks/autoattack.py", {"score"}),
         ("bench/evaluation/attacks/pgd.py", {"train", "score"}),

@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.precision import tf32
 from bench.models.zoo import build_model
 from tests import cuda_stand_in

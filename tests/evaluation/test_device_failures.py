@@ -10,16 +10,16 @@ from torch import nn
 
 from bench import api
 from bench.core import failures
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.core.worker_context import Workplace
 from bench.data import standard
 from bench.evaluation.target import Target
 from bench.evaluation.validation import probe
-from bench.launch.counts import count_batch
+from bench.launch.estimate import count_batch
 from bench.models import execution, zoo
 from bench.models.checkpoints import reader
-from bench.training import resume_file, second_order
+from bench.training import second_order, train_state
 from methods.core.threat import LinfBall
 from tests.support import CPU, tiny_plan, write
 
@@ -179,16 +179,16 @@ def test_a_saved_state_is_set_aside_only_if_the_file_itself_is_bad(tmp_path, mon
         raise UNKNOWN
 
     run = SimpleNamespace(resume_file=tmp_path / "resume.pt")
-    torch.save(dict.fromkeys(resume_file.KEYS, torch.ones(3)), run.resume_file)
+    torch.save(dict.fromkeys(train_state.KEYS, torch.ones(3)), run.resume_file)
     with monkeypatch.context() as patch:
         patch.setattr(torch, "load", fail)
         with pytest.raises(RuntimeError, match="no list names"):
-            resume_file.saved_state(run)
-    assert resume_file.saved_state(run).keys() == resume_file.KEYS
+            train_state.saved_state(run)
+    assert train_state.saved_state(run).keys() == train_state.KEYS
 
     with zipfile.ZipFile(run.resume_file, "w") as archive:
         archive.writestr("notes.txt", "not a state")
-    assert resume_file.saved_state(run) is None
+    assert train_state.saved_state(run) is None
     assert not run.resume_file.exists()
 
 

@@ -1,7 +1,6 @@
 import pytest
 
-from bench.launch.counts import count_run
-from bench.launch.estimate import BF16_RATE, FP32_RATE, TF32_RATE, estimate
+from bench.launch.estimate import BF16_RATE, FP32_RATE, TF32_RATE, count_run, estimate
 from bench.launch.prepare import missing_work
 from bench.planning.planner import make_plan
 

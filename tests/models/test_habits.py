@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.evaluation.target import Target
 from bench.models.execution import forward_flops, output_layer, use_layout

@@ -7,7 +7,7 @@ import torch
 import torchvision
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models import zoo
 from bench.models.zoo import build_model, check_model

@@ -4,7 +4,7 @@ import torch
 from torch import nn
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.execution import folded, output_layer
 from bench.models.weights import load_weights

@@ -14,7 +14,7 @@ import torch
 import torchvision
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.weights import new_model, starting_file
 from bench.models.zoo import build_model

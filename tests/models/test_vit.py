@@ -7,9 +7,9 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torchvision.models import VisionTransformer as TorchvisionViT
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.evaluation.eigenvalue import dominant_eigenvalues
+from bench.evaluation.diagnostics import dominant_eigenvalues
 from bench.evaluation.target import Target
 from bench.models.vit import VisionTransformer
 from bench.models.zoo import build_model

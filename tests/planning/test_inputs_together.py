@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.weights import copy_weights, load_some
 from bench.models.zoo import build_model

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from bench.core.worker_context import Stopped
-from bench.launch.overview import overview
 from bench.launch.prepare import missing_work, prepare
+from bench.launch.status import overview
 from bench.records.run_folder import find_runs
 from tests.support import ROOT, fingerprint, finished, tiny_plan, work_here, write
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from scipy import stats
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.models.zoo import build_model
 from bench.planning.planner import make_plan
 from bench.records.run_folder import RunFolder, find_runs

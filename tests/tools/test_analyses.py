@@ -5,8 +5,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy
 
 from bench import api
-from bench.evaluation.eigenvalue import dominant_eigenvalues
-from bench.evaluation.sparsity import adversarial_sparsity, fewest_free_pixels
+from bench.evaluation.diagnostics import adversarial_sparsity, dominant_eigenvalues, fewest_free_pixels
 from bench.evaluation.target import Target
 from bench.tools.analysis.landscape import surface
 from bench.tools.analysis.tightness import EPS, STEP, STEPS, HingeTRADES, hinge, risks

@@ -14,8 +14,7 @@ from bench.core.worker_context import Workplace
 from bench.tools.doctor import autotune, check_process, checks, float64_check, machine, timing
 from bench.tools.doctor.context import Patient
 from bench.tools.doctor.gradients import Comparison
-from bench.tools.doctor.presentation import as_text
-from bench.tools.doctor.report import Finding, Report
+from bench.tools.doctor.report import Finding, Report, as_text
 from bench.tools.doctor.resume import check_resume
 from bench.tools.doctor.timing import Timed
 from tests.support import CPU, CUDA, TINY, tiny_plan, write

@@ -8,8 +8,7 @@ import pytest
 import torch
 
 from bench import api
-from bench.core.config import LAYOUTS, Train
-from bench.core.config_inputs import Model
+from bench.core.config import LAYOUTS, Model, Train
 from bench.models.zoo import build_model
 from bench.plugins.registry import load_methods
 from bench.tools.speed import benchmark

@@ -13,8 +13,7 @@ from bench.data.dataset import Images
 from bench.data.mapped import MappedImages
 from bench.records.differences import differences, shared_settings
 from bench.training.build import build_trainer
-from bench.training.draws import generator_for, resized_crops
-from bench.training.loader import AugmentedBatches
+from bench.training.loader import AugmentedBatches, generator_for, resized_crops
 from bench.training.streaming import StreamedBatches
 from tests.support import CPU, finished, tiny_plan, work_here
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 
-from bench.launch.counts import count_run
+from bench.launch.estimate import count_run
 from bench.training.comparison import distance, outcome_after
 from bench.training.randomness import generator_states, restore_generators
 from tests.support import tiny_plan

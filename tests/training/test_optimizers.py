@@ -9,8 +9,7 @@ from torch import nn
 from torch.nn import functional
 from torch.optim import lr_scheduler
 
-from bench.core.config import Train
-from bench.core.config_inputs import Data
+from bench.core.config import Data, Train
 from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
 from bench.records.history import Probe
@@ -18,7 +17,7 @@ from bench.reporting.paper.settings_paragraph import _recipe
 from bench.training import stage
 from bench.training.comparison import distance, outcome_after
 from bench.training.graphs.verification import try_graphs
-from bench.training.schedule import Schedule
+from bench.training.optim import Schedule
 from bench.training.trainer_copy import Bookmark
 from tests.support import CUDA, finished, tiny_plan
 from tests.training.trainers import trainer_for

@@ -7,9 +7,8 @@ from torch.optim import lr_scheduler, swa_utils
 from bench.core.config import Train
 from bench.data.dataset import Images
 from bench.training.loader import AugmentedBatches
-from bench.training.optim import make_optimizer
+from bench.training.optim import Schedule, make_optimizer
 from bench.training.randomness import NoiseSource
-from bench.training.schedule import Schedule
 from bench.training.trainer import Trainer
 from methods.n_fgsm import NFGSM
 from tests.support import CPU

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.models.execution import autocast
 from bench.models.zoo import build_model
 from bench.training import second_order

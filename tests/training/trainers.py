@@ -3,8 +3,7 @@
 import numpy as np
 import torch
 
-from bench.core.config import Train
-from bench.core.config_inputs import Model
+from bench.core.config import Model, Train
 from bench.data.dataset import Images
 from bench.models.zoo import build_model
 from bench.planning.grid import registered_rows

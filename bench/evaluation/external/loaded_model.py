@@ -8,8 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from bench.core.cli import say
-from bench.core.config import Checkpoint, Threat
-from bench.core.config_inputs import Data
+from bench.core.config import Checkpoint, Data, Threat
 from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.parsing import validate

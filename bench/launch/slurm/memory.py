@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from bench.core.cli import say
 from bench.data import dataset
-from bench.data.decoding import stored_side
+from bench.data.cache import stored_side
 from bench.launch.slurm.multi_task import with_tasks
 from bench.launch.slurm.profile import Profile
 from bench.launch.slurm.values import memory_bytes

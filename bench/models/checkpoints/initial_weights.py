@@ -10,7 +10,7 @@ import safetensors.torch
 import torch
 from torch import nn
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.checkpoints.key_matching import COUNTER, find_copies, own_entries, some
 from bench.models.checkpoints.metadata import Standardisation, standardisations

@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput, unknown
 from bench.models.checkpoints.key_matching import Copy, bare, find_copies, some
 from bench.models.checkpoints.metadata import Standardisation, accuracies, standardisations

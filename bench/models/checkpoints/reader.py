@@ -1,7 +1,8 @@
-"""Reading a checkpoint from anywhere, as a flat list of what it holds. Nothing that it names is imported or run."""
+"""Reading any checkpoint as a flat list of what it holds, without running code from its pickle."""
 
 import pickle
 import re
+import sys
 import warnings
 import zipfile
 from collections import OrderedDict
@@ -9,8 +10,9 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -18,7 +20,6 @@ from torch._weights_only_unpickler import get_globals_in_pkl
 
 from bench.core.errors import BadInput, summary
 from bench.core.failures import raise_if_device_failure
-from bench.models.checkpoints.placeholders import Inert, InertMapping, NumpyArray, stand_in
 
 SAVE_AGAIN = "save the weights alone, with torch.save(model.state_dict(), FILE)"
 UNPACK = "unpack it, and give the checkpoint that is in it"
@@ -43,6 +44,74 @@ OTHER_ZIPS = {
 SAFETENSORS = rb"(?s).{4}\0{4}\{"
 LEGACY_PICKLES = 4  # before torch 1.6, three pickles came ahead of the content
 MODULE_PARTS = ("_parameters", "_buffers", "_modules")
+
+
+class Inert(list[Any]):
+    """Stands in for any class or function that a file names, and only keeps the attributes that it is given."""
+
+    def __init__(self, *_: object) -> None:
+        pass
+
+    def __setstate__(self, state: object) -> None:
+        if isinstance(state, dict):
+            vars(self).update(state)
+
+
+class _NumpyType:
+    """Stands in for a dtype. NumPy's own builders are not called, as they can be made to read any memory."""
+
+    def __init__(self, code: str, *_: object) -> None:
+        self.code = code
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        self.byte_order = state[1]
+
+    def tensor(self, content: Any, shape: tuple[int, ...] = (), order: Literal["C", "F"] = "C") -> Tensor | None:
+        """Return the values in `content`, or None if they are not numbers."""
+        if self.code[0] not in "biuf":
+            return None
+        values = np.frombuffer(content, self.byte_order + self.code).reshape(shape, order=order)
+        return torch.tensor(values.astype(self.code))
+
+
+class NumpyArray:
+    def __init__(self, *_: object) -> None:
+        self.tensor: Tensor | None = None
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        _, shape, dtype, is_fortran, content = state
+        self.tensor = dtype.tensor(content, shape, "F" if is_fortran else "C")
+
+
+def _numpy_scalar(dtype: _NumpyType, content: object) -> Tensor | None:
+    return dtype.tensor(content)
+
+
+class InertMapping:
+    """Stands in for any kind of dictionary. Torch's reader fills only the plain kinds."""
+
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()
+
+
+class _InertQueue:
+    """Stands in for a deque. In torch 2.11 the reader appends only to plain lists."""
+
+    def __new__(cls, *_: object) -> Any:
+        return []
+
+
+def stand_in(name: str, own_classes: type) -> Any:
+    """Return what is called in place of something that the file names."""
+    package = name.partition(".")[0]
+    if package == "numpy":
+        builders = {"dtype": _NumpyType, "_reconstruct": NumpyArray, "scalar": _numpy_scalar}
+        return builders.get(name.rpartition(".")[2], Inert)
+    if name == "collections.deque":
+        return _InertQueue
+    if name.lower().endswith("dict"):
+        return InertMapping
+    return Inert if package in (*sys.stdlib_module_names, "torch") else own_classes
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, PositiveFloat, model_validator
 
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.core.hashing import digest
 from bench.core.parsing import Listed, Settings

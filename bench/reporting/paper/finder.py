@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 
 from bench.core.cli import say
-from bench.core.config_inputs import OWN_PREFIX
+from bench.core.config import OWN_PREFIX
 from bench.core.errors import BadInput
 from bench.core.references import names_file
 from bench.data.catalog import CATALOG

@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from bench.core.config import Train
-from bench.core.config_inputs import PRETRAINED
+from bench.core.config import PRETRAINED, Train
 from bench.core.formatting import count, show_eps
 from bench.core.parsing import flattened
 from bench.records.columns import CLEAN, USUAL_PGD_STEP, pgd_budget

@@ -1,6 +1,6 @@
 """What a paper calls data sets, models, experiments and columns."""
 
-from bench.core.config_inputs import OWN_PREFIX
+from bench.core.config import OWN_PREFIX
 from bench.core.errors import BadInput
 from bench.core.references import without_folder
 from bench.records.columns import CLEAN, column_title

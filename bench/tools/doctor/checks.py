@@ -10,9 +10,8 @@ import torch
 from bench.core.cli import say
 from bench.core.device import device_name
 from bench.core.formatting import show_duration
-from bench.launch.estimate import estimate
+from bench.launch.estimate import Speeds, estimate, pass_key, step_key, store_speeds
 from bench.launch.prepare import missing_work
-from bench.launch.speeds import Speeds, pass_key, step_key, store_speeds
 from bench.launch.tasks import Task
 from bench.planning.planner import Plan
 from bench.records.versions import versions

@@ -11,10 +11,10 @@ from bench.core.cli import say
 from bench.core.device import job_threads
 from bench.core.files import write_text
 from bench.core.snapshot import snapshot
+from bench.launch.estimate import doctor_folder
 from bench.launch.slurm import submit
 from bench.launch.slurm.manifest import check_log_folder, new_stamp
 from bench.launch.slurm.profile import Profile
-from bench.launch.speeds import doctor_folder
 from bench.planning.planner import Plan
 from bench.tools.doctor.check_process import Referral
 from bench.tools.doctor.checks import Examination

@@ -7,8 +7,7 @@ from tempfile import TemporaryFile
 
 import torch
 
-from bench.core.device import device_name, open_device
-from bench.core.device_build import OTHER_BUILD, build_name, card_problem, driver_problem
+from bench.core.device import OTHER_BUILD, build_name, card_problem, device_name, driver_problem, open_device
 from bench.core.errors import BadInput
 from bench.core.formatting import show_bytes
 from bench.core.precision import emulation_warning

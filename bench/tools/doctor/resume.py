@@ -8,7 +8,7 @@ from tempfile import TemporaryDirectory
 import torch
 
 from bench.core.files import replacing
-from bench.launch.speeds import doctor_folder
+from bench.launch.estimate import doctor_folder
 from bench.records.specs import Spec
 from bench.tools.doctor.context import Patient
 from bench.tools.doctor.report import Finding

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from bench.core.cli import say
-from bench.core.config_inputs import PRETRAINED
+from bench.core.config import PRETRAINED
 from bench.core.errors import BadInput, summary
 from bench.core.failures import raise_if_device_failure
 from bench.core.files import replacing, write_text

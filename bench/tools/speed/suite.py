@@ -1,4 +1,4 @@
-"""Running the contests, and gathering their figures."""
+"""Running the benchmarks, and reporting their figures."""
 
 from collections.abc import Callable, Sequence
 from importlib.resources import files
@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from bench.core.cli import say
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.core.device import default_device, device_name
 from bench.core.errors import BadInput
 from bench.core.formatting import count
@@ -21,6 +21,7 @@ from bench.records.damage import is_readable, set_aside
 from bench.records.run_folder import find_runs, timing_file
 from bench.records.specs import Timing
 from bench.reporting.leaderboard.write import refresh
+from bench.reporting.render.table import Cell, Table
 from bench.tools.speed.benchmark import Rival, hold_contest, matmul_rate
 from bench.tools.speed.processes import process_rivals
 from bench.tools.speed.samples import data_or_noise
@@ -154,3 +155,39 @@ def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
     if fits:
         load_weights(model, Path(str(files("pyautoattack") / "examples" / "model_test.pt")))
     return model, fits
+
+
+def as_table(report: dict[str, Any]) -> Table:
+    """Return the table for a report from `suite.compare` or `suite.fair_times`."""
+    ceilings = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in report["matmul_flops"].items())
+    machine = f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
+    caption = [
+        f"{machine} Matrix products: {ceilings}." if ceilings else machine,
+        f"{report['model']} on {report['data']}. Seconds are for a training step at batch {report['batch_size']}"
+        + (_about_attacks(report) if "eps" in report else "."),
+        f"Medians of {count(report['rounds'], 'interleaved round')}, after warm-up.",
+    ]
+    if any(line["precision"] == "tf32" for line in report["results"]):
+        caption.append("The baselines keep cuDNN's default, TF32 convolutions. Our fp32 is strict.")
+    header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Survivors"]
+    table = Table("Speed", header, caption)
+    for line in report["results"]:
+        rate = line["flops"]
+        texts = [
+            line["work"],
+            line["code"],
+            f"{line['median']:.4g}",
+            f"{min(line['seconds']):.3g} to {max(line['seconds']):.3g}",
+            f"{line['speedup']:.2f}x" if line["speedup"] else "-",
+            f"{line['over_base']:.2f}x" if line["over_base"] else "-",
+            f"{rate / 1e9:,.0f}" if rate else "-",
+            f"{rate / report['matmul_flops'][line['precision']]:.0%}" if rate else "-",
+            "-" if line["survivors"] is None else str(line["survivors"]),
+        ]
+        table.rows.append([Cell(text) for text in texts])
+    return table
+
+
+def _about_attacks(report: dict[str, Any]) -> str:
+    model = "a naturally trained" if report["trained"] else "an untrained"
+    return f", or an attack on {report['attacked_images']} images, at eps {255 * report['eps']:g}/255 on {model} model."

@@ -17,10 +17,9 @@ from bench.models.execution import forward_flops
 from bench.planning.planner import Plan
 from bench.records.specs import Spec, Timing
 from bench.records.versions import versions
-from bench.tools.speed.baselines import plain_step
+from bench.tools.speed.baselines import TRAINERS, plain_step, toolbox_steps
 from bench.tools.speed.benchmark import Rival, hold_contest
 from bench.tools.speed.samples import on_few_images, repeated
-from bench.tools.speed.toolbox import TRAINERS, toolbox_steps
 from bench.training.build import build_trainer, training_kernels, ways_of
 from bench.training.warm_up import warm_up
 from methods.core.objectives import PLAIN

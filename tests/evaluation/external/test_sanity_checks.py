@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn.functional import cross_entropy, relu
 
 from bench import api
-from bench.core.config_inputs import Model
+from bench.core.config import Model
 from bench.data.standard import read_digits
 from bench.launch import add_to
 from bench.models import resnets
