@@ -8,8 +8,8 @@ from pathlib import Path
 from bench.core.cli import (
     MODEL_HELP,
     add_data,
+    add_model_flags,
     add_protocol,
-    add_subject_flags,
     command_parser,
     exit_with,
     up_to,
@@ -45,7 +45,7 @@ def parser() -> argparse.ArgumentParser:
     }
     for name in ("landscape", "eigenvalue", "sparsity", "transfer"):
         sub[name].add_argument("subjects", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
-        add_subject_flags(sub[name])
+        add_model_flags(sub[name])
     sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
     for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
         sub[name].add_argument(
@@ -75,7 +75,7 @@ def parser() -> argparse.ArgumentParser:
 def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     """Launch an ordinary sweep over beta, wait for it, and write the analysis. Return 1 if a run failed, or else 0."""
     from bench.launch.launcher import Options, choose_launcher, launch
-    from bench.planning.plan_warnings import warn_of_caveats
+    from bench.planning.plan_warnings import print_plan_warnings
     from bench.planning.planner import make_plan, with_data
     from bench.planning.protocol import load_protocol
     from bench.records.columns import pgd_budget
@@ -93,7 +93,7 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     where = {"plugins": args.plugin, "data": args.data, "results": args.results}
     sweeps = [f"methods.trades.beta={args.betas}"]
     plan = with_data(partial(make_plan, protocol, "trades", assignments=assignments, sweeps=sweeps, **where))
-    warn_of_caveats(plan)
+    print_plan_warnings(plan)
     failures = launch([plan], Options(launcher, profile, wait=True, show=False))
     tradeoff(plan, out)
     return 1 if failures else 0
@@ -105,18 +105,18 @@ def main() -> int:
     out = args.out or results / "analysis"
     if any(path.is_file() for path in (out, *out.parents)):
         raise BadInput(f"{out} is not a folder: choose another --out")
-    from bench.data.sources import Source
-    from bench.evaluation.external.loaded_model import load_subjects
+    from bench.data.sources import DataSource
+    from bench.evaluation.external.loaded_model import load_named_models
     from bench.tools.analysis import comparison, landscape, tightness, transfer
 
     if args.analysis == "tradeoff":
         return run_tradeoff(args, out)
     if args.analysis == "tightness":
-        source = Source.find("mnist", args.data)
+        source = DataSource.find("mnist", args.data)
         source.fetch()
         tightness.tightness(source.load(), args.lambdas, args.epochs, out)
         return 0
-    subjects = load_subjects(args.subjects, args)
+    subjects = load_named_models(args.subjects, args)
     if args.analysis in ("landscape", "sparsity") and subjects[0].threat.norm != "linf":
         raise BadInput(f"{args.analysis} is defined for L-infinity only: add --norm linf")
     if args.analysis == "landscape":

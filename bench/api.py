@@ -12,8 +12,8 @@ from bench.core.config import Data, Eval, Threat
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import as_typed
 from bench.core.parsing import validate
-from bench.core.seeding import generators_kept
-from bench.data.sources import Source
+from bench.core.seeding import fork_all_rngs
+from bench.data.sources import DataSource
 from bench.evaluation.external.scores import as_json, score_model
 from bench.launch.launcher import Options, launch
 from bench.models.execution import frozen_copy
@@ -21,9 +21,9 @@ from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model
 from bench.planning.inputs import check_corruptions
 from bench.planning.measurements import plan_measurements
-from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.plan_warnings import print_plan_warnings
 from bench.planning.planner import make_plan, with_data
-from bench.records.history import Probe
+from bench.records.history import Validation
 from bench.records.run_folder import RunFolder
 from bench.reporting.leaderboard import export, write
 from bench.reporting.leaderboard import export as frames
@@ -32,7 +32,7 @@ from bench.reporting.leaderboard.board import Board
 __all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
 
 
-@generators_kept()
+@fork_all_rngs()
 def run(
     grid: str,
     *,
@@ -74,7 +74,7 @@ def run(
         "results": user_path(results),
     }
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
-    warn_of_caveats(plan)
+    print_plan_warnings(plan)
     launch([plan], Options(redo=redo, show=False))
     return _frame(write.board_of(plan.table, plan.measurements[0]))
 
@@ -119,10 +119,10 @@ def histories(*results: str | Path) -> pd.DataFrame:
     """
     lines = frames.history_lines(_boards(results))
     columns = dict.fromkeys([*frames.HISTORY_COLUMNS, *(key for line in lines for key in line)])
-    return pd.DataFrame(lines, columns=list(columns)).astype(dict.fromkeys(Probe._fields, float))
+    return pd.DataFrame(lines, columns=list(columns)).astype(dict.fromkeys(Validation._fields, float))
 
 
-@generators_kept()
+@fork_all_rngs()
 def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") -> nn.Module:
     """Return a run's trained model, on the CPU and in eval mode.
 
@@ -141,7 +141,7 @@ def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") ->
     return trained_model(RunFolder(user_path(run)), checkpoint)
 
 
-@generators_kept(uses_gpu=True)
+@fork_all_rngs(uses_gpu=True)
 def evaluate(
     model: nn.Module,
     *,
@@ -176,7 +176,7 @@ def evaluate(
     """
     settings = validate(Eval, {"attacks": attacks, "size": size})
     threat = validate(Threat, {"norm": norm, "eps": eps})
-    source = Source.find(str(dataset), user_path(data), validate(Data, {"resize": resize}).resize)
+    source = DataSource.find(str(dataset), user_path(data), validate(Data, {"resize": resize}).resize)
     source.fetch()
     loaded = source.load()
     model = adapted(frozen_copy(model).cpu(), loaded.facts.shape)

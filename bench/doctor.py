@@ -19,8 +19,8 @@ def parser() -> argparse.ArgumentParser:
 def main() -> int:
     args = parser().parse_args()
     from bench.launch import launcher as grid
-    from bench.planning.plan_warnings import warn_of_caveats
-    from bench.tools.doctor.check_process import Referral
+    from bench.planning.plan_warnings import print_plan_warnings
+    from bench.tools.doctor.check_process import PlanArgs
     from bench.tools.doctor.checks import Examination
     from bench.tools.doctor.cluster import examine_in_a_job
     from bench.tools.doctor.report import as_text
@@ -31,11 +31,11 @@ def main() -> int:
     if protocol is None:
         protocol, why = grid.default_protocol(launcher)
         say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
-    referral = Referral(
+    referral = PlanArgs(
         protocol, args.grid, tuple(args.set), tuple(args.plugin), args.data, args.results, grid.device_kind(options)
     )
     plan = referral.plan()
-    warn_of_caveats(plan)
+    print_plan_warnings(plan)
     at_once = grid.runs_at_once(options, len(plan.specs))
     if args.cluster:
         report = examine_in_a_job(referral, plan, profile, at_once)

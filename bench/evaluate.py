@@ -9,7 +9,7 @@ from functools import partial
 from bench.core.cli import (
     MODEL_HELP,
     add_launch_flags,
-    add_subject_flags,
+    add_model_flags,
     command_parser,
     exit_with,
     say,
@@ -28,7 +28,7 @@ COMMON_FLAGS = {"subject", "data", "model_dir"}
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("evaluate", __doc__)
     parser.add_argument("subject", metavar="CHECKPOINT", help=f"{MODEL_HELP}; or LIST.toml")
-    add_subject_flags(parser)
+    add_model_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
     parser.add_argument("--size", type=up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
     parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: the run's, else eps/4")
@@ -103,7 +103,7 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.core.parsing import validate
     from bench.evaluation.external import scores
     from bench.evaluation.external.cache import work_folder
-    from bench.evaluation.external.loaded_model import describing, examined, load_subject
+    from bench.evaluation.external.loaded_model import describing, examined, load_named_model
     from bench.evaluation.model_checks import needs_gradient
     from bench.launch import add_to
     from bench.planning.inputs import check_corruptions
@@ -120,7 +120,7 @@ def score_one(args: argparse.Namespace) -> int:
         args.norm = args.norm or board.spec.shared.threat.norm
         args.eps = args.eps or board.spec.shared.threat.eps
     with redirect_stdout(sys.stderr):  # a model may print
-        subject = load_subject(args.subject, args)
+        subject = load_named_model(args.subject, args)
     if describing(args) and not subject.foreign:
         raise BadInput(f"{subject.title} comes with its model: leave out --model, --weights, --mean and --std")
     if args.which and not subject.run:

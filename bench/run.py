@@ -63,7 +63,7 @@ def main() -> int:
 
         listen_for_signals()
     from bench.launch import debug, launcher
-    from bench.planning.plan_warnings import warn_of_caveats
+    from bench.planning.plan_warnings import print_plan_warnings
     from bench.planning.planner import make_plan
     from bench.planning.sweep import make_plans, with_all_data
 
@@ -85,7 +85,7 @@ def main() -> int:
         if args.debug and error.__cause__:
             traceback.print_exception(error.__cause__)
         raise
-    warn_of_caveats(*plans)
+    print_plan_warnings(*plans)
     if args.dry_run:
         launcher.dry_run(plans, options)
         return 0

@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench.core.worker_context import Workplace
-from bench.launch.job import perform
+from bench.core.worker_context import WorkerContext
+from bench.launch.job import run_task
 from bench.launch.prepare import context_of, prepare
 from bench.planning.planner import make_plan
 from tests import cuda_stand_in
@@ -60,13 +60,13 @@ def tiny_plan(results, grid="n-fgsm", *settings, protocol="digits", **options):
 
 def work_here(plan, stop=lambda: False, save_every=60, device=CPU):
     """What a launcher would have its workers do. Returns each task's cause of failure."""
-    place, context = Workplace(device, 1, stop_requested=stop), context_of(plan, save_every)
-    return [perform(task, context, place, place.check_stop) for task in prepare(plan, redo=False)]
+    place, context = WorkerContext(device, 1, stop_requested=stop), context_of(plan, save_every)
+    return [run_task(task, context, place, place.check_stop) for task in prepare(plan, redo=False)]
 
 
 def in_this_process(_plans, tasks, contexts, _workers):
     """It stands in for the local launcher, whose workers take seconds to start."""
-    return sum(perform(task, contexts[task.folder.table], Workplace(CPU, 1), print) is not None for task in tasks)
+    return sum(run_task(task, contexts[task.folder.table], WorkerContext(CPU, 1), print) is not None for task in tasks)
 
 
 def finished(plan, **options):

@@ -16,7 +16,7 @@ import methods
 from bench import api
 from bench.core.config import Model, Protocol
 from bench.core.parsing import keys_of
-from bench.data.sources import Source
+from bench.data.sources import DataSource
 from bench.launch import launcher
 from bench.launch.slurm.profile import Profile
 from bench.models.zoo import build_model
@@ -87,7 +87,7 @@ def reader_s_folder(tmp_path, monkeypatch):
     write(tmp_path / "rivals.toml", blocks(LISTS, "toml")[0])
     x, y = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8), np.arange(40) % 4
     np.savez("my-images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
-    assert Source.find("my-images.npz", tmp_path).is_present
+    assert DataSource.find("my-images.npz", tmp_path).is_present
 
 
 def shrunk(line):
@@ -153,7 +153,7 @@ def test_every_key_of_a_list_is_documented():
 
 def test_every_key_of_a_paper_s_file_is_documented():
     text = (ROOT / "docs" / "paper.md").read_text("utf-8")
-    sections = config.Common, config.Experiment, config.NamedRow, config.TableOutline, *config.FIGURES.values()
+    sections = config.Common, config.Experiment, config.NamedRow, config.TableConfig, *config.FIGURES.values()
     keys = {key for section in sections for key in section.model_fields}
     assert [key for key in keys if f"`{key}`" not in text and f"`[{key}." not in text] == []
 

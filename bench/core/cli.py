@@ -90,7 +90,7 @@ def add_launch_flags(how: argparse._ActionsContainer, instead: argparse._Actions
     instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
 
 
-def add_subject_flags(parser: argparse.ArgumentParser) -> None:
+def add_model_flags(parser: argparse.ArgumentParser) -> None:
     """Add the flags that `load_subject` reads."""
     parser.add_argument("--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: best")
     parser.add_argument(

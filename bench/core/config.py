@@ -207,7 +207,7 @@ class Execution(Settings):
     closed_forms: bool = True
 
 
-USUAL_WAY = Execution()
+DEFAULT_EXECUTION = Execution()
 
 
 class Recipe(Settings):

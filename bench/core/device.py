@@ -145,6 +145,6 @@ def cudnn_kernels(*, timed: bool, repeatable: bool) -> Iterator[None]:
         cudnn.benchmark, cudnn.deterministic = before
 
 
-def fixed_kernels() -> AbstractContextManager[None]:
+def deterministic_kernels() -> AbstractContextManager[None]:
     """Use repeatable kernels, chosen without timing: attacks change their batch size all the time."""
     return cudnn_kernels(timed=False, repeatable=True)

@@ -14,26 +14,26 @@ import torch
 from torch import Tensor, distributed
 
 # The others wait while the leader probes or saves, however long that takes. A death ends their wait at once.
-IDLE_PATIENCE = timedelta(days=7)
+IDLE_TIMEOUT = timedelta(days=7)
 # Within an update, it is processes that have taken different branches that wait for each other.
-WORK_PATIENCE = timedelta(minutes=30)
+COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Closing takes a second or two. This leaves time for a requeue after the warning of a time limit.
 CLOSE_SECONDS = 10.0
 
 
 @dataclass(frozen=True)
-class Team:
+class DistributedContext:
     """Every process must make the same calls, in the same order."""
 
     rank: int
     size: int
     _on_device: Any  # the group for the device's tensors. The default one is for the host's
 
-    def add_up(self, tensors: Sequence[Tensor]) -> None:
+    def all_reduce(self, tensors: Sequence[Tensor]) -> None:
         """Replace each of the device's tensors with its sum over the processes."""
         _as_one(tensors, lambda flat: distributed.all_reduce(flat, group=self._on_device))
 
-    def take_leader_s(self, tensors: Sequence[Tensor]) -> None:
+    def broadcast(self, tensors: Sequence[Tensor]) -> None:
         """Replace each of the device's tensors with the leader's."""
         _as_one(tensors, lambda flat: distributed.broadcast(flat, 0, group=self._on_device))
 
@@ -43,10 +43,10 @@ class Team:
         distributed.all_reduce(counts)
         return counts.bool().tolist()
 
-    def wait_for_all(self) -> None:
+    def barrier(self) -> None:
         self.any_of([True])
 
-    def leader_s(self, value: Any = None) -> Any:
+    def broadcast_object(self, value: Any = None) -> Any:
         """Return the value that the leader gives."""
         box = [value]
         distributed.broadcast_object_list(box, 0)
@@ -60,7 +60,9 @@ class Team:
 
 
 @contextmanager
-def joined(meeting: Path, rank: int, size: int, device: torch.device, *, one_machine: bool) -> Iterator[Team]:
+def process_group(
+    meeting: Path, rank: int, size: int, device: torch.device, *, one_machine: bool
+) -> Iterator[DistributedContext]:
     """Yield the team of the processes that name the same new file, `meeting`. They use NCCL on GPUs, or else Gloo.
 
     An exception leaves the process group open, since the other processes are then not closing theirs.
@@ -72,9 +74,9 @@ def joined(meeting: Path, rank: int, size: int, device: torch.device, *, one_mac
     if device.index is not None:
         torch.cuda.set_device(device)
     store = distributed.FileStore(str(meeting), size)
-    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_PATIENCE)
+    distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
-    yield Team(rank, size, distributed.new_group(backend=backend, timeout=WORK_PATIENCE))
+    yield DistributedContext(rank, size, distributed.new_group(backend=backend, timeout=COLLECTIVE_TIMEOUT))
     close_group()
 
 

@@ -27,6 +27,6 @@ def summary(error: BaseException) -> str:
     return f"{type(error).__name__}: {first_line}".rstrip(": ")
 
 
-def without_folders(text: str) -> str:
+def without_paths(text: str) -> str:
     """Return the text with each absolute path cut down to its last part."""
     return re.sub(r"(?<![\w.])(?:[A-Za-z]:)?(?:[/\\][^/\\'\"\n:]+)+[/\\]", "", text)

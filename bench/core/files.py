@@ -11,7 +11,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 
 @contextmanager
-def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
+def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
     """Yield a temporary file that takes the place of `path` once it is whole. A durable one survives a power cut."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
@@ -28,7 +28,7 @@ def replacing(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
     """Replace `path` with the text in UTF-8, wholly or not at all."""
-    with replacing(path, durable=durable) as file:
+    with atomic_write(path, durable=durable) as file:
         file.write(text.encode())
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from bench.core.errors import BadInput
 
 
-def names_file(name: str) -> bool:
+def is_file_reference(name: str) -> bool:
     """Return whether a model or an attack is given as FILE.py:NAME."""
     return ".py:" in name or name.endswith(".py")
 
@@ -21,13 +21,13 @@ def split_reference(reference: str) -> tuple[Path, str]:
 
 def without_folder(reference: str) -> str:
     """Return the reference as a record holds it."""
-    if not names_file(reference):
+    if not is_file_reference(reference):
         return reference
     file, name = split_reference(reference)
     return f"{file.name}:{name}"
 
 
-def told_apart(references: Iterable[str]) -> dict[str, str]:
+def distinct_names(references: Iterable[str]) -> dict[str, str]:
     """Return a name for each reference, with no more of its folders than tell it from the others."""
     parts = {}
     for reference in references:

@@ -16,7 +16,7 @@ def seed_globals(seed: int) -> None:
 
 
 @contextmanager
-def generators_kept(*, uses_gpu: bool = False) -> Iterator[None]:
+def fork_all_rngs(*, uses_gpu: bool = False) -> Iterator[None]:
     """Put the generators back afterwards. Those of GPUs are left out if that would start CUDA for nothing."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()

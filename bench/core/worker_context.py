@@ -7,7 +7,7 @@ import torch
 
 from bench.core.config import Execution
 from bench.core.device import usable_cores
-from bench.core.distributed import Team
+from bench.core.distributed import DistributedContext
 
 
 class Stopped(BaseException):
@@ -19,13 +19,13 @@ class Restart(BaseException):
 
 
 @dataclass
-class Workplace:
+class WorkerContext:
     device: torch.device
     threads: int  # for a run that does not fix its own
     sharing: int = 1  # workers on this device
     stop_requested: Callable[[], bool] = lambda: False
     execution: Execution = field(default_factory=Execution)
-    team: Team | None = None  # while it trains a run together with other processes
+    team: DistributedContext | None = None  # while it trains a run together with other processes
     cores: int = field(default_factory=usable_cores)  # its share, for itself and the processes that it starts
 
     def check_stop(self) -> None:

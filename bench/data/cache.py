@@ -23,12 +23,12 @@ from rich.progress import track
 
 from bench.core.cli import say
 from bench.core.errors import BadInput, summary
-from bench.core.files import remove_leftovers, replacing
+from bench.core.files import atomic_write, remove_leftovers
 from bench.core.hashing import digest
 from bench.data import dataset
 from bench.data.dataset import Dataset
 from bench.data.mapped import MappedImages, Packed
-from bench.records.locks import Claim
+from bench.records.locks import Lock
 
 # The usual ImageNet recipe scores the central 224 pixels of an image whose shorter side has 256.
 SCORED_SHARE = 224 / 256
@@ -90,7 +90,7 @@ class Cache:
         if path is None:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a map outlives its file
                 return self._write(Path(folder, "pixels"), train, test, key)
-        with Claim.wait_for(path.parent / "claims", path.stem):
+        with Lock.wait_for(path.parent / "claims", path.stem):
             if found := self._find("key", key):  # another process has been at it
                 return found
             remove_leftovers(path)
@@ -126,7 +126,7 @@ class Cache:
 
     def _write(self, path: Path, train: Listing, test: Listing, key: str) -> Dataset:
         labels = np.array([label for _, label in train + test], np.int64)
-        with replacing(path) as file:
+        with atomic_write(path) as file:
             index = self._write_pixels(file, [image for image, _ in train + test])
             index |= {"labels": labels, "train": len(train), "key": key}
             with Path(file.name).open("rb") as pixels:

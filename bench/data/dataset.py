@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.core.config import Recipe, Split
 from bench.core.errors import BadInput
-from bench.records.specs import DataFacts
+from bench.records.specs import DataInfo
 
 # The most that a worker holds in memory, and on its device. More stays on disk, and is read batch by batch.
 MAX_BYTES = 8 * 2**30
@@ -97,8 +97,8 @@ class Dataset:
         return replace(self, train=self.train.shuffled(), test=self.test.shuffled(), subsets="seeded")
 
     @cached_property
-    def facts(self) -> DataFacts:
-        return DataFacts(
+    def facts(self) -> DataInfo:
+        return DataInfo(
             fingerprint=self.fingerprint or fingerprint_of([self.train, self.test]),
             shape=self.train.shape,
             classes=self.classes,
@@ -126,7 +126,7 @@ def fingerprint_of(parts: Iterable[Images]) -> str:
     return content.hexdigest()[:16]
 
 
-def training_size(facts: DataFacts, recipe: Recipe) -> int:
+def training_size(facts: DataInfo, recipe: Recipe) -> int:
     """Return how many images a run trains on: all that are not held out, up to `data.train_size`."""
     available = facts.train_images - recipe.select.held_out
     if available < 1:

@@ -15,21 +15,21 @@ from bench.data.corruptions import with_corruptions
 from bench.data.dataset import Dataset, fingerprint_of
 from bench.data.folders import read_folders
 from bench.data.npz import read_extra, read_npz
-from bench.records.specs import DataFacts
+from bench.records.specs import DataInfo
 
 # A file by which a data set's own folder is known under any name.
 LANDMARKS = {"tiny-imagenet": "wnids.txt", "svhn": "train_32x32.mat"}
 
 
 @dataclass(frozen=True)
-class Source:
+class DataSource:
     name: str  # as a record holds it: a name from the catalogue, or ./NAME for the user's own
     path: Path  # of the data set's own folder or file
     resize: int | None = None  # the side that a folder's images are brought to
     extra: Path | None = None  # a file of further images to train on
 
     @classmethod
-    def find(cls, name: str, root: Path, resize: int | None = None) -> "Source":
+    def find(cls, name: str, root: Path, resize: int | None = None) -> "DataSource":
         """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
         source = cls._located(name, root)
@@ -38,7 +38,7 @@ class Source:
         return replace(source, resize=resize)
 
     @classmethod
-    def _located(cls, name: str, root: Path) -> "Source":
+    def _located(cls, name: str, root: Path) -> "DataSource":
         candidates = [Path(name).expanduser().absolute(), root / name]
         if root.name == Path(name).name:
             candidates.append(root)
@@ -52,7 +52,7 @@ class Source:
         raise unknown("data set", name, CATALOG)
 
     @classmethod
-    def recorded(cls, name: str, root: Path, resize: int | None = None) -> "Source":
+    def recorded(cls, name: str, root: Path, resize: int | None = None) -> "DataSource":
         """Return the data that a record names. It has no path, so the user's own is looked for under `root` first."""
         if name not in CATALOG and (root / name).exists():
             return cls.find(str(root / name), root, resize)
@@ -64,12 +64,12 @@ class Source:
             return self.path.exists()
         return standard.is_present(self.name, self.path)
 
-    def expected_facts(self) -> DataFacts:
+    def expected_facts(self) -> DataInfo:
         """Return what the catalogue promises of data that is still to be downloaded."""
         sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key != "folder"}
         if self.resize:
             sizes["shape"] = (sizes["shape"][0], self.resize, self.resize)
-        return DataFacts(fingerprint=NOT_DOWNLOADED, subsets="first", **sizes)
+        return DataInfo(fingerprint=NOT_DOWNLOADED, subsets="first", **sizes)
 
     def fetch(self) -> None:
         """Download the data, unless it is there."""
@@ -107,7 +107,7 @@ def _own_folder(name: str, root: Path) -> Path:
 
 
 @lru_cache(maxsize=1)
-def load_matching(source: Source, facts: DataFacts) -> Dataset:
+def load_matching(source: DataSource, facts: DataInfo) -> Dataset:
     """Return the data that a run was planned on. A worker keeps it for its next run."""
     # Listing a million files on a shared disk takes minutes, and the cache says what it holds.
     dataset = Cache(source.path, source.resize).holding(facts.fingerprint) or source.load()

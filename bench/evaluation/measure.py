@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from bench.core.device import device_name, fixed_kernels
+from bench.core.device import deterministic_kernels, device_name
 from bench.core.precision import tf32
 from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
@@ -28,7 +28,7 @@ NAN_LOGITS = "some images give NaN logits, and count as wrong"
 
 def measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed: int) -> Outcome:
     """Return the outcome on `images` of an attack, or of `sa` or a diagnostic by name."""
-    with fixed_kernels(), tf32(False):
+    with deterministic_kernels(), tf32(False):
         return target.within_memory(partial(_measure, target, images, what, ball, seed), len(images))
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from bench.core.device import fixed_kernels
-from bench.core.errors import BadInput, without_folders
+from bench.core.device import deterministic_kernels
+from bench.core.errors import BadInput, without_paths
 from bench.core.failures import Unsupported, attempt
 from bench.core.precision import tf32
-from bench.core.seeding import generators_kept, seed_globals
+from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.models.execution import frozen_copy, graph_nodes
 from bench.records.columns import CLEAN, CORRUPTIONS
 from bench.records.scores import Measurement
@@ -26,7 +26,7 @@ ONLY_SQUARE = "Only Square needs none: give --attacks square, or eval.attacks=sq
 
 
 @dataclass(frozen=True)
-class Traits:
+class ModelProperties:
     """Each field says where the model gets that trait, or is None if it does not have it."""
 
     random: str | None = None
@@ -78,11 +78,11 @@ class _Seen(NamedTuple):
     tensor: Tensor
 
 
-def examine(model: nn.Module, images: Tensor) -> Traits:
+def inspect_model(model: nn.Module, images: Tensor) -> ModelProperties:
     """Return the traits that a model shows on a few images. It and the random generators are left as they are."""
     model = frozen_copy(model).to(images.device)
     batch = torch.cat([images, images])
-    with generators_kept(uses_gpu=images.is_cuda), fixed_kernels(), tf32(False):
+    with fork_all_rngs(uses_gpu=images.is_cuda), deterministic_kernels(), tf32(False):
         with torch.no_grad():
             first = _trace(model, batch, seed=0)
             others = (_trace(model, batch, seed) for seed in range(1, REPEATS))
@@ -93,7 +93,7 @@ def examine(model: nn.Module, images: Tensor) -> Traits:
             # The batch keeps its size, so the kernels stay the same.
             in_other_company = _trace(model, torch.cat([images, (1 - images) / 2]), seed=0)
             mixes = None if unseeded else _first_difference(first, in_other_company, len(images))
-        return Traits(random, unseeded, mixes, *_missing_gradient(model, batch))
+        return ModelProperties(random, unseeded, mixes, *_missing_gradient(model, batch))
 
 
 def _trace(model: nn.Module, images: Tensor, seed: int) -> list[_Seen]:
@@ -137,7 +137,7 @@ def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str
     try:
         return attempt(partial(_differentiate, model, images))
     except Unsupported as cause:  # as from a call of .numpy(); the model has just run without gradients
-        return without_folders(str(cause)), None
+        return without_paths(str(cause)), None
 
 
 @torch.enable_grad()

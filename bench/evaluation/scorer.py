@@ -11,7 +11,7 @@ from bench.core.cli import say
 from bench.core.config import Search
 from bench.core.hashing import digest
 from bench.core.precision import emulation_warning, resolve_search
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
 from bench.evaluation.attacks.autoattack import (
@@ -25,16 +25,16 @@ from bench.evaluation.attacks.autoattack import (
 from bench.evaluation.attacks.dispatch import Attack, find_attack
 from bench.evaluation.attacks.pgd import ball_of, pgd
 from bench.evaluation.measure import bits, effort, measure, standing
-from bench.evaluation.model_checks import Traits, examine, needs_gradient
+from bench.evaluation.model_checks import ModelProperties, inspect_model, needs_gradient
 from bench.evaluation.target import Target
 from bench.plugins.importer import UserFunction
-from bench.records.columns import CORRUPTIONS, ENSEMBLES, USUAL_PGD_STEP, column_title, is_attack
+from bench.records.columns import CORRUPTIONS, DEFAULT_PGD_STEP, ENSEMBLES, column_title, is_attack
 from bench.records.run_folder import RunFolder
 from bench.records.scores import Measurement, Outcome
 from bench.records.versions import versions
 
 # A search in reduced precision is given up if this attack breaks over this many points more in fp32.
-TRIAL = partial(pgd, steps=20, restarts=1, step=USUAL_PGD_STEP)
+TRIAL = partial(pgd, steps=20, restarts=1, step=DEFAULT_PGD_STEP)
 MAX_WEAKER_POINTS = 0.5
 WITNESSES = 8  # images on which a model's traits are examined
 DRAWS = 20  # of a random model for each gradient, as in AutoAttack's version for those
@@ -46,7 +46,7 @@ class Scorer:
     model: nn.Module
     images: Images
     folder: RunFolder  # where finished work is kept
-    place: Workplace
+    place: WorkerContext
     attack_files: Mapping[str, UserFunction] = field(default_factory=dict)
     before_saving: Callable[[], None] = lambda: None
     budget: Budget = FULL
@@ -73,9 +73,9 @@ class Scorer:
         return outcome.model_copy(update=findings)
 
     @cached_property
-    def traits(self) -> Traits:
+    def traits(self) -> ModelProperties:
         """What about the model would fool an attack."""
-        return examine(self.model, self.images[:WITNESSES].floats(self.place.device)[0])
+        return inspect_model(self.model, self.images[:WITNESSES].floats(self.place.device)[0])
 
     def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
         """Return the outcome of AutoAttack's `attacks` on the numbered `images`, each on the last one's survivors."""

@@ -9,15 +9,15 @@ import torch
 from torch import nn
 
 from bench.core.config import Checkpoint, Split
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
-from bench.evaluation.model_checks import Traits
+from bench.evaluation.model_checks import ModelProperties
 from bench.evaluation.scorer import Scorer
 from bench.evaluation.shards import as_begun, join_if_whole, take_shard
 from bench.models.weights import trained_model
 from bench.plugins.importer import UserFunction
 from bench.records.columns import CLEAN, column_title, rough_cost
-from bench.records.locks import Claim
+from bench.records.locks import Lock
 from bench.records.progress import Progress
 from bench.records.run_folder import RunFolder
 from bench.records.scores import Measurement, Outcome
@@ -36,7 +36,9 @@ class Guest:
     """A model that is scored in place of a run's own weights."""
 
     model: nn.Module
-    findings: Callable[[Traits, int], tuple[list[str], list[str]]]  # notes and alarms, given how many images are scored
+    findings: Callable[
+        [ModelProperties, int], tuple[list[str], list[str]]
+    ]  # notes and alarms, given how many images are scored
 
 
 @dataclass(kw_only=True)
@@ -56,8 +58,8 @@ class _GuestScorer(Scorer):
 def score_run(
     run: RunFolder,
     dataset: Dataset,
-    place: Workplace,
-    claim: Claim,
+    place: WorkerContext,
+    claim: Lock,
     measurements: Sequence[Measurement],
     attack_files: Mapping[str, UserFunction],
     part: int = 0,

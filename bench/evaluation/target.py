@@ -16,7 +16,7 @@ from bench.core.cli import say
 from bench.core.config import Search
 from bench.core.failures import Unsupported, attempt
 from bench.core.precision import tf32
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.models.execution import (
     at_least_fp32,
     check_device,
@@ -79,14 +79,14 @@ class Target(nn.Module):
         model: nn.Module,
         example: Tensor,
         search: Search = "fp32",
-        place: Workplace | None = None,
+        place: WorkerContext | None = None,
         draws: int = 1,
         has_gradient: bool = True,
     ) -> None:
         super().__init__()
         example = pair_of(example)
         self.search = search
-        self.place = place or Workplace(example.device, torch.get_num_threads())
+        self.place = place or WorkerContext(example.device, torch.get_num_threads())
         self.draws = draws
         self.tally = Tally()
         layout = self.place.execution.search_layout

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from bench.core.config import Search
-from bench.core.device import fixed_kernels
+from bench.core.device import deterministic_kernels
 from bench.core.precision import Precision, tf32
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
 from bench.evaluation.attacks.pgd import one_step, pgd, random_starts
 from bench.evaluation.target import Target
 from bench.models.execution import frozen_copy, pair_of
-from bench.records.columns import USUAL_PGD_STEP
-from bench.records.history import Probe
+from bench.records.columns import DEFAULT_PGD_STEP
+from bench.records.history import Validation
 from methods.core.threat import Ball, to_pixel_range
 
 STEPS = 10
@@ -22,10 +22,12 @@ SHARD = 1000
 PASSES = 2 * STEPS + 9  # for each image: the steps, two more gradients and five verdicts
 
 
-def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, place: Workplace) -> Probe:
+def validate_model(
+    model: nn.Module, images: Images, ball: Ball, precision: Precision, place: WorkerContext
+) -> Validation:
     """Return what the probe finds. Its attacks search in the precision of training, and the model is left as it is."""
     gpus = [place.device] if place.device.type == "cuda" else []
-    with torch.random.fork_rng(gpus), fixed_kernels(), tf32(precision == "tf32"):
+    with torch.random.fork_rng(gpus), deterministic_kernels(), tf32(precision == "tf32"):
         example, _ = images[:2].floats(place.device)
         search: Search = "fast" if precision == "bf16" else precision
         target = Target(model, example, search, place, has_gradient=_has_gradient(model, example))
@@ -34,7 +36,7 @@ def probe(model: nn.Module, images: Images, ball: Ball, precision: Precision, pl
             for start in range(0, len(images), SHARD)
         ]
     clean, fgsm, robust, norms, alignments = map(torch.cat, zip(*shards, strict=True))
-    return Probe(
+    return Validation(
         clean=_percent(clean),
         fgsm=_percent(fgsm),
         robust=_percent(robust),
@@ -52,7 +54,7 @@ def _has_gradient(model: nn.Module, example: Tensor) -> bool:
 def _examine(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:
     """Return a value for each image of: clean, FGSM and PGD10 correctness, and the gradient's norm and alignment."""
     pixels, labels = images.floats(target.place.device)
-    found = pgd(target, pixels, labels, ball, seed, steps=STEPS, restarts=1, step=USUAL_PGD_STEP)
+    found = pgd(target, pixels, labels, ball, seed, steps=STEPS, restarts=1, step=DEFAULT_PGD_STEP)
     correct = target.judge(pixels) == labels
     robust = correct & (target.judge(found) == labels)
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from bench.core.errors import BadInput
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.planning.list_plan import external_spec
 from bench.records.columns import CLEAN, column_title
 from bench.records.run_folder import RunFolder, run_paths
@@ -24,7 +24,7 @@ def open_board(table: Path) -> Board:
     raise BadInput(f"{table} has no leaderboard: --add-to takes a protocol's folder, such as results/cifar10")
 
 
-def board_measurements(board: Board, subject: Subject, asked: Sequence[Measurement] | None) -> list[Measurement]:
+def board_measurements(board: Board, subject: LoadedModel, asked: Sequence[Measurement] | None) -> list[Measurement]:
     """Return the board's own measurements for the attacks in `asked`, or if that is None, all that need no file.
 
     Raise BadInput if the subject's data or eps is not the board's, or if the board lacks an attack that was asked for.
@@ -41,7 +41,7 @@ def board_measurements(board: Board, subject: Subject, asked: Sequence[Measureme
     return [board.columns[measurement.name] for measurement in asked]
 
 
-def add_row(table: Path, board: Board, subject: Subject, title: str, scores: Mapping[str, Score]) -> None:
+def add_row(table: Path, board: Board, subject: LoadedModel, title: str, scores: Mapping[str, Score]) -> None:
     """Save the scores as a run in `table`, the board's protocol folder, and rewrite the leaderboards there."""
     content = hashlib.sha256()
     for tensor in (*subject.model.parameters(), *subject.model.buffers()):

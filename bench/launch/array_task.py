@@ -15,7 +15,7 @@ from bench.launch.slurm.manifest import Manifest
 from bench.launch.slurm.ownership import folder_key, origins
 from bench.launch.status import has_live_job
 from bench.planning.planner import Plan
-from bench.records.locks import Claim
+from bench.records.locks import Lock
 from bench.records.progress import Submitted
 from bench.records.storage import Unreadable
 
@@ -36,7 +36,7 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
         _lay_out(each, first)
         first += len(each.specs)
     own = replace(plan, specs=[spec])
-    with Claim.wait_for(plan.table / "claims", "launch"):
+    with Lock.wait_for(plan.table / "claims", "launch"):
         tasks = missing_work(own, redo=False) if slurm_queue.own_restarts() else prepare(own, redo=options.redo)
     if not tasks:
         return 0
@@ -51,7 +51,7 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
 
 def _lay_out(plan: Plan, first: int) -> None:
     """Lay out every run, so that the table lists those that are yet to start. `first` is the first one's index."""
-    with Claim.wait_for(plan.table / "claims", "launch"):
+    with Lock.wait_for(plan.table / "claims", "launch"):
         new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
         prepare(replace(plan, specs=new), redo=False)
         _note_siblings(plan, first)

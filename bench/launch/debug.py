@@ -7,7 +7,7 @@ from bench.core.cli import say
 from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.precision import resolve_precision
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.planning.planner import Plan
 from bench.training.build import build_trainer, training_kernels
 
@@ -25,7 +25,7 @@ def check_one_row(plans: Sequence[Plan]) -> None:
 def debug(plan: Plan) -> None:
     """Train the plan's first run for a few steps, and print each loss and the counted cost."""
     spec = plan.specs[0]
-    place = Workplace(default_device(), 1, execution=plan.protocol.settings.execution)
+    place = WorkerContext(default_device(), 1, execution=plan.protocol.settings.execution)
     precision = resolve_precision(spec.recipe.train.precision, place.device)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), place, precision)
     say(f"Debugging {spec.label} on the {place.device.type.upper()} in {precision}. Nothing is recorded.")
@@ -39,4 +39,4 @@ def debug(plan: Plan) -> None:
         extras = "".join(f", {name} {value:.4g}" for name, value in dict(logged).items())
         print(f"step {step + 1}: loss {losses[-1]:.4f}{extras}")
     trainer.state()  # raises if the method's state cannot be saved
-    print(f"cost: {trainer.learner.accounts.passes / images:g} forward-equivalents for each image of a batch")
+    print(f"cost: {trainer.learner.counters.passes / images:g} forward-equivalents for each image of a batch")

@@ -23,7 +23,7 @@ from bench.planning.planner import Plan
 from bench.records.columns import rough_cost
 from bench.records.specs import Spec
 from bench.records.storage import Record, Unreadable
-from bench.training.learner import Accounts
+from bench.training.learner import Counters
 from bench.training.loader import Batch
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
@@ -120,14 +120,14 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
         with redirect_stdout(sys.stderr):
             trainer.position = trainer.usual_start
             trainer.advance()  # not counted, since an epoch's first batch may do more than the others
-            trainer.learner.accounts = Accounts()
+            trainer.learner.counters = Counters()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
     except Exception as error:  # a plug-in may need real values
         raise_if_device_failure(error)
         log_fallback(f"the cost of {spec.row.method} is estimated, not counted", summary(error))
         return None
-    accounts = trainer.learner.accounts
+    accounts = trainer.learner.counters
     return accounts.passes / COUNTED_IMAGES, accounts.exact_passes / COUNTED_IMAGES, state
 
 

@@ -9,26 +9,30 @@ from dataclasses import replace
 from bench.core.cli import say
 from bench.core.distributed import has_open_group
 from bench.core.errors import BadInput, summary
-from bench.core.worker_context import Restart, Workplace
+from bench.core.worker_context import Restart, WorkerContext
 from bench.data.dataset import Dataset
-from bench.data.sources import Source, load_matching, with_matching_extra
+from bench.data.sources import DataSource, load_matching, with_matching_extra
 from bench.evaluation.external.listed import as_guest
 from bench.evaluation.stage import MeasurementFailed, score_run
 from bench.launch.distributed.leader import gathered
-from bench.launch.distributed.rendezvous import Hall
+from bench.launch.distributed.rendezvous import JobRendezvous
 from bench.launch.tasks import Context, Task
 from bench.models.checkpoints.initial_weights import keep_for
 from bench.plugins.code_hash import code_hash
-from bench.plugins.importer import load, stand_in_for
+from bench.plugins.importer import load, register_source
 from bench.plugins.registry import load_methods
-from bench.records.locks import RETRY_SECONDS, Claim, ClaimLost, held_claims
+from bench.records.locks import RETRY_SECONDS, Lock, LockLost, held_locks
 from bench.records.specs import Stage
 from bench.training.stage import TrainingStage
 from methods.core.registry import Entry
 
 
-def perform(
-    task: Task, context: Context, place: Workplace, while_waiting: Callable[[], None], hall: Hall | None = None
+def run_task(
+    task: Task,
+    context: Context,
+    place: WorkerContext,
+    while_waiting: Callable[[], None],
+    hall: JobRendezvous | None = None,
 ) -> str | None:
     """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request.
 
@@ -43,7 +47,7 @@ def perform(
                 while stage == "score" and _is_split_otherwise(task):
                     while_waiting()
                     time.sleep(RETRY_SECONDS)
-                with suppress(ClaimLost), Claim.wait_for(run.claims, name, while_waiting) as claim:
+                with suppress(LockLost), Lock.wait_for(run.claims, name, while_waiting) as claim:
                     _perform_stage(task, stage, context, place, claim, hall)
                     break
         except (Exception, SystemExit) as error:
@@ -66,7 +70,7 @@ def _record_failure(task: Task, stage: Stage, error: BaseException) -> str:
 
 def _is_split_otherwise(task: Task) -> bool:
     """Return whether workers that divide the shards in another way are scoring the run."""
-    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_claims(task.folder.claims))
+    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_locks(task.folder.claims))
 
 
 def _is_missing(task: Task, stage: Stage) -> bool:
@@ -76,7 +80,7 @@ def _is_missing(task: Task, stage: Stage) -> bool:
 
 
 def _perform_stage(
-    task: Task, stage: Stage, context: Context, place: Workplace, claim: Claim, hall: Hall | None
+    task: Task, stage: Stage, context: Context, place: WorkerContext, claim: Lock, hall: JobRendezvous | None
 ) -> None:
     run = task.folder
     if not _is_missing(task, stage):  # the worker that was waited for has done it
@@ -99,10 +103,12 @@ def _perform_stage(
 def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
     """Load the code of a user's model, and return the data that a stage of the task needs."""
     run = task.folder
-    dataset = load_matching(Source(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data)
+    dataset = load_matching(
+        DataSource(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data
+    )
     if context.model and not task.entrant:
         context.model.check_unchanged()
-        stand_in_for(run.model_file, context.model.code)
+        register_source(run.model_file, context.model.code)
         load(context.model.code)  # before the run's seed is set, since an import may set its own
     if stage == "train" and context.extra_path and run.spec.extra:
         dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint)

@@ -17,7 +17,7 @@ from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.launch.estimate import estimate, stored_speeds
 from bench.launch.local import run_locally
-from bench.launch.memory_check import check_room
+from bench.launch.memory_check import check_memory
 from bench.launch.prepare import context_of, missing_work, prepare
 from bench.launch.slurm import sbatch, submit
 from bench.launch.slurm.cancel import cancel_stuck, mention_jobs_from_elsewhere
@@ -30,7 +30,7 @@ from bench.launch.tasks import Task
 from bench.planning.list_plan import ListPlan
 from bench.planning.planner import Plan
 from bench.planning.sweep import swept_values
-from bench.records.locks import Claim
+from bench.records.locks import Lock
 from bench.reporting.leaderboard.write import refresh
 
 Launcher = Literal["local", "slurm", "sbatch"]
@@ -104,7 +104,7 @@ def confirm(plans: Sequence[Plan], options: Options) -> None:
 
 def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
-    check_room(plans, options.cluster)
+    check_memory(plans, options.cluster)
     tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
     stages = {task.run: task.summary for task in tasks}
     swept = swept_values(plans)
@@ -153,7 +153,7 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
 
 def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
-    check_room(plans, options.cluster)
+    check_memory(plans, options.cluster)
     contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
     home = home_of(contexts)
     if options.launcher == "slurm":
@@ -165,7 +165,7 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
     with ExitStack() as claims:
         # One launch at a time, so that the second of two sees what the first has queued. The order rules out deadlock.
         for table in sorted(contexts):
-            claims.enter_context(Claim.wait_for(table / "claims", "launch"))
+            claims.enter_context(Lock.wait_for(table / "claims", "launch"))
         tasks = _prepared(plans, options)
         if tasks and options.launcher == "slurm":
             submit.submit(tasks, contexts, options.profile, options.figures)

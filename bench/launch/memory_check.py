@@ -23,7 +23,7 @@ COPIES_ON_GPU = 3
 FEW_PIXELS = 2**26
 
 
-def check_room(plans: Sequence[Plan], cluster: Profile | None) -> None:
+def check_memory(plans: Sequence[Plan], cluster: Profile | None) -> None:
     """Refuse a row that is still to be trained, if its state alone exceeds the memory here or on the `cluster`."""
     if cluster is None:
         check_build()  # before any GPU is asked for its memory

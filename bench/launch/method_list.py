@@ -5,7 +5,7 @@ from pathlib import Path
 
 from bench.core.formatting import show_value
 from bench.launch.estimate import count_batch
-from bench.planning.grid import GROUPS, Choice, registered_rows
+from bench.planning.grid import GROUPS, RowRequest, registered_rows
 from bench.planning.planner import Plan, make_plan
 from bench.planning.rows import resolve_row
 from bench.reporting.render.table import NOTHING, Cell, Table
@@ -36,7 +36,7 @@ def method_table(plugins: Sequence[Path]) -> Table:
     return table
 
 
-def _cost(plan: Plan, choice: Choice | None) -> Cell:
+def _cost(plan: Plan, choice: RowRequest | None) -> Cell:
     if choice is None:
         return NOTHING
     spec = plan.specs[0].model_copy(update={"row": resolve_row(choice, plan.protocol)})

@@ -17,7 +17,7 @@ from bench.records.damage import (
     needs_training_again,
     set_aside_damage,
 )
-from bench.records.locks import held_claims
+from bench.records.locks import held_locks
 from bench.records.run_folder import RunFolder, find_runs
 from bench.records.scores import Measurement
 from bench.records.specs import Row, Spec
@@ -113,7 +113,7 @@ def _replace_namesakes(plan: ListPlan) -> None:
             if run.spec.external and run.spec.row.name in names and run.spec.id not in plan.entrants:
                 replaced.append(run)
     for run in replaced:
-        if held_claims(run.claims) or has_live_job(run):
+        if held_locks(run.claims) or has_live_job(run):
             raise BadInput(
                 f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
             )
@@ -139,7 +139,7 @@ def _set_aside_orphans(run: RunFolder) -> None:
 
 
 def _is_unstarted(run: RunFolder) -> bool:
-    return not (run.training_file.exists() or run.resume_file.exists() or held_claims(run.claims) or has_live_job(run))
+    return not (run.training_file.exists() or run.resume_file.exists() or held_locks(run.claims) or has_live_job(run))
 
 
 def _is_outdated(run: RunFolder, todays_code: str) -> bool:
@@ -157,7 +157,7 @@ def _is_outdated(run: RunFolder, todays_code: str) -> bool:
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
     kept = []
     for run, spec in outdated:
-        busy = held_claims(run.claims) or has_live_job(run)
+        busy = held_locks(run.claims) or has_live_job(run)
         if busy and redo:
             raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
         if busy or (run.training_file.exists() and not redo):

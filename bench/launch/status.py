@@ -13,8 +13,8 @@ from bench.core import slurm_queue
 from bench.core.formatting import show_duration
 from bench.launch.slurm.ownership import is_from_elsewhere, is_named_for, is_own, was_own
 from bench.records.damage import damaged_files, needs_training_again
-from bench.records.differences import shared_settings, told_apart
-from bench.records.locks import held_claims
+from bench.records.differences import differences_by_name, shared_settings
+from bench.records.locks import held_locks
 from bench.records.progress import Submitted
 from bench.records.run_folder import RunFolder, find_runs
 from bench.records.scores import Measurement
@@ -49,7 +49,7 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
     # Liveness is read first: a worker writes its result before it lets go.
     submitted = jobs_of(run)
     waiting = live_jobs(run.table, submitted)
-    held = held_claims(run.claims)
+    held = held_locks(run.claims)
     if run.is_trained() and not run.unscored(wanted):
         return State("done")
     stage = next_stage(run)
@@ -195,7 +195,7 @@ def swept_settings(runs: Sequence[RunFolder]) -> dict[Path, str]:
         if run.table.name not in settings:
             with suppress(Unreadable):
                 settings[run.table.name] = shared_settings(run.spec)
-    apart = {name: f" ({words})" for name, words in told_apart(settings).items() if words}
+    apart = {name: f" ({words})" for name, words in differences_by_name(settings).items() if words}
     return {run.table: apart.get(run.table.name, "") for run in runs}
 
 

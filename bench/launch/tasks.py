@@ -6,9 +6,9 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bench.core.config import Execution
-from bench.models.checkpoints.reference import Entrant
+from bench.models.checkpoints.reference import CheckpointRef
 from bench.plugins.importer import UserFunction
-from bench.plugins.sources import Start, UserCode
+from bench.plugins.sources import ModelSource, UserCode
 from bench.records.run_folder import RunFolder
 from bench.records.scores import Measurement
 from bench.records.specs import Stage
@@ -23,7 +23,7 @@ class Context(BaseModel):
     weights_path: Path | None = None  # of `model.weights`
     plugins: list[UserCode]
     attack_files: dict[str, UserFunction]
-    model: Start | None = None  # if it is the user's
+    model: ModelSource | None = None  # if it is the user's
     save_every: float
     execution: Execution = Execution()
 
@@ -39,7 +39,7 @@ class Task(BaseModel):
     stages: list[Stage]
     measurements: list[Measurement]
     code: str | None = None  # the hash of the method's code at launch
-    entrant: Entrant | None = None  # the checkpoint of an external row
+    entrant: CheckpointRef | None = None  # the checkpoint of an external row
     part: int = 0  # of the shards
     parts: int = 1
     processes: int = 1  # that its training is split among

@@ -38,17 +38,17 @@ def main() -> None:
 
     import torch  # only now, since it takes seconds
 
-    from bench.core.worker_context import Restart, Stopped, Workplace
-    from bench.launch.job import perform
+    from bench.core.worker_context import Restart, Stopped, WorkerContext
+    from bench.launch.job import run_task
 
     while True:
         order = orders.get()
-        place = Workplace(torch.device(order.device), order.threads, order.sharing, stop.is_set, cores=order.cores)
+        place = WorkerContext(torch.device(order.device), order.threads, order.sharing, stop.is_set, cores=order.cores)
         with order.task.folder.log_file.open("a") as log:
             os.dup2(log.fileno(), 1)
             os.dup2(log.fileno(), 2)
         try:
-            cause = perform(order.task, order.context, place, place.check_stop)
+            cause = run_task(order.task, order.context, place, place.check_stop)
         except Stopped:
             os._exit(0)
         except Restart:

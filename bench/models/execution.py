@@ -20,7 +20,7 @@ from bench.core.config import Layout
 from bench.core.errors import BadInput
 from bench.core.failures import Unsupported, attempt, log_fallback
 from bench.core.precision import tf32
-from bench.plugins.importer import DEVICE_FIX, is_about_devices, located
+from bench.plugins.importer import DEVICE_FIX, is_about_devices, with_location
 
 # Rounding can flip a ReLU, so the gradients of equal networks may differ by this share of their length.
 GRADIENT_TOLERANCE = 0.05
@@ -62,7 +62,9 @@ def check_device(model: nn.Module, example: Tensor) -> None:
             model(pair_of(example))
     except RuntimeError as error:
         if is_about_devices(error):
-            raise BadInput(f"the model cannot run on {example.device} ({located(error)}). {DEVICE_FIX}.") from error
+            raise BadInput(
+                f"the model cannot run on {example.device} ({with_location(error)}). {DEVICE_FIX}."
+            ) from error
         raise
 
 

@@ -8,10 +8,10 @@ from torch import Tensor, nn
 
 from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
-from bench.core.files import replacing
-from bench.core.references import names_file
+from bench.core.files import atomic_write
+from bench.core.references import is_file_reference
 from bench.models.checkpoints.key_matching import Copy, find_copies
-from bench.models.checkpoints.reader import Entry, read_entries
+from bench.models.checkpoints.reader import CheckpointItem, read_entries
 from bench.models.zoo import build_model, unwrapped
 from bench.records.damage import damaged_model_files
 from bench.records.run_folder import RunFolder
@@ -27,14 +27,14 @@ def copy_weights(model: nn.Module) -> Weights:
 
 def save_weights(weights: Weights, path: Path) -> None:
     """Write the weights as a safetensors file, wholly or not at all."""
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         file.write(safetensors.torch.save(weights))
 
 
 def model_settings(run: RunFolder) -> Model:
     """Return the run's model settings. For a user's model, they name the run's own copy of its file."""
     settings = run.spec.model
-    if not names_file(settings.name):
+    if not is_file_reference(settings.name):
         return settings
     factory = settings.name.rpartition(":")[2]
     return settings.model_copy(update={"name": f"{run.model_file}:{factory}"})
@@ -77,9 +77,9 @@ def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
     return model
 
 
-def _read_own(path: Path) -> list[Entry]:
+def _read_own(path: Path) -> list[CheckpointItem]:
     try:
-        return [Entry(name, tensor) for name, tensor in safetensors.torch.load_file(path).items()]
+        return [CheckpointItem(name, tensor) for name, tensor in safetensors.torch.load_file(path).items()]
     except safetensors.SafetensorError:
         raise BadInput(f"{path} is damaged: restore it, or let the launch command make it again") from None
 
@@ -89,7 +89,7 @@ def load_weights(model: nn.Module, path: Path) -> None:
     _load(model, read_entries(path), path)
 
 
-def _load(model: nn.Module, entries: Sequence[Entry], path: Path) -> None:
+def _load(model: nn.Module, entries: Sequence[CheckpointItem], path: Path) -> None:
     network = unwrapped(model)
     copy = find_copies(network, entries)[0]
     if copy.problems:

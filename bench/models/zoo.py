@@ -15,14 +15,14 @@ from torch import Tensor, nn
 from bench.core.config import Model
 from bench.core.errors import BadInput, unknown
 from bench.core.failures import Unsupported, attempt, raise_if_device_failure
-from bench.core.references import names_file
+from bench.core.references import is_file_reference
 from bench.models import small
 from bench.models.execution import evaluating
 from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
 from bench.models.vit import VisionTransformer
-from bench.plugins.importer import DEVICE_FIX, UserFunction, is_about_devices, located
+from bench.plugins.importer import DEVICE_FIX, UserFunction, is_about_devices, with_location
 
 PREACT_FORMS: dict[str, dict[str, bool]] = {
     "preact-resnet18": {},
@@ -113,13 +113,15 @@ def check_model(model: nn.Module, name: str, shape: Shape, classes: int) -> None
             logits = model(torch.zeros(2, *shape))
     except Exception as error:
         if is_about_devices(error):
-            raise BadInput(f"{name} cannot run on the CPU ({located(error)}). {DEVICE_FIX}.") from error
+            raise BadInput(f"{name} cannot run on the CPU ({with_location(error)}). {DEVICE_FIX}.") from error
         raise_if_device_failure(error)
         if any(weight.dtype in (torch.float16, torch.bfloat16) for weight in model.parameters()):
             raise BadInput(
                 f"{name} is in half precision, and verdicts need fp32: remove .half() from its code"
             ) from error
-        raise BadInput(f"{name} cannot take images shaped {shape} ({located(error)}): check the data set") from error
+        raise BadInput(
+            f"{name} cannot take images shaped {shape} ({with_location(error)}): check the data set"
+        ) from error
     if not isinstance(logits, Tensor) or logits.shape != (2, classes):
         found = f"shape {tuple(logits.shape)}" if isinstance(logits, Tensor) else f"a {type(logits).__name__}"
         raise BadInput(
@@ -137,7 +139,7 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
         return partial(VisionTransformer, shape, classes)
     if name in SMALL_NETWORKS:
         return partial(SMALL_NETWORKS[name], shape, classes)
-    if names_file(name):
+    if is_file_reference(name):
         factory = UserFunction.read(name).load()
         offered = {
             "num_classes": classes,
@@ -192,15 +194,15 @@ def build_network(settings: Model, shape: Shape, classes: int, *, starting_weigh
             fix = DEVICE_FIX
         else:
             raise_if_device_failure(error)
-            fix = FACTORY_FIX if names_file(settings.name) else "Choose another model"
+            fix = FACTORY_FIX if is_file_reference(settings.name) else "Choose another model"
         raise BadInput(
-            f"{settings.name} cannot be built for images shaped {shape} ({located(error)}). {fix}."
+            f"{settings.name} cannot be built for images shaped {shape} ({with_location(error)}). {fix}."
         ) from error
     if not isinstance(model, nn.Module):
         raise BadInput(f"{settings.name} returned a {type(model).__name__}: it must return a torch.nn.Module")
     if any(map(nn.parameter.is_lazy, model.parameters())):
         _runs(model, shape)  # which gives lazy layers their shapes
-    if not names_file(settings.name):
+    if not is_file_reference(settings.name):
         _check_patches(model, settings.name, shape)
     return model
 

@@ -12,8 +12,8 @@ from bench.core.errors import BadInput
 from bench.core.formatting import as_typed
 from bench.core.limits import MAX_RUNS
 from bench.core.parsing import Listed, Settings, flattened, read_toml, validate
-from bench.core.references import names_file
-from bench.models.checkpoints.reference import ZOO_PREFIX, Description, ZooModel
+from bench.core.references import is_file_reference
+from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, ZooModel
 from bench.planning.protocol import anchored, locate
 
 # What is taken from a folder. A pattern takes any file.
@@ -50,7 +50,7 @@ class Item:
 
     label: str  # what a message calls it
     title: str
-    origin: Description | ZooModel
+    origin: CheckpointFile | ZooModel
 
 
 @dataclass(frozen=True)
@@ -159,7 +159,7 @@ def _usual_title(name: str) -> str:
     return name.removeprefix(ZOO_PREFIX) if name.startswith(ZOO_PREFIX) else Path(name).stem
 
 
-def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> Description | ZooModel:
+def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> CheckpointFile | ZooModel:
     if not match.keys["title"].strip():
         raise BadInput("its title is empty: give one, or leave the key out")
     own = {key: value for key, value in match.keys.items() if key in Reading.model_fields}
@@ -168,6 +168,6 @@ def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> Descripti
             raise BadInput(f"it comes with its model: leave out {', '.join(own)}")
         return ZooModel(name=match.name.removeprefix(ZOO_PREFIX), cache=zoo_cache.absolute())
     keys = top.model_dump(include=set(Reading.model_fields), exclude_none=True) | own
-    if names_file(keys.get("model", "")):
+    if is_file_reference(keys.get("model", "")):
         keys["model"] = str(_path(keys["model"], folder))
-    return validate(Description, {"file": match.name} | keys)
+    return validate(CheckpointFile, {"file": match.name} | keys)

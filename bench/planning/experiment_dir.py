@@ -13,7 +13,7 @@ from bench.records.storage import Unreadable
 MAX_NAME_LENGTH = 56
 
 
-def table_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+def experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
     """Return NAME, or NAME-HASH if --set changed the recipe or NAME holds runs under other settings."""
     folder = _folder_named(slug(protocol.name), results, protocol, identity)
     if protocol.name.isascii():

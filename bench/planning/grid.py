@@ -23,7 +23,7 @@ LEAVE_OUT = "!"
 
 
 @dataclass(frozen=True)
-class Choice:
+class RowRequest:
     """A row as it was typed, before its settings are checked."""
 
     entry: Entry
@@ -35,18 +35,18 @@ class Choice:
         return self.entry.name if self.objective == PLAIN else f"{self.entry.name}+{self.objective}"
 
 
-def registered_rows(registry: Mapping[str, Entry]) -> dict[str, Choice]:
+def registered_rows(registry: Mapping[str, Entry]) -> dict[str, RowRequest]:
     """Return every row by name: Table 1's in its order, then any others alphabetically."""
     names = dict.fromkeys([*(name for name in table1() if name in registry), *sorted(registry)])
     choices = [
-        Choice(registry[name], objective)
+        RowRequest(registry[name], objective)
         for name in names
         for objective in (OBJECTIVES if registry[name].qub else (PLAIN,))
     ]
     return {choice.name: choice for choice in choices}
 
 
-def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
+def find_row(name: str, rows: Mapping[str, RowRequest]) -> RowRequest:
     """Return the row with this name, or raise BadInput with the reason why there is none."""
     if name in rows:
         return rows[name]
@@ -60,8 +60,8 @@ def find_row(name: str, rows: Mapping[str, Choice]) -> Choice:
 
 
 def choose_rows(
-    grid: str, sweeps: Sequence[str], rows: Mapping[str, Choice], seeds: int, norm: Norm = "linf"
-) -> list[Choice]:
+    grid: str, sweeps: Sequence[str], rows: Mapping[str, RowRequest], seeds: int, norm: Norm = "linf"
+) -> list[RowRequest]:
     """Return the rows that `grid` names, once for each combination of the values that `sweeps` gives them.
 
     Args:
@@ -71,7 +71,7 @@ def choose_rows(
         seeds: How many runs each row will have, to check the limit on runs.
         norm: The threat's. A row that is not defined for it is left out of a group, and refused by its name.
     """
-    chosen: list[Choice] = []
+    chosen: list[RowRequest] = []
     for item in split_outside_quotes(grid, ","):
         if item.startswith(LEAVE_OUT):
             chosen = _without(item.removeprefix(LEAVE_OUT).strip(), chosen, rows)
@@ -98,12 +98,12 @@ def choose_rows(
     ]
 
 
-def is_group(pattern: str, rows: Mapping[str, Choice]) -> bool:
+def is_group(pattern: str, rows: Mapping[str, RowRequest]) -> bool:
     """Return whether the text is a glob, or names a group of rows. A user's method wins over a group of its name."""
     return pattern not in rows and (pattern in GROUPS or bool(set(pattern) & set("*?[")))
 
 
-def _expand(item: str, rows: Mapping[str, Choice], norm: Norm) -> list[Choice]:
+def _expand(item: str, rows: Mapping[str, RowRequest], norm: Norm) -> list[RowRequest]:
     pattern, _, changes = item.partition("@")
     defined = [choice for choice in _matching(pattern, rows) if norm in choice.entry.norms]
     if not defined:
@@ -116,7 +116,7 @@ def _expand(item: str, rows: Mapping[str, Choice], norm: Norm) -> list[Choice]:
     return [replace(choice, settings=settings) for choice in defined]
 
 
-def _without(pattern: str, chosen: Sequence[Choice], rows: Mapping[str, Choice]) -> list[Choice]:
+def _without(pattern: str, chosen: Sequence[RowRequest], rows: Mapping[str, RowRequest]) -> list[RowRequest]:
     """Return the chosen rows that the pattern does not name, whatever their settings."""
     if "@" in pattern:
         raise BadInput(f"{LEAVE_OUT}{pattern} has settings, but rows are left out by name: remove all from the @ on")
@@ -129,12 +129,12 @@ def _without(pattern: str, chosen: Sequence[Choice], rows: Mapping[str, Choice])
     return kept
 
 
-def _matching(pattern: str, rows: Mapping[str, Choice]) -> list[Choice]:
+def _matching(pattern: str, rows: Mapping[str, RowRequest]) -> list[RowRequest]:
     members = _members(pattern, rows) if is_group(pattern, rows) else []
     return members or [find_row(pattern, rows)]
 
 
-def _members(pattern: str, rows: Mapping[str, Choice]) -> list[Choice]:
+def _members(pattern: str, rows: Mapping[str, RowRequest]) -> list[RowRequest]:
     if pattern == "table1":
         return [find_row(name, rows) for name in table1()]
     if pattern == "single-step":
@@ -159,7 +159,7 @@ def is_row_key(key: str) -> bool:
     return key.startswith((TRAIN_PREFIX, ROW_PREFIX))
 
 
-def swept_setting(key: str, choice: Choice) -> str | None:
+def swept_setting(key: str, choice: RowRequest) -> str | None:
     """Return the setting that a swept key changes in a row, if any."""
     if key.startswith(TRAIN_PREFIX):
         return key

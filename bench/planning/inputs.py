@@ -10,30 +10,34 @@ from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Dataset, Images, fingerprint_of
-from bench.models.checkpoints.initial_weights import Fitted, fit_file
+from bench.models.checkpoints.initial_weights import InitialWeights, read_initial_weights
 from bench.models.checkpoints.pretrained import Pretrained
 from bench.records.scores import Measurement
-from bench.records.specs import DataFacts, ExtraImages, Spec, StartingWeights
+from bench.records.specs import DataInfo, ExtraImages, Spec, StartingWeights
 from methods import Method
 
 
 @dataclass(frozen=True)
-class Origin:
+class WeightsSource:
     """Where a plan's starting weights come from."""
 
     file: Path
     pretrained: Pretrained | None
-    fitted: Fitted | None  # once the file is there
+    fitted: InitialWeights | None  # once the file is there
 
     @classmethod
-    def of(cls, settings: Model, facts: DataFacts, data: Path, results: Path) -> "Origin | None":
+    def of(cls, settings: Model, facts: DataInfo, data: Path, results: Path) -> "WeightsSource | None":
         if settings.weights is None:
             return None
         if settings.weights != PRETRAINED:
             file = find_file("model.weights", settings.weights, data)
-            return cls(file, None, fit_file(file, settings, facts.shape, facts.classes))
+            return cls(file, None, read_initial_weights(file, settings, facts.shape, facts.classes))
         pretrained = Pretrained.find(settings.name, facts.shape[1:], results.absolute())
-        fitted = fit_file(pretrained.path, settings, facts.shape, facts.classes) if pretrained.is_present else None
+        fitted = (
+            read_initial_weights(pretrained.path, settings, facts.shape, facts.classes)
+            if pretrained.is_present
+            else None
+        )
         return cls(pretrained.path, pretrained, fitted)
 
     @property

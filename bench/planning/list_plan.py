@@ -9,7 +9,7 @@ from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.evaluation.external.listed import enter
 from bench.evaluation.model_checks import needs_gradient
-from bench.models.checkpoints.reference import Entrant
+from bench.models.checkpoints.reference import CheckpointRef
 from bench.planning.checkpoint_list import CheckpointList, Item
 from bench.planning.planner import Plan, make_plan
 from bench.plugins.importer import refuse_clashes
@@ -26,7 +26,7 @@ ANY_ROW = "no-at"  # whose plan gives the table and its columns, under any proto
 class ListPlan(Plan):
     """A plan that trains nothing."""
 
-    entrants: dict[str, Entrant]  # by the ID of the run
+    entrants: dict[str, CheckpointRef]  # by the ID of the run
 
     def code(self, spec: Spec) -> str:
         return ""
@@ -88,7 +88,7 @@ def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, re
     return ListPlan(**vars(replace(base, specs=specs)), entrants=entrants)
 
 
-def _checked(item: Item, base: Plan) -> Entrant:
+def _checked(item: Item, base: Plan) -> CheckpointRef:
     """Return the item as an entrant, and say at once what its row will have to say."""
     entrant, alarms = enter(item.origin, base.specs[0])
     if entrant.code:

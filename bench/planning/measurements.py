@@ -3,15 +3,15 @@
 from bench.core.config import Eval, Threat
 from bench.core.errors import BadInput
 from bench.core.parsing import validate
-from bench.core.references import names_file, told_apart
+from bench.core.references import distinct_names, is_file_reference
 from bench.plugins.importer import UserFunction, refuse_clashes
 from bench.records.columns import (
     CLEAN,
     CORRUPTION_KINDS,
     CORRUPTIONS,
+    DEFAULT_PGD_STEP,
     DIAGNOSTICS,
     SEVERITIES,
-    USUAL_PGD_STEP,
     canonical_attack,
     column_order,
     is_attack,
@@ -32,7 +32,7 @@ def plan_measurements(
         classes: How many the data has.
     """
     attacks = [canonical_attack(attack, classes) for attack in settings.attacks]
-    columns = told_apart(filter(names_file, attacks))
+    columns = distinct_names(filter(is_file_reference, attacks))
     files = {name: UserFunction.read(reference) for reference, name in columns.items()}
     refuse_clashes(function.code for function in files.values())
 
@@ -41,7 +41,7 @@ def plan_measurements(
         raise BadInput("sparsity is defined for L-infinity only: leave it out of eval.diagnostics")
     if settings.split != "test" and (corrupted := CORRUPTIONS.keys() & attacks):
         raise BadInput(f"{min(corrupted)} is made from the test images: leave it out, or set eval.split=test")
-    step = round(settings.pgd_step / eps, 9) if settings.pgd_step else USUAL_PGD_STEP
+    step = round(settings.pgd_step / eps, 9) if settings.pgd_step else DEFAULT_PGD_STEP
     if step > 2:
         raise BadInput(f'a PGD step of {settings.pgd_step:g} is wider than the ball: give pixel units, as in "2/255"')
 

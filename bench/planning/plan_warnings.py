@@ -19,7 +19,7 @@ MAX_INITIAL_SHARE = 0.01
 SMALL_L2_RADIUS = 0.1
 
 
-def warn_of_caveats(*plans: Plan, said: Sequence[Plan] = ()) -> None:
+def print_plan_warnings(*plans: Plan, said: Sequence[Plan] = ()) -> None:
     """Say each caveat once, and none that the plans in `said` have had."""
     known = _caveats(said)
     for caveat in _caveats(plans):

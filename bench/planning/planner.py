@@ -10,16 +10,16 @@ from torch import nn
 
 from bench.core.config import Model, Recipe, recorded_name
 from bench.core.errors import BadInput
-from bench.core.references import names_file, without_folder
+from bench.core.references import is_file_reference, without_folder
 from bench.data.dataset import training_size
-from bench.data.sources import Source
+from bench.data.sources import DataSource
 from bench.models.checkpoints.pretrained import Pretrained
 from bench.models.weights import load_some
 from bench.models.zoo import build_model, check_model
-from bench.planning.experiment_dir import table_folder
+from bench.planning.experiment_dir import experiment_dir
 from bench.planning.grid import choose_rows, registered_rows
 from bench.planning.inputs import (
-    Origin,
+    WeightsSource,
     check_batches,
     check_corruptions,
     check_extra_is_unseen,
@@ -34,10 +34,10 @@ from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
 from bench.plugins.opened_files import files_opened
 from bench.plugins.registry import Registry, load_methods, read_plugins
-from bench.plugins.sources import Start, UserCode
+from bench.plugins.sources import ModelSource, UserCode
 from bench.records.run_folder import RunFolder, run_paths
 from bench.records.scores import Measurement
-from bench.records.specs import DataFacts, Spec, table_id
+from bench.records.specs import DataInfo, Spec, table_id
 from bench.training.method_settings import build_method
 from methods import Method
 
@@ -47,19 +47,19 @@ class Plan:
     """A checked launch: a spec for each row and seed, what to measure of each, and the folder of their table."""
 
     protocol: LoadedProtocol
-    source: Source
+    source: DataSource
     table: Path
     specs: list[Spec]
     measurements: list[Measurement]
     plugins: list[UserCode]
     attack_files: dict[str, UserFunction]
     registry: Registry
-    start: Start | None  # of a user's model
-    origin: Origin | None  # of `model.weights`
+    start: ModelSource | None  # of a user's model
+    origin: WeightsSource | None  # of `model.weights`
     stop_after: int | None  # the epochs after which training pauses
 
     @property
-    def downloads(self) -> list[Source | Pretrained]:
+    def downloads(self) -> list[DataSource | Pretrained]:
         """What must be fetched before a launch. The plan is then made again, since runs are named by its content."""
         sources = [self.source, self.origin.pretrained if self.origin else None]
         return [source for source in sources if source and not source.is_present]
@@ -140,7 +140,7 @@ def make_plan(
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
 
-    source = Source.find(settings.data.name, data, settings.data.resize)
+    source = DataSource.find(settings.data.name, data, settings.data.resize)
     if settings.data.extra:
         source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
     dataset = source.load(cache=cache) if source.is_present else None
@@ -152,7 +152,7 @@ def make_plan(
     if dataset:
         check_corruptions(dataset, measurements)
         check_extra_is_unseen(dataset, settings.recipe)
-    origin = Origin.of(settings.model, facts, data, results)
+    origin = WeightsSource.of(settings.model, facts, data, results)
     weights = origin.record if origin else None
     start = _checked_model(_model_settings(settings.model, origin), facts)
     model_code = [start.code] if start else []
@@ -178,7 +178,7 @@ def make_plan(
     specs = marked_as_published(specs, shared, known)
     for spec in specs[: len(rows)]:
         check_batches(spec, registry[spec.row.method].method)
-    table = table_folder(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
+    table = experiment_dir(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
     return Plan(
         loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin, stop_after
     )
@@ -194,7 +194,7 @@ def with_data(make: Callable[[], Plan]) -> Plan:
     return make()
 
 
-def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
+def as_recorded(recipe: Recipe, data_name: str, facts: DataInfo) -> Recipe:
     """Return the recipe without paths, a subset that is the whole, or padding that a resized crop replaces."""
     available = facts.train_images - recipe.select.held_out
     data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
@@ -207,20 +207,20 @@ def as_recorded(recipe: Recipe, data_name: str, facts: DataFacts) -> Recipe:
     return recipe.model_copy(update={"data": data, "model": model})
 
 
-def _model_settings(settings: Model, origin: Origin | None) -> Model:
+def _model_settings(settings: Model, origin: WeightsSource | None) -> Model:
     return origin.record.applied_to(settings) if origin else settings
 
 
-def _checked_model(settings: Model, facts: DataFacts) -> Start | None:
+def _checked_model(settings: Model, facts: DataInfo) -> ModelSource | None:
     """Refuse a model that does not fit the data. For a user's, return all that it is built from."""
 
     def check() -> None:
         check_model(build_model(settings, facts.shape, facts.classes), settings.name, facts.shape, facts.classes)
 
-    if not names_file(settings.name):
+    if not is_file_reference(settings.name):
         check()
         return None
     code = UserFunction.read(settings.name).code
     with files_opened() as files:
         check()
-    return Start.of(code, files | opened_on_import(code))
+    return ModelSource.of(code, files | opened_on_import(code))

@@ -9,7 +9,7 @@ from bench.core.config import PRETRAINED, Note, Protocol
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import without_quotes
 from bench.core.parsing import flattened, nested, read_toml, validate
-from bench.core.references import names_file
+from bench.core.references import is_file_reference
 from bench.data.catalog import CATALOG
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
@@ -134,14 +134,14 @@ def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     if isinstance(data, str) and data not in CATALOG:
         values["data.name"] = anchor(data, (folder / data).exists())
     if isinstance(model, str):
-        values["model.name"] = anchor(model, names_file(model))
+        values["model.name"] = anchor(model, is_file_reference(model))
     for key in ("data.extra", "model.weights"):
         if isinstance(name := values.get(key), str):
             values[key] = anchor(name, (folder / name).is_file())
-    if isinstance(attacks, str) and names_file(attacks):
+    if isinstance(attacks, str) and is_file_reference(attacks):
         attacks = [attack.strip() for attack in attacks.split(",")]
     if isinstance(attacks, list):
-        values["eval.attacks"] = [anchor(attack, names_file(str(attack))) for attack in attacks]
+        values["eval.attacks"] = [anchor(attack, is_file_reference(str(attack))) for attack in attacks]
     return values
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 
 from bench.core.config import Recipe
-from bench.planning.grid import Choice
+from bench.planning.grid import RowRequest
 from bench.planning.protocol import LoadedProtocol, load_protocol
 from bench.planning.rows import resolve_row
 from bench.plugins.registry import has_taken_a_name
@@ -14,7 +14,7 @@ from bench.records.specs import Row, Spec
 EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 
-def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[str, Choice]) -> list[Spec]:
+def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[str, RowRequest]) -> list[Spec]:
     """Return the specs, which share `recipe`, with a mark on each that has published figures."""
     protocol = _published_protocol(recipe)
     if protocol is None:

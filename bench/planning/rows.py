@@ -10,7 +10,7 @@ from bench.core.errors import BadInput
 from bench.core.formatting import show_value
 from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
-from bench.planning.grid import Choice, find_row
+from bench.planning.grid import RowRequest, find_row
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
 from bench.plugins.registry import has_taken_a_name, is_later_built_in
 from bench.records.published import table1
@@ -21,7 +21,7 @@ from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import Entry
 
 
-def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> None:
+def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
     """Check the settings of every row that the user's files and `--set` name.
 
     That includes rows outside the grid: a misspelt name must never pass for a setting that took effect.
@@ -32,7 +32,7 @@ def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, Choice]) -> 
         resolve_row(find_row(name, rows), protocol)
 
 
-def resolve_row(choice: Choice, protocol: LoadedProtocol) -> Row:
+def resolve_row(choice: RowRequest, protocol: LoadedProtocol) -> Row:
     """Return a row as a record holds it, with its settings checked. Those from the command line go into its name."""
     entry = choice.entry
     objective = choice.objective
@@ -115,12 +115,12 @@ def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[
         yield "In a single pass over the data, QUB-decreasing keeps its first weight."
 
 
-def _applying_to(choice: Choice, settings: RowSettings) -> dict[str, Any]:
+def _applying_to(choice: RowRequest, settings: RowSettings) -> dict[str, Any]:
     exact = f"{choice.entry.name}+{choice.objective}"
     return settings.get(choice.entry.name, {}) | settings.get(exact, {})
 
 
-def _checked(choice: Choice, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
+def _checked(choice: RowRequest, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}

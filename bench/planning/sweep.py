@@ -11,7 +11,7 @@ from bench.core.errors import BadInput, unknown
 from bench.core.limits import MAX_RUNS, MAX_TABLES
 from bench.core.parsing import keys_of
 from bench.planning.grid import is_row_key, parse_sweeps
-from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.plan_warnings import print_plan_warnings
 from bench.planning.planner import Plan
 from bench.plugins.importer import refuse_clashes
 from bench.records.columns import column_order
@@ -54,7 +54,7 @@ def with_all_data(make: Callable[[], list[Plan]], plans: list[Plan]) -> list[Pla
     for source in missing:
         source.fetch()
     fetched = make()
-    warn_of_caveats(*fetched, said=plans)
+    print_plan_warnings(*fetched, said=plans)
     return fetched
 
 

@@ -38,7 +38,7 @@ DEVICE_FIX = (
 MAIN_PREFIX = "fatbench_user_"
 
 
-def located(error: BaseException) -> str:
+def with_location(error: BaseException) -> str:
     """Return the error in one line, with the last line of the user's own code that it came through."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(Path(frame.filename))]
     if not own:
@@ -143,7 +143,7 @@ def read_and_load(path: Path) -> UserCode:
     return code
 
 
-def stand_in_for(path: Path, code: UserCode) -> None:
+def register_source(path: Path, code: UserCode) -> None:
     """From now on, take `code` for the copy of it at `path`. Unlike the copy, it knows where its files came from."""
     _stand_ins[path] = code
 
@@ -194,7 +194,7 @@ def importing(what: object) -> Iterator[None]:
         own = [frame for frame in frames if Path(frame.filename).name == Path(str(what)).name]
         where = f" at line {own[-1].lineno}" if own else ""
         if is_about_devices(error):
-            cause = f"{located(error)}. {DEVICE_FIX}."
+            cause = f"{with_location(error)}. {DEVICE_FIX}."
         else:
             raise_if_device_failure(error)
             cause = summary(error)

@@ -247,12 +247,12 @@ def _installed_names() -> set[str]:
     return set(packages_distributions())
 
 
-class Start(BaseModel):
+class ModelSource(BaseModel):
     code: UserCode
     loaded: dict[Path, str]  # a hash of each file's content
 
     @classmethod
-    def of(cls, code: UserCode, files: set[Path]) -> "Start":
+    def of(cls, code: UserCode, files: set[Path]) -> "ModelSource":
         return cls(code=code, loaded={file: _content_hash(file) for file in sorted(files)})
 
     @property

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from bench.core.errors import BadInput, unknown
 from bench.core.limits import MAX_STEPS
-from bench.core.references import names_file
+from bench.core.references import is_file_reference
 from bench.records.scores import AUDITED, Score
 
 CLEAN = "sa"
@@ -31,7 +31,7 @@ LIBRARY_ATTACKS = {
 }
 # The columns that come from AutoAttack, weakest first.
 ENSEMBLES = ("apgd", AUDITED, "aa")
-USUAL_PGD_STEP = 0.25  # in units of eps
+DEFAULT_PGD_STEP = 0.25  # in units of eps
 UNKNOWN_COST = 500
 # Targeted DLR compares the four largest logits.
 MIN_AUTOATTACK_CLASSES = 4
@@ -53,7 +53,7 @@ def pgd_budget(name: str) -> tuple[int, int] | None:
 
 def canonical_attack(name: str, classes: int) -> str:
     """Return an attack's one spelling. Refuse one that does not exist, or that cannot run on this many classes."""
-    if names_file(name):
+    if is_file_reference(name):
         return name
     name = name.lower()
     if budget := pgd_budget(name):
@@ -108,10 +108,10 @@ def column_title(name: str) -> str:
     """Return a column's heading in a table."""
     if name in LIBRARY_ATTACKS:
         return LIBRARY_ATTACKS[name][0]
-    return name if names_file(name) else (DIAGNOSTICS | CORRUPTIONS).get(name, name.upper())
+    return name if is_file_reference(name) else (DIAGNOSTICS | CORRUPTIONS).get(name, name.upper())
 
 
-def earned_title(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:
+def title_for_scores(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:
     """Return the title of a column of `scores`. An audited one is AA once all are, unless AA stands `beside` it."""
     if scores and name in ENSEMBLES and all(score.averaged for score in scores):
         return "AA-rand"

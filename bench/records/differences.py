@@ -50,7 +50,7 @@ def differences(tables: Sequence[Mapping[str, Any]]) -> list[str]:
     return described
 
 
-def told_apart(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
+def differences_by_name(tables: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     """Return what sets each table apart from those whose name is the same but for its hash. Both are by name."""
     families: dict[str, list[str]] = {}
     for name in tables:

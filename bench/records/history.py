@@ -28,7 +28,7 @@ BELOW_PEAK = _Line(fallen_share=1 / 3, points=10, recovered_share=1 / 2)
 BELOW_FGSM = _Line(fallen_share=1 / 10, points=30, recovered_share=1 / 5)
 
 
-class Probe(NamedTuple):
+class Validation(NamedTuple):
     """What a probe finds. Accuracies are in percent, and the rest are means over images."""
 
     clean: float
@@ -39,7 +39,7 @@ class Probe(NamedTuple):
 
 
 class Epoch(Part):
-    """One epoch of training. The fields of a `Probe` are None if there was none after it."""
+    """One epoch of training. The fields of a `Validation` are None if there was none after it."""
 
     epoch: int
     loss: float
@@ -57,7 +57,7 @@ class Epoch(Part):
     @property
     def values(self) -> dict[str, float | None]:
         """All its numbers by name. A logged value that has the name of another number is called logged.NAME."""
-        own = {name: getattr(self, name) for name in ("epoch", "loss", "lr", "train_seconds", *Probe._fields)}
+        own = {name: getattr(self, name) for name in ("epoch", "loss", "lr", "train_seconds", *Validation._fields)}
         return own | {f"logged.{name}" if name in own else name: value for name, value in self.logged.items()}
 
     @property
@@ -73,7 +73,7 @@ class History(Record):
     epochs: list[Epoch]
 
 
-def probes_since_collapse(history: Sequence[Epoch]) -> list[Epoch]:
+def validations_since_overfitting(history: Sequence[Epoch]) -> list[Epoch]:
     """Return the probed epochs from the one at which the run fell and did not recover, or none if there is none."""
     peak = 0.0
     fallen: list[Epoch] = []

@@ -26,11 +26,11 @@ RETRY_SECONDS = 0.5
 RELEASED = "released"
 
 
-class ClaimLost(BaseException):
+class LockLost(BaseException):
     """Another worker has taken over. It is no Exception, so that no plug-in swallows it."""
 
 
-class Claim:
+class Lock:
     """A context manager that keeps its file's heartbeat going."""
 
     def __init__(self, folder: Path, name: str, number: int) -> None:
@@ -39,7 +39,7 @@ class Claim:
         self._over = threading.Event()
 
     @classmethod
-    def take(cls, folder: Path, name: str) -> "Claim | None":
+    def take(cls, folder: Path, name: str) -> "Lock | None":
         """Return the claim, or None while another worker holds the work."""
         folder.mkdir(parents=True, exist_ok=True)
         number = _highest(folder).get(name, 0)
@@ -54,7 +54,7 @@ class Claim:
         return claim
 
     @classmethod
-    def wait_for(cls, folder: Path, name: str, between_tries: Callable[[], None] = lambda: None) -> "Claim":
+    def wait_for(cls, folder: Path, name: str, between_tries: Callable[[], None] = lambda: None) -> "Lock":
         """Return the claim once the work is free, calling `between_tries` after each try that fails."""
         while not (claim := cls.take(folder, name)):
             between_tries()
@@ -64,9 +64,9 @@ class Claim:
     def check(self) -> None:
         """Raise ClaimLost if the work is no longer this worker's. Call it before every save."""
         if self._successor.exists() or not self._file.exists():
-            raise ClaimLost
+            raise LockLost
 
-    def __enter__(self) -> "Claim":
+    def __enter__(self) -> "Lock":
         threading.Thread(target=self._beat, daemon=True).start()
         return self
 
@@ -81,7 +81,7 @@ class Claim:
                 os.utime(self._file)
 
 
-def held_claims(folder: Path) -> list[str]:
+def held_locks(folder: Path) -> list[str]:
     """Return the names of the work that a live worker holds."""
     return [name for name, number in _highest(folder).items() if _is_held(folder / f"{name}.{number}")]
 

@@ -26,7 +26,7 @@ class Failure(Record):
     measurement: Measurement | None = None  # if scoring failed in one
 
 
-class Origin(Part):
+class JobIdentity(Part):
     """What tells a job that the user has named from another with the same id."""
 
     name: str  # as a hash, since it may name a person
@@ -42,4 +42,4 @@ class Submitted(Record):
     code: str | None = None  # of the method, as it was copied for the training job
     emitted: tuple[str, int] | None = None  # the name and index of a task that the user is to submit
     folder: str | None = None  # a hash of the path that the jobs work in
-    origins: dict[str, Origin] = {}  # of the jobs that the user has named
+    origins: dict[str, JobIdentity] = {}  # of the jobs that the user has named

@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from bench.core.config import Checkpoint
-from bench.core.errors import BadInput, without_folders
+from bench.core.errors import BadInput, without_paths
 from bench.core.formatting import show_eps
 from bench.records.history import Epoch, History
 from bench.records.progress import Failure, Progress, Submitted
@@ -155,7 +155,7 @@ class RunFolder:
             Request(time=time.time(), measurements=wanted).write(self.request_file(name))
 
     def fail(self, stage: Stage, cause: str, measurement: Measurement | None = None) -> None:
-        Failure(stage=stage, cause=without_folders(cause)[:500], measurement=measurement).write(self.failure_file)
+        Failure(stage=stage, cause=without_paths(cause)[:500], measurement=measurement).write(self.failure_file)
 
     def supersede(self) -> None:
         """Move the run out of its leaderboard, and keep it."""
@@ -165,7 +165,7 @@ class RunFolder:
         self.path.rename(archive / f"{self.path.name}-{earlier + 1}")
 
 
-def table_name(measurement: Measurement, spec: Spec) -> str:
+def leaderboard_name(measurement: Measurement, spec: Spec) -> str:
     """Return the name of the leaderboard that a measurement belongs in.
 
     Scores at another eps, of the last checkpoint or on held-out images go into a table of their own.
@@ -181,7 +181,7 @@ def by_leaderboard(measurements: list[Measurement], spec: Spec) -> dict[str, lis
     """Return the measurements by the name of the leaderboard that each belongs in."""
     groups: dict[str, list[Measurement]] = {}
     for measurement in measurements:
-        groups.setdefault(table_name(measurement, spec), []).append(measurement)
+        groups.setdefault(leaderboard_name(measurement, spec), []).append(measurement)
     return groups
 
 

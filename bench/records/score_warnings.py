@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterable, Mapping
 from functools import reduce
 from operator import and_
 
-from bench.records.columns import CLEAN, ENSEMBLES, column_title, earned_title, is_attack, pgd_budget
+from bench.records.columns import CLEAN, ENSEMBLES, column_title, is_attack, pgd_budget, title_for_scores
 from bench.records.scores import Measurement, Score
 
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
@@ -17,7 +17,7 @@ WEAKER_POINTS = 2
 WEAKER_ERRORS = 2
 
 
-def alarms(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
+def score_warnings(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
     """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns.
 
     If only some columns are `shown`, the faults of the other attacks are left out. Those of the model never are.
@@ -39,7 +39,7 @@ def alarms(scores: Mapping[str, Score], shown: Collection[str] | None = None) ->
             after_ensemble = scores[name].robust[:size].count("1")
             gap = after_pgd - after_ensemble
             if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
-                title = earned_title(name, [scores[name]], scores)
+                title = title_for_scores(name, [scores[name]], scores)
                 found.append(
                     f"{title} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
                     "a sign of masked gradients"

@@ -10,7 +10,7 @@ from bench.core.config import TRAIN_PREFIX, Model, Recipe
 from bench.core.formatting import count
 from bench.core.hashing import digest
 from bench.core.migrate import RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline
-from bench.records.history import Epoch, probes_since_collapse
+from bench.records.history import Epoch, validations_since_overfitting
 from bench.records.storage import Part, Record
 
 Stage = Literal["train", "score"]
@@ -18,7 +18,7 @@ Stage = Literal["train", "score"]
 FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
 
 
-class DataFacts(Part):
+class DataInfo(Part):
     fingerprint: str
     shape: tuple[int, int, int]
     classes: int
@@ -79,7 +79,7 @@ class Row(Part):
 
     def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
         """Return the epoch at which a run of this row collapsed, if it did. Without an attack, none can."""
-        fallen = probes_since_collapse(history) if self.steps else []
+        fallen = validations_since_overfitting(history) if self.steps else []
         return fallen[0].epoch if fallen else None
 
 
@@ -90,7 +90,7 @@ class Spec(Record):
     row: Row
     seed: int
     shared: Recipe
-    data: DataFacts
+    data: DataInfo
     model_code: str | None = None  # one hash of all that a user's model is built from
     model_files: str | None = None  # a hash of its Python files alone
     published_in: str | None = None  # the protocol of a publication that has this row under this recipe
@@ -128,7 +128,7 @@ class Spec(Record):
 
 def table_id(
     recipe: Recipe,
-    data: DataFacts,
+    data: DataInfo,
     model_code: str | None,
     weights: StartingWeights | None = None,
     extra: ExtraImages | None = None,

@@ -10,7 +10,7 @@ from bench.core.config import Execution
 from bench.core.device import cudnn_kernels
 from bench.core.precision import Precision, tf32
 from bench.core.seeding import seed_globals
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.records.specs import Spec
 from bench.training.randomness import NoiseSource, stream_seed
@@ -24,7 +24,7 @@ def build_trainer(
     make_model: Callable[[], nn.Module],
     make_method: Callable[[], Method],
     dataset: Dataset,
-    place: Workplace,
+    place: WorkerContext,
     precision: Precision,
 ) -> Trainer:
     """Return a run's trainer at its first step. The model and the method are made here, under the run's seed."""
@@ -71,7 +71,7 @@ def training_kernels(execution: Execution, *, warn_only: bool = False) -> Iterat
                 torch.use_deterministic_algorithms(was_enabled, warn_only=was_warn_only)
 
 
-def ways_of(trainer: Trainer, execution: Execution) -> list[str]:
+def performance_options(trainer: Trainer, execution: Execution) -> list[str]:
     """Return, in words, how the trainer runs now, where that is not the usual way."""
     ways = [f"{trainer.team.size} processes"] if trainer.team else []
     if trainer.replayer and not trainer.replayer.refusal:

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.core.config import MIN_SHARE
-from bench.core.distributed import Team
+from bench.core.distributed import DistributedContext
 from bench.training.learner import NetworkLearner
 from bench.training.randomness import stream_seed
 from methods import Mode
@@ -22,7 +22,7 @@ from methods import Mode
 class SplitLearner(NetworkLearner):
     """BatchNorm normalises each share by its own statistics, and all processes keep the leader's running ones."""
 
-    def __init__(self, team: Team, model: nn.Module, example: Tensor, *arguments: Any) -> None:
+    def __init__(self, team: DistributedContext, model: nn.Module, example: Tensor, *arguments: Any) -> None:
         super().__init__(model, example, *arguments)
         self._team = team
         self._batch_size = len(example)
@@ -32,7 +32,7 @@ class SplitLearner(NetworkLearner):
     def updating(self, batch_size: int) -> Iterator[None]:
         self._batch_size = batch_size
         yield
-        self._team.take_leader_s(list(self.model.buffers()))
+        self._team.broadcast(list(self.model.buffers()))
 
     def is_in_step(self) -> bool:
         checksum = repr(float(self._checksum))
@@ -50,11 +50,11 @@ class SplitLearner(NetworkLearner):
     def weight_gradient(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
         # Copied, since autograd may return one tensor for two weights, or one whose elements share their memory.
         gradients = {name: gradient.clone() for name, gradient in super().weight_gradient(loss).items()}
-        self._team.add_up(list(gradients.values()))
+        self._team.all_reduce(list(gradients.values()))
         return gradients
 
     def blend(self, copy: nn.Module, share: Tensor | float) -> None:
-        self._team.take_leader_s(list(self.model.buffers()))
+        self._team.broadcast(list(self.model.buffers()))
         super().blend(copy, share)
 
     def _finish_gradients(self) -> None:
@@ -64,7 +64,7 @@ class SplitLearner(NetworkLearner):
         for weight, is_used in zip(weights, used, strict=True):
             if is_used and weight.grad is None:
                 weight.grad = torch.zeros_like(weight)
-        self._team.add_up([weight.grad for weight in weights if weight.grad is not None])
+        self._team.all_reduce([weight.grad for weight in weights if weight.grad is not None])
         super()._finish_gradients()
 
     def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode, exact: bool = False) -> Tensor:
@@ -106,7 +106,7 @@ class SplitLearner(NetworkLearner):
         generator = torch.cuda.default_generators[device.index] if on_gpu else torch.default_generator
         shared = generator.get_state()
         # From the count of passes, so that there is no further state to save.
-        generator.manual_seed(stream_seed(generator.initial_seed(), self.accounts.passes, self._team.rank))
+        generator.manual_seed(stream_seed(generator.initial_seed(), self.counters.passes, self._team.rank))
         try:
             yield
         finally:
@@ -118,10 +118,10 @@ class _Sum(torch.autograd.Function):
     """Takes each process's own tensor to their sum, which all of them have."""
 
     @staticmethod
-    def forward(ctx: Any, own: Tensor, team: Team) -> Tensor:
+    def forward(ctx: Any, own: Tensor, team: DistributedContext) -> Tensor:
         ctx.team = team
         total = own.clone(memory_format=torch.contiguous_format)
-        team.add_up([total])
+        team.all_reduce([total])
         return total
 
     @staticmethod
@@ -133,7 +133,7 @@ class _Spread(torch.autograd.Function):
     """Takes a tensor that all processes have to a copy that is each one's own."""
 
     @staticmethod
-    def forward(ctx: Any, shared: Tensor, team: Team) -> Tensor:
+    def forward(ctx: Any, shared: Tensor, team: DistributedContext) -> Tensor:
         ctx.team = team
         return shared.view_as(shared)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from bench.core.config import USUAL_WAY, Execution, Train
+from bench.core.config import DEFAULT_EXECUTION, Execution, Train
 from bench.core.precision import Precision, tf32
 from bench.models.execution import (
     at_least_fp32,
@@ -30,7 +30,7 @@ MAX_COMPILED_GRAPHS = 64
 
 
 @dataclass
-class Accounts:
+class Counters:
     """What training has cost and reported. Tensors stay on the device until someone reads them."""
 
     passes: int = 0  # forward-equivalents, summed over images
@@ -38,7 +38,7 @@ class Accounts:
     losses: list[Tensor] = field(default_factory=list)
     logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
 
-    def add_copy(self, other: "Accounts") -> None:
+    def add_copy(self, other: "Counters") -> None:
         self.passes += other.passes
         self.exact_passes += other.exact_passes
         self.losses += [loss.clone() for loss in other.losses]
@@ -47,7 +47,12 @@ class Accounts:
 
 class NetworkLearner:
     def __init__(
-        self, model: nn.Module, example: Tensor, train: Train, precision: Precision, execution: Execution = USUAL_WAY
+        self,
+        model: nn.Module,
+        example: Tensor,
+        train: Train,
+        precision: Precision,
+        execution: Execution = DEFAULT_EXECUTION,
     ) -> None:
         model.train()
         check_device(model, example)
@@ -64,7 +69,7 @@ class NetworkLearner:
             keep_logits_exact(self.output_layer)
         self._compiled = _compiled(model) if train.compile else None
         self._allows_closed_forms = execution.closed_forms and not example.is_meta
-        self.accounts = Accounts()
+        self.counters = Counters()
         self.method_has_weights = False
         self._backward_cost: int | None = None  # of the backward pass that runs now, if it was started here
         # For each forward pass that a method's own backward came through: can it read a gradient at either end?
@@ -121,19 +126,19 @@ class NetworkLearner:
         self._has_exact_pass = False
         self._finish_gradients()
         self.optimizer.step()
-        self.accounts.losses.append(loss.detach().reshape(()))
+        self.counters.losses.append(loss.detach().reshape(()))
 
     def weights(self) -> dict[str, Tensor]:
         return {name: weight.detach() for name, weight in self._parameters.items()}
 
     @torch.enable_grad()
     def weight_gradient(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
-        logged = len(self.accounts.logged)
+        logged = len(self.counters.logged)
         with keeping_buffers(self.model):
             value = loss()
             with self._backward(cost=2):
                 gradients = torch.autograd.grad(value, list(self._parameters.values()), materialize_grads=True)
-        del self.accounts.logged[logged:]
+        del self.counters.logged[logged:]
         return dict(zip(self._parameters, gradients, strict=True))
 
     @contextmanager
@@ -156,7 +161,7 @@ class NetworkLearner:
     def log(self, name: str, value: Tensor | float) -> None:
         if isinstance(value, Tensor):
             value = at_least_fp32(value.detach()).mean()
-        self.accounts.logged.append((name, value))
+        self.counters.logged.append((name, value))
 
     def _forward(self, network: Callable[[Tensor], Tensor], images: Tensor, mode: Mode, exact: bool = False) -> Tensor:
         if mode not in ("train", "eval"):
@@ -225,9 +230,9 @@ class NetworkLearner:
             )
 
     def _charge(self, passes: int, exact: bool) -> None:
-        self.accounts.passes += passes
+        self.counters.passes += passes
         if exact:
-            self.accounts.exact_passes += passes
+            self.counters.exact_passes += passes
 
     def _set_trainable(self, trainable: bool) -> None:
         for parameter in self._parameters.values():

@@ -10,7 +10,7 @@ from bench.records.history import Epoch, History
 from bench.records.run_folder import RunFolder
 
 
-class Journal:
+class MetricsLogger:
     """Where a run of `epochs` epochs tells of each. `writer` is TensorBoard's, or None."""
 
     def __init__(self, run: RunFolder, epochs: int, writer: Any) -> None:
@@ -39,18 +39,18 @@ class Journal:
 
 
 @contextmanager
-def journal_of(run: RunFolder, epochs: int, history: Sequence[Epoch]) -> Iterator[Journal]:
+def metrics_logger(run: RunFolder, epochs: int, history: Sequence[Epoch]) -> Iterator[MetricsLogger]:
     """Yield the journal of a run that goes on from `history`. Later epochs were lost, and are forgotten."""
     History(epochs=list(history)).write(run.history_file, durable=False)
     if not find_spec("tensorboard"):
-        yield Journal(run, epochs, None)
+        yield MetricsLogger(run, epochs, None)
         return
     from torch.utils.tensorboard import SummaryWriter
 
     for earlier in run.tensorboard_folder.glob("events.*"):
         earlier.unlink()
     with SummaryWriter(str(run.tensorboard_folder)) as writer:
-        journal = Journal(run, epochs, writer)
+        journal = MetricsLogger(run, epochs, writer)
         for epoch in history:
             journal.plot(epoch)
         yield journal

@@ -6,9 +6,9 @@ from typing import Literal
 import torch
 from torch.utils._pytree import tree_map_only
 
-from bench.core.distributed import Team, is_lost_connection, with_deadline
+from bench.core.distributed import DistributedContext, is_lost_connection, with_deadline
 from bench.core.precision import Precision
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.training.build import training_kernels
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Trainer
@@ -21,7 +21,7 @@ Order = Literal["advance", "drain", "leave"]
 class Leader:
     """Steps a trainer, together with those of its team if it has one."""
 
-    def __init__(self, trainer: Trainer, team: Team | None) -> None:
+    def __init__(self, trainer: Trainer, team: DistributedContext | None) -> None:
         self._trainer = trainer
         self._team = team
 
@@ -29,9 +29,9 @@ class Leader:
         """Hand the others the trainer's state. The next thing to do is its warm-up, in which they take part."""
         if self._team:
             assert isinstance(self._trainer.noise, NoiseSource)
-            self._team.leader_s((precision, torch.get_num_threads()))
+            self._team.broadcast_object((precision, torch.get_num_threads()))
             state = tree_map_only(torch.Tensor, torch.Tensor.cpu, self._trainer.state())
-            self._team.leader_s((state, generator_states(self._trainer.noise)))
+            self._team.broadcast_object((state, generator_states(self._trainer.noise)))
 
     def advance(self) -> None:
         self._tell("advance")
@@ -55,24 +55,24 @@ class Leader:
 
     def _tell(self, order: Order) -> None:
         if self._team:
-            self._team.leader_s(order)
+            self._team.broadcast_object(order)
 
 
-def follow(build: Callable[[Precision], Trainer], entry: Entry, place: Workplace) -> None:
+def follow(build: Callable[[Precision], Trainer], entry: Entry, place: WorkerContext) -> None:
     """Do what the `Leader` of the place's team does, until it dismisses this process."""
     team = place.team
     assert team
-    precision, threads = team.leader_s()
+    precision, threads = team.broadcast_object()
     torch.set_num_threads(threads)
     trainer = build(precision)
     assert isinstance(trainer.noise, NoiseSource)
-    state, generators = team.leader_s()
+    state, generators = team.broadcast_object()
     trainer.restore(state)
     restore_generators(generators, trainer.noise)
     del state
     with training_kernels(place.execution):
         warm_up(trainer, entry, graphs=False)
-        while (order := team.leader_s()) != "leave":
+        while (order := team.broadcast_object()) != "leave":
             if order == "advance":
                 trainer.advance()
             else:

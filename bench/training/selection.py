@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import nn
 
 from bench.core.config import Select
-from bench.records.history import Probe
-from bench.training.train_state import Ledger, Probed
+from bench.records.history import Validation
+from bench.training.train_state import Probed, TrainState
 from bench.training.trainer import Trainer
 
 
@@ -15,17 +15,17 @@ from bench.training.trainer import Trainer
 class Candidate:
     name: Probed | None  # None if it has no rival
     model: nn.Module
-    probe: Probe
+    probe: Validation
     accuracy: float  # the one that its method selects on
 
-    def beats(self, ledger: Ledger, select: Select) -> bool:
+    def beats(self, ledger: TrainState, select: Select) -> bool:
         """Return whether it replaces the best checkpoint so far."""
         if self.accuracy == ledger.best_accuracy:
             return select.ties == "clean" and self.probe.clean > ledger.best_clean
         return self.accuracy > ledger.best_accuracy
 
 
-def best_candidate(trainer: Trainer, select: Select, probe: Callable[[nn.Module], Probe]) -> Candidate:
+def best_candidate(trainer: Trainer, select: Select, probe: Callable[[nn.Module], Validation]) -> Candidate:
     """Probe the trainer's result. If the network competes with its average, return the better, or on a tie itself."""
 
     def probed(name: Probed | None, model: nn.Module) -> Candidate:

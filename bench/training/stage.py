@@ -10,27 +10,27 @@ from torch import nn
 from bench.core.cli import say
 from bench.core.device import device_name, synchronize
 from bench.core.errors import BadInput
-from bench.core.files import remove_leftovers, replacing, write_text
+from bench.core.files import atomic_write, remove_leftovers, write_text
 from bench.core.migrate import upgrade_resume_state
 from bench.core.precision import emulation_warning, resolve_precision
-from bench.core.worker_context import Restart, Stopped, Workplace
+from bench.core.worker_context import Restart, Stopped, WorkerContext
 from bench.data.dataset import Dataset
-from bench.evaluation.validation import probe
+from bench.evaluation.validation import validate_model
 from bench.models.weights import Weights, copy_weights, new_model, save_weights
-from bench.records.history import Probe, probes_since_collapse
-from bench.records.locks import Claim
+from bench.records.history import Validation, validations_since_overfitting
+from bench.records.locks import Lock
 from bench.records.progress import Progress
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Slice, Training
 from bench.records.versions import HARNESS, versions
-from bench.training.build import build_trainer, training_kernels, ways_of
+from bench.training.build import build_trainer, performance_options, training_kernels
 from bench.training.graphs.replayer import CaptureFailed
 from bench.training.method_settings import build_method
-from bench.training.metrics import journal_of
+from bench.training.metrics import metrics_logger
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.ranks import Leader
 from bench.training.selection import best_candidate
-from bench.training.train_state import Ledger, saved_state
+from bench.training.train_state import TrainState, saved_state
 from bench.training.trainer import Diverged
 from bench.training.warm_up import warm_up
 from methods.core.registry import Entry
@@ -50,8 +50,8 @@ class TrainingStage:
         entry: Entry,
         code: str,
         dataset: Dataset,
-        place: Workplace,
-        claim: Claim,
+        place: WorkerContext,
+        claim: Lock,
         save_every: float,
     ) -> None:
         self.run = run
@@ -95,7 +95,7 @@ class TrainingStage:
         history = self.ledger.history
         epochs = self.trainer.epochs * replays
         try:
-            with journal_of(self.run, epochs, history) as journal, training_kernels(self.place.execution):
+            with metrics_logger(self.run, epochs, history) as journal, training_kernels(self.place.execution):
                 self._warm_up()
                 while len(history) < self.passes and not self._is_given_up():
                     self._train_epoch()
@@ -121,16 +121,16 @@ class TrainingStage:
         patience = self.recipe.select.stop_collapsed
         if patience is None or not self.run.spec.row.steps:
             return False
-        return len(probes_since_collapse(self.ledger.history)) >= patience
+        return len(validations_since_overfitting(self.ledger.history)) >= patience
 
-    def _open_ledger(self, saved: dict[str, Any] | None, code: str) -> Ledger:
+    def _open_ledger(self, saved: dict[str, Any] | None, code: str) -> TrainState:
         device = self.place.device
         if saved:
             upgrade_resume_state(saved)
-            ledger = Ledger(**saved["ledger"])
+            ledger = TrainState(**saved["ledger"])
         else:
             precision = resolve_precision(self.recipe.train.precision, device)
-            ledger = Ledger(code=code, precision=precision, threads=self.recipe.train.threads or self.place.threads)
+            ledger = TrainState(code=code, precision=precision, threads=self.recipe.train.threads or self.place.threads)
         if ledger.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
         if ledger.precision == "bf16" and (warning := emulation_warning("this run", device)):
@@ -155,7 +155,7 @@ class TrainingStage:
                 sharing=self.place.sharing,
                 train_seconds=0,
                 harness=HARNESS["train"],
-                ways=ways_of(self.trainer, self.place.execution),
+                ways=performance_options(self.trainer, self.place.execution),
             )
         )
 
@@ -172,7 +172,10 @@ class TrainingStage:
             synchronize(self.place.device)
             seconds = perf_counter() - start
             self.ledger.add_steps(*self.leader.drain(), seconds)
-            if self.trainer.replayer and ways_of(self.trainer, self.place.execution) != self.ledger.slices[-1].ways:
+            if (
+                self.trainer.replayer
+                and performance_options(self.trainer, self.place.execution) != self.ledger.slices[-1].ways
+            ):
                 say(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
                 self._open_slice()
             self._report()
@@ -203,11 +206,11 @@ class TrainingStage:
         ledger.validation_seconds += perf_counter() - start
         ledger.close_epoch(epoch, trainer.lr, found.probe, found.name)
 
-    def _probe(self, model: nn.Module) -> Probe:
+    def _probe(self, model: nn.Module) -> Validation:
         trainer = self.trainer
         if any(tensor.isnan().any() for tensor in model.state_dict().values()):
             raise Diverged(f"the weights hold NaN after step {trainer.position * trainer.method.replays}")
-        return probe(model, self.probe_images, trainer.ball, self.ledger.precision, self.place)
+        return validate_model(model, self.probe_images, trainer.ball, self.ledger.precision, self.place)
 
     def _report(self, paused_after: int | None = None) -> None:
         trainer = self.trainer
@@ -235,7 +238,7 @@ class TrainingStage:
             "ledger": self.ledger.model_dump(),
             "best": self.best,
         }
-        with replacing(self.run.resume_file) as file:
+        with atomic_write(self.run.resume_file) as file:
             torch.save(state, file)
             self.claim.check()
         end = perf_counter()
@@ -247,7 +250,7 @@ class TrainingStage:
         self.claim.check()
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
-        accounts = trainer.learner.accounts
+        accounts = trainer.learner.counters
         share = len(ledger.history) / trainer.epochs
         images = trainer.batches.samples * self.recipe.train.epochs * share
         if share < 1:

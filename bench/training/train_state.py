@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from bench.core.precision import Precision
 from bench.records.damage import is_whole_archive, set_aside
-from bench.records.history import Epoch, Probe
+from bench.records.history import Epoch, Validation
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Slice
 
@@ -19,7 +19,7 @@ Probed = Literal["network", "average"]
 KEYS = {"trainer", "generators", "ledger", "best"}
 
 
-class Ledger(BaseModel):
+class TrainState(BaseModel):
     code: str
     precision: Precision
     threads: int
@@ -44,7 +44,7 @@ class Ledger(BaseModel):
         current = self.slices[-1]
         self.slices[-1] = current.model_copy(update={"train_seconds": current.train_seconds + seconds})
 
-    def close_epoch(self, epoch: int, lr: float, probe: Probe | None, probed: Probed | None = None) -> None:
+    def close_epoch(self, epoch: int, lr: float, probe: Validation | None, probed: Probed | None = None) -> None:
         means = {name: sum(values) / len(values) for name, values in self.logged.items()}
         self.history.append(
             Epoch(

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.swa_utils import get_ema_multi_avg_fn
 
-from bench.core.config import USUAL_WAY, Execution, Train
-from bench.core.distributed import Team
+from bench.core.config import DEFAULT_EXECUTION, Execution, Train
+from bench.core.distributed import DistributedContext
 from bench.core.errors import BadInput
 from bench.core.precision import Precision
 from bench.models.execution import copied
 from bench.training.data_parallel import SplitLearner
-from bench.training.learner import Accounts, NetworkLearner
+from bench.training.learner import Counters, NetworkLearner
 from bench.training.loader import Batch, Batches, FullBatches
 from bench.training.method_state import (
     detach_state,
@@ -62,8 +62,8 @@ class Trainer:
         classes: int,
         norm: Norm = "linf",
         precision: Precision = "fp32",
-        execution: Execution = USUAL_WAY,
-        team: Team | None = None,
+        execution: Execution = DEFAULT_EXECUTION,
+        team: DistributedContext | None = None,
         extra_samples: int = 0,
     ) -> None:
         self.method = method
@@ -170,7 +170,7 @@ class Trainer:
             _attack_smoothing=self.train.attack_smoothing,
             _qub_share=None if self.objective == PLAIN else share,
         )
-        losses = self.learner.accounts.losses
+        losses = self.learner.counters.losses
         updates_before = len(losses)
         with self.learner.updating(len(batch.labels)):
             if self.objective != PLAIN and self.method.clean_forward == "first":
@@ -185,7 +185,7 @@ class Trainer:
 
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
         """Return the losses and the logged values since the last call. This waits for the device."""
-        accounts = self.learner.accounts
+        accounts = self.learner.counters
         losses = torch.stack(accounts.losses).tolist() if accounts.losses else []
         logged = [(name, float(value)) for name, value in accounts.logged]
         accounts.losses.clear()
@@ -206,8 +206,8 @@ class Trainer:
         """Return all that `restore` needs, but for the random generators. Its tensors are the live ones."""
         return {
             "position": self.position,
-            "passes": self.learner.accounts.passes,
-            "exact_passes": self.learner.accounts.exact_passes,
+            "passes": self.learner.counters.passes,
+            "exact_passes": self.learner.counters.exact_passes,
             "model": self.learner.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
@@ -216,7 +216,7 @@ class Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
-        self.learner.accounts = Accounts(state["passes"], state["exact_passes"])
+        self.learner.counters = Counters(state["passes"], state["exact_passes"])
         self.learner.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
         load_optimizer(self.learner.optimizer, state["optimizer"])

@@ -6,7 +6,7 @@ from bench.training.randomness import NoiseSource, generator_states, restore_gen
 from bench.training.trainer import Trainer
 
 
-class Bookmark:
+class TrainerCopy:
     """A copy of a trainer's state and of all random generators, to which it can go back any number of times."""
 
     def __init__(self, trainer: Trainer) -> None:
@@ -17,7 +17,7 @@ class Bookmark:
         self._generators = generator_states(trainer.noise)
         self._attributes = set(vars(trainer.method))
 
-    def go_back(self) -> None:
+    def restore(self) -> None:
         method = self._trainer.method
         for name in vars(method).keys() - self._attributes:
             delattr(method, name)

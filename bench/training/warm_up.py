@@ -2,7 +2,7 @@
 
 from bench.training.graphs.verification import try_graphs
 from bench.training.trainer import Trainer
-from bench.training.trainer_copy import Bookmark
+from bench.training.trainer_copy import TrainerCopy
 from methods.core.registry import Entry
 
 
@@ -16,8 +16,8 @@ def warm_up(trainer: Trainer, entry: Entry, *, graphs: bool) -> str | None:
 
 def rehearse(trainer: Trainer) -> None:
     """Compile and pick kernels for every shape of batch."""
-    bookmark = Bookmark(trainer)
+    bookmark = TrainerCopy(trainer)
     for index in (0, 1, -1):
         trainer.position = index % len(trainer.batches)
         trainer.advance()
-    bookmark.go_back()
+    bookmark.restore()

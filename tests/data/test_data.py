@@ -14,7 +14,7 @@ from torchvision import datasets
 
 from bench.core.errors import BadInput
 from bench.data import dataset
-from bench.data.sources import Source
+from bench.data.sources import DataSource
 from bench.planning.planner import make_plan
 from tests.support import finished, tiny_plan, write
 
@@ -23,7 +23,7 @@ LABELS = np.arange(24) % 4
 
 
 def load(name, root="."):
-    return Source.find(str(name), Path(root)).load()
+    return DataSource.find(str(name), Path(root)).load()
 
 
 def npz(path, pixels=PIXELS, labels=LABELS, **others):
@@ -82,7 +82,7 @@ def test_truncated_oversized_and_mixed_data(tmp_path, monkeypatch):
         with pytest.raises(BadInput, match="over the limit"):
             load(npz(tmp_path / "floats.npz", PIXELS / 255))
         with pytest.raises(BadInput, match="too large to decode for a dry run"):
-            Source.find(str(root), tmp_path).load(cache=False)
+            DataSource.find(str(root), tmp_path).load(cache=False)
         assert load(file).train.is_on_disk
         mapped = load(file).facts
     assert mapped == load(file).facts
@@ -207,8 +207,8 @@ def test_missing_data_is_downloaded_once(cli, server, real_data):
 
 @pytest.mark.parametrize(("name", "folder"), [("mnist", "MNIST"), ("tiny-imagenet", "tiny-imagenet-200")])
 def test_data_may_name_the_root_or_the_folder(real_data, name, folder):
-    assert Source.find(name, real_data) == Source.find(name, real_data / folder)
-    assert Source.find(name, real_data).is_present
+    assert DataSource.find(name, real_data) == DataSource.find(name, real_data / folder)
+    assert DataSource.find(name, real_data).is_present
 
 
 def test_both_layouts_of_tiny_imagenet_are_the_same_data(tmp_path, real_data):

@@ -18,7 +18,7 @@ from bench.core.errors import BadInput
 from bench.core.worker_context import Stopped
 from bench.data import cache, standard
 from bench.data.dataset import Dataset, Images
-from bench.data.sources import Source, load_matching
+from bench.data.sources import DataSource, load_matching
 from bench.planning.planner import make_plan
 from bench.records.columns import CORRUPTION_KINDS
 from bench.reporting.leaderboard.intervals import over_versions
@@ -55,7 +55,7 @@ def test_test_images_are_torchvision_s_resize_and_centre_crop(tmp_path):
     root = mixed_sizes(tmp_path / "photos")
     usual = transforms.Compose([transforms.Resize(16), transforms.CenterCrop(14), transforms.PILToTensor()])
     theirs = {(image.numpy().tobytes(), label) for image, label in datasets.ImageFolder(root / "val", usual)}
-    test = Source.find("photos", tmp_path, 14).load().test
+    test = DataSource.find("photos", tmp_path, 14).load().test
     assert {(image.numpy().tobytes(), int(y)) for image, y in zip(test.pixels, test.labels, strict=True)} == theirs
 
 
@@ -68,7 +68,7 @@ def test_a_file_that_moves_to_another_class_is_not_served_from_the_cache(tmp_pat
 
 def test_a_damaged_cache_is_made_again_and_a_dry_run_leaves_none(tmp_path):
     root = folders(tmp_path / "data")
-    facts = Source.find("data", tmp_path).load(cache=False).facts
+    facts = DataSource.find("data", tmp_path).load(cache=False).facts
     assert not (root / cache.FOLDER).exists()
     assert load(root).facts == facts
     (file,) = root.glob(f"{cache.FOLDER}/*.pixels")
@@ -84,7 +84,7 @@ def test_a_folder_that_cannot_be_written_is_cached_with_the_user(tmp_path):
     facts = load(root).facts
     assert list(tmp_path.glob("cache/fatbench/images-*/*.pixels"))
     shutil.rmtree(root / "train")
-    assert load_matching(Source("./data", root), facts).facts == facts
+    assert load_matching(DataSource("./data", root), facts).facts == facts
 
 
 def test_a_resized_run_resumes_to_the_same_bits(cli, tmp_path):
@@ -127,7 +127,7 @@ def test_svhn_is_downloaded_once_and_its_tens_are_zeros(tmp_path, monkeypatch, s
         url = datasets.CIFAR10.url.replace("cifar.tar.gz", file.name)
         md5 = hashlib.md5(file.read_bytes()).hexdigest()
         monkeypatch.setitem(datasets.SVHN.split_list, split, [url, file.name, md5])
-    source = Source.find("svhn", tmp_path / "data")
+    source = DataSource.find("svhn", tmp_path / "data")
     for downloads in (True, False):
         requests.clear()
         source.fetch()
@@ -143,7 +143,7 @@ def test_svhn_is_downloaded_once_and_its_tens_are_zeros(tmp_path, monkeypatch, s
 
 def test_a_user_s_own_folder_called_svhn_stays_theirs(tmp_path):
     folders(tmp_path / "data" / "svhn")
-    assert Source.find("svhn", tmp_path / "data").name == "./svhn"
+    assert DataSource.find("svhn", tmp_path / "data").name == "./svhn"
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from bench import api
 from bench.core import failures
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data import standard
 from bench.evaluation.target import Target
-from bench.evaluation.validation import probe
+from bench.evaluation.validation import validate_model
 from bench.launch.estimate import count_batch
 from bench.models import execution, zoo
 from bench.models.checkpoints import reader
@@ -66,7 +66,7 @@ def pgd20(model):
 
 
 def validation(model):
-    return probe(model, standard.read_digits().test[:20], LinfBall(0.3), "fp32", Workplace(CPU, 1)).robust
+    return validate_model(model, standard.read_digits().test[:20], LinfBall(0.3), "fp32", WorkerContext(CPU, 1)).robust
 
 
 @pytest.mark.parametrize("error", [OUT_OF_MEMORY, UNKNOWN])

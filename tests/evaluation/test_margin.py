@@ -10,7 +10,7 @@ from bench.evaluation.attacks.dispatch import find_attack
 from bench.evaluation.attacks.pgd import random_starts
 from bench.evaluation.target import Target
 from bench.records.columns import column_title
-from bench.records.score_warnings import alarms
+from bench.records.score_warnings import score_warnings
 from bench.records.scores import Measurement, Score
 from methods.core.threat import LinfBall
 from tests.support import CPU, write
@@ -81,4 +81,4 @@ def test_stored_scores_are_held_against_their_fgsm_column(size, after_cw, after_
         measurement = Measurement(name=name, eps=EPS, size=size, shard=size)
         return Score(measurement=measurement, correct="1" * size, robust=("1" * robust).ljust(size, "0"))
 
-    assert bool(alarms({"cw": score("cw", after_cw), "fgsm": score("fgsm", after_fgsm)})) == is_raised
+    assert bool(score_warnings({"cw": score("cw", after_cw), "fgsm": score("fgsm", after_fgsm)})) == is_raised

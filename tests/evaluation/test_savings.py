@@ -9,7 +9,7 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 from bench import api
-from bench.core.worker_context import Stopped, Workplace
+from bench.core.worker_context import Stopped, WorkerContext
 from bench.data.standard import read_digits
 from bench.evaluation import scorer as scoring
 from bench.evaluation import target as targets
@@ -48,7 +48,7 @@ def attacked(monkeypatch):
 
 
 def scorer_for(model, folder, stop=lambda: False, images=None):
-    place = Workplace(CPU, 1, stop_requested=stop)
+    place = WorkerContext(CPU, 1, stop_requested=stop)
     return Scorer(model, images or read_digits().test, RunFolder(folder), place, budget=CUT)
 
 

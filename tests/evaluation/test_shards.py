@@ -1,9 +1,9 @@
 import pytest
 
 from bench import api
-from bench.core.worker_context import Stopped, Workplace
+from bench.core.worker_context import Stopped, WorkerContext
 from bench.evaluation import stage
-from bench.launch.job import perform
+from bench.launch.job import run_task
 from bench.launch.prepare import context_of, prepare
 from bench.models.weights import copy_weights, save_weights
 from tests.support import CPU, fingerprint, finished, tiny_plan, work_here
@@ -37,10 +37,10 @@ def test_scoring_resumes_at_its_shard_with_cheap_attacks_first(tmp_path, measure
 
 
 def test_shards_spread_over_workers_give_the_same_result(tmp_path, measured):
-    plan, place = tiny_plan(tmp_path, "n-fgsm", *SHARDED), Workplace(CPU, 1)
+    plan, place = tiny_plan(tmp_path, "n-fgsm", *SHARDED), WorkerContext(CPU, 1)
     (task,) = prepare(plan, redo=False)
     for part in (2, 0, 1):
-        assert not perform(task.model_copy(update={"part": part, "parts": 3}), context_of(plan, 60), place, print)
+        assert not run_task(task.model_copy(update={"part": part, "parts": 3}), context_of(plan, 60), place, print)
     assert len(measured) == len(set(measured)) == 12
     assert fingerprint(task.folder) == fingerprint(finished(tiny_plan(tmp_path / "whole", "n-fgsm", *SHARDED))[0])
 
@@ -60,7 +60,9 @@ def test_a_score_is_of_the_checkpoint_and_the_images_that_it_names(tmp_path, che
     plan = tiny_plan(tmp_path, "no-at", f"eval.checkpoint={checkpoint}", f"eval.split={split}", "eval.attacks=sa")
     (task,) = prepare(plan, redo=False)
     run = task.folder
-    assert not perform(task.model_copy(update={"stages": ["train"]}), context_of(plan, 60), Workplace(CPU, 1), print)
+    assert not run_task(
+        task.model_copy(update={"stages": ["train"]}), context_of(plan, 60), WorkerContext(CPU, 1), print
+    )
     save_weights(copy_weights(plan.network()), run.weights_file("best"))  # untrained, and so unlike the last
     finished(plan)
     digits = plan.source.load()

@@ -10,8 +10,8 @@ from torch.nn import functional
 from bench import api
 from bench.data.standard import read_digits
 from bench.evaluation.external.scores import score_model
-from bench.evaluation.model_checks import Traits, examine
-from bench.records.columns import earned_title
+from bench.evaluation.model_checks import ModelProperties, inspect_model
+from bench.records.columns import title_for_scores
 from bench.records.scores import Measurement
 from tests.support import CPU
 
@@ -60,18 +60,21 @@ def evaluate(model, *attacks, size=60):
 def test_each_trait_is_found_with_its_cause_and_no_other(model, change, trait, cause):
     images = 0.4 * read_digits().test[:8].floats(CPU)[0] + 0.2
     images[:, :, 0, 0] = 0.55
-    found = examine(Before(model, change), images / 2 if trait == "mixes_images" else images)
+    found = inspect_model(Before(model, change), images / 2 if trait == "mixes_images" else images)
     assert cause in getattr(found, trait)
-    assert found == Traits(**{trait: getattr(found, trait)})
+    assert found == ModelProperties(**{trait: getattr(found, trait)})
 
 
 def test_an_ordinary_model_has_none(model):
-    assert examine(Before(model, nn.Dropout(0.5)).train(), read_digits().test[:1].floats(CPU)[0]) == Traits()
+    assert (
+        inspect_model(Before(model, nn.Dropout(0.5)).train(), read_digits().test[:1].floats(CPU)[0])
+        == ModelProperties()
+    )
 
 
 def test_a_generator_that_cannot_be_seeded_is_named(model):
     noisy = Before(model, lambda x: x + np.random.default_rng().random())
-    assert "may not repeat" in examine(noisy, torch.rand(2, 1, 8, 8)).alarms[1]
+    assert "may not repeat" in inspect_model(noisy, torch.rand(2, 1, 8, 8)).alarms[1]
 
 
 def test_a_random_model_is_attacked_with_averaged_gradients_and_scores_the_same_twice(model, monkeypatch):
@@ -95,7 +98,7 @@ def test_a_random_model_gets_autoattack_s_own_version_under_a_heading_of_its_own
     measurement = Measurement(name="aa", eps=0.2, size=20, shard=20)
     scores = score_model(Before(model, Noise()), read_digits(), [measurement], {})
     assert ran == [("rand", 20, "apgd-ce"), ("rand", 20, "apgd-dlr")]
-    assert earned_title("aa", [scores["aa"]], scores) == "AA-rand"
+    assert title_for_scores("aa", [scores["aa"]], scores) == "AA-rand"
 
 
 def test_without_a_gradient_only_square_runs(model):

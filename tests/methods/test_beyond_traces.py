@@ -188,9 +188,9 @@ def test_converge_smooth_rests_around_each_drop_of_the_rate():
     trainer = trainer_for("fgsm-rs-cs", method=FGSMRSCS(), epochs=20, milestones=(0.5, 0.8))
     active = []
     for epoch in range(20):
-        trainer.position, before = 3 * epoch, trainer.learner.accounts.passes
+        trainer.position, before = 3 * epoch, trainer.learner.counters.passes
         trainer.advance()
-        active += [epoch] * (trainer.learner.accounts.passes - before == 2 * 8)
+        active += [epoch] * (trainer.learner.counters.passes - before == 2 * 8)
     assert active == [*range(2, 9), *range(12, 15), 18]
 
 

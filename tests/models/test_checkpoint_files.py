@@ -19,7 +19,7 @@ from torch.optim.swa_utils import AveragedModel
 from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.checkpoints.loader import load_foreign
-from bench.models.checkpoints.reference import Description
+from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.zoo import build_model
 from tests.support import write
 
@@ -42,7 +42,7 @@ def behind(prefix, model):
 def opened(content=None, model="digits-cnn", **keys):
     if content is not None:
         torch.save(content, FILE)
-    return load_foreign(Description(file=FILE, model=model, **keys), GREY, 10)
+    return load_foreign(CheckpointFile(file=FILE, model=model, **keys), GREY, 10)
 
 
 def assert_computes(foreign, model):

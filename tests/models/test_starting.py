@@ -18,7 +18,7 @@ from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.weights import new_model, starting_file
 from bench.models.zoo import build_model
-from bench.planning.plan_warnings import warn_of_caveats
+from bench.planning.plan_warnings import print_plan_warnings
 from bench.planning.planner import with_data
 from bench.records.differences import differences, shared_settings
 from tests.data.test_data import server  # noqa: F401
@@ -40,7 +40,7 @@ def plan_from(file, *settings):
 def test_training_starts_from_the_file_with_a_new_head_and_its_standardisation(tmp_path, capsys):
     state = saved("start.pt", classes=3, wrap=lambda state: {"net": state, "mean": [0.5], "std": [0.25]})
     plan = plan_from(tmp_path / "start.pt", "train.lr=1e-12")
-    warn_of_caveats(plan)
+    print_plan_warnings(plan)
     assert "no head for 10 classes, so 9.weight, 9.bias start afresh" in capsys.readouterr().err
     (run,) = finished(plan)
     assert str(tmp_path) not in run.spec_file.read_text()

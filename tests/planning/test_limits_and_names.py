@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from bench.core.config import Protocol
 from bench.core.errors import BadInput
 from bench.core.parsing import keys_of
-from bench.planning.grid import Choice, choose_rows, registered_rows
+from bench.planning.grid import RowRequest, choose_rows, registered_rows
 from bench.planning.protocol import load_protocol
 from bench.planning.rows import resolve_row
 from bench.plugins.registry import load_methods
@@ -96,7 +96,7 @@ SETTINGS = {
 def test_a_printed_name_gives_the_same_row(settings, objective):
     entry = Entry(**vars(load_methods()["n-fgsm"]) | {"name": "any", "method": Anything})
     protocol = load_protocol("cifar10")
-    row = resolve_row(Choice(entry, objective, settings), protocol)
+    row = resolve_row(RowRequest(entry, objective, settings), protocol)
     again = choose_rows(f"{row.name},{row.name}", [], registered_rows({"any": entry}), 1)
     assert [resolve_row(choice, protocol) for choice in again] == [row, row]
 

@@ -10,57 +10,57 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from bench.core.files import replacing
+from bench.core.files import atomic_write
 from bench.records import locks
-from bench.records.locks import Claim, ClaimLost, held_claims
+from bench.records.locks import Lock, LockLost, held_locks
 from tests.support import environment
 
 
 def test_one_of_many_workers_gets_a_claim(tmp_path):
     with ThreadPoolExecutor(8) as pool:
-        (winner,) = filter(None, pool.map(lambda _: Claim.take(tmp_path, "train"), range(32)))
+        (winner,) = filter(None, pool.map(lambda _: Lock.take(tmp_path, "train"), range(32)))
     with winner:
-        assert held_claims(tmp_path) == ["train"]
-    assert Claim.take(tmp_path, "train")
+        assert held_locks(tmp_path) == ["train"]
+    assert Lock.take(tmp_path, "train")
 
 
 def test_a_dead_worker_s_claim_blocks_nothing(tmp_path):
     code = "import sys, pathlib; from bench.records.locks import Claim; Claim.take(pathlib.Path(sys.argv[1]), 'train')"
     subprocess.run([sys.executable, "-c", code, tmp_path], env=environment(), check=True)
     assert (tmp_path / "train.1").exists()
-    assert Claim.take(tmp_path, "train")
+    assert Lock.take(tmp_path, "train")
 
 
 def test_a_claim_from_another_machine_holds_until_it_is_stale(tmp_path):
-    theirs, file = Claim.take(tmp_path, "train"), tmp_path / "train.1"
+    theirs, file = Lock.take(tmp_path, "train"), tmp_path / "train.1"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"machine": "elsewhere"}))
-    assert not Claim.take(tmp_path, "train")
+    assert not Lock.take(tmp_path, "train")
     os.utime(file, (time.time() - locks.STALE_SECONDS - 1,) * 2)
-    assert Claim.take(tmp_path, "train")
-    with pytest.raises(ClaimLost):
+    assert Lock.take(tmp_path, "train")
+    with pytest.raises(LockLost):
         theirs.check()
 
 
 def test_a_copy_of_a_live_claim_holds_nothing(tmp_path):
-    with Claim.take(tmp_path / "original", "train"):
+    with Lock.take(tmp_path / "original", "train"):
         shutil.copytree(tmp_path / "original", tmp_path / "copy")
-        assert held_claims(tmp_path / "original") == ["train"]
-        assert held_claims(tmp_path / "copy") == []
+        assert held_locks(tmp_path / "original") == ["train"]
+        assert held_locks(tmp_path / "copy") == []
 
 
 def test_a_restarted_job_takes_over_from_itself(tmp_path, monkeypatch):
     monkeypatch.setenv("SLURM_JOB_ID", "7")
-    Claim.take(tmp_path, "train")
+    Lock.take(tmp_path, "train")
     monkeypatch.setattr(locks, "_machine", lambda: "another node")
-    assert not Claim.take(tmp_path, "train")
+    assert not Lock.take(tmp_path, "train")
     monkeypatch.setenv("SLURM_RESTART_COUNT", "1")
-    assert Claim.take(tmp_path, "train")
+    assert Lock.take(tmp_path, "train")
 
 
 def test_a_failed_write_leaves_the_old_file(tmp_path):
     path = tmp_path / "record"
     path.write_text("old")
-    with pytest.raises(KeyboardInterrupt), replacing(path) as file:
+    with pytest.raises(KeyboardInterrupt), atomic_write(path) as file:
         file.write(b"ne")
         raise KeyboardInterrupt
     assert [(file.name, file.read_text()) for file in tmp_path.iterdir()] == [("record", "old")]

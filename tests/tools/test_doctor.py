@@ -10,9 +10,9 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.tools.doctor import autotune, check_process, checks, float64_check, machine, timing
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.gradients import Comparison
 from bench.tools.doctor.report import Finding, Report, as_text
 from bench.tools.doctor.resume import check_resume
@@ -56,7 +56,7 @@ class Mine(Method):
 
 def patient_for(tmp_path, grid, *settings, device=CPU, **options):
     plan = tiny_plan(tmp_path, grid, *settings, **options)
-    return Patient(plan, plan.source.load(), Workplace(device, 1, execution=plan.protocol.settings.execution))
+    return CheckContext(plan, plan.source.load(), WorkerContext(device, 1, execution=plan.protocol.settings.execution))
 
 
 def plugin(tmp_path, body="pass"):
@@ -188,8 +188,8 @@ def test_a_crash_is_only_a_finding_and_the_report_is_anonymous(cli, tmp_path):
 def test_a_hang_is_only_a_finding(tmp_path, monkeypatch):
     monkeypatch.setattr(check_process, "PATIENCE_SECONDS", 0)
     monkeypatch.setattr(check_process, "GRACE_SECONDS", 0)
-    referral = check_process.Referral("digits", "no-at", TINY, (), tmp_path, tmp_path, "cpu")
-    with check_process.Ward(referral) as room, pytest.raises(check_process.Mishap, match="no answer"):
+    referral = check_process.PlanArgs("digits", "no-at", TINY, (), tmp_path, tmp_path, "cpu")
+    with check_process.CheckProcess(referral) as room, pytest.raises(check_process.CheckFailed, match="no answer"):
         room.run(timing.time_search, 1000)
 
 
@@ -228,8 +228,8 @@ def test_only_a_clear_gain_with_the_same_loss_is_recommended(tmp_path, monkeypat
         timed = {"train.compile=true": compiled, "execution.graphs=true": graphed}.get(last, Timed(1, 0, 2))
         return timed, Comparison("logits", 0, 0.1)
 
-    monkeypatch.setattr(check_process.Ward, "run", run)
-    referral = check_process.Referral("digits", "nuat,n-fgsm", TINY, (), tmp_path, tmp_path, "cuda")
+    monkeypatch.setattr(check_process.CheckProcess, "run", run)
+    referral = check_process.PlanArgs("digits", "nuat,n-fgsm", TINY, (), tmp_path, tmp_path, "cuda")
     findings = []
     assert autotune.fastest_training(referral, referral.plan(), findings.append) == expected
     assert findings[1].subject == "n-fgsm, execution.layout=channels-last"

@@ -44,8 +44,10 @@ def recommended(tmp_path, monkeypatch, choose, *settings):
     seconds = (0.5**turn for turn in range(9))
     monkeypatch.setattr(autotune, "time_row", lambda *_: Timed(next(seconds), 0, 2))
     monkeypatch.setattr(autotune, "time_search", lambda *_: Timed(next(seconds), 0))
-    monkeypatch.setattr(check_process.Ward, "run", lambda room, trial: trial(check_process._admit(room._referral, 1)))
-    referral = check_process.Referral("digits", "n-fgsm", (*TINY, *settings), (), tmp_path, tmp_path, "cpu")
+    monkeypatch.setattr(
+        check_process.CheckProcess, "run", lambda room, trial: trial(check_process._admit(room._referral, 1))
+    )
+    referral = check_process.PlanArgs("digits", "n-fgsm", (*TINY, *settings), (), tmp_path, tmp_path, "cpu")
     findings = []
     return choose(referral, referral.plan(), findings.append), findings
 

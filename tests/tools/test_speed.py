@@ -44,8 +44,8 @@ def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
 
 def test_rivals_take_turns():
     order = []
-    rivals = [benchmark.Rival("work", name, lambda name=name: order.append(name)) for name in "ab"]
-    benchmark.hold_contest(rivals, 3, CPU)
+    rivals = [benchmark.Case("work", name, lambda name=name: order.append(name)) for name in "ab"]
+    benchmark.run_benchmark(rivals, 3, CPU)
     assert "".join(order) == "ab" * 4
     assert [len(rival.seconds) for rival in rivals] == [3, 3]
 

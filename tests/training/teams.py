@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from bench.core.config import Train
-from bench.core.distributed import joined
+from bench.core.distributed import process_group
 from bench.core.errors import BadInput
 from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
-    with joined(folder / "meeting", rank, size, CPU, one_machine=True) as team:
+    with process_group(folder / "meeting", rank, size, CPU, one_machine=True) as team:
         torch.save(equal_trials(team) | other_trials(team), folder / f"{rank}.pt")

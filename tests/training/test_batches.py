@@ -8,7 +8,7 @@ from torchvision.transforms import v2
 
 from bench.core.config import Train
 from bench.core.errors import BadInput
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
 from bench.data.mapped import MappedImages
 from bench.records.differences import differences, shared_settings
@@ -149,7 +149,7 @@ def test_each_extra_image_has_its_own_state():
     plan = tiny_plan("results", "atas", "train.batch_size=64", *extra_file("more.npz"))
     spec = plan.specs[0]
     trainer = build_trainer(
-        spec, plan.network, lambda: plan.method(spec), plan.source.load(), Workplace(CPU, 1), "fp32"
+        spec, plan.network, lambda: plan.method(spec), plan.source.load(), WorkerContext(CPU, 1), "fp32"
     )
     before = trainer.method.perturbations.clone()
     trainer.advance()

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from bench.core.precision import tf32
-from bench.core.worker_context import Stopped, Workplace
+from bench.core.worker_context import Stopped, WorkerContext
 from bench.evaluation.attacks.autoattack import Budget
 from bench.models.zoo import build_model
 from bench.records.published import table1
@@ -33,7 +33,7 @@ def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
     for _ in range(5 if row.startswith("elle-a") else 2):
         trainer.advance()
     updates = trainer.position * trainer.method.replays
-    assert trainer.learner.accounts.passes / (2 * updates) == COSTS[row.partition("+")[0]] + 3 * ("+" in row)
+    assert trainer.learner.counters.passes / (2 * updates) == COSTS[row.partition("+")[0]] + 3 * ("+" in row)
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_compiled_steps_match_eager_ones(monkeypatch, row):
         monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
     eager, compiled = (trainer_for(row, batch_size=8, compile=choice) for choice in (False, True))
     assert losses_of(compiled) == pytest.approx(losses_of(eager), rel=1e-3)
-    assert compiled.learner.accounts.passes == eager.learner.accounts.passes
+    assert compiled.learner.counters.passes == eager.learner.counters.passes
 
 
 @pytest.mark.parametrize("row", ["fgsm-pgi", "fgsm-uap", "elle-a", "free-at"])
@@ -107,11 +107,11 @@ def test_a_rehearsal_leaves_no_trace(tmp_path, row):
     model, outcomes = partial(build_model, plan.protocol.settings.model, (1, 8, 8), 10), []
     for warm_up in (rehearse, lambda _: None):
         trainer = build_trainer(
-            plan.specs[0], model, partial(plan.method, plan.specs[0]), plan.source.load(), Workplace(CPU, 1), "fp32"
+            plan.specs[0], model, partial(plan.method, plan.specs[0]), plan.source.load(), WorkerContext(CPU, 1), "fp32"
         )
         warm_up(trainer)
         outcomes.append(
-            (losses_of(trainer, 4), trainer.learner.accounts.passes, trainer.result.classifier.fc3.bias.tolist())
+            (losses_of(trainer, 4), trainer.learner.counters.passes, trainer.result.classifier.fc3.bias.tolist())
         )
     assert outcomes[0] == outcomes[1]
 

@@ -277,5 +277,5 @@ def test_graphs_follow_eager_training_in_bf16_on_colour_images(row):
             assert try_graphs(trainer, allowed=True) is None
         else:
             trainer.fuse_optimizers(True)
-        outcomes.append((losses_of(trainer, trainer.length), trainer.learner.accounts.passes))
+        outcomes.append((losses_of(trainer, trainer.length), trainer.learner.counters.passes))
     assert outcomes[0] == outcomes[1]

@@ -12,13 +12,13 @@ from torch.optim import lr_scheduler
 from bench.core.config import Data, Train
 from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
-from bench.records.history import Probe
+from bench.records.history import Validation
 from bench.reporting.paper.settings_paragraph import _recipe
 from bench.training import stage
 from bench.training.comparison import distance, outcome_after
 from bench.training.graphs.verification import try_graphs
 from bench.training.optim import Schedule
-from bench.training.trainer_copy import Bookmark
+from bench.training.trainer_copy import TrainerCopy
 from tests.support import CUDA, finished, tiny_plan
 from tests.training.trainers import trainer_for
 
@@ -136,7 +136,7 @@ def test_graphs_and_resuming_change_no_bit(replays, recipe):
     assert len(replays) == 4
     for trainer in (eager, graphed):
         trainer.drain()
-    Bookmark(graphed).go_back()
+    TrainerCopy(graphed).restore()
     assert distance(outcome_after(eager, 13), outcome_after(graphed, 13)) == 0
 
 
@@ -162,7 +162,7 @@ def test_the_network_competes_with_its_average(tmp_path, monkeypatch, probes, ti
     def scripted(model, *_):
         clean, robust = probes[len(seen)]
         seen.append(copy.deepcopy(model.state_dict()))
-        return Probe(clean, robust, robust, None, None)
+        return Validation(clean, robust, robust, None, None)
 
     monkeypatch.setattr(stage, "probe", scripted)
     settings = "train.epochs=2", "select.every=1", "train.weight_averaging=0.5", "select.network_competes=true"

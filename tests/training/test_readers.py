@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from bench.core.config import Train
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.mapped import MappedImages
 from bench.launch import local
 from bench.launch.prepare import context_of, prepare
@@ -45,7 +45,7 @@ def test_a_run_reads_on_all_its_cores_as_far_as_its_batches_fit(tmp_path, monkey
 
     plan = tiny_plan(tmp_path, "fgsm", "train.batch_size=4")
     (spec,) = plan.specs
-    place = Workplace(CPU, 1, cores=cores)
+    place = WorkerContext(CPU, 1, cores=cores)
     monkeypatch.setattr(StreamedBatches, "_read", read_together)
     trainer = build_trainer(spec, plan.network, lambda: plan.method(spec), plan.source.load(), place, "fp32")
     for index in range(40):

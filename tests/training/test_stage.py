@@ -6,8 +6,8 @@ import safetensors.torch
 import torch
 
 from bench.core.worker_context import Stopped
-from bench.records.history import Probe
-from bench.records.locks import Claim
+from bench.records.history import Validation
+from bench.records.locks import Lock
 from bench.training import stage
 from bench.training.trainer import Trainer
 from tests.support import fingerprint, finished, tiny_plan, work_here, write
@@ -131,7 +131,7 @@ def test_a_worker_that_has_been_taken_over_writes_nothing_more(tmp_path, monkeyp
 
     def take_over():
         (run.claims / "train.1").write_text("released")
-        assert Claim.take(run.claims, "train")
+        assert Lock.take(run.claims, "train")
 
     after_steps(monkeypatch, 4, take_over)
     with pytest.raises(Stopped):
@@ -170,7 +170,7 @@ def test_rows_of_one_seed_start_from_the_same_weights(tmp_path):
     ],
 )
 def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, best):
-    probes = (Probe(clean, 0, robust, None, None) for clean, robust in accuracies)
+    probes = (Validation(clean, 0, robust, None, None) for clean, robust in accuracies)
     monkeypatch.setattr(stage, "probe", lambda *_: next(probes))
     (run,) = finished(tiny_plan(tmp_path, row, "data.train_size=16", *settings))
     training = run.training()

@@ -99,7 +99,7 @@ def test_a_weight_that_two_layers_share_is_averaged_once():
 def test_a_model_that_cannot_take_one_image_trains_on_it_all_the_same(row):
     def weights(model):
         trainer = trainer_for(row, model, batch_size=4, samples=5, epochs=1)
-        return losses_of(trainer), trainer.learner.accounts.passes, list(trainer.learner.model.parameters())
+        return losses_of(trainer), trainer.learner.counters.passes, list(trainer.learner.model.parameters())
 
     torch.testing.assert_close(weights(SqueezesFeatures), weights(Plain))
 

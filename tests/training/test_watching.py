@@ -7,15 +7,17 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from torch import nn
 
 from bench import api
-from bench.core.worker_context import Stopped, Workplace
+from bench.core.worker_context import Stopped, WorkerContext
 from bench.data.standard import read_digits
-from bench.evaluation.validation import probe
-from bench.records.history import Epoch, Probe, probes_since_collapse
+from bench.evaluation.validation import validate_model
+from bench.records.history import Epoch, Validation, validations_since_overfitting
 from bench.training import stage
 from methods.core.threat import LinfBall
 from tests.support import CPU, finished, read_csv, tiny_plan, work_here
 
-FALLING = [Probe(90, fgsm, robust, 1, 1) for fgsm, robust in [(45, 40), (50, 45), (95, 1), (99, 0), (99, 0), (99, 0)]]
+FALLING = [
+    Validation(90, fgsm, robust, 1, 1) for fgsm, robust in [(45, 40), (50, 45), (95, 1), (99, 0), (99, 0), (99, 0)]
+]
 
 
 @pytest.mark.parametrize(
@@ -37,7 +39,7 @@ def test_the_epoch_of_a_collapse_is_that_of_the_fall(robust, fgsm, fall):
         Epoch(epoch=index + 1, loss=1, lr=1, train_seconds=1, robust=value, fgsm=fgsm and fgsm[index])
         for index, value in enumerate(robust)
     ]
-    assert next((epoch.epoch for epoch in probes_since_collapse(history)), None) == fall
+    assert next((epoch.epoch for epoch in validations_since_overfitting(history)), None) == fall
 
 
 def test_the_probe_s_fgsm_is_foolbox_s(trained):
@@ -46,7 +48,7 @@ def test_the_probe_s_fgsm_is_foolbox_s(trained):
     pixels, labels = images.floats(CPU)
     _, _, fooled = foolbox.attacks.FGSM()(foolbox.PyTorchModel(model, (0, 1), "cpu"), pixels, labels, epsilons=0.2)
     survivors = ~fooled & (model(pixels).argmax(1) == labels)
-    found = probe(model, images, LinfBall(0.2), "fp32", Workplace(CPU, 1))
+    found = validate_model(model, images, LinfBall(0.2), "fp32", WorkerContext(CPU, 1))
     assert found.fgsm == pytest.approx(100 * survivors.float().mean().item(), abs=0.51)
     assert found.robust < found.fgsm < found.clean
     assert 0 < found.gradient_alignment < 0.999
@@ -60,7 +62,7 @@ def test_a_linear_model_s_gradient_has_a_closed_form():
     model = nn.Sequential(nn.Flatten(), nn.Linear(64, 2))
     wrong = 1 - model(pixels).softmax(1).gather(1, labels[:, None])
     direction = model[1].weight[0] - model[1].weight[1]
-    found = probe(model, images, LinfBall(0.2), "fp32", Workplace(CPU, 1))
+    found = validate_model(model, images, LinfBall(0.2), "fp32", WorkerContext(CPU, 1))
     assert found.gradient_norm == pytest.approx((wrong.mean() * direction.norm()).item(), rel=1e-4)
     assert found.gradient_alignment == pytest.approx(1, abs=1e-5)
 

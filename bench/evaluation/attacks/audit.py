@@ -8,8 +8,8 @@ from scipy.stats import hypergeom
 from bench.evaluation.attacks.autoattack import AUDITING
 from bench.evaluation.measure import effort, joined, standing
 from bench.evaluation.scorer import Scorer
-from bench.records.columns import CLEAN, USUAL_PGD_STEP
-from bench.records.score_warnings import alarms
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP
+from bench.records.score_warnings import score_warnings
 from bench.records.scores import Audit, Measurement, Outcome, Score
 
 SAMPLED_SHARE = 0.1
@@ -28,7 +28,7 @@ def audited(scorer: Scorer, screened: Score) -> Score:
     # Two alarms need these. They are taken here, so that the score does not depend on which others were asked for.
     companions = {name: _companion(scorer, measurement, name) for name in (CLEAN, "pgd10")}
     spent: list[Outcome] = list(companions.values())
-    if alarms(companions | {"apgd": screened}):
+    if score_warnings(companions | {"apgd": screened}):
         return _escalated(scorer, screened, spent, 0, "an alarm fired")
 
     for start in range(0, len(sample), measurement.shard):
@@ -57,7 +57,7 @@ def most_unseen(survivors: int, sampled: int) -> int:
 
 
 def _companion(scorer: Scorer, measurement: Measurement, name: str) -> Score:
-    companion = measurement.model_copy(update={"name": name, "pgd_step": USUAL_PGD_STEP})
+    companion = measurement.model_copy(update={"name": name, "pgd_step": DEFAULT_PGD_STEP})
     return joined(companion, [scorer.shard(companion, index) for index in range(len(companion.shards))])
 
 

@@ -19,10 +19,10 @@ from torch.overrides import TorchFunctionMode
 
 from bench.core.config import Model, Threat
 from bench.core.device import default_device
-from bench.core.references import names_file
+from bench.core.references import is_file_reference
 from bench.data.dataset import Dataset, Images, to_unit_range
 from bench.evaluation.attacks.pgd import ball_of, pgd
-from bench.evaluation.model_checks import Traits
+from bench.evaluation.model_checks import ModelProperties
 from bench.evaluation.target import Target, margin
 from bench.models.checkpoints.key_matching import some
 from bench.models.checkpoints.loader import Foreign
@@ -155,7 +155,7 @@ def other_choices(given: Choice, foreign: Foreign, name: str, dataset: Dataset, 
                 yield Choice(form, target, given.channels, standardisation)
     if dataset.facts.shape[0] == COLOURS:
         yield replace(given, is_bgr=True)
-    if not names_file(given.form):  # the authors' own file has their activation
+    if not is_file_reference(given.form):  # the authors' own file has their activation
         yield from (replace(given, activation=activation) for activation in ACTIVATIONS)
 
 
@@ -165,7 +165,7 @@ def _measured(dataset: Dataset) -> Standardisation:
 
 
 def findings(
-    foreign: Foreign | None, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
+    foreign: Foreign | None, data_name: str, dataset: Dataset, threat: Threat, traits: ModelProperties, scored: int
 ) -> tuple[list[str], list[str]]:
     """Return the notes and the alarms that belong beside a model's scores on `scored` test images."""
     if foreign is None:
@@ -175,7 +175,7 @@ def findings(
 
 
 def _doubts(
-    foreign: Foreign, data_name: str, dataset: Dataset, threat: Threat, traits: Traits, scored: int
+    foreign: Foreign, data_name: str, dataset: Dataset, threat: Threat, traits: ModelProperties, scored: int
 ) -> tuple[list[str], list[str]]:
     """Return notes and alarms about how the checkpoint was read."""
     network = unwrapped(foreign.model)

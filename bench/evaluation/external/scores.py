@@ -12,16 +12,16 @@ from bench.core.cli import say
 from bench.core.config import Threat
 from bench.core.device import default_device
 from bench.core.formatting import show_duration, show_eps
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.evaluation.scorer import Scorer
 from bench.evaluation.shards import join_if_whole, take_shard
 from bench.plugins.importer import UserFunction
-from bench.records.columns import CLEAN, DIAGNOSTICS, column_key, column_title, earned_title, is_attack
+from bench.records.columns import CLEAN, DIAGNOSTICS, column_key, column_title, is_attack, title_for_scores
 from bench.records.damage import set_aside_damage
-from bench.records.run_folder import RunFolder, table_name
-from bench.records.score_warnings import alarms, worst_accuracy, worst_case
+from bench.records.run_folder import RunFolder, leaderboard_name
+from bench.records.score_warnings import score_warnings, worst_accuracy, worst_case
 from bench.records.scores import AUDITED, Measurement, Score
 from bench.reporting.render.table import Cell, Table
 
@@ -33,7 +33,7 @@ def as_launched(run: RunFolder, threat: Threat) -> dict[str, Any]:
 
     def preference(measurement: Measurement) -> tuple[bool, bool]:
         """Return a sort key that puts this eps first, and within it the main leaderboard."""
-        return measurement.threat != threat, table_name(measurement, run.spec) != "leaderboard"
+        return measurement.threat != threat, leaderboard_name(measurement, run.spec) != "leaderboard"
 
     requested = sorted(run.requested(), key=preference)
     if not requested:
@@ -54,18 +54,18 @@ def score_model(
     if folder is None:
         with TemporaryDirectory() as temporary:
             return score_model(model, dataset, measurements, attack_files, Path(temporary))
-    place = Workplace(default_device(), torch.get_num_threads())
+    place = WorkerContext(default_device(), torch.get_num_threads())
     scorer = Scorer(model, dataset.test, RunFolder(folder), place, attack_files)
     set_aside_damage(scorer.folder)
     scores = {}
     for measurement in measurements:
         score = _scored(scorer, measurement)
         scores[measurement.name] = score
-        say(f"{earned_title(measurement.name, [score], ())}: {_shown(score)}")
+        say(f"{title_for_scores(measurement.name, [score], ())}: {_shown(score)}")
     return scores
 
 
-def with_findings(scores: Mapping[str, Score], subject: Subject) -> dict[str, Score]:
+def with_findings(scores: Mapping[str, Score], subject: LoadedModel) -> dict[str, Score]:
     """Return the scores with the subject's notes and alarms in the clean one, from where they reach every table."""
     clean = scores[CLEAN]
     findings = {"notes": [*clean.notes, *subject.notes], "alarms": [*subject.alarms, *clean.alarms]}
@@ -104,7 +104,7 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
         "images": {column_key(name): score.measurement.size for name, score in scores.items()},
         "passes": {column_key(name): score.passes for name, score in scores.items()},
         "search": min(reduced, default="fp32"),
-        "alarms": alarms(scores),
+        "alarms": score_warnings(scores),
         "notes": _notes(scores),
     }
 
@@ -119,7 +119,12 @@ def as_table(title: str, scores: Mapping[str, Score]) -> Table:
         caption += f" PGD steps by {show_eps(summary['pgd_step'])}."
     table = Table(title, ["Score", "Percent", "Images", "Passes"], [caption])
     for name, score in scores.items():
-        texts = earned_title(name, [score], scores), _shown(score), f"{score.measurement.size:,}", f"{score.passes:,}"
+        texts = (
+            title_for_scores(name, [score], scores),
+            _shown(score),
+            f"{score.measurement.size:,}",
+            f"{score.passes:,}",
+        )
         table.rows.append([Cell(text) for text in texts])
     if len(scores) > 2 and summary["worst"] is not None:
         images = len(worst_case(scores.values()))

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 
 from bench.core.errors import summary
-from bench.launch.distributed.rendezvous import Invitation, Meeting
+from bench.launch.distributed.rendezvous import Invitation, Rendezvous
 
 # SLURM and Ctrl-C send these to every process. Only the leader answers, and it needs the others until it has saved.
 LEADER_S_SIGNALS = ("SIGINT", "SIGTERM", "SIGUSR2")
@@ -19,7 +19,7 @@ def main() -> None:
     for number in signal.Signals:
         if number.name in LEADER_S_SIGNALS:
             signal.signal(number, signal.SIG_IGN)
-    meeting = Meeting(Path(sys.argv[1]))
+    meeting = Rendezvous(Path(sys.argv[1]))
     rank = int(sys.argv[2])
     # A private copy, so that a plug-in's input() cannot take it. What a plug-in prints, the leader prints too.
     threading.Thread(target=_die_with_usher, args=(os.dup(0), meeting, rank), daemon=True).start()
@@ -36,18 +36,18 @@ def main() -> None:
     os._exit(0)
 
 
-def _die_with_usher(pipe: int, meeting: Meeting, rank: int) -> None:
+def _die_with_usher(pipe: int, meeting: Rendezvous, rank: int) -> None:
     os.read(pipe, 1)
     meeting.fail(rank, "died, since the task that had started it was killed")
     os._exit(1)
 
 
-def _take_part(meeting: Meeting, rank: int, gpu: int) -> None:
+def _take_part(meeting: Rendezvous, rank: int, gpu: int) -> None:
     import torch  # only now, since it takes seconds
 
     from bench.core.device import open_device
-    from bench.core.distributed import is_lost_connection, joined
-    from bench.core.worker_context import Workplace
+    from bench.core.distributed import is_lost_connection, process_group
+    from bench.core.worker_context import WorkerContext
     from bench.launch.job import load_inputs, method_of
     from bench.models.weights import new_model
     from bench.training.build import build_trainer
@@ -65,8 +65,8 @@ def _take_part(meeting: Meeting, rank: int, gpu: int) -> None:
     meeting.ready_file(rank).touch()
     size = run.spec.recipe.train.processes
     try:
-        with joined(meeting.store_file, rank, size, device, one_machine=invitation.one_machine) as team:
-            place = Workplace(device, 1, execution=context.execution, team=team, cores=invitation.cores)
+        with process_group(meeting.store_file, rank, size, device, one_machine=invitation.one_machine) as team:
+            place = WorkerContext(device, 1, execution=context.execution, team=team, cores=invitation.cores)
             method = partial(build_method, entry, run.spec.row)
             follow(partial(build_trainer, run.spec, partial(new_model, run), method, dataset, place), entry, place)
     except RuntimeError as error:

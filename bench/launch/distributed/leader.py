@@ -11,10 +11,10 @@ from tempfile import TemporaryDirectory
 from torch.distributed import DistError
 
 from bench.core.device import check_gpus
-from bench.core.distributed import CLOSE_SECONDS, close_group, is_lost_connection, joined
+from bench.core.distributed import CLOSE_SECONDS, close_group, is_lost_connection, process_group
 from bench.core.files import write_text
-from bench.core.worker_context import Stopped, Workplace
-from bench.launch.distributed.rendezvous import POLL_SECONDS, Hall, Invitation, Meeting, usher
+from bench.core.worker_context import Stopped, WorkerContext
+from bench.launch.distributed.rendezvous import POLL_SECONDS, Invitation, JobRendezvous, Rendezvous, usher
 from bench.launch.tasks import Context, Task
 
 # A follower's death breaks the leader's exchange before its usher has said why.
@@ -26,7 +26,7 @@ class FollowerFailed(RuntimeError):
 
 
 @contextmanager
-def gathered(task: Task, context: Context, place: Workplace, hall: Hall | None) -> Iterator[Workplace]:
+def gathered(task: Task, context: Context, place: WorkerContext, hall: JobRendezvous | None) -> Iterator[WorkerContext]:
     """Yield the place, with a team if the run is split. Without a `hall`, its followers start on this machine.
 
     After an error the followers are killed, and this process's group stays open: see `has_open_group`.
@@ -46,7 +46,7 @@ def gathered(task: Task, context: Context, place: Workplace, hall: Hall | None) 
             _raise_any_failure(meeting)
             time.sleep(POLL_SECONDS)
         try:
-            with joined(meeting.store_file, 0, size, place.device, one_machine=one_machine) as team:
+            with process_group(meeting.store_file, 0, size, place.device, one_machine=one_machine) as team:
                 yield replace(place, team=team, cores=cores)
         except Stopped:  # the followers have been dismissed, as at the end of a run
             close_group()
@@ -64,12 +64,12 @@ def gathered(task: Task, context: Context, place: Workplace, hall: Hall | None) 
 
 
 @contextmanager
-def _called(invitation: Invitation, size: int, hall: Hall | None) -> Iterator[Meeting]:
+def _called(invitation: Invitation, size: int, hall: JobRendezvous | None) -> Iterator[Rendezvous]:
     """Yield a new meeting that has an usher for each rank."""
     with ExitStack() as ending:
         parent = hall.folder if hall else None
         folder = ending.enter_context(TemporaryDirectory(prefix="fatbench-", dir=parent, ignore_cleanup_errors=True))
-        meeting = Meeting(Path(folder))
+        meeting = Rendezvous(Path(folder))
         write_text(meeting.invitation_file, invitation.model_dump_json(), durable=False)
         for rank in range(1, size):
             if hall:
@@ -82,7 +82,7 @@ def _called(invitation: Invitation, size: int, hall: Hall | None) -> Iterator[Me
         yield meeting
 
 
-def _wait_for_followers(meeting: Meeting, size: int) -> None:
+def _wait_for_followers(meeting: Rendezvous, size: int) -> None:
     """Give the followers time to close their process groups, since the end of the meeting kills them."""
     deadline = time.monotonic() + CLOSE_SECONDS
     while time.monotonic() < deadline and not meeting.failure():
@@ -91,6 +91,6 @@ def _wait_for_followers(meeting: Meeting, size: int) -> None:
         time.sleep(POLL_SECONDS)
 
 
-def _raise_any_failure(meeting: Meeting) -> None:
+def _raise_any_failure(meeting: Rendezvous) -> None:
     if cause := meeting.failure():
         raise FollowerFailed(cause)

@@ -31,7 +31,7 @@ class Invitation(BaseModel):
 
 
 @dataclass(frozen=True)
-class Meeting:
+class Rendezvous:
     folder: Path
 
     @property
@@ -70,7 +70,7 @@ class Meeting:
 
 
 @dataclass(frozen=True)
-class Hall:
+class JobRendezvous:
     """Where the tasks of one SLURM job meet."""
 
     folder: Path
@@ -82,10 +82,10 @@ class Hall:
         while not self._closed_file.exists():
             for seat in set(self.folder.glob(f"*/seat-{rank}")) - attended:
                 attended.add(seat)
-                usher(Meeting(seat.parent), rank, gpu)
+                usher(Rendezvous(seat.parent), rank, gpu)
             time.sleep(HALL_POLL_SECONDS)
 
-    def invite(self, meeting: Meeting, rank: int) -> None:
+    def invite(self, meeting: Rendezvous, rank: int) -> None:
         (meeting.folder / f"seat-{rank}").touch()
 
     def close(self) -> None:
@@ -96,7 +96,7 @@ class Hall:
         return self.folder / "closed"
 
 
-def usher(meeting: Meeting, rank: int, gpu: int) -> None:
+def usher(meeting: Rendezvous, rank: int, gpu: int) -> None:
     """Run a follower until it ends or the meeting does. It dies with this process, since its stdin then closes."""
     command = [
         sys.executable,

@@ -14,7 +14,7 @@ from bench.core import slurm_queue
 from bench.core.cli import say
 from bench.core.errors import BadInput
 from bench.core.files import write_text
-from bench.launch.distributed.rendezvous import Hall
+from bench.launch.distributed.rendezvous import JobRendezvous
 from bench.launch.slurm.manifest import Manifest
 from bench.launch.slurm.ownership import folder_key, origins
 from bench.launch.status import next_stage, record_lost_jobs
@@ -65,13 +65,13 @@ def exit_if_group_is_open(status: int) -> None:
         os._exit(status)
 
 
-def _hall(folder: Path) -> Hall | None:
+def _hall(folder: Path) -> JobRendezvous | None:
     """Return where the tasks of this start of this job meet, if srun has started several."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
         return None
     own = folder / f"hall-{os.environ['SLURM_JOB_ID']}-{slurm_queue.own_restarts()}"
     own.mkdir(exist_ok=True)
-    return Hall(own, one_machine=os.environ["SLURM_STEP_NUM_NODES"] == "1")
+    return JobRendezvous(own, one_machine=os.environ["SLURM_STEP_NUM_NODES"] == "1")
 
 
 def write_tables(home: str, figures: bool) -> None:
@@ -83,11 +83,11 @@ def write_tables(home: str, figures: bool) -> None:
         refresh(table, figures=figures)
 
 
-def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
+def work(manifest: Manifest, index: int, hall: JobRendezvous | None = None) -> int:
     """Do the manifest's group of tasks that has this index, and return the job's exit status."""
     from bench.core.device import job_threads, open_device
-    from bench.core.worker_context import Restart, Stopped, Workplace
-    from bench.launch.job import perform
+    from bench.core.worker_context import Restart, Stopped, WorkerContext
+    from bench.launch.job import run_task
 
     tasks = manifest.groups[index]
     for table in dict.fromkeys(task.folder.table for task in tasks):
@@ -103,7 +103,7 @@ def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
-    place = Workplace(device, job_threads(), stop_requested=lambda: bool(_received), cores=job_threads())
+    place = WorkerContext(device, job_threads(), stop_requested=lambda: bool(_received), cores=job_threads())
 
     failed = 0  # runs that are not done
     for task in tasks:
@@ -119,7 +119,7 @@ def work(manifest: Manifest, index: int, hall: Hall | None = None) -> int:
             return _requeue()
         before = _progress(task)
         try:
-            if perform(task, manifest.contexts[run.table], place, _patience(task, place.check_stop), hall) is not None:
+            if run_task(task, manifest.contexts[run.table], place, _patience(task, place.check_stop), hall) is not None:
                 failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from bench.core import slurm_queue
 from bench.core.hashing import digest
-from bench.records.progress import Origin, Submitted
+from bench.records.progress import JobIdentity, Submitted
 
 # In the order to cancel them: a job that waits for another must go first.
 KINDS = ("tables", "score", "train", "array")
@@ -53,11 +53,11 @@ def folder_in(name: str) -> str | None:
     return found["folder"] if found else None
 
 
-def origins(jobs: Iterable[str]) -> dict[str, Origin]:
+def origins(jobs: Iterable[str]) -> dict[str, JobIdentity]:
     """Return what to record of jobs that are known to be the folder's, so that those named by the user are found."""
     known = slurm_queue.jobs() or {}
     return {
-        job: Origin(name=digest(known[job].name), submitted=known[job].submitted)
+        job: JobIdentity(name=digest(known[job].name), submitted=known[job].submitted)
         for job in jobs
         if job in known and folder_in(known[job].name) is None
     }

@@ -14,7 +14,7 @@ from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.checkpoints.key_matching import COUNTER, find_copies, own_entries, some
 from bench.models.checkpoints.metadata import Standardisation, standardisations
-from bench.models.checkpoints.reader import Entry, read_entries
+from bench.models.checkpoints.reader import CheckpointItem, read_entries
 from bench.models.weights import Weights, new_model, save_weights, starting_file
 from bench.models.zoo import Shape, build_network, unwrapped
 from bench.records.run_folder import RunFolder
@@ -22,7 +22,7 @@ from bench.records.specs import StartingWeights
 
 
 @dataclass(frozen=True)
-class Fitted:
+class InitialWeights:
     """A file's weights, less any that the network starts afresh."""
 
     weights: Weights
@@ -31,7 +31,7 @@ class Fitted:
     overridden: Standardisation | None = None  # the file's, where the recipe has another
 
 
-def fit_file(file: Path, settings: Model, shape: Shape, classes: int) -> Fitted:
+def read_initial_weights(file: Path, settings: Model, shape: Shape, classes: int) -> InitialWeights:
     """Return a file's weights for a model, with the standardisation that it stores unless `settings` has one."""
     entries = read_entries(file)
     stored = dict.fromkeys(() if settings.mean else standardisations(entries))
@@ -46,7 +46,7 @@ def fit_file(file: Path, settings: Model, shape: Shape, classes: int) -> Fitted:
     fresh = [name for name in _head(network, classes) if name not in weights]
     own = Standardisation(settings.mean, settings.std)
     others = (each for each in standardisations(entries) if settings.mean and not each.is_close(own))
-    return Fitted(weights, fresh, record.model_copy(update={"content": _content(weights)}), next(others, None))
+    return InitialWeights(weights, fresh, record.model_copy(update={"content": _content(weights)}), next(others, None))
 
 
 def keep_for(run: RunFolder, file: Path) -> None:
@@ -63,7 +63,7 @@ def keep_for(run: RunFolder, file: Path) -> None:
     save_weights(weights, starting_file(run))
 
 
-def _fitting(network: nn.Module, entries: Sequence[Entry], classes: int, file: Path) -> Weights:
+def _fitting(network: nn.Module, entries: Sequence[CheckpointItem], classes: int, file: Path) -> Weights:
     first, *others = find_copies(network, entries, replaceable=_head(network, classes))
     if first.problems:
         raise BadInput(f"{file} does not fit the model: it {'; it '.join(first.problems)}. Check model.name.")

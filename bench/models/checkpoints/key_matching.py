@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from bench.models.checkpoints.metadata import ACCURACY, standardisations
-from bench.models.checkpoints.reader import Entry
+from bench.models.checkpoints.reader import CheckpointItem
 
 WRAPPERS = ("module", "_orig_mod")
 TOP = "top"  # the name of weights that are under no key
@@ -30,7 +30,7 @@ class Copy:
     """The tensors behind one prefix that have the network's names."""
 
     prefix: str
-    found: dict[str, Entry] = field(default_factory=dict)  # by the network's names
+    found: dict[str, CheckpointItem] = field(default_factory=dict)  # by the network's names
     lacking: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
     extra: list[str] = field(default_factory=list)  # behind the prefix, and unknown to the network
@@ -61,7 +61,7 @@ class Copy:
         return all(torch.equal(a.float(), b.float()) for a, b in shared if a.is_floating_point())
 
 
-def find_copies(network: nn.Module, entries: Sequence[Entry], replaceable: Collection[str] = ()) -> list[Copy]:
+def find_copies(network: nn.Module, entries: Sequence[CheckpointItem], replaceable: Collection[str] = ()) -> list[Copy]:
     """Return every copy of the weights that fits. If none does, return the nearest miss, which has `problems`.
 
     A copy fits although it lacks the `replaceable` tensors, or has them for another number of outputs.
@@ -95,9 +95,9 @@ def _has_shape(tensor: Tensor, own: Tensor, *, any_length: bool) -> bool:
     return tensor.shape[1:] == own.shape[1:] if any_length else tensor.shape == own.shape
 
 
-def own_entries(network: nn.Module) -> list[Entry]:
+def own_entries(network: nn.Module) -> list[CheckpointItem]:
     """Return the network's own state, as if it had been read from a file."""
-    return [Entry(name, tensor) for name, tensor in network.state_dict().items()]
+    return [CheckpointItem(name, tensor) for name, tensor in network.state_dict().items()]
 
 
 def bare(name: str) -> str:
@@ -120,7 +120,7 @@ def _wrappers(names: Sequence[str]) -> Iterator[str]:
         yield "".join(f"{part}." for part in shared[:length])
 
 
-def _by_prefix(names: Mapping[str, str], tensors: Sequence[Entry]) -> list[Copy]:
+def _by_prefix(names: Mapping[str, str], tensors: Sequence[CheckpointItem]) -> list[Copy]:
     """Group tensors by what stands before one of `names`, which maps the file's names to the network's."""
     loose = {bare(name): own for name, own in names.items()}
     copies: dict[str, Copy] = {}
@@ -135,7 +135,7 @@ def _by_prefix(names: Mapping[str, str], tensors: Sequence[Entry]) -> list[Copy]
     return list(copies.values())
 
 
-def _parameter_lists(network: nn.Module, tensors: Sequence[Entry]) -> list[Copy]:
+def _parameter_lists(network: nn.Module, tensors: Sequence[CheckpointItem]) -> list[Copy]:
     """Return the lists that have the shapes of the network's parameters, in order. Some averages are kept so."""
     lists = defaultdict(list)
     for entry in tensors:
@@ -160,7 +160,7 @@ def _lend_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
             copy.lacking = []
 
 
-def _note_leftovers(copies: Sequence[Copy], tensors: Sequence[Entry]) -> None:
+def _note_leftovers(copies: Sequence[Copy], tensors: Sequence[CheckpointItem]) -> None:
     """Fill in each copy's `extra` and `beside`: what stands with it, and is neither bookkeeping nor another copy."""
     known = {entry.name for copy in copies if not copy.problems for entry in copy.found.values()}
     known |= {entry.name for each in standardisations(tensors) for entry in each.entries}

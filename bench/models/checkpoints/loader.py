@@ -13,8 +13,8 @@ from bench.core.config import Model
 from bench.core.errors import BadInput, unknown
 from bench.models.checkpoints.key_matching import Copy, bare, find_copies, some
 from bench.models.checkpoints.metadata import Standardisation, accuracies, standardisations
-from bench.models.checkpoints.reader import SAVE_AGAIN, Entry, classes_named, read_entries
-from bench.models.checkpoints.reference import Description
+from bench.models.checkpoints.reader import SAVE_AGAIN, CheckpointItem, classes_named, read_entries
+from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.small import Shape
 from bench.models.weights import load_copy
 from bench.models.zoo import COLOURS, LIBRARIES, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
@@ -35,7 +35,7 @@ LIBRARY_NOTE = (
 class Foreign:
     """A loaded checkpoint, with all that is needed to question how it was read."""
 
-    described: Description
+    described: CheckpointFile
     model: nn.Module  # it takes the data's images, in [0, 1]
     shape: Shape  # of what the network within it takes
     standardisation: Standardisation
@@ -44,7 +44,7 @@ class Foreign:
     alarms: list[str]
 
 
-def load_foreign(described: Description, shape: Shape, classes: int) -> Foreign:
+def load_foreign(described: CheckpointFile, shape: Shape, classes: int) -> Foreign:
     """Return the checkpoint as a model for images of `shape`, or raise BadInput with what would fit instead."""
     entries = read_entries(described.file)
     network, copies = _fitted(described, entries, shape, classes)
@@ -67,7 +67,7 @@ def load_foreign(described: Description, shape: Shape, classes: int) -> Foreign:
     return Foreign(described, model, shape, used or Standardisation(), accuracies(entries), notes, alarms + more)
 
 
-def _unread_average(copies: Sequence[Copy], entries: Sequence[Entry]) -> list[str]:
+def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -> list[str]:
     """Return the names of tensors that look like averaged weights, and are in none of the copies."""
     read = {entry.name for copy in copies for entry in copy.found.values()}
     tensors = [entry for entry in entries if isinstance(entry.value, Tensor) and entry.name not in read]
@@ -78,7 +78,7 @@ def _unread_average(copies: Sequence[Copy], entries: Sequence[Entry]) -> list[st
 
 
 def _standardisation(
-    described: Description, network: nn.Module, copy: Copy, entries: Sequence[Entry]
+    described: CheckpointFile, network: nn.Module, copy: Copy, entries: Sequence[CheckpointItem]
 ) -> tuple[Standardisation | None, list[str], list[str]]:
     """Return what goes in front of the network, with notes and alarms about any that the file stores."""
     own = standardisations(_constants(network))
@@ -100,12 +100,12 @@ def _standardisation(
     return used, notes, alarms[:1]
 
 
-def _constants(network: nn.Module) -> list[Entry]:
+def _constants(network: nn.Module) -> list[CheckpointItem]:
     """Return all tensors that the network holds, also those that it does not save."""
     found = []
     for name, layer in network.named_modules():
         held = vars(layer) | dict(layer.named_buffers(recurse=False)) | dict(layer.named_parameters(recurse=False))
-        found += [Entry(f"{name}.{key}", value) for key, value in held.items() if isinstance(value, Tensor)]
+        found += [CheckpointItem(f"{name}.{key}", value) for key, value in held.items() if isinstance(value, Tensor)]
     return found
 
 
@@ -121,7 +121,7 @@ def _other_layers(file: Path, network: nn.Module) -> list[str]:
 
 
 def _fitted(
-    described: Description, entries: Sequence[Entry], shape: Shape, classes: int
+    described: CheckpointFile, entries: Sequence[CheckpointItem], shape: Shape, classes: int
 ) -> tuple[nn.Module, list[Copy]]:
     """Return the network, and the copies of its weights in the file."""
     if not any(isinstance(entry.value, Tensor) for entry in entries):
@@ -144,7 +144,7 @@ def _shapes(shape: Shape) -> list[Shape]:
     return [shape, (COLOURS, *shape[1:])] if shape[0] == 1 else [shape]
 
 
-def _models_that_fit(entries: Sequence[Entry], shape: Shape, classes: int) -> Iterator[str]:
+def _models_that_fit(entries: Sequence[CheckpointItem], shape: Shape, classes: int) -> Iterator[str]:
     for name in USUAL_MODELS:
         with suppress(BadInput):  # the images may be too small for it
             with torch.device("meta"):
@@ -153,7 +153,7 @@ def _models_that_fit(entries: Sequence[Entry], shape: Shape, classes: int) -> It
                 yield name
 
 
-def _chosen(described: Description, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
+def _chosen(described: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
     """Return the copy to score, and an alarm if that was a choice which the user has not made."""
     if choice := described.weights:
         exact = [copy for copy in copies if copy.name == choice]

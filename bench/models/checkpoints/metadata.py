@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from torch import Tensor
 
-from bench.models.checkpoints.reader import Entry
+from bench.models.checkpoints.reader import CheckpointItem
 
 MEAN = re.compile(r"(.*[._]|)(means?|mu)", re.IGNORECASE)
 STD = re.compile(r"(.*[._]|)(stds?|sds|stddev|sigma)", re.IGNORECASE)
@@ -24,7 +24,7 @@ NOT_CLEAN_TEST = re.compile(
 class Standardisation:
     mean: tuple[float, ...] = (0.0,)
     std: tuple[float, ...] = (1.0,)
-    entries: tuple[Entry, ...] = field(default=(), compare=False)  # where a file holds the two
+    entries: tuple[CheckpointItem, ...] = field(default=(), compare=False)  # where a file holds the two
 
     @property
     def flags(self) -> str:
@@ -36,7 +36,7 @@ class Standardisation:
         return np.allclose(self.mean, other.mean, atol=1e-3) and np.allclose(self.std, other.std, atol=1e-3)
 
 
-def standardisations(entries: Sequence[Entry]) -> list[Standardisation]:
+def standardisations(entries: Sequence[CheckpointItem]) -> list[Standardisation]:
     """Return each mean that has a standard deviation beside it, for images in [0, 1]."""
     plausible = [entry for entry in entries if not OTHER_STATISTIC.search(entry.name)]
     stds = {match[1]: entry for entry in plausible if (match := STD.fullmatch(entry.name))}
@@ -51,7 +51,7 @@ def standardisations(entries: Sequence[Entry]) -> list[Standardisation]:
     return found
 
 
-def accuracies(entries: Sequence[Entry]) -> dict[str, float]:
+def accuracies(entries: Sequence[CheckpointItem]) -> dict[str, float]:
     """Return the stored figures that may be the clean accuracy on unseen images, in percent and by name."""
     found = {}
     for entry in entries:

@@ -115,13 +115,13 @@ def stand_in(name: str, own_classes: type) -> Any:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CheckpointItem:
     name: str  # the keys and positions that lead to it, joined by dots
     value: Any
     holder: str = ""  # the name of the dictionary, list or network that it is in
 
 
-def read_entries(path: Path) -> list[Entry]:
+def read_entries(path: Path) -> list[CheckpointItem]:
     """Return every tensor, number and list of numbers in a safetensors or torch file."""
     if not path.is_file():
         raise BadInput(f"there is no checkpoint {path}: check the path")
@@ -184,12 +184,12 @@ def _named_in_pickles(path: Path) -> set[str]:
         return {name for _ in range(LEGACY_PICKLES - 1) for name in get_globals_in_pkl(file)}
 
 
-def _entries(value: Any, name: str, holder: str, seen: dict[int, object]) -> Iterator[Entry]:
+def _entries(value: Any, name: str, holder: str, seen: dict[int, object]) -> Iterator[CheckpointItem]:
     if isinstance(value, NumpyArray):
         value = value.tensor
     is_numbers = type(value) in (list, tuple) and all(isinstance(item, int | float) for item in value)
     if is_numbers or isinstance(value, Tensor | int | float):
-        yield Entry(name, value, holder)
+        yield CheckpointItem(name, value, holder)
         return
     children = _children(value)
     if id(value) in seen and not all(isinstance(child, Tensor) for child in children.values()):

@@ -17,7 +17,7 @@ ZOO_PREFIX = "robustbench:"
 ZOO_ARCHITECTURE = "RobustBench"
 
 
-class Description(Settings):
+class CheckpointFile(Settings):
     """How to read a checkpoint. Each key but `file` is a flag of `bench.evaluate`."""
 
     file: Path
@@ -40,17 +40,17 @@ class ZooModel(BaseModel):
     cache: Path
 
 
-class Entrant(BaseModel):
+class CheckpointRef(BaseModel):
     """A foreign checkpoint as it was at launch. Unlike a record, it holds paths."""
 
-    origin: Description | ZooModel
+    origin: CheckpointFile | ZooModel
     code: UserCode | None  # of its model, if that is the user's
     contents: dict[Path, str]  # a hash of the checkpoint, and of each file that its model reads
     has_gradient: bool
 
     @property
     def architecture(self) -> str:
-        return without_folder(self.origin.model) if isinstance(self.origin, Description) else ZOO_ARCHITECTURE
+        return without_folder(self.origin.model) if isinstance(self.origin, CheckpointFile) else ZOO_ARCHITECTURE
 
     @property
     def identity(self) -> str:

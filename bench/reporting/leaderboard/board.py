@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from bench.core.hashing import digest
-from bench.records.columns import CLEAN, DIAGNOSTICS, earned_title, is_attack, strongest
+from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack, strongest, title_for_scores
 from bench.records.differences import shared_settings
 from bench.records.progress import Failure
 from bench.records.run_folder import RunFolder
@@ -85,7 +85,7 @@ class Result:
 
 
 @dataclass(frozen=True)
-class Entry:
+class BoardRow:
     """One row of a leaderboard, with its runs."""
 
     row: Row
@@ -144,7 +144,7 @@ class Board:
     folder: str  # the protocol's name, with a hash if its settings were changed
     view: str  # the stem of its files: leaderboard, leaderboard-last and so on
     columns: dict[str, Measurement]
-    entries: list[Entry]
+    entries: list[BoardRow]
     timing: Timing | None
 
     @property
@@ -193,9 +193,9 @@ class Board:
 
     def title(self, column: str) -> str:
         """Return what a column is headed."""
-        return "Worst" if column == WORST else earned_title(column, self.scores(column), self.columns)
+        return "Worst" if column == WORST else title_for_scores(column, self.scores(column), self.columns)
 
-    def fair_seconds(self, entry: Entry) -> float | None:
+    def fair_seconds(self, entry: BoardRow) -> float | None:
         """Return the row's fair time, if it was timed with the settings and the code that it was trained with."""
         timing = self.timing
         if not timing:
@@ -210,7 +210,7 @@ class Board:
             return None
         return timing.train_seconds.get(name)
 
-    def base_of(self, entry: Entry) -> Entry | None:
+    def base_of(self, entry: BoardRow) -> BoardRow | None:
         """Return the same row without QUB, or failing that the method's usual plain row.
 
         The result is None if the entry is itself a plain row, or if the board has neither.
@@ -228,9 +228,9 @@ class Board:
         return None
 
     @cached_property
-    def _plain_rows(self) -> dict[str, list[Entry]]:
+    def _plain_rows(self) -> dict[str, list[BoardRow]]:
         """The rows without QUB, by method."""
-        rows: dict[str, list[Entry]] = {}
+        rows: dict[str, list[BoardRow]] = {}
         for entry in self.entries:
             if entry.row.base is None:
                 rows.setdefault(entry.row.method, []).append(entry)

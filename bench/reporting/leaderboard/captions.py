@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from bench.core.formatting import count, show_eps, show_setting
 from bench.core.parsing import flattened
-from bench.records.columns import CLEAN, USUAL_PGD_STEP, column_title
-from bench.records.score_warnings import alarms
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
+from bench.records.score_warnings import score_warnings
 from bench.records.scores import AUDITED
 from bench.records.specs import Spec
-from bench.reporting.leaderboard.board import WORST, Board, Entry
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
 NAMED_KEYS = {"model.name"} | {
@@ -72,7 +72,7 @@ def mixed_code(board: Board) -> set[str]:
     return {method for method, codes in versions.items() if len(codes) > 1}
 
 
-def row_notes(entry: Entry, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
+def row_notes(entry: BoardRow, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
     """Return the footnotes to a row, some of which may repeat.
 
     Args:
@@ -90,7 +90,7 @@ def row_notes(entry: Entry, board: Board, mixed: set[str], shown: Collection[str
     return notes + warnings_about(entry, board, mixed, shown)
 
 
-def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
+def warnings_about(entry: BoardRow, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
     """Return those of `row_notes` without which a reader could mistake the row's scores."""
     results = entry.results
     columns = [name for name in board.columns if shown is None or name in shown or WORST in shown]
@@ -120,13 +120,13 @@ def warnings_about(entry: Entry, board: Board, mixed: set[str], shown: Collectio
         notes += [note for name in columns if name in result.scores for note in result.scores[name].notes]
     if AUDITED in columns:
         notes += _full_aa_notes(entry, board)
-    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in alarms(result.scores, columns)]
+    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in score_warnings(result.scores, columns)]
     if entry.row.is_extension:
         notes.append("This use of QUB is fatbench's extension, which no paper has published.")
     return [*notes, *filter(None, [entry.row.caveat, entry.row.note])]
 
 
-def time_notes(entry: Entry, *, conditions_differ: bool) -> list[str]:
+def time_notes(entry: BoardRow, *, conditions_differ: bool) -> list[str]:
     """Return the footnotes to a row's time."""
     notes = [f"Timed on {conditions}." for conditions in entry.conditions if conditions_differ]
     if entry.stopped_early:
@@ -235,7 +235,7 @@ def _scoring(board: Board) -> str:
     steps = {
         column_title(name): measurement.pgd_step
         for name, measurement in board.columns.items()
-        if measurement.pgd_step and measurement.pgd_step != USUAL_PGD_STEP
+        if measurement.pgd_step and measurement.pgd_step != DEFAULT_PGD_STEP
     }
     line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
     return line + searches(board) + audits(board)
@@ -264,7 +264,7 @@ def audits(board: Board) -> str:
     )
 
 
-def _full_aa_notes(entry: Entry, board: Board) -> list[str]:
+def _full_aa_notes(entry: BoardRow, board: Board) -> list[str]:
     if board.title(AUDITED) == column_title("aa"):
         return []
     audited = [result for result in entry.results if AUDITED in result.scores]

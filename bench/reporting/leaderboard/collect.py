@@ -11,11 +11,11 @@ from bench.core.formatting import show_value
 from bench.core.hashing import digest
 from bench.records.columns import column_order, is_attack
 from bench.records.progress import Failure
-from bench.records.run_folder import RunFolder, find_runs, table_name, timing_file
+from bench.records.run_folder import RunFolder, find_runs, leaderboard_name, timing_file
 from bench.records.scores import Measurement, Request, Score
 from bench.records.specs import Row, Spec, Timing, Training
 from bench.records.storage import Record, Unreadable
-from bench.reporting.leaderboard.board import Board, Entry, Result
+from bench.reporting.leaderboard.board import Board, BoardRow, Result
 
 R = TypeVar("R", bound=Record)
 Warn = Callable[[str], None]
@@ -65,7 +65,7 @@ class Runs:
         for key, own in rows.items():
             spec = latest[key].spec
             row = _told_from(spec, holders[spec.row.name])
-            entries.append(Entry(row, [run.result(columns, attacks) for run in own]))
+            entries.append(BoardRow(row, [run.result(columns, attacks) for run in own]))
         entries.sort(key=lambda entry: _row_order(entry.row))
         return Board(self.name, view, columns, entries, self.timing)
 
@@ -136,7 +136,7 @@ def _read_run(folder: RunFolder, warn: Warn) -> Run | None:
         spec,
         _read(Training, folder.training_file, warn),
         _read(Failure, folder.failure_file, warn),
-        {table_name(request.measurements[0], spec): request for request in requests},
+        {leaderboard_name(request.measurements[0], spec): request for request in requests},
         {score.measurement: score for score in scores},
     )
 
@@ -175,7 +175,7 @@ def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:
     The latest request that names a column defines it. A column that is no longer requested stays.
     """
     recorded = dict.fromkeys(measurement for run in runs for measurement in run.scores)
-    kept = [measurement for measurement in recorded if table_name(measurement, runs[0].spec) == view]
+    kept = [measurement for measurement in recorded if leaderboard_name(measurement, runs[0].spec) == view]
     kept.sort(key=lambda measurement: measurement.size)
     requests = sorted((run.requests[view] for run in runs), key=lambda request: request.time)
     requested = [measurement for request in requests for measurement in request.measurements]

@@ -7,17 +7,17 @@ from typing import Any
 from bench.core.parsing import flattened
 from bench.records.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.records.differences import CONTENTS, content_hashes, differing_keys, shared_settings
-from bench.records.history import Probe
+from bench.records.history import Validation
 from bench.records.run_folder import RunFolder
 from bench.records.scores import AUDITED, Score
 from bench.records.specs import Spec
-from bench.reporting.leaderboard.board import WORST, Board, Entry, Result, Summary
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result, Summary
 from bench.reporting.leaderboard.captions import heading, mixed_code, row_notes
 from bench.reporting.leaderboard.intervals import paired_difference
 from bench.reporting.leaderboard.tables import published_figures
 
 DIGITS = 4
-HISTORY_COLUMNS = ("table", "row", "title", "seed", "run", "epoch", "loss", "lr", "train_seconds", *Probe._fields)
+HISTORY_COLUMNS = ("table", "row", "title", "seed", "run", "epoch", "loss", "lr", "train_seconds", *Validation._fields)
 
 
 def lines(board: Board) -> list[dict[str, Any]]:
@@ -27,7 +27,7 @@ def lines(board: Board) -> list[dict[str, Any]]:
     return [_line(entry, board, columns, mixed) for entry in board.entries]
 
 
-def _line(entry: Entry, board: Board, columns: list[str], mixed: set[str]) -> dict[str, Any]:
+def _line(entry: BoardRow, board: Board, columns: list[str], mixed: set[str]) -> dict[str, Any]:
     """Return one row's record, with its keys in the order of the CSV's columns."""
     summaries = {column_key(column): entry.summary(column) for column in columns}
     audits = [result.scores[AUDITED] for result in entry.results if AUDITED in result.scores]
@@ -72,7 +72,7 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _details(entry: Entry, board: Board) -> dict[str, Any]:
+def _details(entry: BoardRow, board: Board) -> dict[str, Any]:
     """Return what the JSON has of a row and the CSV lacks: each run, QUB's effect and the published figures."""
     base = board.base_of(entry)
     intervals = {column: paired_difference(base, entry, column) for column in (CLEAN, *board.attacks) if base}
@@ -99,7 +99,7 @@ def _audit_bound(board: Board, audits: list[Score]) -> dict[str, float | None]:
     return {f"{column_key(AUDITED)}_bound": _rounded(widest)}
 
 
-def _status(entry: Entry, board: Board) -> str:
+def _status(entry: BoardRow, board: Board) -> str:
     if any(result.failure for result in entry.results):
         return "failed"
     return "done" if all(len(result.scores) == len(board.columns) for result in entry.results) else "missing"
@@ -143,9 +143,9 @@ def history_lines(boards: Sequence[Board]) -> list[dict[str, Any]]:
     return lines
 
 
-def _each_run_once(boards: Sequence[Board]) -> list[tuple[Board, Entry, Result]]:
+def _each_run_once(boards: Sequence[Board]) -> list[tuple[Board, BoardRow, Result]]:
     """Return each run with the first leaderboard that has it, which is its table's main one if that does."""
-    runs: dict[RunFolder, tuple[Board, Entry, Result]] = {}
+    runs: dict[RunFolder, tuple[Board, BoardRow, Result]] = {}
     for board in boards:
         for entry in board.entries:
             for result in entry.results:
@@ -153,7 +153,7 @@ def _each_run_once(boards: Sequence[Board]) -> list[tuple[Board, Entry, Result]]
     return list(runs.values())
 
 
-def _names(board: Board, entry: Entry, result: Result) -> dict[str, Any]:
+def _names(board: Board, entry: BoardRow, result: Result) -> dict[str, Any]:
     return {
         "table": board.folder,
         "row": entry.row.name,

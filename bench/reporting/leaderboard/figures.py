@@ -16,7 +16,7 @@ from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarForm
 from matplotlib.typing import LineStyleType
 
 from bench.records.columns import CLEAN
-from bench.reporting.leaderboard.board import Board, Entry, Summary
+from bench.reporting.leaderboard.board import Board, BoardRow, Summary
 from bench.reporting.leaderboard.overfitting_figure import COLLAPSE, draw_probes, probe_keys, probes_of
 from bench.reporting.render.plotting import (
     BLUE,
@@ -52,7 +52,7 @@ ROW_PANELS_ACROSS = 6
 class Point:
     """A row's place in a scatter plot. `x` is its cost or its clean accuracy, and `y` its robust accuracy."""
 
-    entry: Entry
+    entry: BoardRow
     x: float
     y: float
 
@@ -123,7 +123,7 @@ def _size(board: Board, points: list[Point]) -> tuple[float, float]:
     return (COLUMN_INCHES, 3.3) if named <= COLUMN_LABELS else (PAGE_INCHES, 5.5)
 
 
-def _points(board: Board, across: Callable[[Entry], Summary | None]) -> list[Point]:
+def _points(board: Board, across: Callable[[BoardRow], Summary | None]) -> list[Point]:
     """Return a point for each row that has both a robust accuracy and the figure that `across` gives as its x."""
     if not board.attacks:
         return []
@@ -177,7 +177,7 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
 
 def _curves(board: Board, stem: Path) -> bool:
     """Draw a panel for each base row and a line for each run, and return whether there was anything to draw."""
-    families: dict[str, list[Entry]] = defaultdict(list)
+    families: dict[str, list[BoardRow]] = defaultdict(list)
     for entry in board.entries:
         if entry.trainings:
             base = board.base_of(entry) or entry
@@ -202,7 +202,7 @@ def _curves(board: Board, stem: Path) -> bool:
     return True
 
 
-def _draw_runs(axes: Axes, entry: Entry) -> None:
+def _draw_runs(axes: Axes, entry: BoardRow) -> None:
     _, colour, marker, line = OBJECTIVES[entry.row.objective]
     points: list[XY] = []
     for result in entry.results:

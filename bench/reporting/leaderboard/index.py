@@ -11,7 +11,7 @@ from bench.core.files import write_text
 from bench.core.formatting import show_eps
 from bench.core.parsing import flattened
 from bench.records.columns import CLEAN
-from bench.records.differences import told_apart
+from bench.records.differences import differences_by_name
 from bench.reporting.render.formats import markdown_text
 
 HEADER = "| Leaderboard | Data | Model | Norm | Trained at | Scored at | Set apart by | Rows | Complete |"
@@ -29,7 +29,7 @@ class Listed(NamedTuple):
 def write_index(root: Path) -> None:
     """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
     boards = {file: board for file in sorted(root.glob("*/leaderboard*.json")) if (board := _read(file))}
-    apart = told_apart({file.parent.name: board.settings for file, board in boards.items()})
+    apart = differences_by_name({file.parent.name: board.settings for file, board in boards.items()})
     lines = ["# Leaderboards", "", HEADER, "| :-- | :-- | :-- | :-- | --: | --: | :-- | --: | --: |"]
     for file, board in boards.items():
         page = file.relative_to(root).with_suffix(".md")

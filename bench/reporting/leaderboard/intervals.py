@@ -9,7 +9,7 @@ from typing import Literal
 from scipy.special import ndtri, stdtrit
 
 from bench.records.columns import CORRUPTION_KINDS, SEVERITIES
-from bench.reporting.leaderboard.board import Entry
+from bench.reporting.leaderboard.board import BoardRow
 
 ERROR_RATE = 0.05
 
@@ -66,7 +66,7 @@ def over_versions(before: str, after: str, comparisons: int = 1) -> Interval:
     return replace(over_seeds(differences, comparisons), over="images")
 
 
-def paired_difference(base: Entry, variant: Entry, column: str, comparisons: int = 1) -> Interval | None:
+def paired_difference(base: BoardRow, variant: BoardRow, column: str, comparisons: int = 1) -> Interval | None:
     """Return the variant's accuracy minus its base's, on the seeds that both have, or None if they share none.
 
     The interval is over seeds if there are several, and otherwise over images. It is widened so that this many

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 
-from bench.reporting.leaderboard.board import Entry, Result
+from bench.reporting.leaderboard.board import BoardRow, Result
 from bench.reporting.render.plotting import BLUE, ORANGE
 
 FGSM: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 0.9}
@@ -22,7 +22,7 @@ def probes_of(result: Result) -> list[tuple[int, float, float | None]]:
     return [(epoch.epoch, epoch.fgsm, epoch.robust) for epoch in history if epoch.fgsm is not None]
 
 
-def draw_probes(axes: Axes, entry: Entry) -> None:
+def draw_probes(axes: Axes, entry: BoardRow) -> None:
     """Draw one row's panel. Every seed has its own lines, since a mean hides a fall."""
     for result in entry.results:
         epochs, fgsm, pgd = np.reshape(np.array(probes_of(result), float), (-1, 3)).T
@@ -35,7 +35,7 @@ def draw_probes(axes: Axes, entry: Entry) -> None:
     axes.set_xlim(left=0)
 
 
-def probe_keys(entries: Iterable[Entry]) -> list[Line2D]:
+def probe_keys(entries: Iterable[BoardRow]) -> list[Line2D]:
     """Return the legend's keys for the panels of these rows."""
     keys = [Line2D([], [], label="under FGSM", **FGSM), Line2D([], [], label="under PGD10", **PGD)]
     if any(entry.collapse_epochs for entry in entries):

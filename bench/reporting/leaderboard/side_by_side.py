@@ -7,8 +7,8 @@ from typing import Any
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import split_outside_quotes
 from bench.records.columns import CLEAN, column_key
-from bench.records.differences import shared_settings, told_apart, without_hash
-from bench.reporting.leaderboard.board import WORST, Board, Entry
+from bench.records.differences import differences_by_name, shared_settings, without_hash
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow
 from bench.reporting.leaderboard.captions import heading, mixed_code, row_notes
 from bench.reporting.leaderboard.tables import score_cells
 from bench.reporting.render.table import Cell, Table
@@ -35,7 +35,7 @@ def paper_table(
 
     table = Table("Main results", ["Method"], rows=[[Cell(titles[row])] for row in rows], groups=[("", 1)])
     records: list[dict[str, Any]] = [{"row": row, "title": titles[row]} for row in rows]
-    apart = told_apart({board.folder: shared_settings(board.spec) for board in boards})
+    apart = differences_by_name({board.folder: shared_settings(board.spec) for board in boards})
     for board in chosen:
         by_name = {entry.row.name: entry for entry in board.entries}
         entries = [by_name.get(row) for row in rows]
@@ -60,7 +60,7 @@ def paper_table(
     return table, records
 
 
-def _numbers(board: Board, entry: Entry | None, column: str) -> dict[str, Any]:
+def _numbers(board: Board, entry: BoardRow | None, column: str) -> dict[str, Any]:
     summary = entry.summary(column) if entry else None
     key = f"{board.name}.{column_key(column)}"
     return {

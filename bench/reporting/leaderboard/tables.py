@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
-from bench.records.columns import CLEAN, DIAGNOSTICS, PAPER_COLUMNS, USUAL_PGD_STEP, column_key
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, DIAGNOSTICS, PAPER_COLUMNS, column_key
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
 from bench.records.specs import Training
-from bench.reporting.leaderboard.board import WORST, Board, Entry, Summary
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
 from bench.reporting.leaderboard.captions import (
     all_conditions,
     heading,
@@ -19,7 +19,7 @@ from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.render.table import NOTHING, Cell, Table
 
 
-def score_cells(entries: Sequence[Entry | None], column: str, table: Table) -> list[Cell]:
+def score_cells(entries: Sequence[BoardRow | None], column: str, table: Table) -> list[Cell]:
     """Return one column's cells, with the best accuracy in bold, and add their footnotes to `table`.
 
     An entry of None stands for a row that the board lacks.
@@ -143,13 +143,15 @@ def checkpoint_table(board: Board) -> Table:
     return table
 
 
-def published_figures(entry: Entry, board: Board) -> dict[str, float]:
+def published_figures(entry: BoardRow, board: Board) -> dict[str, float]:
     """Return the published accuracies by column, where this row was trained and attacked as they were."""
     publication = _publication(entry)
     if board.view != "leaderboard" or not publication:
         return {}
     figures = publication.figures().get(entry.planned_name, {})
-    comparable = [name for name, measurement in board.columns.items() if measurement.pgd_step in (None, USUAL_PGD_STEP)]
+    comparable = [
+        name for name, measurement in board.columns.items() if measurement.pgd_step in (None, DEFAULT_PGD_STEP)
+    ]
     return {name: figures[column_key(name)] for name in comparable if column_key(name) in figures}
 
 
@@ -181,7 +183,7 @@ def published_table(board: Board) -> Table:
     return table
 
 
-def _publication(entry: Entry) -> Publication | None:
+def _publication(entry: BoardRow) -> Publication | None:
     spec = entry.results[0].spec
     if spec.external:
         return None
@@ -198,7 +200,7 @@ def _best_epoch(training: Training, board: Board) -> Epoch:
     return next(epoch for epoch in training.history if epoch.epoch == training.best_epoch)
 
 
-def _named(entries: Sequence[Entry], board: Board, table: Table) -> list[Cell]:
+def _named(entries: Sequence[BoardRow], board: Board, table: Table) -> list[Cell]:
     """Return the rows' titles with their footnotes, which every table repeats since each may be read alone."""
     mixed = mixed_code(board)
     return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
@@ -213,7 +215,7 @@ def time_unit(longest: float) -> tuple[str, int]:
     return "s", 1
 
 
-def _differences(base: Entry, variant: Entry) -> list[str]:
+def _differences(base: BoardRow, variant: BoardRow) -> list[str]:
     """Return footnotes on what sets a pair apart besides QUB."""
     before = base.row.settings | base.row.changes
     after = variant.row.settings | variant.row.changes
@@ -247,7 +249,7 @@ def _interval_cell(interval: Interval | None, table: Table) -> Cell:
     return Cell(text, interval.excludes_zero, table.note([basis]))
 
 
-def _extra_time(base: Entry, variant: Entry, board: Board) -> Cell:
+def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> Cell:
     """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
     is_whole = not (base.stopped_early or variant.stopped_early)
     if is_whole and len({*base.conditions, *variant.conditions}) == 1:

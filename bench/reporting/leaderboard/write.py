@@ -9,8 +9,8 @@ from urllib.parse import quote
 from bench.core.cli import say
 from bench.core.errors import BadInput
 from bench.core.files import write_text
-from bench.records.locks import Claim
-from bench.records.run_folder import table_name
+from bench.records.locks import Lock
+from bench.records.run_folder import leaderboard_name
 from bench.records.scores import Measurement
 from bench.reporting.leaderboard import export
 from bench.reporting.leaderboard import tables as views
@@ -35,20 +35,20 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
 def refresh(table: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
     """Rewrite and return the leaderboards in `table`, a protocol's folder. Print those that `show` belong to."""
     # One writer at a time, or the slower of two would leave its older table behind.
-    with Claim.wait_for(table / "claims", "tables"):
+    with Lock.wait_for(table / "claims", "tables"):
         boards = read([table])
         for board in boards:
             write_board(board, table.parent / board.folder, figures=figures)
         write_index(table.parent)
     for board in boards:
-        if any(board.view == table_name(measurement, board.spec) for measurement in show):
+        if any(board.view == leaderboard_name(measurement, board.spec) for measurement in show):
             _show(board, table)
     return boards
 
 
 def board_of(table: Path, measurement: Measurement) -> Board:
     """Return the leaderboard that a measurement belongs to, among those in `table`, a protocol's folder."""
-    return next(board for board in read([table]) if board.view == table_name(measurement, board.spec))
+    return next(board for board in read([table]) if board.view == leaderboard_name(measurement, board.spec))
 
 
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:

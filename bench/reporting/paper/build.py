@@ -9,11 +9,11 @@ from bench.core.errors import BadInput, unknown
 from bench.core.files import write_text
 from bench.core.formatting import count
 from bench.reporting.paper.commands import Shell, run_commands, speed_commands
-from bench.reporting.paper.config import Outline, read_outline
+from bench.reporting.paper.config import PaperConfig, read_outline
 from bench.reporting.paper.figures import build_figure, figure_questions
 from bench.reporting.paper.floats import figure_float, table_float, table_notes
-from bench.reporting.paper.queries import Answer
-from bench.reporting.paper.result_index import Evidence
+from bench.reporting.paper.queries import QueryResult
+from bench.reporting.paper.result_index import ResultIndex
 from bench.reporting.paper.settings_paragraph import settings_paragraph
 from bench.reporting.paper.supplement import write_supplement
 from bench.reporting.paper.tables import build_table, table_questions
@@ -30,7 +30,7 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     outline = read_outline(file)
     if NOT_FOR_LATEX & set(out.name):
         raise BadInput(f"LaTeX cannot read figures from a folder called {out.name}: choose another --out")
-    evidence = Evidence(outline, results, data)
+    evidence = ResultIndex(outline, results, data)
     answers = _answers(evidence)
     commands = _missing_commands(evidence, answers, results[0], data)
     if commands:
@@ -61,9 +61,9 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     return not commands
 
 
-def _answers(evidence: Evidence) -> list[Answer]:
+def _answers(evidence: ResultIndex) -> list[QueryResult]:
     outline = evidence.outline
-    answers: list[Answer] = []
+    answers: list[QueryResult] = []
     for name, table in outline.tables.items():
         with _naming(outline, f"tables.{name}"):
             answers += map(evidence.answer, table_questions(evidence, table))
@@ -81,7 +81,7 @@ def _answers(evidence: Evidence) -> list[Answer]:
     return answers
 
 
-def _missing_commands(evidence: Evidence, answers: Sequence[Answer], results: Path, data: Path) -> list[str]:
+def _missing_commands(evidence: ResultIndex, answers: Sequence[QueryResult], results: Path, data: Path) -> list[str]:
     shell = Shell(Path.cwd(), evidence.outline.folder, evidence.plugin_files, results, data)
     launches = [launch for answer in answers for launch in answer.launches if launch.is_outdated or not launch.is_done]
     if outdated := dict.fromkeys(launch.row for launch in launches if launch.is_outdated):
@@ -102,7 +102,7 @@ def _missing_commands(evidence: Evidence, answers: Sequence[Answer], results: Pa
     return run_commands(in_place, shell) + speed_commands(untimed, shell)
 
 
-def _build_figure(evidence: Evidence, name: str, out: Path, *, may_skip: bool) -> None:
+def _build_figure(evidence: ResultIndex, name: str, out: Path, *, may_skip: bool) -> None:
     stem = out / f"figure-{name}"
     try:
         with _naming(evidence.outline, f"figures.{name}"):
@@ -118,7 +118,7 @@ def _build_figure(evidence: Evidence, name: str, out: Path, *, may_skip: bool) -
 
 
 @contextmanager
-def _naming(outline: Outline, section: str) -> Iterator[None]:
+def _naming(outline: PaperConfig, section: str) -> Iterator[None]:
     """Say in any error which part of the file it comes from."""
     try:
         yield

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from bench.core.formatting import as_typed
 from bench.records.columns import DIAGNOSTICS, column_order
-from bench.reporting.paper.queries import Answer, Launch
+from bench.reporting.paper.queries import Launch, QueryResult
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ def run_commands(launches: Iterable[Launch], shell: Shell) -> list[str]:
     return commands
 
 
-def speed_commands(answers: Iterable[Answer], shell: Shell) -> list[str]:
+def speed_commands(answers: Iterable[QueryResult], shell: Shell) -> list[str]:
     """Return the commands that time the rows of each answer side by side."""
     rows: dict[Launch, dict[str, None]] = {}
     for launch in (launch for answer in answers for launch in answer.launches):

@@ -39,7 +39,7 @@ class NamedRow(Settings):
     tuned: dict[str, str] = {}
 
 
-class TableOutline(Settings):
+class TableConfig(Settings):
     rows: Names
     columns: Listed[str] = ()
     experiments: Listed[str] = ()
@@ -60,7 +60,7 @@ class TableOutline(Settings):
         return self
 
 
-class FigureOutline(Settings):
+class FigureConfig(Settings):
     kind: str
     rows: Names
     experiment: str | None = None
@@ -68,27 +68,27 @@ class FigureOutline(Settings):
     highlight: str | None = None
 
 
-class Overfitting(FigureOutline):
+class Overfitting(FigureConfig):
     pass
 
 
-class Curves(FigureOutline):
+class Curves(FigureConfig):
     value: str = "robust"
     against: Literal["epoch", "time"] = "epoch"
 
 
-class Sweep(FigureOutline):
+class Sweep(FigureConfig):
     key: str
     values: Annotated[Listed[str | bool | int | float], Field(min_length=2, max_length=MAX_TABLES)]
     column: str
     label: str | None = None
 
 
-class Time(FigureOutline):
+class Time(FigureConfig):
     column: str
 
 
-FIGURES: dict[str, type[FigureOutline]] = {"overfitting": Overfitting, "curves": Curves, "sweep": Sweep, "time": Time}
+FIGURES: dict[str, type[FigureConfig]] = {"overfitting": Overfitting, "curves": Curves, "sweep": Sweep, "time": Time}
 
 
 class Common(Settings):
@@ -108,24 +108,24 @@ class Common(Settings):
 
 
 @dataclass(frozen=True)
-class Outline:
+class PaperConfig:
     file: Path
     common: Common
     experiments: dict[str, Experiment]
     rows: dict[str, NamedRow]
-    tables: dict[str, TableOutline]
-    figures: dict[str, FigureOutline]
+    tables: dict[str, TableConfig]
+    figures: dict[str, FigureConfig]
 
     @property
     def folder(self) -> Path:
         """Where the file's paths start from."""
         return self.file.resolve().parent
 
-    def experiments_of(self, table: TableOutline) -> list[str]:
+    def experiments_of(self, table: TableConfig) -> list[str]:
         """Return the experiments of a table, which are all unless it names some."""
         return list(dict.fromkeys(table.experiments or self.experiments))
 
-    def experiment_of(self, figure: FigureOutline) -> str:
+    def experiment_of(self, figure: FigureConfig) -> str:
         """Return the experiment of a figure, which is the first unless it names one."""
         return figure.experiment or next(iter(self.experiments))
 
@@ -168,18 +168,18 @@ class Outline:
         return method, objective, changes
 
 
-def read_outline(file: Path) -> Outline:
+def read_outline(file: Path) -> PaperConfig:
     """Return the checked contents of a paper's file."""
     values = read_toml(file)
     try:
         common = validate(Common, values)
         rows = {key: {"title": row} if isinstance(row, str) else row for key, row in common.rows.items()}
-        outline = Outline(
+        outline = PaperConfig(
             file,
             common,
             {key: _section(Experiment, each, f"experiments.{key}") for key, each in common.experiments.items()},
             {key: _section(NamedRow, each, f"rows.{key}") for key, each in rows.items()},
-            {key: _section(TableOutline, each, f"tables.{key}") for key, each in common.tables.items()},
+            {key: _section(TableConfig, each, f"tables.{key}") for key, each in common.tables.items()},
             {key: _figure(each, f"figures.{key}") for key, each in common.figures.items()},
         )
         _check_names(outline)
@@ -199,14 +199,14 @@ def _section(kind: type[S], values: object, name: str) -> S:
     return validate(kind, values, f"{name}.")
 
 
-def _figure(values: object, name: str) -> FigureOutline:
+def _figure(values: object, name: str) -> FigureConfig:
     kind = str(values.get("kind", "")) if isinstance(values, Mapping) else "curves"
     if kind not in FIGURES:
         raise BadInput(f"[{name}] has an {unknown('kind', kind, FIGURES)}")
     return _section(FIGURES[kind], values, name)
 
 
-def _check_names(outline: Outline) -> None:
+def _check_names(outline: PaperConfig) -> None:
     if not outline.experiments:
         raise BadInput('it has no experiment: add a section such as [experiments.main], with protocol = "cifar10"')
     if not (outline.tables or outline.figures):

@@ -6,9 +6,9 @@ from typing import Any
 
 from bench.core.formatting import count
 from bench.reporting.leaderboard.board import Summary
-from bench.reporting.paper.config import Outline
-from bench.reporting.paper.line_styles import Look
-from bench.reporting.paper.queries import Answer
+from bench.reporting.paper.config import PaperConfig
+from bench.reporting.paper.line_styles import LineStyle
+from bench.reporting.paper.queries import QueryResult
 from bench.reporting.paper.titles import experiment_title
 
 # The narrowest column among the usual conference styles, so that text is never scaled down.
@@ -17,10 +17,10 @@ HEIGHT_INCHES = 2.2
 
 
 @dataclass
-class Sheet:
-    outline: Outline
-    answers: list[Answer]  # one for each value of a sweep, and otherwise just one
-    looks: dict[str, Look]  # by row, in the order of the legend
+class FigureContext:
+    outline: PaperConfig
+    answers: list[QueryResult]  # one for each value of a sweep, and otherwise just one
+    looks: dict[str, LineStyle]  # by row, in the order of the legend
     stem: Path
     numbers: list[dict[str, Any]] = field(default_factory=list)  # all that is drawn
 

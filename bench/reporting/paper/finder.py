@@ -9,7 +9,7 @@ from pathlib import Path
 from bench.core.cli import say
 from bench.core.config import OWN_PREFIX
 from bench.core.errors import BadInput
-from bench.core.references import names_file
+from bench.core.references import is_file_reference
 from bench.data.catalog import CATALOG
 from bench.planning.grid import is_row_key
 from bench.planning.planner import Plan, as_recorded
@@ -18,13 +18,13 @@ from bench.plugins.importer import UserFunction
 from bench.records.differences import content_hashes
 from bench.records.specs import FILE_KEYS, Spec
 from bench.reporting.leaderboard.collect import Runs, read_tables
-from bench.reporting.paper.queries import Question
+from bench.reporting.paper.queries import Query
 
 # In a supplement, which has no data and no weights to go by, this file gives the ID of each experiment's table.
 PINS = "paper-tables.json"
 
 
-def pin_name(question: Question) -> str:
+def pin_name(question: Query) -> str:
     """Return what the table of a question is called in the file of pins."""
     if question.swept and not is_row_key(question.swept[0]):
         return f"{question.experiment}, {'='.join(question.swept)}"
@@ -42,7 +42,7 @@ class Finder:
         with suppress(FileNotFoundError, ValueError):
             self._pins = json.loads((results[0] / PINS).read_bytes())
 
-    def table(self, question: Question, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> Runs | None:
+    def table(self, question: Query, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> Runs | None:
         """Return the runs that a question is about, if there are any. `plan` makes the plan of a launch for it."""
         name = pin_name(question)
         if name not in self._found:
@@ -72,7 +72,7 @@ def _reads_files(protocol: LoadedProtocol) -> bool:
     """Return whether the protocol depends on files of the user's, which can change under one name."""
     data = protocol.settings.data
     model = protocol.settings.model
-    return data.name not in CATALOG or names_file(model.name) or bool(data.extra or model.weights)
+    return data.name not in CATALOG or is_file_reference(model.name) or bool(data.extra or model.weights)
 
 
 def _with_content(tables: list[Runs], named: list[Runs], plan: Plan) -> list[Runs]:
@@ -103,6 +103,6 @@ def _has_settings(spec: Spec, protocol: LoadedProtocol) -> bool:
     recorded = as_recorded(recipe, spec.shared.data.name, spec.data).model_dump(exclude=FILE_KEYS)
     if spec.protocol != protocol.name or recorded != spec.shared.model_dump(exclude=FILE_KEYS):
         return False
-    if not names_file(recipe.model.name):
+    if not is_file_reference(recipe.model.name):
         return True
     return spec.model_files == UserFunction.read(recipe.model.name).code.hash

@@ -7,11 +7,11 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from bench.core.errors import BadInput, unknown
-from bench.reporting.leaderboard.board import Entry, Summary
+from bench.reporting.leaderboard.board import BoardRow, Summary
 from bench.reporting.leaderboard.overfitting_figure import draw_probes, probe_keys, probes_of
 from bench.reporting.leaderboard.tables import time_unit
 from bench.reporting.paper.config import Curves, Overfitting
-from bench.reporting.paper.figure_context import HEIGHT_INCHES, WIDTH_INCHES, Sheet
+from bench.reporting.paper.figure_context import HEIGHT_INCHES, WIDTH_INCHES, FigureContext
 from bench.reporting.paper.line_styles import add_legend
 from bench.reporting.render.plotting import drawing, wrapped
 
@@ -28,7 +28,7 @@ VALUES = {
 }
 
 
-def draw_overfitting(sheet: Sheet, _: Overfitting) -> str:
+def draw_overfitting(sheet: FigureContext, _: Overfitting) -> str:
     """Draw FGSM against PGD accuracy, in a panel for each row."""
     entries = _trained(sheet, "fgsm")
     across = 3 if len(entries) in (3, 5, 6) else min(2, len(entries))
@@ -49,7 +49,7 @@ def draw_overfitting(sheet: Sheet, _: Overfitting) -> str:
     return f"FGSM and PGD10 accuracy during training ({sheet.where}). Each seed has its own lines."
 
 
-def draw_curves(sheet: Sheet, asked: Curves) -> str:
+def draw_curves(sheet: FigureContext, asked: Curves) -> str:
     """Draw one value of the history for each row, as the mean over seeds with a band."""
     entries = _trained(sheet, asked.value)
     by_time = asked.against == "time"
@@ -72,13 +72,13 @@ def draw_curves(sheet: Sheet, asked: Curves) -> str:
     return f"{label.removesuffix(' (%)')} during training ({sheet.where}). {sheet.spread('Bands')}"
 
 
-def _record_probes(sheet: Sheet, row: str, entry: Entry) -> None:
+def _record_probes(sheet: FigureContext, row: str, entry: BoardRow) -> None:
     for result in entry.results:
         for epoch, fgsm, pgd in probes_of(result):
             sheet.numbers.append({"row": row, "seed": result.spec.seed, "epoch": epoch, "fgsm": fgsm, "pgd10": pgd})
 
 
-def _draw_band(axes: Axes, sheet: Sheet, row: str, curve: dict[float, Summary]) -> None:
+def _draw_band(axes: Axes, sheet: FigureContext, row: str, curve: dict[float, Summary]) -> None:
     look = sheet.looks[row]
     means = np.array([summary.mean for summary in curve.values()])
     spreads = np.array([summary.sd or 0 for summary in curve.values()])
@@ -89,14 +89,14 @@ def _draw_band(axes: Axes, sheet: Sheet, row: str, curve: dict[float, Summary]) 
         sheet.record(row, x, summary)
 
 
-def _over_seeds(entry: Entry, value: str) -> dict[int, Summary]:
+def _over_seeds(entry: BoardRow, value: str) -> dict[int, Summary]:
     """Return a value's summary at each epoch that all seeds have. Without its collapsed seeds, a mean would rise."""
     seeds = [{epoch.epoch: epoch.values.get(value) for epoch in training.history} for training in entry.trainings]
     summaries = {epoch: Summary.of(seed.get(epoch) for seed in seeds) for epoch in seeds[0]}
     return {epoch: summary for epoch, summary in summaries.items() if summary and summary.seeds == len(seeds)}
 
 
-def _trained(sheet: Sheet, value: str) -> dict[str, Entry]:
+def _trained(sheet: FigureContext, value: str) -> dict[str, BoardRow]:
     """Return the rows that have a history, and refuse one whose history lacks the value."""
     entries = {row: entry for row, entry in sheet.answers[0].present.items() if entry.trainings}
     if not entries:

@@ -19,7 +19,7 @@ KEY_LETTERS = 9
 
 
 @dataclass(frozen=True)
-class Look:
+class LineStyle:
     colour: str
     marker: str
     dashes: LineStyleType
@@ -43,13 +43,13 @@ class Look:
         return self.line | {"linestyle": "", "zorder": 3 if self.stands_out else 4}
 
 
-HIGHLIGHT = Look(VERMILLION, "o", "-", stands_out=True)
+HIGHLIGHT = LineStyle(VERMILLION, "o", "-", stands_out=True)
 
 
-def usual_looks(rows: Iterable[str]) -> dict[str, Look]:
+def usual_looks(rows: Iterable[str]) -> dict[str, LineStyle]:
     """Return a look for each row. No two of the first 40 share both their marker and their dashes."""
     return {
-        row: Look(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)], DASHES[index % len(DASHES)])
+        row: LineStyle(COLOURS[index % len(COLOURS)], MARKERS[index % len(MARKERS)], DASHES[index % len(DASHES)])
         for index, row in enumerate(dict.fromkeys(rows))
     }
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bench.planning.protocol import LoadedProtocol
-from bench.reporting.leaderboard.board import WORST, Board, Entry, Summary
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
 from bench.reporting.leaderboard.captions import mixed_code, warnings_about
 
 TIME = "time"
@@ -16,7 +16,7 @@ DERIVED = (TIME, COST, WORST)
 
 
 @dataclass(frozen=True)
-class Question:
+class Query:
     """Some rows of one experiment, in some columns. Both are as the author has typed them."""
 
     experiment: str
@@ -48,13 +48,13 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Answer:
+class QueryResult:
     """The records for a question. Its board has the question's rows and seeds alone, and is None if it has no runs."""
 
-    question: Question
+    question: Query
     protocol: LoadedProtocol
     board: Board | None
-    entries: dict[str, Entry | None]  # by the author's name for the row; None if there are no runs of it
+    entries: dict[str, BoardRow | None]  # by the author's name for the row; None if there are no runs of it
     titles: dict[str, str]  # of the rows, by the same names
     settings: dict[str, dict[str, Any]]  # of the trained rows today; a run lacks those that its method gained later
     columns: dict[str, str]  # the board's name for each column of scores, by the author's
@@ -62,7 +62,7 @@ class Answer:
     files: list[Path]  # the user's own, which the protocol and the attacks consist of
 
     @property
-    def present(self) -> dict[str, Entry]:
+    def present(self) -> dict[str, BoardRow]:
         """The rows that have runs."""
         return {name: entry for name, entry in self.entries.items() if entry}
 

@@ -10,7 +10,7 @@ from bench.core.errors import BadInput, unknown
 from bench.core.formatting import as_typed
 from bench.core.hashing import digest
 from bench.core.parsing import flattened
-from bench.core.references import names_file, told_apart
+from bench.core.references import distinct_names, is_file_reference
 from bench.plan.adoption import as_stored
 from bench.planning.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.planning.measurements import plan_measurements
@@ -23,21 +23,21 @@ from bench.plugins.importer import UserFunction
 from bench.plugins.registry import load_methods, read_plugins
 from bench.plugins.sources import UserCode
 from bench.records.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack
-from bench.records.run_folder import table_name
+from bench.records.run_folder import leaderboard_name
 from bench.records.specs import Row, Spec
-from bench.reporting.leaderboard.board import Board, Entry
+from bench.reporting.leaderboard.board import Board, BoardRow
 from bench.reporting.leaderboard.collect import Run, Runs
-from bench.reporting.paper.config import Outline
+from bench.reporting.paper.config import PaperConfig
 from bench.reporting.paper.finder import Finder
-from bench.reporting.paper.queries import DERIVED, Answer, Launch, Question
+from bench.reporting.paper.queries import DERIVED, Launch, Query, QueryResult
 
 EXTERNAL = "external:"
 
 
-class Evidence:
+class ResultIndex:
     """The records in some results folders, which answer the questions of one paper."""
 
-    def __init__(self, outline: Outline, results: Sequence[Path], data: Path) -> None:
+    def __init__(self, outline: PaperConfig, results: Sequence[Path], data: Path) -> None:
         self.outline = outline
         self.plugin_files = [outline.folder / Path(file).expanduser() for file in outline.common.plugins]
         self.plugins = read_plugins(self.plugin_files)
@@ -72,12 +72,12 @@ class Evidence:
         ]
         return list(dict.fromkeys(protocol.settings.threat.norm for protocol in protocols))
 
-    def method_files(self, answers: Sequence[Answer]) -> set[Path]:
+    def method_files(self, answers: Sequence[QueryResult]) -> set[Path]:
         """Return the files that define the methods of the answers' rows."""
         methods = {entry.row.method for answer in answers for entry in answer.present.values()}
         return {file_of(self._registry[name].method) for name in methods & self._registry.keys()}
 
-    def _answer(self, question: Question) -> Answer:
+    def _answer(self, question: Query) -> QueryResult:
         experiment = self.outline.experiments[question.experiment]
         assignments = self._assignments(flattened(experiment.set))
         swept = None
@@ -94,7 +94,7 @@ class Evidence:
 
         scores = {typed: self._score(typed) for typed in (CLEAN, *question.columns) if typed not in DERIVED}
         attacks = [canonical_attack(name, MIN_AUTOATTACK_CLASSES) for name in protocol.settings.eval.attacks]
-        references = told_apart(filter(names_file, [*attacks, *scores.values()]))
+        references = distinct_names(filter(is_file_reference, [*attacks, *scores.values()]))
         columns = {typed: references.get(name, name) for typed, name in scores.items()}
         names = {name: self._grid_name(name, question, protocol) for name in question.rows}
         rows = {name: self._resolved(text, protocol) for name, text in names.items() if text}
@@ -131,14 +131,14 @@ class Evidence:
         titles = {name: self._title(name, rows.get(name), entries[name]) for name in names}
         settings = {name: row.settings for name, row in rows.items() if isinstance(row, Row)}
         files = _own_files(protocol, [protocol.settings.model.name, *references])
-        return Answer(question, protocol, board, entries, titles, settings, columns, launches, files)
+        return QueryResult(question, protocol, board, entries, titles, settings, columns, launches, files)
 
     def _assignments(self, values: dict[str, object]) -> tuple[str, ...]:
         return tuple(f"{key}={as_typed(value)}" for key, value in anchored(values, self.outline.folder).items())
 
     def _score(self, typed: str) -> str:
         """Return a column as `eval.attacks` or `eval.diagnostics` takes it."""
-        if names_file(typed):
+        if is_file_reference(typed):
             return str(self.outline.folder / Path(typed).expanduser())
         if typed in DIAGNOSTICS:
             return typed
@@ -147,7 +147,7 @@ class Evidence:
         except BadInput as error:
             raise BadInput(f"{error} (a column may also be {', '.join(DERIVED)})") from None
 
-    def _grid_name(self, name: str, question: Question, protocol: LoadedProtocol) -> str | None:
+    def _grid_name(self, name: str, question: Query, protocol: LoadedProtocol) -> str | None:
         """Return a row as `--grid` takes it, with the value of a swept key that is its own."""
         text = self.outline.grid_name(name, question.experiment)
         if text is None or text.startswith(EXTERNAL) or not question.swept:
@@ -169,7 +169,7 @@ class Evidence:
             raise BadInput(f"{text} is {len(choices)} rows, so it cannot have one name: give each its own")
         return resolve_row(choices[0], protocol)
 
-    def _title(self, name: str, row: Row | str | None, entry: Entry | None) -> str:
+    def _title(self, name: str, row: Row | str | None, entry: BoardRow | None) -> str:
         if title := self.outline.title(name):
             return title
         if isinstance(row, Row):
@@ -196,7 +196,7 @@ def _board(
     runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, table, settings.seeds)}
     if not runs:
         return None
-    view = table_name(measurements[0], table.runs[0].spec)
+    view = leaderboard_name(measurements[0], table.runs[0].spec)
     return table.board(view, list(runs.values()), {each.name: each for each in measurements}, shown.values())
 
 
@@ -213,7 +213,7 @@ def _is_of(spec: Spec, row: Row | str) -> bool:
     return digest(spec.row_identity) == digest(row.identity)
 
 
-def _entry(board: Board | None, row: Row | str) -> Entry | None:
+def _entry(board: Board | None, row: Row | str) -> BoardRow | None:
     entries = board.entries if board else []
     return next((entry for entry in entries if _is_of(entry.results[0].spec, row)), None)
 
@@ -228,7 +228,7 @@ def _check_external(name: str, is_scored: bool, table: Runs | None) -> None:
 
 
 def _own_files(protocol: LoadedProtocol, references: Sequence[str]) -> list[Path]:
-    code = [UserFunction.read(reference).code for reference in references if names_file(reference)]
+    code = [UserFunction.read(reference).code for reference in references if is_file_reference(reference)]
     return [file for file in protocol.files if not is_packaged(file)] + files_of(code)
 
 

@@ -16,9 +16,9 @@ from bench.core.formatting import show_value
 from bench.records.columns import DIAGNOSTICS
 from bench.reporting.leaderboard.tables import time_unit
 from bench.reporting.paper.config import MAX_LINES, Sweep, Time
-from bench.reporting.paper.figure_context import HEIGHT_INCHES, WIDTH_INCHES, Sheet
+from bench.reporting.paper.figure_context import HEIGHT_INCHES, WIDTH_INCHES, FigureContext
 from bench.reporting.paper.line_styles import add_legend
-from bench.reporting.paper.queries import Answer
+from bench.reporting.paper.queries import QueryResult
 from bench.reporting.paper.titles import data_title, heading, model_title
 from bench.reporting.render.plotting import XY, drawing, label_points, wrapped
 
@@ -45,7 +45,7 @@ COLLAPSED: dict[str, Any] = {
 }
 
 
-def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
+def draw_sweep(sheet: FigureContext, asked: Sweep) -> str:
     """Draw a score against the swept setting, with a line for each row."""
     texts = [show_value(value) for value in asked.values]
     numbers = _as_numbers(texts)
@@ -76,7 +76,7 @@ def draw_sweep(sheet: Sheet, asked: Sweep) -> str:
     return f"{score} against {label[0].lower()}{label[1:]} ({sheet.where}). {sheet.spread('Bars')}"
 
 
-def draw_time(sheet: Sheet, asked: Time) -> str:
+def draw_time(sheet: FigureContext, asked: Time) -> str:
     """Draw a score against training time, with a point for each row. A few rows get a legend, and more labels."""
     answer = sheet.answers[0]
     if answer.lacks_times:
@@ -114,7 +114,9 @@ def draw_time(sheet: Sheet, asked: Time) -> str:
     return f"{score} against training time ({sheet.where}). {sheet.spread('Bars')}"
 
 
-def _name_points(axes: Axes, sheet: Sheet, labels: dict[str, tuple[str, XY]], bars: list[tuple[XY, XY]]) -> None:
+def _name_points(
+    axes: Axes, sheet: FigureContext, labels: dict[str, tuple[str, XY]], bars: list[tuple[XY, XY]]
+) -> None:
     """Put each row's title beside its point, and off the error bars where there is room."""
     boxes = label_points(axes, list(labels.values()), [point for _, point in labels.values()], bars)
     if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
@@ -124,7 +126,7 @@ def _name_points(axes: Axes, sheet: Sheet, labels: dict[str, tuple[str, XY]], ba
             text.set_color(sheet.looks[row].colour)
 
 
-def _ring_if_collapsed(axes: Axes, answer: Answer, row: str, x: float, y: float) -> list[Line2D]:
+def _ring_if_collapsed(axes: Axes, answer: QueryResult, row: str, x: float, y: float) -> list[Line2D]:
     """Ring a point that has a collapsed seed. Return the legend's key for that, or nothing."""
     if not answer.present[row].collapse_epochs:
         return []
@@ -166,13 +168,13 @@ def _as_numbers(texts: list[str]) -> list[float] | None:
     return None
 
 
-def _label(key: str, answer: Answer) -> str:
+def _label(key: str, answer: QueryResult) -> str:
     if key == "threat.eps" and answer.protocol.settings.eval.eps:
         return "Training radius ε"
     return LABELS.get(key, key.rpartition(".")[2])
 
 
-def _score_title(sheet: Sheet, column: str) -> str:
+def _score_title(sheet: FigureContext, column: str) -> str:
     """Return what the score is called. If its heading differs between points, it is the more modest one."""
     titles = {heading(sheet.outline, answer, column) for answer in sheet.answers}
     title = max(sorted(titles), key=len)

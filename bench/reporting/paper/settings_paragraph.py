@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from bench.core.config import PRETRAINED, Train
 from bench.core.formatting import count, show_eps
 from bench.core.parsing import flattened
-from bench.records.columns import CLEAN, USUAL_PGD_STEP, pgd_budget
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, pgd_budget
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import Board
@@ -19,8 +19,8 @@ from bench.reporting.leaderboard.captions import (
     show_settings,
     stopping_rule,
 )
-from bench.reporting.paper.config import Outline
-from bench.reporting.paper.queries import COST, TIME, Answer
+from bench.reporting.paper.config import PaperConfig
+from bench.reporting.paper.queries import COST, TIME, QueryResult
 from bench.reporting.paper.titles import data_title, experiment_title, heading, model_title
 from bench.reporting.render.latex_text import latex_text
 
@@ -43,7 +43,7 @@ DEFINITIONS = {
 }
 
 
-def settings_paragraph(outline: Outline, answers: Sequence[Answer]) -> str:
+def settings_paragraph(outline: PaperConfig, answers: Sequence[QueryResult]) -> str:
     """Return the paragraph in LaTeX. What no experiment has in another way stands once, at its end."""
     titles = {}
     sentences = {}
@@ -70,7 +70,7 @@ def settings_paragraph(outline: Outline, answers: Sequence[Answer]) -> str:
     return "\n".join([*lines, *map(latex_text, common)]) + "\n"
 
 
-def _sentences(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+def _sentences(outline: PaperConfig, answers: Sequence[QueryResult]) -> Iterator[str]:
     """Yield the sentences on one experiment, from all the answers that are about it."""
     first = answers[0]
     assert first.board
@@ -179,7 +179,7 @@ def _shape(train: Train) -> str:
     return f"a learning rate of {train.lr:g} that is divided by 10 after {shares} of the run"
 
 
-def _tuning(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+def _tuning(outline: PaperConfig, answers: Sequence[QueryResult]) -> Iterator[str]:
     """Yield the rows' settings that are not their methods' defaults, unless a title, a tick or an axis gives them."""
     ticked = {(row, key) for table in outline.tables.values() for row in table.rows for key in table.ticks.values()}
     rows: dict[str, dict[str, None]] = {}
@@ -198,7 +198,7 @@ def _tuning(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
         yield f"For {_listed(titles)} we set {settings}."
 
 
-def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
+def _scoring(outline: PaperConfig, answers: Sequence[QueryResult]) -> Iterator[str]:
     titles: dict[int, dict[str, None]] = {}
     for answer in answers:
         for column, measurement in _measurements(answer).items():
@@ -211,7 +211,7 @@ def _scoring(outline: Outline, answers: Sequence[Answer]) -> Iterator[str]:
     yield f"We measure {', and '.join(sizes)}{radius}."
 
 
-def _definitions(outline: Outline, answer: Answer) -> Iterator[tuple[str, str]]:
+def _definitions(outline: PaperConfig, answer: QueryResult) -> Iterator[tuple[str, str]]:
     """Yield each term that the answer's columns use, with a sentence that says what it means."""
     board = _shown(answer)
     for column, measurement in _measurements(answer).items():
@@ -233,7 +233,7 @@ def _attack(measurement: Measurement) -> str | None:
     budget = pgd_budget(measurement.name)
     if not budget:
         return DEFINITIONS.get(measurement.name)
-    size = "ε/4" if measurement.pgd_step == USUAL_PGD_STEP else f"{measurement.pgd_step:.3g} ε"
+    size = "ε/4" if measurement.pgd_step == DEFAULT_PGD_STEP else f"{measurement.pgd_step:.3g} ε"
     loss = "the margin loss" if measurement.name.startswith("cw") else "the cross-entropy"
     steps, restarts = budget
     start = "a random start" if restarts == 1 else f"each of {restarts} random starts"
@@ -242,17 +242,17 @@ def _attack(measurement: Measurement) -> str | None:
     return f"{count(steps, 'projected step')} of {size} on {loss}, from {start}"
 
 
-def _shown(answer: Answer) -> Board:
+def _shown(answer: QueryResult) -> Board:
     assert answer.board
     return answer.board.with_columns(answer.columns.values())
 
 
-def _measurements(answer: Answer) -> dict[str, Measurement]:
+def _measurements(answer: QueryResult) -> dict[str, Measurement]:
     """Return each column's measurement, by the author's name for it."""
     return {typed: _shown(answer).columns[name] for typed, name in answer.columns.items()}
 
 
-def _seeds(answer: Answer) -> str:
+def _seeds(answer: QueryResult) -> str:
     seeds = dict.fromkeys(answer.protocol.settings.seeds)
     return f"{'seeds' if len(seeds) > 1 else 'seed'} {_listed(map(str, seeds))}"
 

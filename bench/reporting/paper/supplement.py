@@ -12,7 +12,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from bench.core.errors import BadInput
-from bench.core.files import replacing
+from bench.core.files import atomic_write
 from bench.core.snapshot import snapshot
 from bench.plugins.registry import ENTRY_POINT_GROUP
 from bench.records.run_folder import RunFolder, timing_file
@@ -22,8 +22,8 @@ from bench.reporting.leaderboard.board import Board, Result
 from bench.reporting.paper.anonymity import giveaways
 from bench.reporting.paper.commands import Shell, run_commands, speed_commands
 from bench.reporting.paper.finder import PINS, pin_name
-from bench.reporting.paper.queries import Answer
-from bench.reporting.paper.result_index import Evidence, files_of
+from bench.reporting.paper.queries import QueryResult
+from bench.reporting.paper.result_index import ResultIndex, files_of
 
 TOP = "supplement"
 RETRAINED = Path("retrained")
@@ -53,7 +53,7 @@ included. Flags such as `--cluster FILE` are passed on to each launch.
 """
 
 
-def write_supplement(evidence: Evidence, answers: Sequence[Answer], file: Path) -> None:
+def write_supplement(evidence: ResultIndex, answers: Sequence[QueryResult], file: Path) -> None:
     """Write the archive, or raise BadInput if anything in it may give an author away."""
     outline = evidence.outline
     own = [outline.file.resolve(), *files_of(evidence.plugins), *(path for each in answers for path in each.files)]
@@ -85,7 +85,7 @@ def _without_private_words(paper: bytes) -> bytes:
     return re.sub(rb"""(?m)^(?:\xef\xbb\xbf)?[ \t]*private\s*=\s*(?:\[[^]]*\]|["'].*).*\n""", b"", paper)
 
 
-def _records(answers: Sequence[Answer]) -> dict[str, bytes]:
+def _records(answers: Sequence[QueryResult]) -> dict[str, bytes]:
     """Return the records that the answers were read from, as one results folder even if they come from several."""
     records: dict[Path, Record | None] = {}
     pins = {}
@@ -112,7 +112,7 @@ def _run_records(result: Result, board: Board, results: Path) -> dict[Path, Reco
     }
 
 
-def _scripts(evidence: Evidence, answers: Sequence[Answer], root: Path) -> dict[str, bytes]:
+def _scripts(evidence: ResultIndex, answers: Sequence[QueryResult], root: Path) -> dict[str, bytes]:
     outline = evidence.outline
     shell = Shell(root, outline.folder, evidence.plugin_files, RETRAINED, Path("data"))
     launches = [replace(launch, homes=()) for answer in answers for launch in answer.launches]
@@ -152,7 +152,7 @@ def _harness() -> dict[str, bytes]:
 
 
 def _write_archive(file: Path, contents: dict[str, bytes]) -> None:
-    with replacing(file, durable=False) as target, zipfile.ZipFile(target, "w") as archive:
+    with atomic_write(file, durable=False) as target, zipfile.ZipFile(target, "w") as archive:
         for name in sorted(contents):
             # With no date and no owner, which would hint at a time zone and a name.
             entry = zipfile.ZipInfo(f"{TOP}/{name}")

@@ -12,9 +12,9 @@ from bench.reporting.leaderboard.board import WORST, Summary
 from bench.reporting.leaderboard.captions import time_notes
 from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.leaderboard.tables import time_unit
-from bench.reporting.paper.config import Outline, TableOutline
-from bench.reporting.paper.queries import COST, DERIVED, TIME, Answer, Question
-from bench.reporting.paper.result_index import Evidence
+from bench.reporting.paper.config import PaperConfig, TableConfig
+from bench.reporting.paper.queries import COST, DERIVED, TIME, Query, QueryResult
+from bench.reporting.paper.result_index import ResultIndex
 from bench.reporting.paper.titles import experiment_title, heading, refuse_namesakes
 from bench.reporting.render.table import NOTHING, TICK, Cell, Table
 from methods.core.objectives import PLAIN
@@ -29,7 +29,7 @@ class BuiltTable:
     numbers: list[dict[str, Any]]
 
 
-def table_questions(evidence: Evidence, table: TableOutline) -> list[Question]:
+def table_questions(evidence: ResultIndex, table: TableConfig) -> list[Query]:
     """Return what a table needs of each of its experiments."""
     for column in table.differences:
         if column in (*DERIVED, *DIAGNOSTICS):
@@ -38,10 +38,10 @@ def table_questions(evidence: Evidence, table: TableOutline) -> list[Question]:
         raise BadInput("the worst case is over the table's attacks, and it has none: add them to its columns")
     rows = evidence.rows([*table.rows, *filter(None, [table.baseline])])
     columns = tuple(dict.fromkeys([*table.columns, *table.differences]))
-    return [Question(experiment, rows, columns) for experiment in evidence.outline.experiments_of(table)]
+    return [Query(experiment, rows, columns) for experiment in evidence.outline.experiments_of(table)]
 
 
-def build_table(evidence: Evidence, asked: TableOutline) -> BuiltTable:
+def build_table(evidence: ResultIndex, asked: TableConfig) -> BuiltTable:
     """Return a table, and its numbers with all their digits."""
     answers = [evidence.answer(question) for question in table_questions(evidence, asked)]
     return _Builder(evidence.outline, asked, evidence.rows(asked.rows), answers).build()
@@ -50,7 +50,9 @@ def build_table(evidence: Evidence, asked: TableOutline) -> BuiltTable:
 class _Builder:
     """A table in the making, a column at a time."""
 
-    def __init__(self, outline: Outline, asked: TableOutline, rows: tuple[str, ...], answers: list[Answer]) -> None:
+    def __init__(
+        self, outline: PaperConfig, asked: TableConfig, rows: tuple[str, ...], answers: list[QueryResult]
+    ) -> None:
         self.outline = outline
         self.asked = asked
         self.rows = rows
@@ -91,7 +93,7 @@ class _Builder:
         for row, cell in zip(self.table.rows, cells, strict=True):
             row.append(cell)
 
-    def _add_experiment(self, answer: Answer) -> None:
+    def _add_experiment(self, answer: QueryResult) -> None:
         # A row's warnings stand on its last score, or failing that in its first column.
         marked = len(self.table.header)
         for column in self.asked.columns:
@@ -112,7 +114,7 @@ class _Builder:
             cell = cells[marked]
             cells[marked] = Cell(cell.text, cell.bold, cell.notes + self.table.note(notes))
 
-    def _add_scores(self, answer: Answer, column: str) -> None:
+    def _add_scores(self, answer: QueryResult, column: str) -> None:
         summaries = {row: answer.summary(row, column) for row in self.rows}
         is_accuracy = column not in DIAGNOSTICS
         best = max((summary.mean for summary in summaries.values() if summary), default=0)
@@ -128,7 +130,7 @@ class _Builder:
                 cells.append(self._gap(answer, row))
         self._add(heading(self.outline, answer, column), cells)
 
-    def _add_times(self, answer: Answer) -> None:
+    def _add_times(self, answer: QueryResult) -> None:
         times = {row: answer.seconds(row) for row in self.rows}
         unit, length = time_unit(max((time.mean for time in times.values() if time), default=0))
         cells = []
@@ -144,12 +146,12 @@ class _Builder:
             cells.append(Cell(f"{time.mean / length:.{2 if unit == 'h' else 1}f}", notes=self.table.note(notes)))
         self._add(f"Time ({unit})", cells)
 
-    def _add_costs(self, answer: Answer) -> None:
+    def _add_costs(self, answer: QueryResult) -> None:
         for row, entry in answer.present.items():
             self._record(answer, row, COST, entry.cost)
         self._add("Cost", self._costs(answer))
 
-    def _costs(self, answer: Answer) -> list[Cell]:
+    def _costs(self, answer: QueryResult) -> list[Cell]:
         costs = {row: entry.cost for row, entry in answer.present.items()}
         return [Cell(f"{cost.mean:.3g}") if (cost := costs.get(row)) else NOTHING for row in self.rows]
 
@@ -159,17 +161,17 @@ class _Builder:
         is_beside_others = COST in self.asked.columns and len(self.asked.columns) > 1 and len(self.answers) > 1
         return is_beside_others and all(self._costs(answer) == self._costs(self.answers[0]) for answer in self.answers)
 
-    def _gap(self, answer: Answer, row: str) -> Cell:
+    def _gap(self, answer: QueryResult, row: str) -> Cell:
         return Cell("missing") if self.outline.grid_name(row, answer.question.experiment) else NOTHING
 
-    def _difference(self, answer: Answer, row: str, column: str, comparisons: int) -> Interval | None:
+    def _difference(self, answer: QueryResult, row: str, column: str, comparisons: int) -> Interval | None:
         base = answer.entries[self.asked.baseline or row]
         entry = answer.entries[row]
         if not (base and entry) or base is entry:
             return None
         return paired_difference(base, entry, answer.columns[column], comparisons)
 
-    def _difference_cell(self, answer: Answer, row: str, column: str) -> Cell:
+    def _difference_cell(self, answer: QueryResult, row: str, column: str) -> Cell:
         comparisons = len(self.intervals) if self.asked.correction == "bonferroni" else 1
         interval = self._difference(answer, row, column, comparisons)
         if interval is None:
@@ -190,11 +192,11 @@ class _Builder:
         text = f"{interval.difference:{style}} ({interval.low:{style}}, {interval.high:{style}})"
         return Cell(text, interval.excludes_zero, self.table.note(notes))
 
-    def _record(self, answer: Answer, row: str, column: str, summary: Summary | None) -> None:
+    def _record(self, answer: QueryResult, row: str, column: str, summary: Summary | None) -> None:
         if summary:
             self.numbers.append(self._place(answer, row, column) | vars(summary))
 
-    def _place(self, answer: Answer, row: str, column: str) -> dict[str, Any]:
+    def _place(self, answer: QueryResult, row: str, column: str) -> dict[str, Any]:
         return {"experiment": answer.question.experiment, "row": row, "column": column}
 
     def _title(self, row: str) -> str:
@@ -263,7 +265,7 @@ class _Builder:
         return sentences
 
 
-def _settings(answer: Answer, row: str) -> dict[str, Any]:
+def _settings(answer: QueryResult, row: str) -> dict[str, Any]:
     spec = answer.present[row].results[0].spec
     if spec.external:
         return {}

@@ -5,8 +5,8 @@ from bench.core.errors import BadInput
 from bench.core.references import without_folder
 from bench.records.columns import CLEAN, column_title
 from bench.reporting.leaderboard.board import WORST
-from bench.reporting.paper.config import Outline
-from bench.reporting.paper.queries import Answer
+from bench.reporting.paper.config import PaperConfig
+from bench.reporting.paper.queries import QueryResult
 
 DATA = {
     "cifar10": "CIFAR-10",
@@ -31,7 +31,7 @@ def model_title(name: str) -> str:
     return name.upper() if name.startswith("wrn-") else MODELS.get(name, without_folder(name))
 
 
-def experiment_title(outline: Outline, answer: Answer) -> str:
+def experiment_title(outline: PaperConfig, answer: QueryResult) -> str:
     """Return the author's title for an answer's experiment, or else its data and model."""
     settings = answer.protocol.settings
     title = outline.experiments[answer.question.experiment].title
@@ -41,7 +41,7 @@ def experiment_title(outline: Outline, answer: Answer) -> str:
     return title or ", ".join(parts.values())
 
 
-def heading(outline: Outline, answer: Answer, column: str) -> str:
+def heading(outline: PaperConfig, answer: QueryResult, column: str) -> str:
     """Return what a column of scores is headed. `column` is as the author has typed it."""
     name = answer.columns.get(column, column)
     earned = COLUMNS.get(name) or (answer.board.title(name) if answer.board else column_title(name))

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
-from bench.core.files import replacing
+from bench.core.files import atomic_write
 
 COLUMN_INCHES = 3.4
 PAGE_INCHES = 7.0
@@ -47,7 +47,7 @@ def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
         yield figure
         # Without dates, so that the same records give the same files.
         for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
-            with replacing(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
+            with atomic_write(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
                 figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
             figure.set_layout_engine(None)  # laying it out takes longer than drawing it
 

@@ -8,7 +8,7 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from bench.core.config import Eval
 from bench.core.formatting import show_eps
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.evaluation.external.scores import score_model
 from bench.records.scores import Measurement, Score
 from bench.reporting.leaderboard.board import Summary
@@ -26,7 +26,7 @@ ABOUT = {
 }
 
 
-def compare(name: str, subjects: Sequence[Subject], size: int, out: Path) -> None:
+def compare(name: str, subjects: Sequence[LoadedModel], size: int, out: Path) -> None:
     """Measure a diagnostic on each model, and write the table, the values and a box plot into `out`.
 
     Args:

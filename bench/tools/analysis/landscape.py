@@ -17,7 +17,7 @@ from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.formatting import show_eps
 from bench.core.precision import tf32
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.evaluation.target import Target
 from bench.reporting.render.plotting import ORANGE, SKY, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
@@ -52,7 +52,7 @@ def surface(target: Target, image: Tensor, label: Tensor, eps: float, random: Te
     return torch.stack(loss).cpu(), torch.stack(right).cpu()
 
 
-def landscape(subjects: Sequence[Subject], index: int, out: Path) -> None:
+def landscape(subjects: Sequence[LoadedModel], index: int, out: Path) -> None:
     """Write each model's loss surface around test image `index` into `out`, as a table, numbers and a figure."""
     images = subjects[0].dataset.test
     eps = subjects[0].eps

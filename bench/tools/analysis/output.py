@@ -10,7 +10,7 @@ from torch import Tensor
 from bench.core.cli import say
 from bench.core.device import default_device
 from bench.core.files import write_text
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.evaluation.target import Target
 from bench.reporting.render import formats
 from bench.reporting.render.table import Table
@@ -24,7 +24,7 @@ def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> N
     say(f"Written to {stem}.md, .csv, .png and .pdf")
 
 
-def distinct_titles(subjects: Sequence[Subject]) -> list[str]:
+def distinct_titles(subjects: Sequence[LoadedModel]) -> list[str]:
     """Return the models' titles, with the seed added, or failing that a number, where two models have one title."""
     titles = [subject.title for subject in subjects]
     with_seeds = []
@@ -40,14 +40,14 @@ def distinct_titles(subjects: Sequence[Subject]) -> list[str]:
     return distinct
 
 
-def note_findings(table: Table, subjects: Sequence[Subject]) -> None:
+def note_findings(table: Table, subjects: Sequence[LoadedModel]) -> None:
     """Add each model's notes and alarms to the table's footnotes."""
     for title, subject in zip(distinct_titles(subjects), subjects, strict=True):
         table.note(f"{title}: {note}" for note in subject.notes)
         table.note(f"Alarm for {title}: {alarm}." for alarm in subject.alarms)
 
 
-def target_of(subject: Subject) -> Target:
+def target_of(subject: LoadedModel) -> Target:
     """Return the subject's model, ready to be attacked on the default device."""
     example, _ = subject.dataset.test[:2].floats(default_device())
     return Target(subject.model, example, has_gradient=not subject.traits.without_gradient)

@@ -9,7 +9,7 @@ from bench.core.errors import BadInput
 from bench.planning.planner import Plan
 from bench.records.columns import column_title, is_attack, strongest
 from bench.records.scores import Score
-from bench.reporting.leaderboard.board import Entry, Summary
+from bench.reporting.leaderboard.board import BoardRow, Summary
 from bench.reporting.leaderboard.captions import heading
 from bench.reporting.leaderboard.write import board_of
 from bench.reporting.render.plotting import BLUE, COLUMN_INCHES, GREEN, VERMILLION, drawing
@@ -74,7 +74,7 @@ def tradeoff(plan: Plan, out: Path) -> None:
     publish(out / "tradeoff", table, numbers)
 
 
-def _setting(entry: Entry, attack: str) -> Setting | None:
+def _setting(entry: BoardRow, attack: str) -> Setting | None:
     """Return a row's beta and errors, or None if none of its runs has a score under `attack`."""
     splits = [error_split(result.scores[attack]) for result in entry.results if attack in result.scores]
     errors = {name: summary for name in ERRORS if (summary := Summary.of(split[name] for split in splits))}

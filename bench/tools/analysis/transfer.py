@@ -10,9 +10,9 @@ from bench.core.device import default_device
 from bench.core.precision import tf32
 from bench.data.dataset import Images
 from bench.evaluation.attacks.pgd import ascend, ball_of, random_starts
-from bench.evaluation.external.loaded_model import Subject
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.evaluation.target import Target
-from bench.records.columns import USUAL_PGD_STEP
+from bench.records.columns import DEFAULT_PGD_STEP
 from bench.reporting.render.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
 from bench.tools.analysis.output import distinct_titles, losses, note_findings, publish, target_of
@@ -34,7 +34,7 @@ def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps
         start = next(random_starts(clean, ball, seed))
         correct = [target.judge(clean) == labels for target in targets]
         for row, source in enumerate(targets):
-            found = ascend(source, clean, labels, ball, start, steps, USUAL_PGD_STEP)
+            found = ascend(source, clean, labels, ball, start, steps, DEFAULT_PGD_STEP)
             for column, target in enumerate(targets):
                 survived = correct[column] & (target.judge(found) == labels)
                 survivors[row, column] += int(survived.sum())
@@ -42,7 +42,7 @@ def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps
     return 100 * survivors / len(images), total_loss / len(images)
 
 
-def transfer(subjects: Sequence[Subject], size: int, steps: int, out: Path) -> None:
+def transfer(subjects: Sequence[LoadedModel], size: int, steps: int, out: Path) -> None:
     """Write the transfer matrix into `out`, for the first `size` test images and `steps` steps of PGD."""
     images = subjects[0].dataset.test[:size]
     threat = subjects[0].threat

@@ -11,8 +11,8 @@ from bench.core.formatting import show_value
 from bench.core.precision import resolve_precision, resolve_search
 from bench.models.execution import resolve_layout
 from bench.planning.planner import Plan
-from bench.tools.doctor.check_process import Mishap, Referral, Ward
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.check_process import CheckFailed, CheckProcess, PlanArgs
+from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.gradients import Comparison, compare_search, compare_training
 from bench.tools.doctor.report import Finding
 from bench.tools.doctor.timing import Timed, time_row, time_search
@@ -32,10 +32,10 @@ WRONG_CURE = (
 )
 
 Note = Callable[[Finding], None]
-Trial = Callable[[Patient], tuple[Timed, Comparison]]
+Trial = Callable[[CheckContext], tuple[Timed, Comparison]]
 
 
-def fastest_training(referral: Referral, plan: Plan, note: Note) -> list[str]:
+def fastest_training(referral: PlanArgs, plan: Plan, note: Note) -> list[str]:
     """Return the `--set` assignments that make training fastest, as tried on a row of middling cost."""
     # Graphs are judged on a row that allows them, if there is one.
     rows = [spec for spec in plan.rows if plan.registry[spec.row.method].graphs] or plan.rows
@@ -50,7 +50,7 @@ def fastest_training(referral: Referral, plan: Plan, note: Note) -> list[str]:
     return _fastest(referral, spec.row.name, trial, ways, note)
 
 
-def fastest_search(referral: Referral, plan: Plan, note: Note) -> list[str]:
+def fastest_search(referral: PlanArgs, plan: Plan, note: Note) -> list[str]:
     """Return the `--set` assignments that make attacks fastest without changing their precision."""
     settings = plan.protocol.settings
     search = resolve_search(settings.eval.search, torch.device(referral.device))
@@ -63,7 +63,7 @@ def _other(layout: Layout) -> Layout:
     return "contiguous" if layout == "channels-last" else "channels-last"
 
 
-def _try_row(patient: Patient, name: str, seconds: float) -> tuple[Timed, Comparison]:
+def _try_row(patient: CheckContext, name: str, seconds: float) -> tuple[Timed, Comparison]:
     """Time and check a row. It is given by name, since the patient's own spec has the settings of the way.
 
     Graphs check themselves before they are timed: they are refused unless a few updates end where eager ones do.
@@ -72,11 +72,11 @@ def _try_row(patient: Patient, name: str, seconds: float) -> tuple[Timed, Compar
     return time_row(patient, spec, seconds), compare_training(patient, spec)
 
 
-def _try_search(patient: Patient, seconds: float) -> tuple[Timed, Comparison]:
+def _try_search(patient: CheckContext, seconds: float) -> tuple[Timed, Comparison]:
     return time_search(patient, seconds), compare_search(patient)
 
 
-def _fastest(referral: Referral, work: str, trial: Trial, ways: list[str], note: Note) -> list[str]:
+def _fastest(referral: PlanArgs, work: str, trial: Trial, ways: list[str], note: Note) -> list[str]:
     """Each way is tried on top of those that have won so far, so the answer has been timed as a whole."""
     usual = _tried(referral, [], work, trial, None, note)
     if usual is None:
@@ -93,13 +93,13 @@ def _fastest(referral: Referral, work: str, trial: Trial, ways: list[str], note:
 
 
 def _tried(
-    referral: Referral, way: list[str], work: str, trial: Trial, usual: Timed | None, note: Note
+    referral: PlanArgs, way: list[str], work: str, trial: Trial, usual: Timed | None, note: Note
 ) -> Timed | None:
     found = partial(Finding, check="way", subject=f"{work}, {' '.join(way) or 'as the protocol sets it'}")
     try:
-        with Ward(referral.with_settings(way)) as ward:
+        with CheckProcess(referral.with_settings(way)) as ward:
             timed, comparison = ward.run(trial)
-    except Mishap as mishap:
+    except CheckFailed as mishap:
         if way:
             note(found(outcome="warning", detail=str(mishap), cure="Do not use this way here."))
         else:

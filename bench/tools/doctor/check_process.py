@@ -14,9 +14,9 @@ import torch
 from bench.core.device import KEEP_FREED_MEMORY
 from bench.core.errors import summary
 from bench.core.formatting import show_duration
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.planning.planner import Plan, make_plan
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.context import CheckContext
 
 T = TypeVar("T")
 
@@ -24,12 +24,12 @@ PATIENCE_SECONDS = 900
 GRACE_SECONDS = 5
 
 
-class Mishap(Exception):
+class CheckFailed(Exception):
     """A check raised, crashed or hung. The message says how."""
 
 
 @dataclass(frozen=True)
-class Referral:
+class PlanArgs:
     """All that another process needs in order to make the same plan."""
 
     protocol: str
@@ -44,15 +44,15 @@ class Referral:
         options: dict[str, Any] = {"plugins": self.plugins, "data": self.data, "results": self.results}
         return make_plan(self.protocol, self.grid, assignments=self.assignments, **options)
 
-    def with_settings(self, settings: Sequence[str]) -> "Referral":
+    def with_settings(self, settings: Sequence[str]) -> "PlanArgs":
         """Return the same, with more `--set` assignments."""
         return replace(self, assignments=(*self.assignments, *settings))
 
 
-class Ward:
+class CheckProcess:
     """One process at a time. After a mishap the next check gets a new one, since a CUDA error spoils it for good."""
 
-    def __init__(self, referral: Referral) -> None:
+    def __init__(self, referral: PlanArgs) -> None:
         self._referral = referral
         self._process: multiprocessing.process.BaseProcess | None = None
 
@@ -70,11 +70,11 @@ class Ward:
             if self._pipe.poll(PATIENCE_SECONDS):
                 answer = self._pipe.recv()
             else:
-                answer = Mishap(f"it gave no answer in {show_duration(PATIENCE_SECONDS)}")
+                answer = CheckFailed(f"it gave no answer in {show_duration(PATIENCE_SECONDS)}")
         except (EOFError, ConnectionError):
             process.join()
-            answer = Mishap(f"its process died with exit status {process.exitcode}")
-        if isinstance(answer, Mishap):
+            answer = CheckFailed(f"its process died with exit status {process.exitcode}")
+        if isinstance(answer, CheckFailed):
             self._close()
             raise answer
         return answer
@@ -98,7 +98,7 @@ class Ward:
             self._process = None
 
 
-def _serve(referral: Referral, threads: int, pipe: Connection) -> None:
+def _serve(referral: PlanArgs, threads: int, pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent ends this process
     os.dup2(2, 1)  # a plug-in's print() must not get into the report
     patient = None
@@ -111,12 +111,12 @@ def _serve(referral: Referral, threads: int, pipe: Connection) -> None:
             patient = patient or _admit(referral, threads)
             pipe.send(check(patient, *arguments))
         except (Exception, SystemExit) as error:
-            pipe.send(Mishap(summary(error)))
+            pipe.send(CheckFailed(summary(error)))
 
 
-def _admit(referral: Referral, threads: int) -> Patient:
+def _admit(referral: PlanArgs, threads: int) -> CheckContext:
     plan = referral.plan()
     settings = plan.protocol.settings
     torch.set_num_threads(settings.train.threads or threads)
-    place = Workplace(torch.device(referral.device), torch.get_num_threads(), execution=settings.execution)
-    return Patient(plan, plan.source.load(), place)
+    place = WorkerContext(torch.device(referral.device), torch.get_num_threads(), execution=settings.execution)
+    return CheckContext(plan, plan.source.load(), place)

@@ -16,7 +16,7 @@ from bench.launch.tasks import Task
 from bench.planning.planner import Plan
 from bench.records.versions import versions
 from bench.tools.doctor import autotune, float64_check, machine
-from bench.tools.doctor.check_process import Mishap, Referral, Ward
+from bench.tools.doctor.check_process import CheckFailed, CheckProcess, PlanArgs
 from bench.tools.doctor.report import Finding, Report
 from bench.tools.doctor.resume import check_resume
 from bench.tools.doctor.timing import Timed, time_row, time_search
@@ -27,7 +27,7 @@ RAISED_CURE = "Find the cause with bench.run --debug for a row, or with bench.ev
 
 @dataclass
 class Examination:
-    referral: Referral
+    referral: PlanArgs
     plan: Plan
     at_once: int  # how many runs may train at one time
 
@@ -67,7 +67,7 @@ class Examination:
             self._time_grid(fastest)
 
     def _check_steps(self) -> None:
-        with Ward(self.referral) as ward:
+        with CheckProcess(self.referral) as ward:
 
             def passes(
                 kind: Literal["fp32", "row", "resume", "attack"],
@@ -77,7 +77,7 @@ class Examination:
             ) -> bool:
                 try:
                     finding = ward.run(check, *arguments)
-                except Mishap as mishap:
+                except CheckFailed as mishap:
                     finding = Finding(
                         check=kind, subject=subject, outcome="failed", detail=str(mishap), cure=RAISED_CURE
                     )
@@ -101,12 +101,12 @@ class Examination:
             step_key(plan, spec): (spec.row.name, partial(time_row, spec=spec)) for spec in plan.rows
         }
         trials[pass_key(plan)] = "attacks", time_search
-        with Ward(referral) as ward:
+        with CheckProcess(referral) as ward:
             for key, (subject, trial) in trials.items():
                 try:
                     if key not in self._timed:
                         self._timed[key] = ward.run(partial(trial, seconds=ROW_SECONDS))
-                except Mishap as mishap:
+                except CheckFailed as mishap:
                     found = partial(Finding, check="speed", subject=f"{subject}, {way}", detail=str(mishap))
                     if settings:
                         self._note(found(outcome="warning", cure="So this way is not recommended."))

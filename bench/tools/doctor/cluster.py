@@ -16,7 +16,7 @@ from bench.launch.slurm import submit
 from bench.launch.slurm.manifest import check_log_folder, new_stamp
 from bench.launch.slurm.profile import Profile
 from bench.planning.planner import Plan
-from bench.tools.doctor.check_process import Referral
+from bench.tools.doctor.check_process import PlanArgs
 from bench.tools.doctor.checks import Examination
 from bench.tools.doctor.report import Finding, Report
 
@@ -24,7 +24,7 @@ JOB_MINUTES = 30
 POLL_SECONDS = 2
 
 
-def examine_in_a_job(referral: Referral, plan: Plan, profile: Profile, at_once: int) -> Report:
+def examine_in_a_job(referral: PlanArgs, plan: Plan, profile: Profile, at_once: int) -> Report:
     """Queue the job, wait for it and return its report. Ctrl-C cancels it."""
     submit.check_cluster()
     submit.check_profile(profile)
@@ -60,7 +60,7 @@ def _wait_for(job: str) -> str:
         time.sleep(POLL_SECONDS)
 
 
-def _examine(referral: Referral, at_once: int, file: Path) -> None:
+def _examine(referral: PlanArgs, at_once: int, file: Path) -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue the job, to no end
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(job_threads())

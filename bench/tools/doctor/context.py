@@ -9,7 +9,7 @@ from torch import nn
 from bench.core.config import Execution
 from bench.core.precision import Precision, resolve_precision
 from bench.core.seeding import seed_globals
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.planning.planner import Plan
 from bench.records.specs import Spec
@@ -23,15 +23,15 @@ FEW_BATCHES = 2
 
 
 @dataclass
-class Patient:
+class CheckContext:
     plan: Plan
     dataset: Dataset
-    place: Workplace
+    place: WorkerContext
     is_warm: bool = False  # whether this process has trained the network at its full batch size
 
-    def on_cpu(self) -> "Patient":
+    def on_cpu(self) -> "CheckContext":
         """Return the same plan on the CPU, with plain autograd."""
-        place = Workplace(torch.device("cpu"), self.place.threads, execution=Execution(closed_forms=False))
+        place = WorkerContext(torch.device("cpu"), self.place.threads, execution=Execution(closed_forms=False))
         return replace(self, place=place)
 
     def precision(self, spec: Spec) -> Precision:

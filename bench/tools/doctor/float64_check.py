@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from bench.core.device import fixed_kernels
+from bench.core.device import deterministic_kernels
 from bench.core.errors import summary
 from bench.core.failures import raise_if_device_failure
 from bench.core.precision import resolve_search, tf32
@@ -24,8 +24,8 @@ from bench.planning.planner import Plan
 from bench.records.columns import ENSEMBLES, is_attack
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
-from bench.tools.doctor.context import FEW_IMAGES, Patient
-from bench.tools.doctor.reference_trace import UNDERFLOW, OutOfStep, Tape, relative_error
+from bench.tools.doctor.context import FEW_IMAGES, CheckContext
+from bench.tools.doctor.reference_trace import UNDERFLOW, OutOfStep, ReferenceTrace, relative_error
 from bench.tools.doctor.report import Finding
 from bench.training.build import training_kernels
 from bench.training.trainer import Trainer
@@ -55,7 +55,7 @@ class _Enough(BaseException):
 
 
 @torch.no_grad()
-def check_fp32(patient: Patient) -> Finding:
+def check_fp32(patient: CheckContext) -> Finding:
     """Check that convolutions and matrix products do not round to TF32 where fp32 is asked for."""
     device = patient.place.device
     draw = partial(torch.randn, generator=torch.Generator().manual_seed(0))
@@ -66,7 +66,7 @@ def check_fp32(patient: Patient) -> Finding:
     }
     images, _ = patient.dataset.test[:FEW_IMAGES].floats(device)
     errors = {}
-    with fixed_kernels(), tf32(False):
+    with deterministic_kernels(), tf32(False):
         frozen_copy(patient.new_network()).to(device)(images)  # its code may set torch's flags
         for name, (product, inputs, weight) in products.items():
             found = product(inputs.to(device), weight.to(device)).to(CPU, torch.float64)
@@ -78,9 +78,9 @@ def check_fp32(patient: Patient) -> Finding:
     return Finding(check="fp32", subject=" and ".join(errors), outcome="ok", detail=detail)
 
 
-def check_row(patient: Patient, spec: Spec) -> Finding:
+def check_row(patient: CheckContext, spec: Spec) -> Finding:
     """Check a few updates of a row, in the precision and the layout that it will train in."""
-    tape = Tape()
+    tape = ReferenceTrace()
     network = patient.new_network()
     precision = patient.precision(spec)
     with tape.recording(), training_kernels(patient.place.execution):
@@ -103,21 +103,21 @@ def attacks_of(plan: Plan) -> Iterator[tuple[str, Measurement]]:
             yield measurement.name, measurement
 
 
-def check_attack(patient: Patient, name: str, measurement: Measurement) -> Finding:
+def check_attack(patient: CheckContext, name: str, measurement: Measurement) -> Finding:
     """Check the first steps of an attack on an untrained network, in the precision that it will search in."""
     device = patient.place.device
     attack = Ensemble([name]) if name in STANDARD else find_attack(measurement, patient.plan.attack_files)
     network = patient.new_network()
     images, _ = patient.dataset.test[:FEW_IMAGES].floats(device)
     search = resolve_search(measurement.search, device)
-    tape = Tape()
+    tape = ReferenceTrace()
 
     def run(target: Target, images: Tensor) -> None:
         target.call_size = target.graph_size = len(images)
         for watched in {target.model, target.network}:
             tape.watch(watched)
         _stop_after(NETWORK_CALLS, {target.model, target.network})
-        with suppress(_Enough), fixed_kernels(), tf32(False), collecting_warnings():
+        with suppress(_Enough), deterministic_kernels(), tf32(False), collecting_warnings():
             survivors(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
 
     target = Target(network, images, search, patient.place)
@@ -129,7 +129,7 @@ def check_attack(patient: Patient, name: str, measurement: Measurement) -> Findi
     return _judged("attack", name, tape, follow, "bf16" if search == "fast" else search, cure)
 
 
-def _train(trainer: Trainer, tape: Tape) -> None:
+def _train(trainer: Trainer, tape: ReferenceTrace) -> None:
     weights = list(trainer.learner.model.parameters())
 
     def meet_gradients(*_: object) -> None:
@@ -159,7 +159,12 @@ def _stop_after(calls: int, networks: set[nn.Module]) -> None:
 
 
 def _judged(
-    check: Literal["row", "attack"], subject: str, tape: Tape, follow: Callable[[], None], precision: str, cure: str
+    check: Literal["row", "attack"],
+    subject: str,
+    tape: ReferenceTrace,
+    follow: Callable[[], None],
+    precision: str,
+    cure: str,
 ) -> Finding:
     found = partial(Finding, check=check, subject=subject)
     try:

@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.core.config import Layout, Search
-from bench.core.device import fixed_kernels
+from bench.core.device import deterministic_kernels
 from bench.core.precision import Precision, resolve_search, tf32
 from bench.core.seeding import seed_globals
 from bench.evaluation.target import Target, cross_entropy
 from bench.models.execution import frozen_copy
 from bench.records.specs import Spec
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.float64_check import GRADIENT_TOLERANCES
 from bench.tools.doctor.reference_trace import UNDERFLOW, relative_error
 from bench.tools.speed.samples import on_few_images, repeated
@@ -59,7 +59,7 @@ class Comparison:
         return f"{self.kind} are {self.error:.2g} from eager fp32, of {self.tolerance:.2g} allowed"
 
 
-def compare_training(patient: Patient, spec: Spec) -> Comparison:
+def compare_training(patient: CheckContext, spec: Spec) -> Comparison:
     """Compare each kind of pass that a method can ask for, so that the answer holds for every row."""
     precision = patient.precision(spec)
     layout = patient.place.execution.layout
@@ -70,7 +70,7 @@ def compare_training(patient: Patient, spec: Spec) -> Comparison:
     return _compared(found, eager, reference, precision)
 
 
-def compare_search(patient: Patient) -> Comparison:
+def compare_search(patient: CheckContext) -> Comparison:
     """Compare the logits and input gradients of the copy that attacks search on with those of the model itself."""
     place = patient.place
     settings = patient.plan.protocol.settings.eval
@@ -86,7 +86,7 @@ def compare_search(patient: Patient) -> Comparison:
         return Target(network, images, search, replace(place, execution=execution))
 
     def values(target: Target) -> Values:
-        with fixed_kernels(), tf32(target.search != "fp32"):
+        with deterministic_kernels(), tf32(target.search != "fp32"):
             return target.within_memory(partial(_search_values, target, images, labels), size)
 
     reference = values(target("fp32", "contiguous").exact())
@@ -96,7 +96,7 @@ def compare_search(patient: Patient) -> Comparison:
 
 
 def _training_values(
-    patient: Patient, spec: Spec, precision: Precision, layout: Layout, *, compiled: bool, seed: int
+    patient: CheckContext, spec: Spec, precision: Precision, layout: Layout, *, compiled: bool, seed: int
 ) -> Values:
     """Return what the untrained network gives for the first batch. `seed` is for a network that is random."""
     changes = spec.row.changes | {"train.compile": compiled}

@@ -42,7 +42,7 @@ class OutOfStep(Exception):
     """The float64 run has taken another path than the device."""
 
 
-class Tape:
+class ReferenceTrace:
     def __init__(self) -> None:
         self.errors: dict[str, float] = {}  # the largest relative error of each kind of value
         # Each call's gradients have a track of their own, since a GPU's autograd visits calls in another order.
@@ -145,7 +145,7 @@ def relative_error(found: Tensor, expected: Tensor, shortest: float) -> float:
 class _SameChoices(TorchFunctionMode):
     """Gives the float64 run the device's random numbers and kinks. Dropout draws in its kernel, so it is left out."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: ReferenceTrace) -> None:
         super().__init__()
         self._tape = tape
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field, field_validator
 
-from bench.core.errors import without_folders
+from bench.core.errors import without_paths
 from bench.core.formatting import count, show_bytes, show_duration
 
 Outcome = Literal["ok", "warning", "failed"]
@@ -34,7 +34,7 @@ class Finding(BaseModel):
         names = {host: "HOST", host.partition(".")[0]: "HOST"}
         with suppress(KeyError, OSError):  # a container's user may have no name
             names[getpass.getuser()] = "USER"
-        text = without_folders(text)
+        text = without_paths(text)
         for name, stand_in in names.items():
             text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", stand_in, text)
         return text

@@ -7,16 +7,16 @@ from tempfile import TemporaryDirectory
 
 import torch
 
-from bench.core.files import replacing
+from bench.core.files import atomic_write
 from bench.launch.estimate import doctor_folder
 from bench.records.specs import Spec
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.report import Finding
 from bench.training.build import training_kernels
 from bench.training.comparison import distance, is_repeat, outcome_after
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Trainer
-from bench.training.trainer_copy import Bookmark
+from bench.training.trainer_copy import TrainerCopy
 
 UPDATES = 2
 CURE = (
@@ -25,7 +25,7 @@ CURE = (
 )
 
 
-def check_resume(patient: Patient, spec: Spec) -> Finding:
+def check_resume(patient: CheckContext, spec: Spec) -> Finding:
     """Save after one batch, and compare the next ones in a new trainer with those in the old."""
     found = partial(Finding, check="resume", subject=spec.row.name)
     folder = doctor_folder(patient.plan)
@@ -41,7 +41,7 @@ def check_resume(patient: Patient, spec: Spec) -> Finding:
         trainer.drain()
         _save(trainer, file)
         batches = min(math.ceil(UPDATES / trainer.method.replays), trainer.length - trainer.position)
-        bookmark = Bookmark(trainer)
+        bookmark = TrainerCopy(trainer)
         expected = outcome_after(trainer, batches)
 
         resumed = patient.small_trainer(spec, patient.new_network())
@@ -50,7 +50,7 @@ def check_resume(patient: Patient, spec: Spec) -> Finding:
         if distance(expected, outcome) == 0:
             return found(outcome="ok", detail="equal bit for bit")
         if patient.place.device.type == "cuda":
-            bookmark.go_back()
+            bookmark.restore()
             if is_repeat(outcome, expected, outcome_after(trainer, batches)):
                 return found(outcome="warning", detail="as near as a second run is, which is not equal bit for bit")
     return found(outcome="failed", detail="it ends elsewhere after a save and a resume", cure=CURE)
@@ -58,7 +58,7 @@ def check_resume(patient: Patient, spec: Spec) -> Finding:
 
 def _save(trainer: Trainer, path: Path) -> None:
     assert isinstance(trainer.noise, NoiseSource)
-    with replacing(path) as file:
+    with atomic_write(path) as file:
         torch.save([trainer.state(), generator_states(trainer.noise)], file)
 
 

@@ -11,11 +11,11 @@ from time import perf_counter
 import psutil
 import torch
 
-from bench.core.device import fixed_kernels, synchronize
+from bench.core.device import deterministic_kernels, synchronize
 from bench.core.precision import tf32
 from bench.evaluation.target import Target
 from bench.records.specs import Spec
-from bench.tools.doctor.context import Patient
+from bench.tools.doctor.context import CheckContext
 from bench.tools.speed.samples import repeated
 from bench.training.build import training_kernels
 from bench.training.warm_up import warm_up
@@ -34,7 +34,7 @@ class Timed:
     refusal: str | None = None  # of graphs
 
 
-def time_row(patient: Patient, spec: Spec, seconds: float) -> Timed:
+def time_row(patient: CheckContext, spec: Spec, seconds: float) -> Timed:
     """Time a row's batches for at least `seconds`."""
     place = patient.place
     _forget_peak(place.device)
@@ -56,7 +56,7 @@ def time_row(patient: Patient, spec: Spec, seconds: float) -> Timed:
     return Timed(taken, _peak_bytes(place.device), losses[0], refusal)
 
 
-def time_search(patient: Patient, seconds: float) -> Timed:
+def time_search(patient: CheckContext, seconds: float) -> Timed:
     """Time the gradients of a shard for at least `seconds`, as attacks take them."""
     place = patient.place
     settings = patient.plan.protocol.settings.eval
@@ -72,7 +72,7 @@ def time_search(patient: Patient, seconds: float) -> Timed:
         leaf = images.clone().requires_grad_()
         torch.nn.functional.cross_entropy(target(leaf), labels).backward()
 
-    with fixed_kernels(), tf32(settings.search != "fp32"):
+    with deterministic_kernels(), tf32(settings.search != "fp32"):
         target.within_memory(gradient, size)
         taken = target.within_memory(partial(_typical_seconds, gradient, seconds, place.device), size)
     return Timed(taken / (2 * size), _peak_bytes(place.device))

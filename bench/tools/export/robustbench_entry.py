@@ -12,10 +12,10 @@ from bench.core.cli import say
 from bench.core.config import PRETRAINED
 from bench.core.errors import BadInput, summary
 from bench.core.failures import raise_if_device_failure
-from bench.core.files import replacing, write_text
+from bench.core.files import atomic_write, write_text
 from bench.core.formatting import show_eps
-from bench.core.references import names_file
-from bench.evaluation.external.loaded_model import Subject
+from bench.core.references import is_file_reference
+from bench.evaluation.external.loaded_model import LoadedModel
 from bench.models.weights import copy_weights, model_settings, new_model
 from bench.models.zoo import Normalized, constructor
 from bench.plugins.importer import UserFunction, opened_on_import
@@ -46,7 +46,7 @@ def load_model():
 '''
 
 
-def check_export(subject: Subject, folder: Path) -> None:
+def check_export(subject: LoadedModel, folder: Path) -> None:
     """Raise BadInput unless the subject is a run that can be exported to `folder` without overwriting a file."""
     if subject.run is None:
         raise BadInput("--export takes a run of this harness: give the run's folder")
@@ -57,23 +57,23 @@ def check_export(subject: Subject, folder: Path) -> None:
         raise BadInput(f"{folder / taken[0]} exists: export to a new folder")
 
 
-def export(subject: Subject, scores: Mapping[str, Score], folder: Path) -> None:
+def export(subject: LoadedModel, scores: Mapping[str, Score], folder: Path) -> None:
     """Write the run's code, weights and RobustBench entry into `folder`. `check_export` must have passed."""
     assert subject.run
     if program := _program(subject, subject.run):
         write_text(folder / "model.py", traced.SOURCE)
-        with replacing(folder / traced.PROGRAM_FILE) as file:
+        with atomic_write(folder / traced.PROGRAM_FILE) as file:
             file.write(program)
     else:
         write_text(folder / "model.py", _standalone_source(subject, subject.run))
         for name, text in _helpers(subject.run).items():
             write_text(folder / name, text)
-    with replacing(folder / "weights.pt") as file:
+    with atomic_write(folder / "weights.pt") as file:
         torch.save(copy_weights(subject.model), file)
     write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
 
 
-def _program(subject: Subject, run: RunFolder) -> bytes | None:
+def _program(subject: LoadedModel, run: RunFolder) -> bytes | None:
     """Return the model as a trace if its code reads files, such as starting weights, that its readers will not have."""
     if run.spec.model_code is None:
         return None
@@ -112,12 +112,12 @@ def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
     return code.modules[code.main].text
 
 
-def _standalone_source(subject: Subject, run: RunFolder) -> str:
+def _standalone_source(subject: LoadedModel, run: RunFolder) -> str:
     """Return the text of model.py: the network's source, and a `load_model` that needs nothing of the harness."""
     settings = model_settings(run)
     facts = run.spec.data
     make = constructor(settings, facts.shape, facts.classes, starting_weights=False)
-    factory_name = settings.name.rpartition(":")[2] if names_file(settings.name) else make.func.__name__
+    factory_name = settings.name.rpartition(":")[2] if is_file_reference(settings.name) else make.func.__name__
     source = _network_source(run, make.func)
     arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
     call = f"{factory_name}({', '.join(arguments)})"
@@ -129,7 +129,7 @@ def _standalone_source(subject: Subject, run: RunFolder) -> str:
     return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, wrapping=wrapping)
 
 
-def _entry(subject: Subject, scores: Mapping[str, Score]) -> dict[str, object]:
+def _entry(subject: LoadedModel, scores: Mapping[str, Score]) -> dict[str, object]:
     """Return the fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
     total = len(subject.dataset.test)
     reported = {CLEAN: scores[CLEAN]}

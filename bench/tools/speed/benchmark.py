@@ -18,8 +18,8 @@ MAX_REPEATS = 200
 
 
 @dataclass
-class Rival:
-    """One way to do a piece of work. `hold_contest` fills in its last three fields."""
+class Case:
+    """One way to do a piece of work. `run_benchmark` fills in its last three fields."""
 
     work: str  # rivals at the same work are compared with the first of them
     name: str
@@ -37,10 +37,10 @@ class Rival:
         return statistics.median(self.seconds)
 
 
-def hold_contest(rivals: Sequence[Rival], rounds: int, device: torch.device) -> None:
+def run_benchmark(rivals: Sequence[Case], rounds: int, device: torch.device) -> None:
     """Warm up every rival, then time each once in every round. The figures are recorded in the rivals."""
 
-    def timed(rival: Rival, repeats: int) -> float:
+    def timed(rival: Case, repeats: int) -> float:
         """Return the mean seconds of a turn."""
         synchronize(device)
         start = perf_counter()

@@ -25,9 +25,9 @@ from bench.core.config import Recipe, Select
 from bench.core.device import default_device, device_name, synchronize
 from bench.core.errors import BadInput
 from bench.core.precision import resolve_precision
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.cache import FOLDER
-from bench.data.sources import Source
+from bench.data.sources import DataSource
 from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
 from bench.reporting.render.table import Cell, Table
@@ -104,7 +104,7 @@ def _read_epochs(folder: Path, cap: int | None, epochs: int) -> dict[str, float]
     over = Event()
     Thread(target=_watch_memory, args=(samples, over), daemon=True).start()
     recipe = _recipe()
-    batches = training_batches(Source.find(str(folder), folder, recipe.data.resize).load(), recipe, 0, CPU, cores=2)
+    batches = training_batches(DataSource.find(str(folder), folder, recipe.data.resize).load(), recipe, 0, CPU, cores=2)
     rates = []
     for epoch in range(epochs):
         start = process_time()  # of all threads
@@ -135,7 +135,7 @@ def _step_share(folder: Path, rounds: int) -> dict[str, Any]:
         settings.append(f"train.batch_size={CPU_BATCH}")
     plan = make_plan(PROTOCOL, "n-fgsm", assignments=settings, results=folder / "results")
     spec = plan.specs[0]
-    place = Workplace(device, torch.get_num_threads())
+    place = WorkerContext(device, torch.get_num_threads())
     precision = resolve_precision(spec.recipe.train.precision, device)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), place, precision)
     batches = trainer.batches

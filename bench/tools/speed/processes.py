@@ -14,11 +14,11 @@ import torch.multiprocessing
 
 from bench.core.cli import say
 from bench.core.device import KEEP_FREED_MEMORY, check_gpus, synchronize
-from bench.core.distributed import Team, joined
+from bench.core.distributed import DistributedContext, process_group
 from bench.core.precision import resolve_precision
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.planning.planner import Plan
-from bench.tools.speed.benchmark import Rival
+from bench.tools.speed.benchmark import Case
 from bench.tools.speed.samples import data_or_noise, on_few_images
 from bench.tools.speed.training import BATCHES
 from bench.training.build import build_trainer, training_kernels
@@ -28,7 +28,7 @@ from bench.training.trainer import Trainer
 TURN_BATCHES = {"cpu": 2, "cuda": 50}
 
 
-def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: int) -> list[Rival]:
+def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: int) -> list[Case]:
     """Return the two rivals for the plan's first row, with their seconds for each batch that is trained."""
     spec = make_plan().specs[0]
     train = spec.recipe.train
@@ -45,7 +45,7 @@ def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: 
     precision = resolve_precision(train.precision, device)
     names = f"{size} independent runs", f"one run in {size} processes"
     return [
-        Rival(spec.row.title, name, lambda: None, precision=precision, seconds=seconds, warmup_seconds=warmup)
+        Case(spec.row.title, name, lambda: None, precision=precision, seconds=seconds, warmup_seconds=warmup)
         for name, (warmup, *seconds) in zip(names, turns, strict=True)
     ]
 
@@ -58,10 +58,13 @@ def _take_part(
     plan = make_plan()
     spec = plan.specs[0]
     spec, dataset = on_few_images(spec, data_or_noise(plan), BATCHES * spec.recipe.train.batch_size)
-    place = Workplace(device, threads, execution=plan.protocol.settings.execution)
+    place = WorkerContext(device, threads, execution=plan.protocol.settings.execution)
     precision = resolve_precision(spec.recipe.train.precision, device)
     build = partial(build_trainer, spec, plan.network, partial(plan.method, spec), dataset)
-    with joined(folder / "meeting", rank, size, device, one_machine=True) as team, training_kernels(place.execution):
+    with (
+        process_group(folder / "meeting", rank, size, device, one_machine=True) as team,
+        training_kernels(place.execution),
+    ):
         trainers = build(place, precision), build(replace(place, team=team), precision)
         turns: list[list[float]] = [[], []]
         for number in range(1 + rounds):
@@ -73,17 +76,17 @@ def _take_part(
         (folder / "seconds.json").write_text(json.dumps(turns))
 
 
-def _turn(trainer: Trainer, team: Team) -> float:
+def _turn(trainer: Trainer, team: DistributedContext) -> float:
     """Return the seconds for each batch, from when all processes begin until the last has ended."""
     device = trainer.example.device
     batches = TURN_BATCHES[device.type] * team.size
-    team.wait_for_all()
+    team.barrier()
     start = perf_counter()
     for _ in range(batches if trainer.team else batches // team.size):
         if trainer.team:
-            team.leader_s("advance")  # as the leader of a run does
+            team.broadcast_object("advance")  # as the leader of a run does
         trainer.position %= trainer.length
         trainer.advance()
     synchronize(device)
-    team.wait_for_all()
+    team.barrier()
     return (perf_counter() - start) / batches

@@ -13,18 +13,18 @@ from pyautoattack import AutoAttack
 from torch import Tensor, nn
 
 from bench.core.config import LAYOUTS, Execution, Layout, Search
-from bench.core.device import fixed_kernels
+from bench.core.device import deterministic_kernels
 from bench.core.precision import has_fast_bf16, has_tf32, tf32
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
 from bench.evaluation.attacks.audit import MIN_SAMPLED, SAMPLED_SHARE, audited
 from bench.evaluation.attacks.autoattack import FULL, Budget, collecting_warnings
 from bench.evaluation.measure import joined
 from bench.evaluation.scorer import Scorer
-from bench.records.columns import USUAL_PGD_STEP
+from bench.records.columns import DEFAULT_PGD_STEP
 from bench.records.run_folder import RunFolder
 from bench.records.scores import AUDITED, Measurement
-from bench.tools.speed.benchmark import Rival
+from bench.tools.speed.benchmark import Case
 
 Attacker = Callable[[Images], int]  # returns how many images survive
 
@@ -56,7 +56,7 @@ class Scene:
     effort: Effort
 
 
-def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Rival]:
+def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Case]:
     """Return the rivals in the `contests`, "pgd" and "aa"."""
     scene.model.to(scene.device).eval()
     searches: list[Search] = ["fp32"]
@@ -67,7 +67,7 @@ def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Rival]:
     # Torch's default lets cuDNN round to TF32, and the stock libraries leave it so.
     stock: Search = "tf32" if has_tf32(scene.device) else "fp32"
 
-    def ours(work: str, attack: str, search: Search, layout: Layout = "auto") -> Rival:
+    def ours(work: str, attack: str, search: Search, layout: Layout = "auto") -> Case:
         name = f"fatbench {search}"
         if layout != "auto":
             name += f", {layout} layout"
@@ -89,13 +89,13 @@ def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Rival]:
     return rivals
 
 
-def _rival(scene: Scene, work: str, name: str, attacker: Attacker, search: Search) -> Rival:
+def _rival(scene: Scene, work: str, name: str, attacker: Attacker, search: Search) -> Case:
     def turn(size: int) -> int:
-        with fixed_kernels(), collecting_warnings():
+        with deterministic_kernels(), collecting_warnings():
             return attacker(scene.images[:size])
 
     precision = "bf16" if search == "fast" else search
-    return Rival(work, name, partial(turn, len(scene.images)), precision=precision, warm_up=partial(turn, 2))
+    return Case(work, name, partial(turn, len(scene.images)), precision=precision, warm_up=partial(turn, 2))
 
 
 def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Images) -> int:
@@ -104,9 +104,9 @@ def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Ima
     It does all that a run's scoring does, with the trial of the search and the saving of stages.
     """
     measurement = Measurement(
-        name=attack, eps=scene.eps, size=len(images), shard=SHARD, pgd_step=USUAL_PGD_STEP, search=search
+        name=attack, eps=scene.eps, size=len(images), shard=SHARD, pgd_step=DEFAULT_PGD_STEP, search=search
     )
-    place = Workplace(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
+    place = WorkerContext(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
     with TemporaryDirectory() as folder:
         effort: dict[str, Any] = {"budget": scene.effort.autoattack, "tries_search": scene.effort == STANDARD}
         scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, **effort)
@@ -119,7 +119,7 @@ def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Ima
 
 def _stock_pgd(scene: Scene, images: Images) -> int:
     pixels, labels = images.floats(scene.device)
-    attack = foolbox.attacks.LinfPGD(rel_stepsize=USUAL_PGD_STEP, steps=scene.effort.pgd_steps)
+    attack = foolbox.attacks.LinfPGD(rel_stepsize=DEFAULT_PGD_STEP, steps=scene.effort.pgd_steps)
     model = foolbox.PyTorchModel(scene.model, (0, 1), scene.device)
     restarted = attack.repeat(scene.effort.restarts)
     _, found, _ = restarted(model, pixels, labels, epsilons=scene.eps)

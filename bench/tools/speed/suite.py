@@ -22,7 +22,7 @@ from bench.records.run_folder import find_runs, timing_file
 from bench.records.specs import Timing
 from bench.reporting.leaderboard.write import refresh
 from bench.reporting.render.table import Cell, Table
-from bench.tools.speed.benchmark import Rival, hold_contest, matmul_rate
+from bench.tools.speed.benchmark import Case, matmul_rate, run_benchmark
 from bench.tools.speed.processes import process_rivals
 from bench.tools.speed.samples import data_or_noise
 from bench.tools.speed.scoring import CUT, STANDARD, Scene, scoring_rivals
@@ -51,7 +51,7 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
     about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
     if only not in SCORING_CONTESTS:
         rivals += training_rivals(plan, dataset, device, compiled=compiled)
-        hold_contest(rivals, rounds, device)
+        run_benchmark(rivals, rounds, device)
     if only is None or only in SCORING_CONTESTS:
         on_gpu = device.type == "cuda"
         model, is_trained = _model_to_attack(plan)
@@ -65,7 +65,7 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
             attacked = Images(attacked.pixels, predictions.cpu())
         scene = Scene(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else CUT)
         attacks = scoring_rivals(scene, SCORING_CONTESTS[only or "scoring"])
-        hold_contest(attacks, rounds, device)
+        run_benchmark(attacks, rounds, device)
         rivals += attacks
         about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
     about["data"] = plan.source.name if plan.source.is_present else "noise"
@@ -108,7 +108,7 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     return _report(rivals, device, rounds) | about | {"train_seconds": timing.train_seconds}
 
 
-def _report(rivals: Sequence[Rival], device: torch.device, rounds: int) -> dict[str, Any]:
+def _report(rivals: Sequence[Case], device: torch.device, rounds: int) -> dict[str, Any]:
     first = {rival.work: rival for rival in reversed(rivals)}
     medians = {(rival.work, rival.name): rival.median for rival in rivals}
     results = []

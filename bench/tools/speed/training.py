@@ -11,16 +11,16 @@ from bench.core.config import LAYOUTS, Execution
 from bench.core.device import device_name
 from bench.core.hashing import digest
 from bench.core.precision import Precision, resolve_precision
-from bench.core.worker_context import Workplace
+from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset, training_size
 from bench.models.execution import forward_flops
 from bench.planning.planner import Plan
 from bench.records.specs import Spec, Timing
 from bench.records.versions import versions
 from bench.tools.speed.baselines import TRAINERS, plain_step, toolbox_steps
-from bench.tools.speed.benchmark import Rival, hold_contest
+from bench.tools.speed.benchmark import Case, run_benchmark
 from bench.tools.speed.samples import on_few_images, repeated
-from bench.training.build import build_trainer, training_kernels, ways_of
+from bench.training.build import build_trainer, performance_options, training_kernels
 from bench.training.warm_up import warm_up
 from methods.core.objectives import PLAIN
 
@@ -31,7 +31,7 @@ GRAPHED_BATCHES = 384
 ROWS_AT_ONCE = 16
 
 
-def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Rival]:
+def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Case]:
     """Return each row's baselines, and then our own ways to train it."""
     rivals = []
     execution = plan.protocol.settings.execution
@@ -56,7 +56,7 @@ def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compi
     return list({(rival.work, rival.name): rival for rival in rivals}.values())
 
 
-def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -> list[Rival]:
+def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -> list[Case]:
     if spec.row.objective != PLAIN:
         return []
     batch_size = spec.recipe.train.batch_size
@@ -64,15 +64,15 @@ def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -
     # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
     precision = resolve_precision("tf32", device)
     step = plain_step(plan.network(), images, spec, device)
-    rivals = [Rival(spec.row.title, "plain loop", step, 1, precision)]
+    rivals = [Case(spec.row.title, "plain loop", step, 1, precision)]
     if name := TRAINERS.get(spec.row.method):
         steps = BATCHES if device.type == "cuda" else 1
         fit = toolbox_steps(plan.network(), images[: steps * batch_size], spec, device)
-        rivals.append(Rival(spec.row.title, name, fit, steps, precision))
+        rivals.append(Case(spec.row.title, name, fit, steps, precision))
     return rivals
 
 
-def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Rival]]:
+def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Case]]:
     """Return every row's training time, extrapolated from a few steps, and the rivals that gave it."""
     specs = plan.rows
     seconds = {}
@@ -81,14 +81,14 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
     execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
     torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
 
-    def rival_for(spec: Spec) -> Rival:
+    def rival_for(spec: Spec) -> Case:
         precision = resolve_precision(spec.recipe.train.precision, device)
         return _ours(plan, dataset, device, spec, precision, execution, steps=2)
 
     for first in range(0, len(specs), ROWS_AT_ONCE):
         some = specs[first : first + ROWS_AT_ONCE]
         rivals = [rival_for(spec) for spec in some]
-        hold_contest(rivals, rounds, device)
+        run_benchmark(rivals, rounds, device)
         for spec, rival in zip(some, rivals, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
@@ -117,7 +117,7 @@ def _ours(
     precision: Precision,
     execution: Execution,
     steps: int = 1,
-) -> Rival:
+) -> Case:
     """Return the rival that trains a row with our own trainer.
 
     `steps` is the number in a turn. Two cover methods whose odd and even batches differ.
@@ -125,7 +125,7 @@ def _ours(
     train = spec.recipe.train
     batches = GRAPHED_BATCHES if execution.graphs else BATCHES
     spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
-    place = Workplace(device, 1, execution=execution)
+    place = WorkerContext(device, 1, execution=execution)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
     trainer.position = trainer.usual_start
     if execution.graphs:
@@ -144,8 +144,8 @@ def _ours(
         taken += steps
 
     def step_flops() -> float:
-        return flops * trainer.learner.accounts.passes / taken
+        return flops * trainer.learner.counters.passes / taken
 
     ways = ["compiled"] if train.compile else []
-    name = ", ".join([f"fatbench {precision}", *ways, *ways_of(trainer, execution)])
-    return Rival(spec.row.title, name, turn, steps, precision, step_flops)
+    name = ", ".join([f"fatbench {precision}", *ways, *performance_options(trainer, execution)])
+    return Case(spec.row.title, name, turn, steps, precision, step_flops)

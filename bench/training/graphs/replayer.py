@@ -14,7 +14,7 @@ from bench.core.errors import summary
 from bench.core.failures import raise_if_device_failure
 from bench.training.graphs.host_checks import WatchedIndex, host_state
 from bench.training.graphs.recorder import Recorder, Work
-from bench.training.learner import Accounts
+from bench.training.learner import Counters
 from bench.training.loader import Batch
 from bench.training.trainer import Trainer
 
@@ -26,7 +26,7 @@ class CaptureFailed(RuntimeError):
 @dataclass(frozen=True)
 class _Graph:
     replay: Work
-    accounts: Accounts  # of one update. Each replay overwrites its tensors
+    accounts: Counters  # of one update. Each replay overwrites its tensors
 
 
 class Replayer:
@@ -59,7 +59,7 @@ class Replayer:
         # A graph that is refused is still right for the update that it was captured in.
         graph = self._graphs.get((epoch, index % 2)) or self._capture(epoch, index)
         graph.replay()
-        self._trainer.learner.accounts.add_copy(graph.accounts)
+        self._trainer.learner.counters.add_copy(graph.counters)
 
     def _capture(self, epoch: int, index: int) -> _Graph:
         trainer = self._trainer
@@ -72,17 +72,17 @@ class Replayer:
             trainer.update(self._inputs, epoch, watched)
             _copy_back(vars(trainer.method), attributes)
 
-        kept = learner.accounts
-        learner.accounts = Accounts()
+        kept = learner.counters
+        learner.counters = Counters()
         try:
-            graph = _Graph(self._record(work), learner.accounts)
+            graph = _Graph(self._record(work), learner.counters)
         except Exception as error:
             # CUDA reports what a capture does not allow as it does a fault of the device, but always names the capture.
             if "captur" not in summary(error):
                 raise_if_device_failure(error)
             raise CaptureFailed(summary(error.__context__ or error)) from error
         finally:
-            learner.accounts = kept
+            learner.counters = kept
 
         after = host_state(trainer.method, learner.model, trainer.example.device)
         if changed := [name for name in before | after if before.get(name) != after.get(name)]:

@@ -4,14 +4,14 @@ from typing import Any
 
 import torch
 
-from bench.core.device import fixed_kernels
+from bench.core.device import deterministic_kernels
 from bench.training.comparison import is_repeat, outcome_after
 from bench.training.graphs import recorder
 from bench.training.graphs.host_checks import HostWatch
 from bench.training.graphs.replayer import Replayer
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
-from bench.training.trainer_copy import Bookmark
+from bench.training.trainer_copy import TrainerCopy
 
 # An eager batch, a capture of each parity, and a replay of each on other images.
 STEPS = 5
@@ -37,18 +37,18 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     if trainer.train.cycles_momentum and trainer.train.schedule_every == "update":
         return "its momentum changes with every update, and a graph holds one value"
 
-    bookmark = Bookmark(trainer)
+    bookmark = TrainerCopy(trainer)
     trainer.fuse_optimizers(True)
-    with fixed_kernels():
+    with deterministic_kernels():
         refusal = _host_use(trainer, bookmark) or _rehearse(trainer, bookmark, Replayer(trainer, record))
     if refusal:
         trainer.replayer = None
         trainer.fuse_optimizers(False)
-    bookmark.go_back()
+    bookmark.restore()
     return refusal
 
 
-def _host_use(trainer: Trainer, bookmark: Bookmark) -> str | None:
+def _host_use(trainer: Trainer, bookmark: TrainerCopy) -> str | None:
     """Watch an odd and an even batch, without a capture that they could spoil."""
     watch = HostWatch(trainer.example.device)
     _to_epoch_start(trainer, bookmark)
@@ -60,7 +60,7 @@ def _host_use(trainer: Trainer, bookmark: Bookmark) -> str | None:
     return watch.found
 
 
-def _rehearse(trainer: Trainer, bookmark: Bookmark, replayer: Replayer) -> str | None:
+def _rehearse(trainer: Trainer, bookmark: TrainerCopy, replayer: Replayer) -> str | None:
     eager = _outcome(trainer, bookmark)
     eager_again = _outcome(trainer, bookmark)
     trainer.replayer = replayer
@@ -76,11 +76,11 @@ def _epoch(trainer: Trainer) -> int:
     return min(trainer.position // len(trainer.batches), trainer.epochs - 1)
 
 
-def _to_epoch_start(trainer: Trainer, bookmark: Bookmark) -> None:
-    bookmark.go_back()
+def _to_epoch_start(trainer: Trainer, bookmark: TrainerCopy) -> None:
+    bookmark.restore()
     trainer.position = _epoch(trainer) * len(trainer.batches)
 
 
-def _outcome(trainer: Trainer, bookmark: Bookmark) -> list[Any]:
+def _outcome(trainer: Trainer, bookmark: TrainerCopy) -> list[Any]:
     _to_epoch_start(trainer, bookmark)
     return outcome_after(trainer, min(STEPS, len(trainer.batches)))

@@ -13,7 +13,7 @@ import torch
 
 from bench import api
 from bench.core.seeding import seed_globals
-from bench.data.sources import Source
+from bench.data.sources import DataSource
 from bench.models.checkpoints.robustbench import import_robustbench
 from tests.support import CPU, ROOT, finished, read_csv, require, tiny_plan
 
@@ -118,7 +118,7 @@ def test_a_zoo_model_is_scored_from_robustbench_s_cache(cli, evaluate, robustben
     file = tmp_path / "models" / "cifar10" / "Linf" / f"{name}.pt"
     file.parent.mkdir(parents=True)
     shutil.copyfile(EXAMPLE, file)
-    images, labels = Source.find("cifar10", real_data).load().test[:200].floats(CPU)
+    images, labels = DataSource.find("cifar10", real_data).load().test[:200].floats(CPU)
     expected = robustbench.utils.clean_accuracy(robustbench.load_model(name), images, labels)
     assert evaluate(f"robustbench:{name}", *flags)["sa"] == pytest.approx(100 * expected)
     assert expected > 0.9
@@ -142,7 +142,7 @@ def test_an_export_stands_alone_and_robustbench_agrees(evaluate, robustbench, tm
 
 
 def test_a_run_on_colour_scores_grey_images_as_three_equal_channels(evaluate):
-    digits = Source.find("digits", ROOT).load().test
+    digits = DataSource.find("digits", ROOT).load().test
     labels = digits.labels.numpy()
     for name, channels in (("grey", 1), ("colour", 3)):
         pixels = digits.pixels.repeat(1, channels, 1, 1).numpy()

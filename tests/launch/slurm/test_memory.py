@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from bench.launch.memory_check import check_room
+from bench.launch.memory_check import check_memory
 from bench.launch.slurm.memory import warn_of_streamed_data
 from bench.launch.slurm.profile import Profile
 from bench.planning.planner import make_plan
@@ -38,9 +38,9 @@ def test_the_warning_names_a_value_that_ends_it(capsys, profile, processes, expe
 
 
 def test_a_launch_warns_only_of_streamed_data_under_a_known_limit(capsys):
-    check_room([plan_of("data.resize=224")], Profile())
+    check_memory([plan_of("data.resize=224")], Profile())
     assert advice(capsys) == [("mem", "29G")]
-    check_room([plan_of("data.resize=224")], Profile(mem="0"))
-    check_room([plan_of("data.resize=224", "data.train_size=1000")], Profile())
-    check_room([plan_of()], Profile(mem="4G"))
+    check_memory([plan_of("data.resize=224")], Profile(mem="0"))
+    check_memory([plan_of("data.resize=224", "data.train_size=1000")], Profile())
+    check_memory([plan_of()], Profile(mem="4G"))
     assert not advice(capsys)

@@ -9,7 +9,7 @@ from bench.core import slurm_queue
 from bench.launch.prepare import prepare
 from bench.launch.slurm.ownership import folder_key, job_name, origins
 from bench.launch.status import has_live_job, record_lost_jobs, run_state
-from bench.records.locks import Claim, held_claims
+from bench.records.locks import Lock, held_locks
 from bench.records.progress import Submitted
 from bench.records.run_folder import find_runs
 from tests.support import tiny_plan
@@ -135,9 +135,9 @@ def test_only_a_claim_s_own_job_proves_it_dead(slurm, tmp_path, monkeypatch, clu
         job.setenv("SLURM_JOB_ID", "7")
         job.setenv("SLURM_JOB_NAME", "mine")
         job.setenv("SLURM_CLUSTER_NAME", cluster)
-        Claim.take(tmp_path, "train")
+        Lock.take(tmp_path, "train")
     file = tmp_path / "train.1"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"machine": "elsewhere"}))
     if listed_name:
         slurm.add("7", listed_name)
-    assert bool(held_claims(tmp_path)) == is_held
+    assert bool(held_locks(tmp_path)) == is_held
