@@ -109,6 +109,7 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.planning.inputs import check_corruptions
     from bench.planning.measurements import plan_measurements
     from bench.records.columns import column_title
+    from bench.reporting.model_scores import score_table
     from bench.reporting.render.formats import show
     from bench.tools.export import robustbench_entry
 
@@ -148,7 +149,7 @@ def score_one(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(scores.as_json(found)))
     else:
-        show(scores.as_table(args.title or subject.title, found))
+        show(score_table(args.title or subject.title, found))
     if board:
         add_to.add_row(args.add_to, board, subject, args.title or subject.title, found)
         say(f"Added to {args.add_to / 'leaderboard.md'}")

@@ -32,6 +32,7 @@ Layout = Literal["auto", "channels-last", "contiguous"]
 Norm = Literal["linf", "l2"]
 
 NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
+LIBRARY_NORMS: dict[Norm, str] = {"linf": "Linf", "l2": "L2"}  # as AutoAttack and RobustBench spell them
 LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.

@@ -1,22 +1,82 @@
-"""The data sets that are known by name, so that a launch can be planned before they are downloaded."""
+"""The catalogue of data sets that are known by name. It lets a launch be planned before they are downloaded."""
 
 from dataclasses import dataclass
 
+from bench.core.config import Norm
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, kw_only=True)
 class DatasetEntry:
+    title: str
     folder: str  # under a torchvision-style root
-    shape: tuple[int, int, int]
+    shape: tuple[int, int, int]  # channels, height, width
     classes: int
     train_images: int
     test_images: int
+    eps: dict[Norm, float]  # the usual radius
+    torchvision: str | None = None  # its class in torchvision.datasets
+    marker: str | None = None  # a file that identifies its folder under any name
 
 
 CATALOG = {
-    "digits": DatasetEntry("", (1, 8, 8), 10, 1437, 360),
-    "mnist": DatasetEntry("MNIST", (1, 28, 28), 10, 60_000, 10_000),
-    "cifar10": DatasetEntry("cifar-10-batches-py", (3, 32, 32), 10, 50_000, 10_000),
-    "cifar100": DatasetEntry("cifar-100-python", (3, 32, 32), 100, 50_000, 10_000),
-    "svhn": DatasetEntry("svhn", (3, 32, 32), 10, 73_257, 26_032),
-    "tiny-imagenet": DatasetEntry("tiny-imagenet-200", (3, 64, 64), 200, 100_000, 10_000),
+    "digits": DatasetEntry(
+        title="scikit-learn's digits",
+        folder="",
+        shape=(1, 8, 8),
+        classes=10,
+        train_images=1437,
+        test_images=360,
+        eps={"linf": 0.2},
+    ),
+    "mnist": DatasetEntry(
+        title="MNIST",
+        folder="MNIST",
+        shape=(1, 28, 28),
+        classes=10,
+        train_images=60_000,
+        test_images=10_000,
+        eps={"linf": 0.3, "l2": 2.0},
+        torchvision="MNIST",
+    ),
+    "cifar10": DatasetEntry(
+        title="CIFAR-10",
+        folder="cifar-10-batches-py",
+        shape=(3, 32, 32),
+        classes=10,
+        train_images=50_000,
+        test_images=10_000,
+        eps={"linf": 8 / 255, "l2": 0.5},
+        torchvision="CIFAR10",
+    ),
+    "cifar100": DatasetEntry(
+        title="CIFAR-100",
+        folder="cifar-100-python",
+        shape=(3, 32, 32),
+        classes=100,
+        train_images=50_000,
+        test_images=10_000,
+        eps={"linf": 8 / 255, "l2": 0.5},
+        torchvision="CIFAR100",
+    ),
+    "svhn": DatasetEntry(
+        title="SVHN",
+        folder="svhn",
+        shape=(3, 32, 32),
+        classes=10,
+        train_images=73_257,
+        test_images=26_032,
+        eps={"linf": 8 / 255},
+        torchvision="SVHN",
+        marker="train_32x32.mat",
+    ),
+    "tiny-imagenet": DatasetEntry(
+        title="Tiny ImageNet",
+        folder="tiny-imagenet-200",
+        shape=(3, 64, 64),
+        classes=200,
+        train_images=100_000,
+        test_images=10_000,
+        eps={"linf": 8 / 255},
+        marker="wnids.txt",
+    ),
 }

@@ -13,7 +13,7 @@ import torch
 from bench.core.errors import BadInput, summary
 from bench.data.dataset import Dataset, Images
 from bench.data.mapped import MappedImages
-from bench.records.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES
+from bench.records.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES, column_title
 
 HOMES = {"CIFAR-10-C": "https://zenodo.org/records/2535967", "CIFAR-100-C": "https://zenodo.org/records/3555552"}
 VERSIONS = len(CORRUPTION_KINDS) * SEVERITIES  # of each test image
@@ -35,7 +35,7 @@ def with_corruptions(dataset: Dataset, name: str, root: Path) -> Dataset:
     """Return the named data, whose test images now know where under `root` their corrupted versions would be."""
     column = f"{name}-c"
     if column in CORRUPTIONS:
-        dataset.test.corrupted = {column: cache(partial(_read, root / CORRUPTIONS[column], dataset.test))}
+        dataset.test.corrupted = {column: cache(partial(_read, root / column_title(column), dataset.test))}
     return dataset
 
 

@@ -17,9 +17,6 @@ from bench.data.folders import read_folders
 from bench.data.npz import read_extra, read_npz
 from bench.records.specs import DataInfo
 
-# A file by which a data set's own folder is known under any name.
-LANDMARKS = {"tiny-imagenet": "wnids.txt", "svhn": "train_32x32.mat"}
-
 
 @dataclass(frozen=True)
 class DataSource:
@@ -66,7 +63,7 @@ class DataSource:
 
     def expected_facts(self) -> DataInfo:
         """Return what the catalogue promises of data that is still to be downloaded."""
-        sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key != "folder"}
+        sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key in DataInfo.model_fields}
         if self.resize:
             sizes["shape"] = (sizes["shape"][0], self.resize, self.resize)
         return DataInfo(fingerprint=NOT_DOWNLOADED, subsets="first", **sizes)
@@ -97,9 +94,10 @@ class DataSource:
 
 def _own_folder(name: str, root: Path) -> Path:
     folder = CATALOG[name].folder
+    marker = CATALOG[name].marker
     if (root / folder).exists():
         return root / folder
-    if root.name == folder or (name in LANDMARKS and (root / LANDMARKS[name]).exists()):
+    if root.name == folder or (marker and (root / marker).exists()):
         return root
     if root.parent.name == "MNIST" and root.name == "raw":
         return root.parent

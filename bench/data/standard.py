@@ -12,7 +12,7 @@ from bench.core.failures import raise_if_device_failure
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset, Images
 
-TORCHVISION_NAMES = {"mnist": "MNIST", "cifar10": "CIFAR10", "cifar100": "CIFAR100", "svhn": "SVHN"}
+TORCHVISION_NAMES = {name: entry.torchvision for name, entry in CATALOG.items() if entry.torchvision}
 SPLITS = ("train", "test")
 TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
 TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"

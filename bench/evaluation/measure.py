@@ -12,12 +12,12 @@ from bench.core.device import deterministic_kernels, device_name
 from bench.core.precision import tf32
 from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
-from bench.evaluation.attacks.autoattack import STAGES, Ensemble, collecting_warnings
+from bench.evaluation.attacks.autoattack import Ensemble, collecting_warnings
 from bench.evaluation.attacks.dispatch import Attack, survivors
 from bench.evaluation.attacks.pgd import one_step
 from bench.evaluation.diagnostics import diagnose
 from bench.evaluation.target import WRONG, Target
-from bench.records.columns import CLEAN, DIAGNOSTICS, LIBRARY_ATTACKS
+from bench.records.columns import CLEAN, DIAGNOSTICS, column_entry
 from bench.records.scores import Measurement, Outcome, Score
 from bench.records.versions import HARNESS, versions
 from methods.core.threat import Ball
@@ -112,9 +112,8 @@ def standing(images: Sequence[int], outcome: Outcome) -> list[int]:
 
 
 def _libraries(name: str) -> list[str]:
-    if name in STAGES:
-        return ["pyautoattack"]
-    return ["foolbox"] if name in LIBRARY_ATTACKS else []
+    library = column_entry(name).library
+    return [library] if library else []
 
 
 def _try_fgsm(target: Target, images: Tensor, labels: Tensor, ball: Ball, chosen: Tensor) -> tuple[Tensor, Tensor]:

@@ -14,7 +14,7 @@ from bench.core.failures import Unsupported, attempt
 from bench.core.precision import tf32
 from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.models.execution import frozen_copy, graph_nodes
-from bench.records.columns import CLEAN, CORRUPTIONS
+from bench.records.columns import column_entry
 from bench.records.scores import Measurement
 
 # A model may be random only on some calls, as when it picks one of two transformations.
@@ -68,7 +68,7 @@ class ModelProperties:
 
 def needs_gradient(measurement: Measurement) -> bool:
     """Return whether a model without a gradient is refused this measurement. The user's own attacks may try."""
-    return measurement.name not in (CLEAN, *CORRUPTIONS, "square") and measurement.code is None
+    return column_entry(measurement.name).needs_gradient
 
 
 class _Seen(NamedTuple):

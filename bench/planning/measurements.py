@@ -39,7 +39,7 @@ def plan_measurements(
     eps = validate(Threat, {"norm": threat.norm, "eps": settings.eps or threat.eps}, "eval.").eps
     if "sparsity" in settings.diagnostics and threat.norm != "linf":
         raise BadInput("sparsity is defined for L-infinity only: leave it out of eval.diagnostics")
-    if settings.split != "test" and (corrupted := CORRUPTIONS.keys() & attacks):
+    if settings.split != "test" and (corrupted := set(CORRUPTIONS).intersection(attacks)):
         raise BadInput(f"{min(corrupted)} is made from the test images: leave it out, or set eval.split=test")
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else DEFAULT_PGD_STEP
     if step > 2:

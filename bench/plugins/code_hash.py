@@ -21,12 +21,16 @@ from methods import Method
 PERMISSIONS = ("graphs", "norms", "splits")
 
 
-@cache
 def code_hash(method: type) -> str:
     """Return a hash of the files that define `method` and its ancestors, and of all that these import.
 
     Installed packages and `methods/core` are left out. Files count as they were when this was first asked for.
     """
+    return _code_hash(method)
+
+
+@cache
+def _code_hash(method: type) -> str:
     ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
     main = {source.module.file: _as_hashed(source.module) for source in ancestors}
     helpers: dict[Path, str] = {}

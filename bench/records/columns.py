@@ -1,7 +1,9 @@
-"""What can be measured, by name. Nothing here imports torch."""
+"""The catalogue of columns: what can be measured, by name. Nothing here imports torch."""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
 from bench.core.errors import BadInput, unknown
 from bench.core.limits import MAX_STEPS
@@ -10,31 +12,61 @@ from bench.records.scores import AUDITED, Score
 
 CLEAN = "sa"
 PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
-DIAGNOSTICS = {"eigenvalue": "Eigenvalue", "sparsity": "Sparsity"}
-# Accuracy under common corruptions (Hendrycks and Dietterich, ICLR 2019). A title is also the published folder's name.
-CORRUPTIONS = {"cifar10-c": "CIFAR-10-C", "cifar100-c": "CIFAR-100-C"}
 CORRUPTION_KINDS = (
     *("gaussian_noise", "shot_noise", "impulse_noise", "defocus_blur", "glass_blur", "motion_blur", "zoom_blur"),
     *("snow", "frost", "fog", "brightness", "contrast", "elastic_transform", "pixelate", "jpeg_compression"),
 )
 SEVERITIES = 5
-# The title of each attack from a library, and its rough cost in forward passes for an image that survives.
-LIBRARY_ATTACKS = {
-    "fgsm": ("FGSM", 2),
-    "mi-fgsm": ("MI-FGSM", 40),
-    "deepfool": ("DeepFool", 300),
-    "cw": ("Clipped L2 C&W", 1000),
-    "square": ("Square", 5000),
-    "apgd": ("APGD", 2000),
-    AUDITED: ("APGD-audited", 2800),
-    "aa": ("AA", 9800),
-}
-# The columns that come from AutoAttack, weakest first.
-ENSEMBLES = ("apgd", AUDITED, "aa")
 DEFAULT_PGD_STEP = 0.25  # in units of eps
-UNKNOWN_COST = 500
 # Targeted DLR compares the four largest logits.
 MIN_AUTOATTACK_CLASSES = 4
+
+
+@dataclass(frozen=True)
+class Column:
+    title: str
+    kind: Literal["clean", "attack", "corruption", "diagnostic"] = "attack"
+    cost: int = 500  # roughly, in forward passes for an image that is robust
+    library: Literal["foolbox", "pyautoattack"] | None = None
+    needs_gradient: bool = True
+    definition: str | None = None  # for a paper, where the title alone would be unclear
+
+
+# The families pgdK, cwK and bimK, and users' own attacks, are not listed: `column_entry` makes theirs.
+COLUMNS = {
+    CLEAN: Column("SA", "clean", cost=0, needs_gradient=False),
+    "fgsm": Column("FGSM", cost=2, library="foolbox"),
+    "mi-fgsm": Column("MI-FGSM", cost=40, library="foolbox"),
+    "deepfool": Column("DeepFool", cost=300, library="foolbox"),
+    "cw": Column(
+        "Clipped L2 C&W", cost=1000, library="foolbox", definition="Carlini and Wagner's L2 attack, clipped to the ball"
+    ),
+    "square": Column("Square", cost=5000, library="pyautoattack", needs_gradient=False),
+    "apgd": Column("APGD", cost=2000, library="pyautoattack", definition="the APGD-CE and APGD-T stages of AutoAttack"),
+    AUDITED: Column("APGD-audited", cost=2800, library="pyautoattack"),
+    "aa": Column("AA", cost=9800, library="pyautoattack", definition="standard AutoAttack at its full budget"),
+    # Common corruptions (Hendrycks and Dietterich, ICLR 2019). The title is also the published folder's name.
+    "cifar10-c": Column("CIFAR-10-C", "corruption", cost=1, needs_gradient=False),
+    "cifar100-c": Column("CIFAR-100-C", "corruption", cost=1, needs_gradient=False),
+    "eigenvalue": Column("Eigenvalue", "diagnostic"),
+    "sparsity": Column("Sparsity", "diagnostic"),
+}
+DIAGNOSTICS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "diagnostic")
+CORRUPTIONS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "corruption")
+# The columns that come from AutoAttack's ensemble, weakest first.
+ENSEMBLES = ("apgd", AUDITED, "aa")
+
+
+def column_entry(name: str) -> Column:
+    """Return the catalogue's entry for a column, or make one for a PGD or a user's attack."""
+    if name in COLUMNS:
+        return COLUMNS[name]
+    if budget := pgd_budget(name):
+        steps, restarts = budget
+        return Column(name.upper(), cost=2 * steps * restarts)
+    if is_file_reference(name):
+        return Column(name, needs_gradient=False)
+    return Column(name.upper())
 
 
 def pgd_budget(name: str) -> tuple[int, int] | None:
@@ -69,25 +101,20 @@ def canonical_attack(name: str, classes: int) -> str:
         raise BadInput("unknown attack 'autoattack': did you mean 'aa'?")
     if re.fullmatch("cifar-?100?[-_]?c", name):
         name = re.sub(r"\D*(\d+).*", r"cifar\1-c", name)
-    if name not in (CLEAN, *LIBRARY_ATTACKS, *CORRUPTIONS):
-        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *LIBRARY_ATTACKS, *CORRUPTIONS]))
+    known = [each for each in COLUMNS if each not in DIAGNOSTICS]
+    if name not in known:
+        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *known]))
     return name
 
 
 def is_attack(name: str) -> bool:
     """Return whether a column is an attack's, and so neither clean or corrupted accuracy nor a diagnostic."""
-    return name not in (CLEAN, *CORRUPTIONS, *DIAGNOSTICS)
+    return column_entry(name).kind == "attack"
 
 
 def rough_cost(name: str) -> int:
     """Return a measurement's rough cost in forward passes for each image. Cheap measurements go first."""
-    if budget := pgd_budget(name):
-        return 2 * budget[0] * budget[1]
-    if name == CLEAN:
-        return 0
-    if name in CORRUPTIONS:
-        return 1
-    return LIBRARY_ATTACKS[name][1] if name in LIBRARY_ATTACKS else UNKNOWN_COST
+    return column_entry(name).cost
 
 
 def strongest(attacks: Iterable[str]) -> str:
@@ -106,9 +133,7 @@ def column_order(name: str) -> tuple[bool, int, str]:
 
 def column_title(name: str) -> str:
     """Return a column's heading in a table."""
-    if name in LIBRARY_ATTACKS:
-        return LIBRARY_ATTACKS[name][0]
-    return name if is_file_reference(name) else (DIAGNOSTICS | CORRUPTIONS).get(name, name.upper())
+    return column_entry(name).title
 
 
 def title_for_scores(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:

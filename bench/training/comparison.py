@@ -18,8 +18,8 @@ def outcome_after(trainer: Trainer, batches: int) -> list[Any]:
     assert isinstance(trainer.noise, NoiseSource)
     for _ in range(batches):
         trainer.advance()
-    accounts = trainer.learner.counters
-    leaves = tree_leaves([trainer.state(), accounts.losses, accounts.logged, generator_states(trainer.noise)])
+    counters = trainer.learner.counters
+    leaves = tree_leaves([trainer.state(), counters.losses, counters.logged, generator_states(trainer.noise)])
     return [leaf.to("cpu", copy=True) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
 
 

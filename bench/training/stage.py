@@ -250,7 +250,7 @@ class TrainingStage:
         self.claim.check()
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
-        accounts = trainer.learner.counters
+        counters = trainer.learner.counters
         share = len(ledger.history) / trainer.epochs
         images = trainer.batches.samples * self.recipe.train.epochs * share
         if share < 1:
@@ -261,8 +261,8 @@ class TrainingStage:
             slices=[part for part in ledger.slices if part.train_seconds],
             train_seconds=ledger.train_seconds,
             lost_seconds=self.lost_seconds,
-            cost=accounts.passes / images,
-            exact_cost=accounts.exact_passes / images if ledger.precision != "fp32" else 0,
+            cost=counters.passes / images,
+            exact_cost=counters.exact_passes / images if ledger.precision != "fp32" else 0,
             history=ledger.history,
             stopped_early=share < 1,
         ).write(self.run.training_file)

@@ -185,11 +185,11 @@ class Trainer:
 
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
         """Return the losses and the logged values since the last call. This waits for the device."""
-        accounts = self.learner.counters
-        losses = torch.stack(accounts.losses).tolist() if accounts.losses else []
-        logged = [(name, float(value)) for name, value in accounts.logged]
-        accounts.losses.clear()
-        accounts.logged.clear()
+        counters = self.learner.counters
+        losses = torch.stack(counters.losses).tolist() if counters.losses else []
+        logged = [(name, float(value)) for name, value in counters.logged]
+        counters.losses.clear()
+        counters.logged.clear()
         first_update = self.position * self.method.replays - len(losses)
         for update, loss in enumerate(losses, first_update):
             if not math.isfinite(loss):

@@ -11,6 +11,7 @@ from typing import Literal
 from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
+from bench.core.config import LIBRARY_NORMS
 from bench.records.scores import AUDITED
 from methods.core.threat import Ball
 
@@ -20,7 +21,6 @@ AUDITING = ("fab-t", "square")
 FOR_RANDOM_MODELS = ("apgd-ce", "apgd-dlr")
 # The attacks behind each column.
 STAGES = {"aa": STANDARD, "apgd": SCREENING, AUDITED: SCREENING, "square": ("square",)}
-NORMS = {"linf": "Linf", "l2": "L2"}
 LOGGER = logging.getLogger("auto-attack")
 
 
@@ -54,7 +54,7 @@ class Ensemble:
     ) -> Tensor:
         """Return the adversarial images. All are one batch, since Square's results depend on where batches end."""
         ensemble = AutoAttack(
-            model, norm=NORMS[ball.norm], eps=ball.eps, seed=seed, version=self.version, device=images.device
+            model, norm=LIBRARY_NORMS[ball.norm], eps=ball.eps, seed=seed, version=self.version, device=images.device
         )
         ensemble.attacks_to_run = list(self.attacks)
         self.budget.apply(ensemble, classes=model(images[:1]).shape[1])

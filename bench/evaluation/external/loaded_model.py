@@ -13,6 +13,7 @@ from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.parsing import validate
 from bench.core.references import without_folder
+from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
 from bench.data.sources import DataSource
 from bench.evaluation.external.listed import checked_foreign
@@ -27,7 +28,6 @@ from bench.models.zoo import adapted, check_model, needs_colour
 from bench.records.run_folder import RunFolder
 from bench.records.specs import DataInfo
 
-USUAL_EPS = {"linf": {"mnist": 0.3, "digits": 0.2}, "l2": {"cifar10": 0.5, "cifar100": 0.5, "mnist": 2.0}}
 DESCRIBING_FLAGS = ("model", "mean", "std", "weights")
 
 
@@ -148,7 +148,8 @@ def _resize(flags: Namespace) -> int | None:
 def _threat(flags: Namespace, source: DataSource, own: Threat | None = None) -> Threat:
     """Return the threat that the flags give. The rest is a run's `own`, or else the usual one for the data."""
     norm = flags.norm or (own or Threat()).norm
-    usual = USUAL_EPS[norm].get(source.name, Threat().eps if norm == "linf" else None)
+    radii = CATALOG[source.name].eps if source.name in CATALOG else {"linf": Threat().eps}
+    usual = radii.get(norm)
     eps = flags.eps or (own.eps if own and own.norm == norm else usual)
     if eps is None:
         raise BadInput(f"{source.name} has no usual radius for --norm {norm}: give --eps")

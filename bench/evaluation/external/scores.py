@@ -1,4 +1,4 @@
-"""Scoring a model in this process, and presenting the result."""
+"""Scoring a model in this process."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +11,7 @@ from torch import nn
 from bench.core.cli import say
 from bench.core.config import Threat
 from bench.core.device import default_device
-from bench.core.formatting import show_duration, show_eps
+from bench.core.formatting import show_duration
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.evaluation.external.loaded_model import LoadedModel
@@ -21,9 +21,8 @@ from bench.plugins.importer import UserFunction
 from bench.records.columns import CLEAN, DIAGNOSTICS, column_key, column_title, is_attack, title_for_scores
 from bench.records.damage import set_aside_damage
 from bench.records.run_folder import RunFolder, leaderboard_name
-from bench.records.score_warnings import score_warnings, worst_accuracy, worst_case
+from bench.records.score_warnings import score_warnings, worst_accuracy
 from bench.records.scores import AUDITED, Measurement, Score
-from bench.reporting.render.table import Cell, Table
 
 SLOW_SECONDS = 5
 
@@ -61,7 +60,7 @@ def score_model(
     for measurement in measurements:
         score = _scored(scorer, measurement)
         scores[measurement.name] = score
-        say(f"{title_for_scores(measurement.name, [score], ())}: {_shown(score)}")
+        say(f"{title_for_scores(measurement.name, [score], ())}: {shown_value(score)}")
     return scores
 
 
@@ -91,7 +90,7 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
     """Return what `--json` prints."""
     measurements = [score.measurement for score in scores.values()]
     reduced = {search for score in scores.values() for search in score.searches} - {"fp32"}
-    summary = {column_key(name): _value(score) for name, score in scores.items()}
+    summary = {column_key(name): score_value(score) for name, score in scores.items()}
     if audited := scores.get(AUDITED):
         summary[f"{column_key(AUDITED)}_bound"] = audited.audit_bound
         if audited.is_full_aa:
@@ -109,31 +108,6 @@ def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
     }
 
 
-def as_table(title: str, scores: Mapping[str, Score]) -> Table:
-    """Return what is printed without `--json`."""
-    summary = as_json(scores)
-    caption = f"{scores[CLEAN].measurement.threat.shown}."
-    if summary["search"] != "fp32":
-        caption += f" Search: {summary['search']}, judged in fp32."
-    if summary["pgd_step"]:
-        caption += f" PGD steps by {show_eps(summary['pgd_step'])}."
-    table = Table(title, ["Score", "Percent", "Images", "Passes"], [caption])
-    for name, score in scores.items():
-        texts = (
-            title_for_scores(name, [score], scores),
-            _shown(score),
-            f"{score.measurement.size:,}",
-            f"{score.passes:,}",
-        )
-        table.rows.append([Cell(text) for text in texts])
-    if len(scores) > 2 and summary["worst"] is not None:
-        images = len(worst_case(scores.values()))
-        table.rows.append([Cell("Worst case"), Cell(f"{summary['worst']:.2f}"), Cell(f"{images:,}"), Cell("-")])
-    table.note(summary["notes"])
-    table.note(f"Alarm: {alarm.rstrip('.')}." for alarm in summary["alarms"])
-    return table
-
-
 def _notes(scores: Mapping[str, Score]) -> list[str]:
     notes = [note for score in scores.values() for note in score.notes]
     for score in scores.values():
@@ -148,10 +122,10 @@ def _notes(scores: Mapping[str, Score]) -> list[str]:
     return list(dict.fromkeys(notes))
 
 
-def _value(score: Score) -> float | None:
+def score_value(score: Score) -> float | None:
     return score.mean_value if score.measurement.name in DIAGNOSTICS else score.accuracy
 
 
-def _shown(score: Score) -> str:
-    value = _value(score)
+def shown_value(score: Score) -> str:
+    value = score_value(score)
     return "-" if value is None else f"{value:.2f}"

@@ -9,10 +9,9 @@ from types import ModuleType
 
 from torch import nn
 
-from bench.core.config import Norm
+from bench.core.config import LIBRARY_NORMS, Norm
 from bench.core.errors import BadInput, summary, unknown
 from bench.core.failures import raise_if_device_failure
-from bench.evaluation.attacks.autoattack import NORMS
 
 DATASETS = ("cifar10", "cifar100")
 
@@ -35,16 +34,16 @@ def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Modul
     robustbench = import_robustbench()
     enums = robustbench.model_zoo.enums
     zoos = robustbench.model_zoo.model_dicts[enums.BenchmarkDataset(dataset)]
-    names = {each: zoos.get(enums.ThreatModel(spelt), {}) for each, spelt in NORMS.items()}
+    names = {each: zoos.get(enums.ThreatModel(spelt), {}) for each, spelt in LIBRARY_NORMS.items()}
     if name not in names[norm]:
         if others := [each for each in names if name in names[each]]:
             raise BadInput(f"RobustBench has {name} for another norm: give --norm {others[0]}")
         raise unknown("RobustBench model", name, names[norm])
     try:
         with redirect_stdout(sys.stderr):
-            return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=NORMS[norm])
+            return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=LIBRARY_NORMS[norm])
     except Exception as error:
         raise_if_device_failure(error)
-        file = cache / dataset / NORMS[norm] / f"{name}.pt"
+        file = cache / dataset / LIBRARY_NORMS[norm] / f"{name}.pt"
         fix = "It may be Google Drive's quota page: delete it, and fetch it again" if file.exists() else "Put it there"
         raise BadInput(f"the weights {file} could not be loaded ({summary(error)}). {fix}.") from None

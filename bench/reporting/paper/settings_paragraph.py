@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from bench.core.config import PRETRAINED, Train
 from bench.core.formatting import count, show_eps
 from bench.core.parsing import flattened
-from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, pgd_budget
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_entry, pgd_budget
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import Board
@@ -36,11 +36,6 @@ WORDED = {"model.name", "model.weights"} | {
     for key in keys
 }
 NORMS = {"linf": "L∞", "l2": "L₂"}
-DEFINITIONS = {
-    "aa": "standard AutoAttack at its full budget",
-    "apgd": "the APGD-CE and APGD-T stages of AutoAttack",
-    "cw": "Carlini and Wagner's L2 attack, clipped to the ball",
-}
 
 
 def settings_paragraph(outline: PaperConfig, answers: Sequence[QueryResult]) -> str:
@@ -232,7 +227,7 @@ def _definitions(outline: PaperConfig, answer: QueryResult) -> Iterator[tuple[st
 def _attack(measurement: Measurement) -> str | None:
     budget = pgd_budget(measurement.name)
     if not budget:
-        return DEFINITIONS.get(measurement.name)
+        return column_entry(measurement.name).definition
     size = "ε/4" if measurement.pgd_step == DEFAULT_PGD_STEP else f"{measurement.pgd_step:.3g} ε"
     loss = "the margin loss" if measurement.name.startswith("cw") else "the cross-entropy"
     steps, restarts = budget

@@ -3,20 +3,13 @@
 from bench.core.config import OWN_PREFIX
 from bench.core.errors import BadInput
 from bench.core.references import without_folder
+from bench.data.catalog import CATALOG
 from bench.records.columns import CLEAN, column_title
 from bench.reporting.leaderboard.board import WORST
 from bench.reporting.paper.config import PaperConfig
 from bench.reporting.paper.queries import QueryResult
 
-DATA = {
-    "cifar10": "CIFAR-10",
-    "cifar100": "CIFAR-100",
-    "tiny-imagenet": "Tiny ImageNet",
-    "svhn": "SVHN",
-    "./imagenet100": "ImageNet-100",
-    "mnist": "MNIST",
-    "digits": "scikit-learn's digits",
-}
+DATA = {name: entry.title for name, entry in CATALOG.items()} | {"./imagenet100": "ImageNet-100"}
 MODELS = {"resnet18": "ResNet-18", "preact-resnet18": "PreActResNet-18", "vit-tiny": "ViT-Ti/4"}
 COLUMNS = {CLEAN: "Clean", WORST: "Worst"}
 

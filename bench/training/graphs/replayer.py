@@ -26,7 +26,7 @@ class CaptureFailed(RuntimeError):
 @dataclass(frozen=True)
 class _Graph:
     replay: Work
-    accounts: Counters  # of one update. Each replay overwrites its tensors
+    counters: Counters  # of one update. Each replay overwrites its tensors
 
 
 class Replayer:
