@@ -4,13 +4,16 @@ DATA ?= data
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 
-.PHONY: run test test-cuda lint docs gpu-check install
+.PHONY: run test test-slow test-cuda lint docs gpu-check install
 
 run: install
 	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,pgd50-10 --launcher local
 
 test: install
-	$(BIN)/python $(PYTEST) -m 'not cuda'
+	$(BIN)/python $(PYTEST) -m 'not cuda and not slow'
+
+test-slow: install
+	$(BIN)/python $(PYTEST) -m 'slow and not cuda'
 
 test-cuda: install
 	@if $(BIN)/python -c 'import torch; exit(not torch.cuda.is_available())'; then \

@@ -90,6 +90,10 @@ def trained(tmp_path_factory):
     return {run.spec.row.name: run for run in finished(plan)}
 
 
+@pytest.hookimpl(tryfirst=True)  # ahead of the selection by marker
 def pytest_collection_modifyitems(items):
-    """The cluster's tests are the longest. Left to the end, they would keep one worker busy while the other idles."""
+    for item in items:
+        if "real_data" in item.fixturenames:
+            item.add_marker("slow")
+    # The cluster's tests are the longest. Left to the end, they would keep one worker busy while the other idles.
     items.sort(key=lambda item: item.path.parent.name != "slurm")
