@@ -34,7 +34,7 @@ class Column:
 
 # The families pgdK, cwK and bimK, and users' own attacks, are not listed: `column_entry` makes theirs.
 COLUMNS = {
-    CLEAN: Column("SA", "clean", cost=0, needs_gradient=False),
+    CLEAN: Column("Clean", "clean", cost=0, needs_gradient=False),
     "fgsm": Column("FGSM", cost=2, library="foolbox"),
     "mi-fgsm": Column("MI-FGSM", cost=40, library="foolbox"),
     "deepfool": Column("DeepFool", cost=300, library="foolbox"),

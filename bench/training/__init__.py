@@ -1,1 +1,1 @@
-"""The one training loop, and the resumable session around it."""
+"""The training loop (trainer.py), and the resumable stage around it (stage.py)."""

@@ -1,4 +1,4 @@
-"""A run's trainer, from its spec, and the way in which it runs."""
+"""Building a run's trainer, warming it up, and applying its performance options."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -8,6 +8,7 @@ from torch import nn
 
 from bench.core.config import Execution
 from bench.core.device import cudnn_kernels
+from bench.core.errors import summary
 from bench.core.precision import Precision, tf32
 from bench.core.seeding import seed_globals
 from bench.core.worker_context import WorkerContext
@@ -16,7 +17,9 @@ from bench.records.specs import Spec
 from bench.training.randomness import NoiseSource, stream_seed
 from bench.training.streaming import training_batches
 from bench.training.trainer import Trainer
+from bench.training.trainer_copy import TrainerCopy
 from methods import Method
+from methods.core.registry import Entry
 
 
 def build_trainer(
@@ -24,17 +27,17 @@ def build_trainer(
     make_model: Callable[[], nn.Module],
     make_method: Callable[[], Method],
     dataset: Dataset,
-    place: WorkerContext,
+    worker: WorkerContext,
     precision: Precision,
 ) -> Trainer:
     """Return a run's trainer at its first step. The model and the method are made here, under the run's seed."""
-    device = place.device
+    device = worker.device
     recipe = spec.recipe
     seed_globals(stream_seed("weights", spec.seed))
     trainer = Trainer(
         make_model().to(device),
         make_method(),
-        training_batches(dataset, recipe, spec.seed, device, place.cores),
+        training_batches(dataset, recipe, spec.seed, device, worker.cores),
         NoiseSource.seeded(spec.seed, device),
         objective=spec.row.objective,
         train=recipe.train,
@@ -42,18 +45,44 @@ def build_trainer(
         norm=recipe.threat.norm,
         classes=dataset.classes,
         precision=precision,
-        execution=place.execution,
-        team=place.team,
+        execution=worker.execution,
+        process_group=worker.team,
         extra_samples=len(dataset.extra) if dataset.extra else 0,
     )
-    # Again, since a method's own modules may have drawn their weights.
+    # Seed again, since initialising a method's own modules may have used the generators.
     seed_globals(stream_seed("dropout", spec.seed))
     return trainer
 
 
+def warm_up(trainer: Trainer, entry: Entry, *, graphs: bool) -> str | None:
+    """Compile and select kernels before the timed steps, without changing the trainer's state.
+
+    With `graphs`, also enable CUDA graphs, or return why training stays eager.
+    """
+    # A CPU has no kernels to select, and its steps are slow.
+    if trainer.train.compile or trainer.example.is_cuda:
+        run_every_batch_shape(trainer)
+    if not graphs:
+        return None
+    try:  # imported here, since the checks use names that are private to torch
+        from bench.training.graphs.verification import try_graphs
+    except (ImportError, AttributeError) as error:
+        return f"this torch lacks a name that they need ({summary(error)})"
+    return try_graphs(trainer, allowed=entry.graphs)
+
+
+def run_every_batch_shape(trainer: Trainer) -> None:
+    """Train on an epoch's first two batches and its last one, then restore the trainer."""
+    saved = TrainerCopy(trainer)
+    for index in (0, 1, -1):
+        trainer.position = index % len(trainer.batches)
+        trainer.advance()
+    saved.restore()
+
+
 @contextmanager
 def training_kernels(execution: Execution, *, warn_only: bool = False) -> Iterator[None]:
-    """Train within this. TF32 is off by default, and cuDNN takes its fastest kernels unless they must be repeatable.
+    """Set the kernels for training: TF32 off, and cuDNN in benchmark mode unless results must be repeatable.
 
     Under `execution.deterministic`, an operation with no repeatable kernel is an error. With `warn_only` it runs, but
     torch then also keeps the faster kernels of attention, which are not repeatable.
@@ -72,14 +101,14 @@ def training_kernels(execution: Execution, *, warn_only: bool = False) -> Iterat
 
 
 def performance_options(trainer: Trainer, execution: Execution) -> list[str]:
-    """Return, in words, how the trainer runs now, where that is not the usual way."""
-    ways = [f"{trainer.team.size} processes"] if trainer.team else []
+    """Describe the trainer's current performance options, leaving out the defaults."""
+    options = [f"{trainer.team.size} processes"] if trainer.team else []
     if trainer.replayer and not trainer.replayer.refusal:
-        ways.append("CUDA graphs")
+        options.append("CUDA graphs")
     if execution.layout != "auto":
-        ways.append(f"{execution.layout} layout")
+        options.append(f"{execution.layout} layout")
     if execution.deterministic:
-        ways.append("deterministic kernels")
+        options.append("deterministic kernels")
     if not execution.closed_forms:
-        ways.append("no closed forms")
-    return ways
+        options.append("no closed forms")
+    return options

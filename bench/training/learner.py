@@ -1,4 +1,4 @@
-"""The network and its optimiser behind a method's `Step`: layout, precision, compilation and counted cost."""
+"""The forward and backward passes behind a method's `Step`: layout, precision, compilation and pass counts."""
 
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.core.config import DEFAULT_EXECUTION, Execution, Train
+from bench.core.errors import BadInput, summary
 from bench.core.precision import Precision, tf32
 from bench.models.execution import (
     at_least_fp32,
@@ -20,21 +21,20 @@ from bench.models.execution import (
     takes_one_image,
     use_layout,
 )
-from bench.training.network_state import floating_state, keeping_buffers
 from bench.training.optim import make_optimizer
 from bench.training.second_order import closed_forms, closed_forms_work
 from methods import Mode
 
-# A graph for each mode, batch size and use of gradients.
+# torch.compile makes a graph for each mode, batch size and requires_grad setting.
 MAX_COMPILED_GRAPHS = 64
 
 
 @dataclass
 class Counters:
-    """What training has cost and reported. Tensors stay on the device until someone reads them."""
+    """Pass counts, losses and logged values. Tensors stay on the device until `Trainer.drain` reads them."""
 
     passes: int = 0  # forward-equivalents, summed over images
-    exact_passes: int = 0  # those of them that a method wanted in fp32 whatever the precision
+    exact_passes: int = 0  # those that the method forced to fp32 with exact=True
     losses: list[Tensor] = field(default_factory=list)
     logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
 
@@ -71,18 +71,18 @@ class NetworkLearner:
         self._allows_closed_forms = execution.closed_forms and not example.is_meta
         self.counters = Counters()
         self.method_has_weights = False
-        self._backward_cost: int | None = None  # of the backward pass that runs now, if it was started here
-        # For each forward pass that a method's own backward came through: can it read a gradient at either end?
-        self._own_passes: list[bool] = []
+        self._backward_cost: int | None = None  # per image, while a backward pass of this class runs
+        # For each forward pass that a method's own .backward() went through: did its images or logits get a .grad?
+        self._method_backwards: list[bool] = []
         self._has_exact_pass = False  # since the last update
 
     @contextmanager
     def updating(self, batch_size: int) -> Iterator[None]:
-        """Do all of one update within this. Only a learner that is split has anything to do around it."""
+        """Wrap one whole update. This is a hook for `SplitLearner`."""
         yield
 
-    def is_in_step(self) -> bool:
-        """Return whether all processes of the run have been given the same images and losses since the last call."""
+    def ranks_agree(self) -> bool:
+        """Return whether all ranks saw the same images and losses since the last call."""
         return True
 
     def logits(self, images: Tensor, mode: Mode, *, frozen: bool = False, exact: bool = False) -> Tensor:
@@ -94,10 +94,7 @@ class NetworkLearner:
             return self._forward(self.model, images, mode, exact)
         try:
             self._set_trainable(not frozen)  # or a compiled graph would compute the weights' gradients too
-            # Eager BatchNorm moves its statistics unseen by autograd. Were they seen to move here, the backward pass
-            # of an earlier eager forward would refuse to run.
-            with torch.autograd._unsafe_preserve_version_counter(tuple(self.model.buffers())):
-                return self._forward(self._compiled, images, mode, exact)
+            return self._forward(self._compiled, images, mode, exact)
         finally:
             self._set_trainable(True)
 
@@ -108,11 +105,11 @@ class NetworkLearner:
         attention = sdpa_kernel(SDPBackend.MATH) if images.requires_grad else nullcontext()
         with attention, self.output_layer.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
             logits = self._forward(self.model, images, mode)
-        return logits, self._for_each(images, seen[-1])
+        return logits, self._network_output(images, seen[-1])
 
     def gradient(self, loss: Tensor, images: Tensor, *, keep_graph: bool, differentiable: bool) -> Tensor:
-        is_closed = differentiable and self._allows_closed_forms and closed_forms_work(images.device.type)
-        with closed_forms(loss) if is_closed else nullcontext(), self._backward(cost=1):
+        use_closed_forms = differentiable and self._allows_closed_forms and closed_forms_work(images.device.type)
+        with closed_forms(loss) if use_closed_forms else nullcontext(), self._backward(cost=1):
             (gradient,) = torch.autograd.grad(loss, images, retain_graph=keep_graph, create_graph=differentiable)
         return self._counted(gradient, images).contiguous()
 
@@ -134,7 +131,7 @@ class NetworkLearner:
     @torch.enable_grad()
     def weight_gradient(self, loss: Callable[[], Tensor]) -> dict[str, Tensor]:
         logged = len(self.counters.logged)
-        with keeping_buffers(self.model):
+        with _restoring_buffers(self.model):
             value = loss()
             with self._backward(cost=2):
                 gradients = torch.autograd.grad(value, list(self._parameters.values()), materialize_grads=True)
@@ -143,7 +140,7 @@ class NetworkLearner:
 
     @contextmanager
     def shifted(self, shifts: Mapping[str, Tensor]) -> Iterator[None]:
-        # Autograd sees these changes, and so refuses a loss whose graph comes from other weights.
+        # These changes are visible to autograd, so it refuses a loss that was computed with other weights.
         weights = self.weights()
         for name, shift in shifts.items():
             weights[name].add_(shift.detach())
@@ -168,21 +165,21 @@ class NetworkLearner:
             raise ValueError(f'the mode is "train" or "eval", not {mode!r}')
         if self.model.training != (mode == "train"):
             self.model.train(mode == "train")
-        inputs = self._given(images).contiguous(memory_format=self._layout)
+        inputs = self._network_input(images).contiguous(memory_format=self._layout)
         if inputs is images and self._may_change_input:
             inputs = images.clone()
         with autocast(images.device, self._precision == "bf16" and not exact), self._tf32_unless(exact):
             logits = network(inputs)
         self._has_exact_pass |= exact
-        self._charge(len(images), exact)
-        return self._counted(self._for_each(images, logits), images, exact)
+        self._count(len(images), exact)
+        return self._counted(self._network_output(images, logits), images, exact)
 
-    def _given(self, images: Tensor) -> Tensor:
-        """Return what the network runs on. If it cannot take one image, it gets two copies, with the same mean."""
+    def _network_input(self, images: Tensor) -> Tensor:
+        """Return the batch to run the network on. A single image is doubled if the network needs two."""
         return torch.cat([images, images]) if len(images) == 1 and not self._takes_one_image else images
 
-    def _for_each(self, images: Tensor, rows: Tensor) -> Tensor:
-        """Return a row for each image, from the rows that the network has made of what it was `_given`."""
+    def _network_output(self, images: Tensor, rows: Tensor) -> Tensor:
+        """Undo `_network_input` on the network's output, to give one row for each image."""
         rows = at_least_fp32(_with_batch_axis(rows))
         return rows[:1] if len(images) == 1 else rows
 
@@ -191,26 +188,26 @@ class NetworkLearner:
             nn.utils.clip_grad_norm_(self._parameters.values(), self._clip_norm)
 
     def _counted(self, result: Tensor, images: Tensor, exact: bool = False) -> Tensor:
-        """Charge for every backward pass that comes through `result`, which was computed from `images`."""
+        """Return `result`, which was computed from `images`, with a hook that counts its backward passes."""
         size = len(result)
         reaches_images = images.requires_grad
-        held = weakref.ref(result)  # since it will hold this hook
+        result_ref = weakref.ref(result)  # weak, since the result holds the hook
 
-        def charge(_: Tensor) -> None:
+        def count(_: Tensor) -> None:
             if self._backward_cost is None:
-                self._own_passes.append(reaches_images or getattr(held(), "retains_grad", False))
+                self._method_backwards.append(reaches_images or getattr(result_ref(), "retains_grad", False))
                 self.optimizer.zero_grad()  # so that any gradient that is found later is the method's
-            self._charge((self._backward_cost or 1) * size, exact)
+            self._count((self._backward_cost or 1) * size, exact)
 
         if result.requires_grad:
-            result.register_hook(charge)
+            result.register_hook(count)
         return result
 
     @contextmanager
     def _backward(self, cost: int) -> Iterator[None]:
         self._backward_cost = cost
         try:
-            # Unlike autocast, TF32 is read when a kernel runs, so an exact pass needs a strict backward pass too.
+            # Unlike autocast, TF32 is read when a kernel runs, so an exact pass needs TF32 off in its backward too.
             with self._tf32_unless(self._has_exact_pass):
                 yield
         finally:
@@ -221,15 +218,15 @@ class NetworkLearner:
 
     def _refuse_lost_gradients(self) -> None:
         """Refuse a method's own backward pass if it can only have been meant for the network's weights."""
-        had_no_other_use = self._own_passes and not any(self._own_passes) and not self.method_has_weights
-        self._own_passes.clear()
+        had_no_other_use = self._method_backwards and not any(self._method_backwards) and not self.method_has_weights
+        self._method_backwards.clear()
         if had_no_other_use and any(weight.grad is not None for weight in self._parameters.values()):
             raise RuntimeError(
                 "step.descend would discard the gradients of the method's own .backward(): "
                 "add that loss to the one that it is given"
             )
 
-    def _charge(self, passes: int, exact: bool) -> None:
+    def _count(self, passes: int, exact: bool) -> None:
         self.counters.passes += passes
         if exact:
             self.counters.exact_passes += passes
@@ -240,11 +237,11 @@ class NetworkLearner:
 
 
 def _may_change_input(model: nn.Module) -> bool:
-    """Return whether any of the model's code is the user's own, or works in place."""
+    """Return whether any layer works in place or runs the user's own code."""
     return any(
         not type(module).__module__.startswith(("torch.nn.", "bench.models."))
         or getattr(module, "inplace", False)
-        or module._forward_pre_hooks
+        or getattr(module, "_forward_pre_hooks", True)  # private to torch, so assume hooks if it is missing
         or "forward" in vars(module)
         for module in model.modules()
     )
@@ -262,5 +259,32 @@ def _with_batch_axis(rows: Tensor) -> Tensor:
 
 
 def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:
-    torch._dynamo.config.recompile_limit = MAX_COMPILED_GRAPHS
-    return torch.compile(model, dynamic=False)
+    try:  # these names are private to torch
+        from torch._dynamo import config
+        from torch.autograd import _unsafe_preserve_version_counter
+
+        config.recompile_limit = MAX_COMPILED_GRAPHS
+    except (ImportError, AttributeError) as error:
+        raise BadInput(f"this torch cannot compile the model ({summary(error)}): set train.compile=false") from error
+    compiled = torch.compile(model, dynamic=False)
+
+    def forward(images: Tensor) -> Tensor:
+        # Hide BatchNorm's updates from autograd, as eager mode does, or an earlier forward's backward pass would fail.
+        with _unsafe_preserve_version_counter(tuple(model.buffers())):
+            return compiled(images)
+
+    return forward
+
+
+def floating_state(model: nn.Module) -> list[Tensor]:
+    """Return the floating-point weights and buffers, detached. A shared tensor is listed once."""
+    tensors = dict.fromkeys(model.state_dict(keep_vars=True).values())
+    return [tensor.detach() for tensor in tensors if tensor.is_floating_point()]
+
+
+@contextmanager
+def _restoring_buffers(model: nn.Module) -> Iterator[None]:
+    saved = {name: buffer.clone() for name, buffer in model.named_buffers()}
+    yield
+    for name, buffer in model.named_buffers():
+        buffer.data.copy_(saved[name])  # through .data, or an earlier forward's backward pass would fail

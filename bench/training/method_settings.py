@@ -20,7 +20,7 @@ def build_method(entry: Entry, row: Row) -> Method:
 
 
 def validated_settings(method: type, settings: Mapping[str, Any], prefix: str = "") -> Settings:
-    """Return all of a method's settings, with the given ones checked. An error names its key after `prefix`."""
+    """Check `settings` and fill in the method's defaults. In an error, `prefix` goes before the key."""
     return validate(_settings_model(method), settings, prefix)
 
 

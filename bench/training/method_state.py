@@ -14,7 +14,7 @@ PLAIN_TYPES = (type(None), bool, int, float, str)
 
 
 def modules_of(method: Method) -> set[str]:
-    """Return the names of its attributes that save themselves, such as networks and optimisers."""
+    """Return the names of the method's attributes that have a `state_dict`, such as networks and optimisers."""
     return {name for name, value in vars(method).items() if hasattr(value, "state_dict")}
 
 
@@ -24,19 +24,19 @@ def optimizers_of(method: Method) -> list[torch.optim.Optimizer]:
 
 
 def differentiable_state(method: Method) -> set[str]:
-    """Return the names of its tensors that require a gradient."""
+    """Return the names of the method's tensors that require a gradient."""
     return {name for name, value in vars(method).items() if isinstance(value, Tensor) and value.requires_grad}
 
 
-def detach_state(method: Method, but: set[str]) -> None:
-    """Cut its tensors from the update that made them, as a resume would. Else each would keep that graph alive."""
+def detach_state(method: Method, keep: set[str]) -> None:
+    """Detach the method's tensors, except those in `keep`, so that they do not hold on to autograd graphs."""
     for name, value in vars(method).items():
-        if isinstance(value, Tensor) and value.grad_fn is not None and name not in but:
+        if isinstance(value, Tensor) and value.grad_fn is not None and name not in keep:
             setattr(method, name, value.detach())
 
 
 def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
-    """Return what to save of a method. Only the modules that `prepare` made, `prepared`, can be loaded into later."""
+    """Return the method's state. `prepared` names the modules that `prepare` made: no others can be restored."""
     return {
         name: {"state_dict": value.state_dict()} if name in prepared else _saved(value, name)
         for name, value in vars(method).items()
@@ -45,11 +45,11 @@ def method_state(method: Method, prepared: set[str]) -> dict[str, Any]:
 
 
 def restore_method(method: Method, state: dict[str, Any], device: torch.device) -> None:
-    """Put a saved state on a method that has been prepared."""
+    """Load a saved state into a method, after its `prepare`."""
     groups = [group for optimizer in optimizers_of(method) for group in optimizer.param_groups]
-    held = {tensor for group in groups for tensor in group["params"]}
+    optimized = {tensor for group in groups for tensor in group["params"]}
     for name, saved in state.items():
-        setattr(method, name, _restored(saved, getattr(method, name, None), device, held))
+        setattr(method, name, _restored(saved, getattr(method, name, None), device, optimized))
 
 
 def _is_constant(value: Any) -> bool:
@@ -73,7 +73,7 @@ def _saved(value: Any, name: str) -> Any:
     )
 
 
-def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor]) -> Any:
+def _restored(saved: Any, current: Any, device: torch.device, optimized: set[Tensor]) -> Any:
     if isinstance(saved, dict) and saved.keys() == {"state_dict"} and hasattr(current, "load_state_dict"):
         if isinstance(current, torch.optim.Optimizer):
             load_optimizer(current, saved["state_dict"])
@@ -81,7 +81,7 @@ def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor])
             current.load_state_dict(saved["state_dict"])
         return current
     if isinstance(saved, Tensor):
-        if isinstance(current, Tensor) and (current.requires_grad or current in held):
+        if isinstance(current, Tensor) and (current.requires_grad or current in optimized):
             current.data = saved.to(current.device)  # an optimiser may hold this very tensor
             return current
         return saved.to(current.device if isinstance(current, Tensor) else device)
@@ -89,8 +89,8 @@ def _restored(saved: Any, current: Any, device: torch.device, held: set[Tensor])
         return current.new_tensor(saved)
     if isinstance(saved, list | tuple):
         known = dict(enumerate(current)) if isinstance(current, list | tuple) else {}
-        return type(saved)(_restored(item, known.get(index), device, held) for index, item in enumerate(saved))
+        return type(saved)(_restored(item, known.get(index), device, optimized) for index, item in enumerate(saved))
     if isinstance(saved, dict):
         known = current if isinstance(current, dict) else {}
-        return {key: _restored(item, known.get(key), device, held) for key, item in saved.items()}
+        return {key: _restored(item, known.get(key), device, optimized) for key, item in saved.items()}
     return saved

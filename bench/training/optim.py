@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from bench.core.config import Train
 
-# They say how an optimiser runs, so a saved state has no say in them.
+# These select an optimiser's kernels, so they are not loaded from a saved state.
 KERNEL_KEYS = ("foreach", "fused", "capturable")
 # The defaults of torch's OneCycleLR.
 ONE_CYCLE_START = 1 / 25
@@ -34,7 +34,7 @@ def _adam(parameters: list[Tensor], train: Train) -> Optimizer:
 
 
 def _adamw(parameters: list[Tensor], train: Train) -> Optimizer:
-    """Biases and the scales of normalisation layers, which are known by their single axis, do not decay."""
+    """One-dimensional parameters, which are biases and normalisation scales, get no weight decay."""
     groups: list[dict[str, Any]] = [
         {"params": [weight for weight in parameters if weight.dim() > 1], "weight_decay": train.weight_decay},
         {"params": [weight for weight in parameters if weight.dim() <= 1], "weight_decay": 0.0},
@@ -46,7 +46,7 @@ OPTIMIZERS = {"sgd": _sgd, "adam": _adam, "adamw": _adamw}
 
 
 def set_fused(optimizer: Optimizer, fused: bool) -> None:
-    """Switch to kernels that never read a value on the host, where the optimiser has them, or back to its own."""
+    """Switch to fused, capturable kernels if the optimiser has them, or back to its defaults."""
     for group in optimizer.param_groups:
         wanted = {"foreach": False, "fused": True, "capturable": all(each.is_cuda for each in group["params"])}
         if "fused" not in group:
@@ -63,7 +63,7 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
         for saved, live in zip(state["param_groups"], optimizer.param_groups, strict=True)
     ]
     optimizer.load_state_dict(state | {"param_groups": groups})
-    # Fused kernels take a weight and its momentum to be laid out alike.
+    # Fused kernels need a weight and its momentum to have the same strides.
     for parameter, moments in optimizer.state.items():
         for name, value in moments.items():
             if isinstance(value, Tensor) and value.shape == parameter.shape and value.stride() != parameter.stride():
@@ -72,7 +72,7 @@ def load_optimizer(optimizer: Optimizer, state: dict[str, Any]) -> None:
 
 @dataclass(frozen=True)
 class Schedule:
-    """The schedule of a run whose passes over the data have `batches` batches, each with `replays` updates."""
+    """The learning rate and momentum of a run with `batches` batches an epoch and `replays` updates a batch."""
 
     train: Train
     batches: int
@@ -80,9 +80,9 @@ class Schedule:
 
     def rate(self, update: int) -> float:
         """Return the learning rate for `update`, which counts from 0."""
-        step, steps = self._place(update)
+        step, steps = self._step_of(update)
         if self.train.schedule == "step":
-            passed = sum(step * self._stride >= drop for drop in self._drops)
+            passed = sum(step * self._updates_per_step >= drop for drop in self._drops)
             return self.train.lr * 0.1**passed
         return self.train.lr * SHAPES[self.train.schedule](self.train, step, steps)
 
@@ -92,31 +92,30 @@ class Schedule:
         if not train.cycles_momentum:
             return train.momentum
         assert train.peak_momentum is not None
-        step, steps = self._place(update)
+        step, steps = self._step_of(update)
         if train.schedule == "cyclic":
             return train.momentum + (train.peak_momentum - train.momentum) * _cyclic(train, step, steps)
         return _cycle(train.momentum, train.peak_momentum, train.momentum, train.peak, step, steps)
 
     @property
     def lr_drops(self) -> tuple[int, ...]:
-        """The passes that begin at a lower learning rate."""
+        """The passes over the data that begin with a lower learning rate."""
         return tuple(math.ceil(update / (self.batches * self.replays)) for update in self._drops)
 
     @property
     def _drops(self) -> list[int]:
-        # At the nominal updates, even for a method whose replays do not divide the epochs.
+        # Based on train.epochs, even if the method's replays do not divide it.
         shares = self.train.milestones if self.train.schedule == "step" else ()
         return sorted(round(share * self.train.epochs * self.batches) for share in shares)
 
     @property
-    def _stride(self) -> int:
-        """The updates in one step of the schedule."""
+    def _updates_per_step(self) -> int:
         return self.batches * self.replays if self.train.schedule_every == "epoch" else 1
 
-    def _place(self, update: int) -> tuple[int, int]:
-        """Return the step of the schedule that has `update`, and the number of its steps."""
+    def _step_of(self, update: int) -> tuple[int, int]:
+        """Return the schedule's step at `update`, and its total number of steps."""
         updates = self.train.passes(self.replays) * self.batches * self.replays
-        return update // self._stride, updates // self._stride
+        return update // self._updates_per_step, updates // self._updates_per_step
 
 
 def _triangular(train: Train, step: int, steps: int) -> float:
@@ -141,7 +140,7 @@ def _cosine_decay(train: Train, step: int, steps: int) -> float:
     return _cosine(1, 0, (step - rising) / (steps - rising))
 
 
-# Each gives the share of `train.lr` at a step, from 0, of so many steps.
+# Each maps (train, step, total steps) to a factor for `train.lr`.
 SHAPES: dict[str, Callable[[Train, int, int], float]] = {
     "triangular": _triangular,
     "cyclic": _cyclic,

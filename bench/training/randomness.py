@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from bench.core.hashing import digest
-from methods.core.noise import Shape
+from methods.core.noise import RandomSource, Shape
 
 
 def stream_seed(*names: str | int) -> int:
@@ -33,8 +33,9 @@ class NoiseSource:
         return torch.randn(tuple(shape), generator=self.generator, device=self.device)
 
 
-def generator_states(noise: NoiseSource) -> dict[str, Any]:
+def generator_states(noise: RandomSource) -> dict[str, Any]:
     """Return the states of the global generators and of the method's noise, for `restore_generators`."""
+    assert isinstance(noise, NoiseSource)
     algorithm, keys, *rest = np.random.get_state()
     return {
         "python": random.getstate(),
@@ -45,14 +46,15 @@ def generator_states(noise: NoiseSource) -> dict[str, Any]:
     }
 
 
-def restore_generators(states: dict[str, Any], noise: NoiseSource) -> None:
-    """Put the generators back in the states that `generator_states` gave, perhaps on another kind of device."""
+def restore_generators(states: dict[str, Any], noise: RandomSource) -> None:
+    """Restore the states from `generator_states`, which may have been saved on another kind of device."""
+    assert isinstance(noise, NoiseSource)
     random.setstate(states["python"])
     np.random.set_state(states["numpy"])
     torch.set_rng_state(states["torch"])
     on_cuda = noise.device.type == "cuda"
     if on_cuda != (states["cuda"] is not None):
-        # CPU and CUDA generators are different algorithms: a run that has moved goes on with a stream of its own.
+        # CPU and CUDA generators are different algorithms: a run that changes device gets a new stream.
         noise.generator.manual_seed(stream_seed(*states["noise"].tolist()))
         return
     noise.generator.set_state(states["noise"])

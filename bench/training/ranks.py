@@ -1,79 +1,77 @@
-"""How the leader of a team has the other processes train along with it. They keep no clock, and write nothing."""
+"""Keeping the ranks of one run in step. Rank 0 broadcasts commands, and only rank 0 keeps time and writes files."""
 
+import io
 from collections.abc import Callable
 from typing import Literal
 
 import torch
-from torch.utils._pytree import tree_map_only
 
 from bench.core.distributed import DistributedContext, is_lost_connection, with_deadline
 from bench.core.precision import Precision
 from bench.core.worker_context import WorkerContext
-from bench.training.build import training_kernels
-from bench.training.randomness import NoiseSource, generator_states, restore_generators
+from bench.training.build import training_kernels, warm_up
+from bench.training.randomness import generator_states, restore_generators
 from bench.training.trainer import Trainer
-from bench.training.warm_up import warm_up
 from methods.core.registry import Entry
 
-Order = Literal["advance", "drain", "leave"]
+Command = Literal["advance", "drain", "leave"]
 
 
-class Leader:
-    """Steps a trainer, together with those of its team if it has one."""
+class RankZero:
+    """Steps a trainer, and has the other ranks step theirs if there is a process group."""
 
-    def __init__(self, trainer: Trainer, team: DistributedContext | None) -> None:
+    def __init__(self, trainer: Trainer, group: DistributedContext | None) -> None:
         self._trainer = trainer
-        self._team = team
+        self._group = group
 
-    def begin(self, precision: Precision) -> None:
-        """Hand the others the trainer's state. The next thing to do is its warm-up, in which they take part."""
-        if self._team:
-            assert isinstance(self._trainer.noise, NoiseSource)
-            self._team.broadcast_object((precision, torch.get_num_threads()))
-            state = tree_map_only(torch.Tensor, torch.Tensor.cpu, self._trainer.state())
-            self._team.broadcast_object((state, generator_states(self._trainer.noise)))
+    def broadcast_state(self, precision: Precision) -> None:
+        """Send the trainer's state to the other ranks. Call `warm_up` next, since they do."""
+        if self._group:
+            self._group.broadcast_object((precision, torch.get_num_threads()))
+            saved = io.BytesIO()
+            torch.save((self._trainer.state(), generator_states(self._trainer.noise)), saved)
+            self._group.broadcast_object(saved.getvalue())
 
     def advance(self) -> None:
-        self._tell("advance")
+        self._send("advance")
         self._trainer.advance()
 
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
-        self._tell("drain")
+        self._send("drain")
         return self._trainer.drain()
 
-    def dismiss(self) -> None:
-        """Let the others go. All is saved by now, so one that is gone neither fails the run nor delays a requeue."""
-        if self._team:
-            with_deadline(self._tell_to_leave)
+    def release(self) -> None:
+        """Tell the other ranks to leave. All is saved by now, so a dead rank must not fail or delay the run."""
+        if self._group:
+            with_deadline(self._send_leave)
 
-    def _tell_to_leave(self) -> None:
+    def _send_leave(self) -> None:
         try:
-            self._tell("leave")
+            self._send("leave")
         except RuntimeError as error:
             if not is_lost_connection(error):
                 raise
 
-    def _tell(self, order: Order) -> None:
-        if self._team:
-            self._team.broadcast_object(order)
+    def _send(self, command: Command) -> None:
+        if self._group:
+            self._group.broadcast_object(command)
 
 
-def follow(build: Callable[[Precision], Trainer], entry: Entry, place: WorkerContext) -> None:
-    """Do what the `Leader` of the place's team does, until it dismisses this process."""
-    team = place.team
-    assert team
-    precision, threads = team.broadcast_object()
+def follow(build: Callable[[Precision], Trainer], entry: Entry, worker: WorkerContext) -> None:
+    """Build a trainer with rank 0's state, and run rank 0's commands until it says to leave."""
+    group = worker.team
+    assert group
+    precision, threads = group.broadcast_object()
     torch.set_num_threads(threads)
     trainer = build(precision)
-    assert isinstance(trainer.noise, NoiseSource)
-    state, generators = team.broadcast_object()
+    state, generators = torch.load(io.BytesIO(group.broadcast_object()), "cpu", weights_only=True)
     trainer.restore(state)
     restore_generators(generators, trainer.noise)
     del state
-    with training_kernels(place.execution):
+    with training_kernels(worker.execution):
         warm_up(trainer, entry, graphs=False)
-        while (order := team.broadcast_object()) != "leave":
-            if order == "advance":
+        while (command := group.broadcast_object()) != "leave":
+            if command == "advance":
                 trainer.advance()
             else:
                 trainer.drain()

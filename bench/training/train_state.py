@@ -1,4 +1,4 @@
-"""What a run has measured about itself so far, and reading the state that it saved in order to resume."""
+"""A run's history, timings and best epoch so far, and reading them back from resume.pt."""
 
 import math
 import pickle
@@ -15,7 +15,7 @@ from bench.records.history import Epoch, Validation
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Slice
 
-Probed = Literal["network", "average"]
+Candidate = Literal["network", "average"]
 KEYS = {"trainer", "generators", "ledger", "best"}
 
 
@@ -30,7 +30,7 @@ class TrainState(BaseModel):
     best_epoch: int = 0
     best_accuracy: float = -1
     best_clean: float = -1
-    losses: list[float] = []  # of the current epoch, like the next
+    losses: list[float] = []  # this and `logged` cover the current epoch only
     logged: dict[str, list[float]] = {}
 
     @property
@@ -44,7 +44,9 @@ class TrainState(BaseModel):
         current = self.slices[-1]
         self.slices[-1] = current.model_copy(update={"train_seconds": current.train_seconds + seconds})
 
-    def close_epoch(self, epoch: int, lr: float, probe: Validation | None, probed: Probed | None = None) -> None:
+    def end_epoch(
+        self, epoch: int, lr: float, validation: Validation | None, candidate: Candidate | None = None
+    ) -> None:
         means = {name: sum(values) / len(values) for name, values in self.logged.items()}
         self.history.append(
             Epoch(
@@ -53,8 +55,8 @@ class TrainState(BaseModel):
                 lr=lr,
                 train_seconds=round(self.train_seconds, 3),
                 logged={name: mean if math.isfinite(mean) else None for name, mean in means.items()},
-                probed=probed,
-                **(probe._asdict() if probe else {}),
+                probed=model,
+                **(validation._asdict() if validation else {}),
             )
         )
         self.losses = []
@@ -62,7 +64,7 @@ class TrainState(BaseModel):
 
 
 def saved_state(run: RunFolder) -> dict[str, Any] | None:
-    """Return the run's saved state, on the CPU. A file that does not hold one is set aside, and gives None."""
+    """Return the run's saved state, on the CPU. A damaged file is renamed, and gives None."""
     if not run.resume_file.exists():
         return None
     state = _load(run)
@@ -86,13 +88,13 @@ def _load(run: RunFolder) -> dict[str, Any] | None:
         return None
     except RuntimeError:
         if _is_intact(run.resume_file):
-            raise  # the fault is the machine's, such as a lack of memory
+            raise  # the file is fine, so the machine failed, as by running out of memory
         return None
     return state if isinstance(state, dict) and state.keys() >= KEYS else None
 
 
 def _is_intact(file: Path) -> bool:
-    """Return whether the file is an archive of torch's in which every checksum is right."""
+    """Return whether the file is a torch.save archive with correct checksums."""
     try:
         with zipfile.ZipFile(file) as archive:
             return any(name.endswith("/data.pkl") for name in archive.namelist()) and archive.testzip() is None

@@ -1,4 +1,4 @@
-"""The one training loop. It is handed its model, batches and noise, and knows nothing of files or clocks."""
+"""The training loop. Saving, timing and validation are in stage.py."""
 
 import math
 from typing import Any, Protocol
@@ -13,7 +13,7 @@ from bench.core.errors import BadInput
 from bench.core.precision import Precision
 from bench.models.execution import copied
 from bench.training.data_parallel import SplitLearner
-from bench.training.learner import Counters, NetworkLearner
+from bench.training.learner import Counters, NetworkLearner, floating_state
 from bench.training.loader import Batch, Batches, FullBatches
 from bench.training.method_state import (
     detach_state,
@@ -23,7 +23,6 @@ from bench.training.method_state import (
     optimizers_of,
     restore_method,
 )
-from bench.training.network_state import floating_state
 from bench.training.optim import Schedule, load_optimizer, set_fused
 from methods import Method, Noise, Setup, Step
 from methods.core.crops import Crops
@@ -36,18 +35,22 @@ class Diverged(ArithmeticError):
     """The loss is no longer finite."""
 
 
-class Updater(Protocol):
-    """Something that does a trainer's updates in its place, as graphs do."""
+class CaptureFailed(RuntimeError):
+    """A CUDA graph could not be captured. The process may no longer be able to use its GPU."""
 
-    refusal: str | None  # why it has gone back to eager updates
+
+class Updater(Protocol):
+    """A replacement for `Trainer.update`, such as the replayer of CUDA graphs."""
+
+    refusal: str | None  # why it fell back to eager updates
 
     def update(self, batch: Batch, epoch: int, index: int) -> None: ...
 
-    def forget(self) -> None: ...
+    def reset(self) -> None: ...
 
 
 class Trainer:
-    """A model, a method and their batches, at some position in a run. `advance` trains on the next batch."""
+    """Trains a model with a method. Each call of `advance` trains on the next batch."""
 
     def __init__(
         self,
@@ -63,7 +66,7 @@ class Trainer:
         norm: Norm = "linf",
         precision: Precision = "fp32",
         execution: Execution = DEFAULT_EXECUTION,
-        team: DistributedContext | None = None,
+        process_group: DistributedContext | None = None,
         extra_samples: int = 0,
     ) -> None:
         self.method = method
@@ -75,14 +78,14 @@ class Trainer:
         self.eps = eps
         self.ball = BALLS[norm](eps)
         self.replayer: Updater | None = None
-        self._rate_on_device: Tensor | None = None
-        self.team = team
+        self._lr_on_device: Tensor | None = None
+        self.team = process_group
         arguments = model, self.example, train, precision, execution
-        self.learner = SplitLearner(team, *arguments) if team else NetworkLearner(*arguments)
+        self.learner = SplitLearner(process_group, *arguments) if process_group else NetworkLearner(*arguments)
         self.epochs = train.passes(method.replays)
         self.schedule = Schedule(train, len(self.batches), method.replays)
         self.position = 0  # batches done
-        # What is probed and kept: the method's own result, or else the recipe's moving average, or else the network.
+        # The model to validate and save: the method's own result, else the weights' moving average, else the network.
         self.result = model
         self._prepare_method(classes, extra_samples)
         self._averaged: tuple[list[Tensor], list[Tensor]] | None = None
@@ -91,13 +94,13 @@ class Trainer:
 
     def _prepare_method(self, classes: int, extra_samples: int) -> None:
         method = self.method
-        last = self.learner.output_layer
+        output_layer = self.learner.output_layer
         setup = Setup(
-            samples=self.batches.samples + extra_samples,  # which are numbered after an epoch's own
+            samples=self.batches.samples + extra_samples,  # extra images are numbered after the data set's
             batch_size=len(self.example),
             image_shape=tuple(self.example.shape[1:]),
             classes=classes,
-            features=last.in_features if last else None,
+            features=output_layer.in_features if output_layer else None,
             eps=self.eps,
             noise=Noise(self.noise, self.example.shape),
             device=self.example.device,
@@ -108,9 +111,9 @@ class Trainer:
             _own_result=self._separate_result,
         )
         method.prepare(setup)
-        self._prepared = modules_of(method)
+        self._method_modules = modules_of(method)
         self._differentiable = differentiable_state(method)
-        others = [name for name in self._prepared if getattr(method, name) is not self.result]
+        others = [name for name in self._method_modules if getattr(method, name) is not self.result]
         self.learner.method_has_weights = bool(others or self._differentiable)
 
     def _separate_result(self) -> nn.Module:
@@ -130,7 +133,7 @@ class Trainer:
 
     @property
     def usual_start(self) -> int:
-        """The position from which a few batches do the work that most of the run's do."""
+        """The position from which to time or check a few typical batches."""
         return self.epochs // 2 * len(self.batches) if self.method.starts_lighter else 0
 
     @property
@@ -139,12 +142,12 @@ class Trainer:
         return self.schedule.rate(self.position * self.method.replays - 1)
 
     def advance(self) -> None:
-        """Train on the next batch. The loop itself never waits for the device."""
+        """Train on the next batch. This does not synchronise with the device."""
         epoch, index = divmod(self.position, len(self.batches))
         batch = self.batches.get(epoch, index)
         replays = self.method.replays
         for update in range(self.position * replays, (self.position + 1) * replays):
-            self._follow_schedule(update)
+            self._apply_schedule(update)
             updater = self.replayer or self
             updater.update(batch, epoch, index)
             if update == 0 and self._averaged and self.train.average_from == "first-update":
@@ -152,7 +155,7 @@ class Trainer:
         self.position += 1
 
     def update(self, batch: Batch, epoch: int, index: int) -> None:
-        """Do one update, eagerly, on the batch with this `index` in its epoch."""
+        """Do one eager update. `index` is the batch's position in its epoch."""
         share = qub_share(self.objective, epoch + self.train.qub_counts_from, self.epochs)
         step = Step(
             images=batch.images,
@@ -178,13 +181,13 @@ class Trainer:
             self.method.update(step)
         if len(losses) == updates_before:
             raise RuntimeError(f"{type(self.method).__name__}.update trained nothing: it must call step.descend(loss)")
-        detach_state(self.method, but=self._differentiable)
+        detach_state(self.method, keep=self._differentiable)
         if self._averaged:
             move_average = get_ema_multi_avg_fn(self.train.weight_averaging)
             move_average(*self._averaged, None)
 
     def drain(self) -> tuple[list[float], list[tuple[str, float]]]:
-        """Return the losses and the logged values since the last call. This waits for the device."""
+        """Return the losses and the logged values since the last call. This synchronises with the device."""
         counters = self.learner.counters
         losses = torch.stack(counters.losses).tolist() if counters.losses else []
         logged = [(name, float(value)) for name, value in counters.logged]
@@ -195,7 +198,7 @@ class Trainer:
             if not math.isfinite(loss):
                 epoch = update // (len(self.batches) * self.method.replays)
                 raise Diverged(f"the loss is {loss} at step {update + 1}, in epoch {epoch + 1}")
-        if not self.learner.is_in_step():
+        if not self.learner.ranks_agree():
             raise BadInput(
                 f"{type(self.method).__name__} cannot be split: it computes something else in each process. Draw its "
                 "random numbers from step.noise and use one kind of device, or set train.processes=1."
@@ -203,7 +206,7 @@ class Trainer:
         return losses, logged
 
     def state(self) -> dict[str, Any]:
-        """Return all that `restore` needs, but for the random generators. Its tensors are the live ones."""
+        """Return the state for `restore`, without the random generators. Its tensors are not copies."""
         return {
             "position": self.position,
             "passes": self.learner.counters.passes,
@@ -211,7 +214,7 @@ class Trainer:
             "model": self.learner.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
-            "method": method_state(self.method, self._prepared),
+            "method": method_state(self.method, self._method_modules),
         }
 
     def restore(self, state: dict[str, Any]) -> None:
@@ -222,17 +225,17 @@ class Trainer:
         load_optimizer(self.learner.optimizer, state["optimizer"])
         restore_method(self.method, state["method"], self.example.device)
         if self.replayer:
-            self.replayer.forget()
+            self.replayer.reset()
 
     def fuse_optimizers(self, fused: bool) -> None:
-        """Keep the learning rate and all optimisers' counts on the device, where a graph can see them change."""
-        self._rate_on_device = torch.zeros((), device=self.example.device) if fused else None
+        """Switch to fused optimisers and a learning rate on the device, as CUDA graphs need, or back."""
+        self._lr_on_device = torch.zeros((), device=self.example.device) if fused else None
         for optimizer in (self.learner.optimizer, *optimizers_of(self.method)):
             set_fused(optimizer, fused)
 
-    def _follow_schedule(self, update: int) -> None:
+    def _apply_schedule(self, update: int) -> None:
         rate = self.schedule.rate(update)
         for group in self.learner.optimizer.param_groups:
-            group["lr"] = rate if self._rate_on_device is None else self._rate_on_device.fill_(rate)
+            group["lr"] = rate if self._lr_on_device is None else self._lr_on_device.fill_(rate)
             if self.train.cycles_momentum:
                 group["momentum"] = self.schedule.momentum(update)

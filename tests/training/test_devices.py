@@ -11,8 +11,7 @@ from bench.core.worker_context import Stopped, WorkerContext
 from bench.evaluation.attacks.autoattack import Budget
 from bench.models.zoo import build_model
 from bench.records.published import table1
-from bench.training.build import build_trainer
-from bench.training.warm_up import rehearse
+from bench.training.build import build_trainer, run_every_batch_shape
 from methods import Method, Step
 from tests import cuda_stand_in
 from tests.support import CPU, CUDA, CUDA_MODEL, finished, tiny_plan, work_here
@@ -105,7 +104,7 @@ def test_compiled_steps_match_eager_ones(monkeypatch, row):
 def test_a_rehearsal_leaves_no_trace(tmp_path, row):
     plan = tiny_plan(tmp_path, row, "model.name=small-cnn", "train.weight_averaging=0.5")
     model, outcomes = partial(build_model, plan.protocol.settings.model, (1, 8, 8), 10), []
-    for warm_up in (rehearse, lambda _: None):
+    for warm_up in (run_every_batch_shape, lambda _: None):
         trainer = build_trainer(
             plan.specs[0], model, partial(plan.method, plan.specs[0]), plan.source.load(), WorkerContext(CPU, 1), "fp32"
         )
@@ -161,6 +160,6 @@ class Learning(Method):
 
 def test_a_method_s_own_weights_learn_after_a_restore():
     trainer = trainer_for("no-at", method=Learning())
-    rehearse(trainer)
+    run_every_batch_shape(trainer)
     losses_of(trainer, 2)
     assert (trainer.method.scale.item(), trainer.method.offset.item()) == (1, -0.5)

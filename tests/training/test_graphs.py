@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 
 from bench.core.worker_context import Stopped
 from bench.records.published import table1
+from bench.training.build import run_every_batch_shape
 from bench.training.graphs.verification import try_graphs
 from bench.training.randomness import generator_states
-from bench.training.warm_up import rehearse
 from methods import Method
 from tests.support import (
     CUDA,
@@ -50,7 +50,7 @@ class Late(Method):
 
 FULL_CARD = """
 import torch
-from bench.training.graphs.recorder import CudaRecorder
+from bench.training.graphs.replayer import CudaRecorder
 
 total = torch.ones(2, device="cuda")
 torch.empty(62 * 2**20, dtype=torch.uint8, device="cuda")
@@ -272,7 +272,7 @@ def test_graphs_follow_eager_training_in_bf16_on_colour_images(row):
     outcomes = []
     for graphs in (False, True):
         trainer = shortened(trainer_for(row, CUDA_MODEL, (3, 32, 32), CUDA, "bf16", **recipe))
-        rehearse(trainer)
+        run_every_batch_shape(trainer)
         if graphs:
             assert try_graphs(trainer, allowed=True) is None
         else:

@@ -7,8 +7,8 @@ import pytest
 import torch
 
 from bench.launch.estimate import count_run
-from bench.training.comparison import distance, outcome_after
 from bench.training.randomness import generator_states, restore_generators
+from bench.training.trainer_copy import distance, outcome_after
 from tests.support import tiny_plan
 from tests.training.trainers import DISTINCT_LATER_ROWS, LATER_ROWS, losses_of, shortened, trainer_for
 

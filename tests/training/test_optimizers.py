@@ -15,10 +15,9 @@ from bench.planning.protocol import load_protocol
 from bench.records.history import Validation
 from bench.reporting.paper.settings_paragraph import _recipe
 from bench.training import stage
-from bench.training.comparison import distance, outcome_after
 from bench.training.graphs.verification import try_graphs
 from bench.training.optim import Schedule
-from bench.training.trainer_copy import TrainerCopy
+from bench.training.trainer_copy import TrainerCopy, distance, outcome_after
 from tests.support import CUDA, finished, tiny_plan
 from tests.training.trainers import trainer_for
 

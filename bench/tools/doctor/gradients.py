@@ -23,7 +23,7 @@ from bench.tools.doctor.float64_check import GRADIENT_TOLERANCES
 from bench.tools.doctor.reference_trace import UNDERFLOW, relative_error
 from bench.tools.speed.samples import on_few_images, repeated
 from bench.training.build import build_trainer, training_kernels
-from bench.training.network_state import floating_state
+from bench.training.learner import floating_state
 from methods import Mode
 
 # Rounding flips ReLUs, more of them in a deeper network. So a way may be this many times as far off as eager code is

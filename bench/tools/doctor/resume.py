@@ -13,10 +13,9 @@ from bench.records.specs import Spec
 from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.report import Finding
 from bench.training.build import training_kernels
-from bench.training.comparison import distance, is_repeat, outcome_after
 from bench.training.randomness import NoiseSource, generator_states, restore_generators
 from bench.training.trainer import Trainer
-from bench.training.trainer_copy import TrainerCopy
+from bench.training.trainer_copy import TrainerCopy, distance, is_repeat, outcome_after
 
 UPDATES = 2
 CURE = (

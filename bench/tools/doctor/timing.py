@@ -17,8 +17,7 @@ from bench.evaluation.target import Target
 from bench.records.specs import Spec
 from bench.tools.doctor.context import CheckContext
 from bench.tools.speed.samples import repeated
-from bench.training.build import training_kernels
-from bench.training.warm_up import warm_up
+from bench.training.build import training_kernels, warm_up
 
 # An eager batch, and a capture of each parity.
 WARM_UP_BATCHES = 3

@@ -20,8 +20,7 @@ from bench.records.versions import versions
 from bench.tools.speed.baselines import TRAINERS, plain_step, toolbox_steps
 from bench.tools.speed.benchmark import Case, run_benchmark
 from bench.tools.speed.samples import on_few_images, repeated
-from bench.training.build import build_trainer, performance_options, training_kernels
-from bench.training.warm_up import warm_up
+from bench.training.build import build_trainer, performance_options, training_kernels, warm_up
 from methods.core.objectives import PLAIN
 
 # Whole batches only, and few enough that 31 rows' state fits in memory together.

@@ -1,1 +1,1 @@
-"""Replaying whole updates as CUDA graphs, where that provably changes nothing."""
+"""Replaying whole updates as CUDA graphs, once a trial has shown that the result is the same."""

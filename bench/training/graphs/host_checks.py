@@ -1,4 +1,4 @@
-"""What a graph cannot repeat. It repeats the device's work, and none of what Python read, decided or changed."""
+"""Detecting what a CUDA graph cannot replay: host synchronisations, and changes to Python's state."""
 
 import operator
 import random
@@ -14,14 +14,14 @@ from torch.utils._pytree import tree_leaves, tree_leaves_with_path
 from methods import Method
 
 aten = torch.ops.aten
-# They wait for the device, although no tag says so.
-WAITING_OPERATORS = {aten._linalg_svd, aten._linalg_eigh, aten._linalg_check_errors, aten.lift_fresh}
+# These synchronise with the device, although no tag says so.
+SYNCING_OPERATORS = {aten._linalg_svd, aten._linalg_eigh, aten._linalg_check_errors, aten.lift_fresh}
 INDEXING_OPERATORS = {aten.index, aten.index_put, aten.index_put_}
-READING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+SYNCING_TAGS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
-class HostWatch(TorchDispatchMode):
-    """Notes the first operator that needs the host. On a GPU, such an operator would spoil a capture."""
+class HostSyncDetector(TorchDispatchMode):
+    """Records the first operator that needs the host. On a GPU, it would make a capture fail."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__()
@@ -37,7 +37,7 @@ class HostWatch(TorchDispatchMode):
     def _needs_host(self, func: Any, args: Any, result: Any) -> bool:
         if func.overloadpacket in INDEXING_OPERATORS:
             return any(index is not None and index.dtype == torch.bool for index in args[1])
-        if func.overloadpacket in WAITING_OPERATORS or READING_TAGS & set(func.tags):
+        if func.overloadpacket in SYNCING_OPERATORS or SYNCING_TAGS & set(func.tags):
             return True
         if func._schema.is_mutable or func.overloadpacket is aten._to_copy:
             tensors = [leaf for leaf in tree_leaves((args[:1], result)) if isinstance(leaf, Tensor)]
@@ -46,7 +46,7 @@ class HostWatch(TorchDispatchMode):
 
 
 def host_state(method: Method, model: nn.Module, device: torch.device) -> dict[str, Any]:
-    """Return all that Python knows of a method and its model, by description. A tensor is known by its address."""
+    """Return the Python-side state of a method and its model, keyed by description. Tensors count by address."""
     state: dict[str, Any] = {f"self.{name}": _described(value) for name, value in vars(method).items()}
     algorithm, keys, *position = np.random.get_state()
     state["an attribute of the model"] = _described(model)
@@ -73,7 +73,7 @@ def _token(leaf: Any) -> Any:
 
 
 class WatchedIndex:
-    """Stands for `step.batch_index`, and notes how much of it a method reads. The first batch is never replayed."""
+    """A proxy for `step.batch_index` that records whether its parity or its value is read. It is never 0."""
 
     def __init__(self, index: int) -> None:
         self._index = index

@@ -1,9 +1,11 @@
-"""Doing a trainer's updates by replaying graphs.
+"""Capturing a trainer's updates as CUDA graphs, and replaying them.
 
 Graphs are captured again in every epoch, so whatever depends on the epoch stays a constant within one. An epoch's
 first batch and its short last one are trained eagerly, which covers what methods do once an epoch.
 """
 
+import gc
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,14 +15,51 @@ from torch import Tensor
 from bench.core.errors import summary
 from bench.core.failures import raise_if_device_failure
 from bench.training.graphs.host_checks import WatchedIndex, host_state
-from bench.training.graphs.recorder import Recorder, Work
 from bench.training.learner import Counters
 from bench.training.loader import Batch
-from bench.training.trainer import Trainer
+from bench.training.trainer import CaptureFailed, Trainer
+
+# From this version on, a capture registers the generators that it draws from, and doing it by hand prints a notice.
+FIRST_TO_FIND_GENERATORS = "2.14"
+
+Work = Callable[[], None]
+# A recorder runs the Python code of its argument once, and returns a function that replays its kernels.
+Recorder = Callable[[Work], Work]
 
 
-class CaptureFailed(RuntimeError):
-    """It may have left the process unable to use its GPU."""
+def recorder_for(generator: torch.Generator) -> Recorder | None:
+    """Return a recorder for work that draws from `generator`, or None if its device has no graphs."""
+    return CudaRecorder(generator) if generator.device.type == "cuda" else None
+
+
+class CudaRecorder:
+    """Its graphs share a memory pool, so one graph's outputs must be copied before another is replayed."""
+
+    def __init__(self, generator: torch.Generator) -> None:
+        self._generator = generator
+        self._stream = torch.cuda.Stream(generator.device)
+        self._latest: torch.cuda.CUDAGraph | None = None  # keeps the shared memory alive
+
+    def __call__(self, work: Work) -> Work:
+        graph = torch.cuda.CUDAGraph()
+        if torch.__version__ < FIRST_TO_FIND_GENERATORS:
+            graph.register_generator_state(self._generator)
+        torch.cuda.synchronize()
+        if self._latest is None:  # the graphs' memory is still to be allocated, and a capture cannot release the cache
+            torch.cuda.empty_cache()
+        # Not torch.cuda.graph, which empties the allocator's cache each time. Freeing a graph would end the capture.
+        gc.disable()
+        try:
+            with torch.cuda.stream(self._stream):
+                graph.capture_begin(pool=self._latest.pool() if self._latest else None)
+                try:
+                    work()
+                finally:
+                    graph.capture_end()
+        finally:
+            gc.enable()
+        self._latest = graph
+        return graph.replay
 
 
 @dataclass(frozen=True)
@@ -30,7 +69,7 @@ class _Graph:
 
 
 class Replayer:
-    """Takes the place of `Trainer.update`. Once it has a `refusal`, it trains eagerly for good."""
+    """Replaces `Trainer.update`. Once `refusal` is set, all later updates are eager."""
 
     def __init__(self, trainer: Trainer, record: Recorder) -> None:
         self.refusal: str | None = None
@@ -43,20 +82,20 @@ class Replayer:
     def can_replay(self, batch: Batch, index: int) -> bool:
         return not self.refusal and index > 0 and len(batch.labels) == len(self._inputs.labels)
 
-    def forget(self) -> None:
+    def reset(self) -> None:
         """Drop the graphs. They hold the addresses of the method's tensors, which any other work may rebind."""
         self._graphs.clear()
 
     def update(self, batch: Batch, epoch: int, index: int) -> None:
         if not self.can_replay(batch, index):
-            self.forget()
+            self.reset()
             self._trainer.update(batch, epoch, index)
             return
         if batch is not self._loaded:
             for fixed, tensor in zip(self._inputs, batch, strict=True):
                 fixed.copy_(tensor)
             self._loaded = batch
-        # A graph that is refused is still right for the update that it was captured in.
+        # Even if the capture sets a refusal, its graph is correct for this one update.
         graph = self._graphs.get((epoch, index % 2)) or self._capture(epoch, index)
         graph.replay()
         self._trainer.learner.counters.add_copy(graph.counters)
@@ -77,7 +116,7 @@ class Replayer:
         try:
             graph = _Graph(self._record(work), learner.counters)
         except Exception as error:
-            # CUDA reports what a capture does not allow as it does a fault of the device, but always names the capture.
+            # An operation that is illegal in a capture looks like a device fault, but its message says "capture".
             if "captur" not in summary(error):
                 raise_if_device_failure(error)
             raise CaptureFailed(summary(error.__context__ or error)) from error
@@ -97,7 +136,7 @@ class Replayer:
 
 @torch.no_grad()
 def _copy_back(attributes: dict[str, Any], before: dict[str, Any]) -> None:
-    """Move each tensor that an update has rebound into the old one, where the next replay will look for it."""
+    """Copy each attribute that an update has reassigned into its old tensor, whose address the graph reads."""
     rebound = [name for name, old in before.items() if attributes.get(name) is not old]
     movable = [name for name in rebound if _can_move(attributes.get(name), before[name], before)]
     # All are read before any is written, since one's new value may be another's old tensor.

@@ -1,31 +1,27 @@
-"""Turning graphs on, but only for a trainer that has shown on this very device that they change nothing."""
+"""Enabling CUDA graphs, after verifying on this device that they give the same result as eager training."""
 
 from typing import Any
 
 import torch
 
 from bench.core.device import deterministic_kernels
-from bench.training.comparison import is_repeat, outcome_after
-from bench.training.graphs import recorder
-from bench.training.graphs.host_checks import HostWatch
-from bench.training.graphs.replayer import Replayer
+from bench.training.graphs.host_checks import HostSyncDetector
+from bench.training.graphs.replayer import Replayer, recorder_for
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
-from bench.training.trainer_copy import TrainerCopy
+from bench.training.trainer_copy import TrainerCopy, is_repeat, outcome_after
 
 # An eager batch, a capture of each parity, and a replay of each on other images.
 STEPS = 5
 
 
 def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
-    """Make the trainer replay graphs, or return why it stays eager. Its state is left as it was either way.
+    """Make the trainer replay graphs, or return why it stays eager. Its state does not change.
 
-    Args:
-        trainer: It has been warmed up, so that no kernel is still to be chosen or compiled.
-        allowed: Whether its method is registered with `graphs=True`.
+    The trainer must be warmed up. `allowed` says whether its method is registered with `graphs=True`.
     """
     assert isinstance(trainer.noise, NoiseSource)
-    record = recorder.recorder_for(trainer.noise.generator)
+    record = recorder_for(trainer.noise.generator)
     if record is None:
         return "this device has none"
     if trainer.team:
@@ -37,38 +33,38 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     if trainer.train.cycles_momentum and trainer.train.schedule_every == "update":
         return "its momentum changes with every update, and a graph holds one value"
 
-    bookmark = TrainerCopy(trainer)
+    saved = TrainerCopy(trainer)
     trainer.fuse_optimizers(True)
     with deterministic_kernels():
-        refusal = _host_use(trainer, bookmark) or _rehearse(trainer, bookmark, Replayer(trainer, record))
+        refusal = _host_synchronization(trainer, saved) or _verify(trainer, saved, Replayer(trainer, record))
     if refusal:
         trainer.replayer = None
         trainer.fuse_optimizers(False)
-    bookmark.restore()
+    saved.restore()
     return refusal
 
 
-def _host_use(trainer: Trainer, bookmark: TrainerCopy) -> str | None:
-    """Watch an odd and an even batch, without a capture that they could spoil."""
-    watch = HostWatch(trainer.example.device)
-    _to_epoch_start(trainer, bookmark)
+def _host_synchronization(trainer: Trainer, saved: TrainerCopy) -> str | None:
+    """Look for a host synchronisation in an odd and an even batch. This runs eagerly, as a capture would fail."""
+    detector = HostSyncDetector(trainer.example.device)
+    _to_epoch_start(trainer, saved)
     trainer.advance()
     for index in range(1, min(3, len(trainer.batches))):
         batch = trainer.batches.get(_epoch(trainer), index)
-        with torch.compiler.set_stance("force_eager"), watch:
+        with torch.compiler.set_stance("force_eager"), detector:
             trainer.update(batch, _epoch(trainer), index)
-    return watch.found
+    return detector.found
 
 
-def _rehearse(trainer: Trainer, bookmark: TrainerCopy, replayer: Replayer) -> str | None:
-    eager = _outcome(trainer, bookmark)
-    eager_again = _outcome(trainer, bookmark)
+def _verify(trainer: Trainer, saved: TrainerCopy, replayer: Replayer) -> str | None:
+    eager = _outcome(trainer, saved)
+    eager_again = _outcome(trainer, saved)
     trainer.replayer = replayer
-    graphed = _outcome(trainer, bookmark)
+    graphed = _outcome(trainer, saved)
     if replayer.refusal:
         return replayer.refusal
     if not is_repeat(graphed, eager, eager_again):
-        return "a rehearsal with graphs ended elsewhere than one without"
+        return "trial steps with graphs gave another result than without"
     return None
 
 
@@ -76,11 +72,11 @@ def _epoch(trainer: Trainer) -> int:
     return min(trainer.position // len(trainer.batches), trainer.epochs - 1)
 
 
-def _to_epoch_start(trainer: Trainer, bookmark: TrainerCopy) -> None:
-    bookmark.restore()
+def _to_epoch_start(trainer: Trainer, saved: TrainerCopy) -> None:
+    saved.restore()
     trainer.position = _epoch(trainer) * len(trainer.batches)
 
 
-def _outcome(trainer: Trainer, bookmark: TrainerCopy) -> list[Any]:
-    _to_epoch_start(trainer, bookmark)
+def _outcome(trainer: Trainer, saved: TrainerCopy) -> list[Any]:
+    _to_epoch_start(trainer, saved)
     return outcome_after(trainer, min(STEPS, len(trainer.batches)))
