@@ -55,7 +55,7 @@ class TrainState(BaseModel):
                 lr=lr,
                 train_seconds=round(self.train_seconds, 3),
                 logged={name: mean if math.isfinite(mean) else None for name, mean in means.items()},
-                probed=model,
+                probed=candidate,
                 **(validation._asdict() if validation else {}),
             )
         )
