@@ -64,8 +64,8 @@ def main() -> int:
         listen_for_signals()
     from bench.launch import debug, launcher
     from bench.planning.plan_warnings import print_plan_warnings
-    from bench.planning.planner import make_plan
-    from bench.planning.sweep import make_plans, with_all_data
+    from bench.planning.planner import download_missing, make_plan
+    from bench.planning.sweep import make_plans
 
     here = args.debug or args.fetch or args.array_task
     options = replace(launcher.options_from(args, here=here), save_every=args.save_every, redo=args.redo)
@@ -97,7 +97,9 @@ def main() -> int:
         return run_array_task(plans, options)
     if args.protocol is None and protocol == "cifar10" and not (here or args.emit_sbatch):
         launcher.confirm(plans, options)
-    plans = with_all_data(plan_all, plans)
+    if download_missing(plans):
+        before, plans = plans, plan_all()
+        print_plan_warnings(*plans, already_printed=before)
     if args.debug:
         debug.debug(plans[0])
     elif args.fetch:

@@ -16,7 +16,7 @@ from bench.core.formatting import show_eps
 from bench.core.limits import MAX_EPOCHS, MAX_IMAGES
 from bench.core.parsing import Eps, Listed, Settings
 
-OWN_PREFIX = "./"  # of the name under which a record holds a file of the user's
+OWN_PREFIX = "./"  # marks the name of a user's own file in a record
 PRETRAINED = "pretrained"
 NOT_DOWNLOADED = "not downloaded"  # in place of a hash, in a plan that is made again after the download
 
@@ -39,8 +39,8 @@ PAPER_EPOCHS = 100
 MIN_SHARE = 2
 TRAIN_PREFIX = "train."
 MOMENTUM_CYCLES = ("one-cycle", "cyclic")
-# A training key, another that decides whether it has any effect, and the values of that one under which it has.
-NEEDS = (
+# (key, other key, values): train.KEY has an effect only if the other key has one of these values.
+DEPENDENT_KEYS = (
     ("momentum", "optimizer", ("sgd",)),
     ("nesterov", "optimizer", ("sgd",)),
     ("peak_momentum", "optimizer", ("sgd",)),
@@ -152,14 +152,14 @@ class Train(Settings):
         """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""
         return max(1, self.epochs // replays)
 
-    def refuse_inert(self, typed: Collection[str]) -> None:
+    def refuse_unused_keys(self, typed: Collection[str]) -> None:
         """Refuse any of the `typed` keys that has no effect under these settings.
 
-        It would train the same run under two names, and noise would pass for its effect.
+        Otherwise one run would be trained under two names, and noise would look like the key's effect.
         """
-        for key, cause, values in NEEDS:
-            if f"train.{key}" in typed and getattr(self, cause) not in values:
-                raise BadInput(f"train.{key} has no effect with train.{cause}={getattr(self, cause)}: leave it out")
+        for key, other, values in DEPENDENT_KEYS:
+            if f"train.{key}" in typed and getattr(self, other) not in values:
+                raise BadInput(f"train.{key} has no effect with train.{other}={getattr(self, other)}: leave it out")
         if "train.average_from" in typed and not self.weight_averaging:
             raise BadInput("train.average_from has no effect without train.weight_averaging: leave it out")
 
@@ -199,7 +199,7 @@ class Eval(Settings):
 
 
 class Execution(Settings):
-    """Ways to run. They are no part of a run's identity, and are recorded beside its time."""
+    """Performance options. They are not part of a run's identity, and are recorded beside its time."""
 
     graphs: bool = False
     layout: Layout = "auto"
@@ -212,7 +212,7 @@ DEFAULT_EXECUTION = Execution()
 
 
 class Recipe(Settings):
-    """All that determines a run's weights, but for its row and its seed."""
+    """Everything that determines a run's weights, except its row and its seed."""
 
     data: Data = Data()
     model: Model = Model()
@@ -223,9 +223,9 @@ class Recipe(Settings):
     def with_train(self, changes: dict[str, Any]) -> "Recipe":
         return self.model_copy(update={"train": Train.model_validate(self.train.model_dump() | changes)})
 
-    def refuse_inert(self, typed: Collection[str]) -> None:
-        """Refuse any of the `typed` keys that has no effect, as `Train.refuse_inert` does."""
-        self.train.refuse_inert(typed)
+    def refuse_unused_keys(self, typed: Collection[str]) -> None:
+        """Refuse any of the `typed` keys that has no effect, as `Train.refuse_unused_keys` does."""
+        self.train.refuse_unused_keys(typed)
         for key in ("select.network_competes", "select.ties"):
             if key in typed and self.select.rule == "last":
                 raise BadInput(f"{key} has no effect with select.rule=last: leave it out")
@@ -234,7 +234,7 @@ class Recipe(Settings):
 
     @property
     def final_epoch_competes(self) -> bool:
-        """Whether the final epoch can be the best one although no probe is scheduled for it.
+        """Whether the final epoch can be the best one although no validation is scheduled for it.
 
         The paper never selects its final epoch. Any other schedule would lose too much by that.
         """

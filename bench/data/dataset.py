@@ -14,7 +14,7 @@ from torch import Tensor
 
 from bench.core.config import Recipe, Split
 from bench.core.errors import BadInput
-from bench.records.specs import DataInfo
+from bench.records.specs import DataInfo, ExtraImages
 
 # The most that a worker holds in memory, and on its device. More stays on disk, and is read batch by batch.
 MAX_BYTES = 8 * 2**30
@@ -28,7 +28,7 @@ class Images:
     def __init__(self, pixels: Tensor, labels: Tensor) -> None:
         self._pixels = pixels
         self.labels = labels
-        # What reads their published corruptions, by the name of the column. A part of the images has none.
+        # Loaders of their corrupted versions (CIFAR-C), by column name. A subset has none.
         self.corrupted: dict[str, Callable[[], Images]] = {}
 
     @property
@@ -66,7 +66,7 @@ class Images:
         return self._pixels[index].permute(1, 2, 0).numpy()
 
     def content(self) -> Iterator[bytes | memoryview]:
-        """Yield the bytes that stand for the pixels in a fingerprint."""
+        """Yield the pixels' bytes, for the fingerprint."""
         yield self._pixels.permute(0, 2, 3, 1).contiguous().numpy().data
 
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -88,9 +88,9 @@ class Dataset:
     test: Images
     classes: int
     subsets: Literal["first", "seeded"] = "first"
-    notes: tuple[str, ...] = ()  # about files that are not in it
+    notes: tuple[str, ...] = ()  # about files that were left out
     fingerprint: str = ""  # if it is known without reading every image
-    extra: Images | None = None  # to mix into training batches. They are no part of its facts
+    extra: Images | None = None  # to mix into training batches. They are not in the fingerprint
 
     def shuffled(self) -> "Dataset":
         """Return data that may be sorted by class in a fixed random order, so that its first N are a fair sample."""
@@ -106,6 +106,10 @@ class Dataset:
             test_images=len(self.test),
             subsets=self.subsets,
         )
+
+    @property
+    def extra_info(self) -> ExtraImages | None:
+        return ExtraImages(fingerprint=fingerprint_of([self.extra]), images=len(self.extra)) if self.extra else None
 
     def training_images(self, recipe: Recipe) -> Images:
         return self.train[: training_size(self.facts, recipe)]
@@ -126,11 +130,11 @@ def fingerprint_of(parts: Iterable[Images]) -> str:
     return content.hexdigest()[:16]
 
 
-def training_size(facts: DataInfo, recipe: Recipe) -> int:
+def training_size(info: DataInfo, recipe: Recipe) -> int:
     """Return how many images a run trains on: all that are not held out, up to `data.train_size`."""
-    available = facts.train_images - recipe.select.held_out
+    available = info.train_images - recipe.select.held_out
     if available < 1:
-        raise BadInput(f"select.size holds out all {facts.train_images:,} training images: make it smaller")
+        raise BadInput(f"select.size holds out all {info.train_images:,} training images: make it smaller")
     return min(available, recipe.data.train_size or available)
 
 

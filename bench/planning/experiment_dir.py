@@ -1,4 +1,4 @@
-"""Which folder of the results holds a protocol's runs."""
+"""Choosing the experiment's folder: where a protocol's runs go under `--results`."""
 
 import re
 from contextlib import suppress
@@ -9,7 +9,7 @@ from bench.records.run_folder import RunFolder
 from bench.records.specs import Spec, slug
 from bench.records.storage import Unreadable
 
-# In letters, of up to 4 bytes each.
+# In characters, of up to 4 bytes each.
 MAX_NAME_LENGTH = 56
 
 
@@ -25,9 +25,9 @@ def experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Pa
     return _folder_named(re.sub(r"[^A-Za-z0-9.+@=\x80-\U0010ffff-]+", "_", name), results, protocol, identity)
 
 
-def any_spec(table: Path) -> Spec | None:
-    """Return the spec of one of the table's runs, for what all of them share."""
-    for file in table.glob("runs/*/spec.json"):
+def any_spec(folder: Path) -> Spec | None:
+    """Return the spec of any run in an experiment's folder, for the settings that all of them share."""
+    for file in folder.glob("runs/*/spec.json"):
         with suppress(Unreadable):
             return RunFolder(file.parent).spec
     return None
@@ -36,6 +36,6 @@ def any_spec(table: Path) -> Spec | None:
 def _folder_named(name: str, results: Path, protocol: LoadedProtocol, identity: str) -> Path:
     plain = results / name
     hashed = results / f"{name}-{identity}"
-    if holder := any_spec(plain):
-        return plain if holder.table_id == identity else hashed
+    if existing := any_spec(plain):
+        return plain if existing.table_id == identity else hashed
     return hashed if protocol.changed or hashed.exists() else plain

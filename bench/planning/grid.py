@@ -38,12 +38,12 @@ class RowRequest:
 def registered_rows(registry: Mapping[str, Entry]) -> dict[str, RowRequest]:
     """Return every row by name: Table 1's in its order, then any others alphabetically."""
     names = dict.fromkeys([*(name for name in table1() if name in registry), *sorted(registry)])
-    choices = [
+    requests = [
         RowRequest(registry[name], objective)
         for name in names
         for objective in (OBJECTIVES if registry[name].qub else (PLAIN,))
     ]
-    return {choice.name: choice for choice in choices}
+    return {row.name: row for row in requests}
 
 
 def find_row(name: str, rows: Mapping[str, RowRequest]) -> RowRequest:
@@ -69,7 +69,7 @@ def choose_rows(
         sweeps: The text of each `--sweep`, as KEY=A,B,C.
         rows: All rows that exist, by name.
         seeds: How many runs each row will have, to check the limit on runs.
-        norm: The threat's. A row that is not defined for it is left out of a group, and refused by its name.
+        norm: The threat's norm. A row that does not support it is left out of a group, and refused if named.
     """
     chosen: list[RowRequest] = []
     for item in split_outside_quotes(grid, ","):
@@ -81,19 +81,19 @@ def choose_rows(
         raise BadInput("the grid is empty: give all, table1, or row names such as n-fgsm")
     swept = parse_sweeps(sweeps)
     axes = [
-        {setting: values for key, values in swept.items() if (setting := swept_setting(key, choice))}
-        for choice in chosen
+        {setting: values for key, values in swept.items() if (setting := swept_setting(key, row))} for row in chosen
     ]
     for key in swept:
-        if not any(swept_setting(key, choice) for choice in chosen):
-            known = {f"{ROW_PREFIX}{c.entry.name}.{name}" for c in chosen for name in setting_types(c.entry.method)}
+        if not any(swept_setting(key, row) for row in chosen):
+            entries = [row.entry for row in chosen]
+            known = {f"{ROW_PREFIX}{entry.name}.{name}" for entry in entries for name in setting_types(entry.method)}
             raise BadInput(f"--sweep names no method of the grid: {unknown('key', key, sorted(known))}")
     runs = seeds * sum(math.prod(map(len, axis.values())) for axis in axes)
     if runs > MAX_RUNS:
         raise BadInput(f"this grid has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer rows, seeds or values")
     return [
-        replace(choice, settings={**choice.settings, **dict(zip(axis, values, strict=True))})
-        for choice, axis in zip(chosen, axes, strict=True)
+        replace(row, settings={**row.settings, **dict(zip(axis, values, strict=True))})
+        for row, axis in zip(chosen, axes, strict=True)
         for values in product(*axis.values())
     ]
 
@@ -105,23 +105,23 @@ def is_group(pattern: str, rows: Mapping[str, RowRequest]) -> bool:
 
 def _expand(item: str, rows: Mapping[str, RowRequest], norm: Norm) -> list[RowRequest]:
     pattern, _, changes = item.partition("@")
-    defined = [choice for choice in _matching(pattern, rows) if norm in choice.entry.norms]
+    defined = [row for row in _matching(pattern, rows) if norm in row.entry.norms]
     if not defined:
-        others = [choice.name for choice in rows.values() if norm in choice.entry.norms and choice.objective == PLAIN]
+        others = [row.name for row in rows.values() if norm in row.entry.norms and row.objective == PLAIN]
         raise BadInput(
             f"{pattern} is not defined for threat.norm={norm}: choose from {', '.join(others)}, or if it is yours, "
             f'register it with norms=["{norm}"]'
         )
     settings = dict(split_assignment(change, unquoted) for change in split_outside_quotes(changes, "@"))
-    return [replace(choice, settings=settings) for choice in defined]
+    return [replace(row, settings=settings) for row in defined]
 
 
 def _without(pattern: str, chosen: Sequence[RowRequest], rows: Mapping[str, RowRequest]) -> list[RowRequest]:
     """Return the chosen rows that the pattern does not name, whatever their settings."""
     if "@" in pattern:
         raise BadInput(f"{LEAVE_OUT}{pattern} has settings, but rows are left out by name: remove all from the @ on")
-    unwanted = {choice.name for choice in _matching(pattern, rows)}
-    kept = [choice for choice in chosen if choice.name not in unwanted]
+    unwanted = {row.name for row in _matching(pattern, rows)}
+    kept = [row for row in chosen if row.name not in unwanted]
     if len(kept) == len(chosen):
         raise BadInput(
             f"{LEAVE_OUT}{pattern} leaves nothing out: put it after its rows, as in all,{LEAVE_OUT}{pattern}"
@@ -138,10 +138,10 @@ def _members(pattern: str, rows: Mapping[str, RowRequest]) -> list[RowRequest]:
     if pattern == "table1":
         return [find_row(name, rows) for name in table1()]
     if pattern == "single-step":
-        return [choice for choice in rows.values() if choice.entry.method.steps == 1]
+        return [row for row in rows.values() if row.entry.method.steps == 1]
     if pattern == "plain":
-        return [choice for choice in rows.values() if choice.objective == PLAIN]
-    return [choice for name, choice in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
+        return [row for row in rows.values() if row.objective == PLAIN]
+    return [row for name, row in rows.items() if pattern == "all" or fnmatchcase(name, pattern)]
 
 
 def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
@@ -155,13 +155,13 @@ def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
 
 
 def is_row_key(key: str) -> bool:
-    """Return whether sweeping a key makes rows of one table. Any other makes a table for each value."""
+    """Return whether sweeping a key adds rows to one experiment. Other keys give an experiment for each value."""
     return key.startswith((TRAIN_PREFIX, ROW_PREFIX))
 
 
-def swept_setting(key: str, choice: RowRequest) -> str | None:
+def swept_setting(key: str, row: RowRequest) -> str | None:
     """Return the setting that a swept key changes in a row, if any."""
     if key.startswith(TRAIN_PREFIX):
         return key
-    row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
-    return setting if key.startswith(ROW_PREFIX) and row in (choice.entry.name, choice.name) else None
+    name, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
+    return setting if key.startswith(ROW_PREFIX) and name in (row.entry.name, row.name) else None

@@ -1,4 +1,4 @@
-"""Checking what a launch starts from besides its data set: weights, extra images and corrupted ones."""
+"""Checking a launch's other inputs: starting weights, extra images and corrupted test images."""
 
 import inspect
 from collections.abc import Iterable, Iterator
@@ -9,11 +9,11 @@ from bench.core.config import NOT_DOWNLOADED, PRETRAINED, Model, Recipe
 from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.data.corruptions import corrupted_images
-from bench.data.dataset import Dataset, Images, fingerprint_of
+from bench.data.dataset import Dataset, Images
 from bench.models.checkpoints.initial_weights import InitialWeights, read_initial_weights
 from bench.models.checkpoints.pretrained import Pretrained
 from bench.records.scores import Measurement
-from bench.records.specs import DataInfo, ExtraImages, Spec, StartingWeights
+from bench.records.specs import DataInfo, Spec, StartingWeights
 from methods import Method
 
 
@@ -23,22 +23,19 @@ class WeightsSource:
 
     file: Path
     pretrained: Pretrained | None
-    fitted: InitialWeights | None  # once the file is there
+    fitted: InitialWeights | None  # matched to the model's keys; None until the file is downloaded
 
     @classmethod
-    def of(cls, settings: Model, facts: DataInfo, data: Path, results: Path) -> "WeightsSource | None":
+    def of(cls, settings: Model, info: DataInfo, data: Path, results: Path) -> "WeightsSource | None":
         if settings.weights is None:
             return None
-        if settings.weights != PRETRAINED:
-            file = find_file("model.weights", settings.weights, data)
-            return cls(file, None, read_initial_weights(file, settings, facts.shape, facts.classes))
-        pretrained = Pretrained.find(settings.name, facts.shape[1:], results.absolute())
-        fitted = (
-            read_initial_weights(pretrained.path, settings, facts.shape, facts.classes)
-            if pretrained.is_present
-            else None
-        )
-        return cls(pretrained.path, pretrained, fitted)
+        pretrained = None
+        if settings.weights == PRETRAINED:
+            pretrained = Pretrained.find(settings.name, info.shape[1:], results.absolute())
+            if not pretrained.is_present:
+                return cls(pretrained.path, pretrained, None)
+        file = pretrained.path if pretrained else find_file("model.weights", settings.weights, data)
+        return cls(file, pretrained, read_initial_weights(file, settings, info.shape, info.classes))
 
     @property
     def record(self) -> StartingWeights:
@@ -53,15 +50,8 @@ def find_file(key: str, name: str, data: Path) -> Path:
     raise BadInput(f"{key}: there is no file {name}, here or under {data}: check the path")
 
 
-def extra_facts(dataset: Dataset | None) -> ExtraImages | None:
-    """Return what a record holds of the data's extra images, if it has any."""
-    if not (dataset and dataset.extra):
-        return None
-    return ExtraImages(fingerprint=fingerprint_of([dataset.extra]), images=len(dataset.extra))
-
-
 def check_extra_is_unseen(dataset: Dataset, recipe: Recipe) -> None:
-    """Refuse extra images among which are exact copies of test or held-out ones."""
+    """Refuse extra images that include exact copies of test or held-out images."""
     if dataset.extra is None:
         return
     extra = set(_hashes(dataset.extra))
@@ -91,7 +81,7 @@ def check_batches(spec: Spec, method: type[Method]) -> None:
         )
     if data.resize and train.crop_padding:
         raise BadInput(f"{spec.row.name}: train.crop_padding has no effect with data.resize: leave it out")
-    if data.resize and _follows_crops(method):
+    if data.resize and _uses_crops(method):
         raise BadInput(
             f"{spec.row.name} carries each image's perturbation through the crop (step.crops), which cannot be done "
             "through the random resized crop of data.resize: leave the row out, or use images of one size"
@@ -106,6 +96,6 @@ def check_batches(spec: Spec, method: type[Method]) -> None:
         raise BadInput(f"a batch takes {in_batch} extra images, and {data.extra} has fewer: lower data.extra_share")
 
 
-def _follows_crops(method: type[Method]) -> bool:
-    """Return whether a method's own functions name `crops`. One that gets at them otherwise fails at its first step."""
+def _uses_crops(method: type[Method]) -> bool:
+    """Return whether a method's own functions mention `crops`. Indirect use fails at the first step instead."""
     return any("crops" in function.__code__.co_names for _, function in inspect.getmembers(method, inspect.isfunction))

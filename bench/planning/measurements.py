@@ -28,8 +28,8 @@ def plan_measurements(
     Args:
         settings: The `eval` keys.
         threat: The norm, and the radius unless `settings` has its own.
-        images: How many there are to score.
-        classes: How many the data has.
+        images: The number of images available for scoring.
+        classes: The number of classes.
     """
     attacks = [canonical_attack(attack, classes) for attack in settings.attacks]
     columns = distinct_names(filter(is_file_reference, attacks))

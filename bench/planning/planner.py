@@ -1,7 +1,7 @@
 """From what the user asked for to run specs. Everything is checked here, before any work, and nothing is written."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -18,14 +18,7 @@ from bench.models.weights import load_some
 from bench.models.zoo import build_model, check_model
 from bench.planning.experiment_dir import experiment_dir
 from bench.planning.grid import choose_rows, registered_rows
-from bench.planning.inputs import (
-    WeightsSource,
-    check_batches,
-    check_corruptions,
-    check_extra_is_unseen,
-    extra_facts,
-    find_file,
-)
+from bench.planning.inputs import WeightsSource, check_batches, check_corruptions, check_extra_is_unseen, find_file
 from bench.planning.measurements import plan_measurements
 from bench.planning.protocol import LoadedProtocol, load_protocol
 from bench.planning.published import marked_as_published
@@ -44,7 +37,7 @@ from methods import Method
 
 @dataclass(frozen=True)
 class Plan:
-    """A checked launch: a spec for each row and seed, what to measure of each, and the folder of their table."""
+    """A checked launch: a spec for each row and seed, what to measure of each, and the experiment's folder."""
 
     protocol: LoadedProtocol
     source: DataSource
@@ -66,8 +59,8 @@ class Plan:
 
     def network(self) -> nn.Module:
         """Return a new instance of the protocol's network, on the CPU."""
-        facts = self.specs[0].data
-        model = build_model(_model_settings(self.protocol.settings.model, self.origin), facts.shape, facts.classes)
+        info = self.specs[0].data
+        model = build_model(_model_settings(self.protocol.settings.model, self.origin), info.shape, info.classes)
         if self.origin and self.origin.fitted:
             load_some(model, self.origin.fitted.weights)
         return model
@@ -124,7 +117,7 @@ def make_plan(
         sweeps: The text of each `--sweep`, as KEY=A,B,C.
         plugins: Files that register further methods.
         data: The folder in which data sets are looked for.
-        results: The folder that holds the folders of all tables.
+        results: The folder that holds all experiments.
         cache: Whether a folder of image files may be given a cache of its decoded pixels.
         stop_after: The number of epochs after which training pauses. It changes no run's schedule or identity.
     """
@@ -135,8 +128,8 @@ def make_plan(
     registry = load_methods(plugin_code)
     known = registered_rows(registry)
     check_row_settings(loaded, known)
-    choices = choose_rows(grid, sweeps, known, len(seeds), settings.threat.norm)
-    rows = {row.name: row for row in (resolve_row(choice, loaded) for choice in choices)}
+    requested = choose_rows(grid, sweeps, known, len(seeds), settings.threat.norm)
+    rows = {row.name: row for row in (resolve_row(row, loaded) for row in requested)}
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
 
@@ -144,33 +137,33 @@ def make_plan(
     if settings.data.extra:
         source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
     dataset = source.load(cache=cache) if source.is_present else None
-    facts = dataset.facts if dataset else source.expected_facts()
-    extra = extra_facts(dataset)
-    training_size(facts, settings)  # raises if no image is left to train on
-    images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
-    measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, facts.classes)
+    info = dataset.facts if dataset else source.expected_facts()
+    extra = dataset.extra_info if dataset else None
+    training_size(info, settings)  # raises if no image is left to train on
+    images = info.test_images if settings.eval.split == "test" else settings.select.held_out
+    measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, info.classes)
     if dataset:
         check_corruptions(dataset, measurements)
         check_extra_is_unseen(dataset, settings.recipe)
-    origin = WeightsSource.of(settings.model, facts, data, results)
-    weights = origin.record if origin else None
-    start = _checked_model(_model_settings(settings.model, origin), facts)
-    model_code = [start.code] if start else []
+    weights_source = WeightsSource.of(settings.model, info, data, results)
+    weights = weights_source.record if weights_source else None
+    model = _checked_model(_model_settings(settings.model, weights_source), info)
+    model_code = [model.code] if model else []
     refuse_clashes([*plugin_code, *model_code, *(attack.code for attack in attack_files.values())])
 
-    shared = as_recorded(settings.recipe, source.name, facts)
-    code = start.hash if start else None
+    shared = as_recorded(settings.recipe, source.name, info)
+    code = model.hash if model else None
     specs = [
         Spec(
             protocol=loaded.name,
             row=row,
             seed=seed,
             shared=shared,
-            data=facts,
+            data=info,
             starting_weights=weights,
             extra=extra,
             model_code=code,
-            model_files=start.code.hash if start else None,
+            model_files=model.code.hash if model else None,
         )
         for seed in seeds
         for row in rows.values()
@@ -178,25 +171,39 @@ def make_plan(
     specs = marked_as_published(specs, shared, known)
     for spec in specs[: len(rows)]:
         check_batches(spec, registry[spec.row.method].method)
-    table = experiment_dir(results.absolute(), loaded, table_id(shared, facts, code, weights, extra))
+    folder = experiment_dir(results.absolute(), loaded, table_id(shared, info, code, weights, extra))
     return Plan(
-        loaded, source, table, specs, measurements, plugin_code, attack_files, registry, start, origin, stop_after
+        loaded,
+        source,
+        folder,
+        specs,
+        measurements,
+        plugin_code,
+        attack_files,
+        registry,
+        model,
+        weights_source,
+        stop_after,
     )
 
 
-def with_data(make: Callable[[], Plan]) -> Plan:
-    """Return a plan whose data and weights are there: if they have to be downloaded first, it is made again."""
-    plan = make()
-    if not plan.downloads:
-        return plan
-    for source in plan.downloads:
+def download_missing(plans: Iterable[Plan]) -> bool:
+    """Download the data and weights that the plans lack. Return whether there were any: if so, plan again."""
+    missing = [source for plan in plans for source in plan.downloads]
+    for source in missing:
         source.fetch()
-    return make()
+    return bool(missing)
 
 
-def as_recorded(recipe: Recipe, data_name: str, facts: DataInfo) -> Recipe:
-    """Return the recipe without paths, a subset that is the whole, or padding that a resized crop replaces."""
-    available = facts.train_images - recipe.select.held_out
+def with_data(make: Callable[[], Plan]) -> Plan:
+    """Return `make()`, with its data and weights downloaded."""
+    plan = make()
+    return make() if download_missing([plan]) else plan
+
+
+def as_recorded(recipe: Recipe, data_name: str, info: DataInfo) -> Recipe:
+    """Return the recipe as a record holds it: without paths, and without settings that have no effect on this data."""
+    available = info.train_images - recipe.select.held_out
     data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
     if (recipe.data.train_size or math.inf) >= available:
         data = data.model_copy(update={"train_size": None})
@@ -207,15 +214,15 @@ def as_recorded(recipe: Recipe, data_name: str, facts: DataInfo) -> Recipe:
     return recipe.model_copy(update={"data": data, "model": model})
 
 
-def _model_settings(settings: Model, origin: WeightsSource | None) -> Model:
-    return origin.record.applied_to(settings) if origin else settings
+def _model_settings(settings: Model, weights: WeightsSource | None) -> Model:
+    return weights.record.applied_to(settings) if weights else settings
 
 
-def _checked_model(settings: Model, facts: DataInfo) -> ModelSource | None:
-    """Refuse a model that does not fit the data. For a user's, return all that it is built from."""
+def _checked_model(settings: Model, info: DataInfo) -> ModelSource | None:
+    """Refuse a model that does not fit the data. For a user's, return its code and the files that it loads."""
 
     def check() -> None:
-        check_model(build_model(settings, facts.shape, facts.classes), settings.name, facts.shape, facts.classes)
+        check_model(build_model(settings, info.shape, info.classes), settings.name, info.shape, info.classes)
 
     if not is_file_reference(settings.name):
         check()

@@ -21,8 +21,8 @@ RowSettings = dict[str, dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Written:
-    """What protocol files say of rows. A row keeps its name under these settings."""
+class RowConfig:
+    """The per-row settings and notes in protocol files. Unlike those of `--set`, they do not change a row's name."""
 
     settings: RowSettings
     notes: list[Note]
@@ -33,14 +33,14 @@ class LoadedProtocol:
     name: str
     settings: Protocol
     changed: bool  # whether --set altered the recipe
-    written: Written
-    written_by_user: Written = field(compare=False)  # the same, without the packaged files
+    from_files: RowConfig
+    from_user_files: RowConfig = field(compare=False)  # the same, without the packaged files
     row_overrides: RowSettings  # from --set: these become part of a row's name
     files: list[Path] = field(compare=False)  # its own, then those that it extends
 
     @property
     def row_settings(self) -> RowSettings:
-        return self.written.settings
+        return self.from_files.settings
 
 
 def packaged_protocols() -> dict[str, Path]:
@@ -56,19 +56,19 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
     try:
         original = validate(Protocol, nested(shared))
-        written = _written(files.values())
+        from_files = _row_config(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     own = [values for file, values in files.items() if not is_packaged(file)]
     if (shared | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
-        # They bring their own standardisation, which need not be that of a packaged protocol.
+        # Pretrained weights come with their own standardisation, which replaces that of a packaged protocol.
         shared = {key: value for key, value in shared.items() if key not in ("model.mean", "model.std")}
     settings = validate(Protocol, nested(shared | typed))
-    settings.refuse_inert(typed)
+    settings.refuse_unused_keys(typed)
     if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
         raise BadInput("train.crop_padding has no effect with data.resize: leave it out")
     changed = settings.recipe != original.recipe
-    return LoadedProtocol(path.stem, settings, changed, written, _written(own), row_overrides, list(files))
+    return LoadedProtocol(path.stem, settings, changed, from_files, _row_config(own), row_overrides, list(files))
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
@@ -107,11 +107,11 @@ def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
 
 
 def _merged(files: Collection[dict[str, Any]]) -> dict[str, Any]:
-    """Return the values of the files, each over those that follow it, less their notes."""
+    """Merge the files' values, except their notes. Earlier files win."""
     return {key: value for values in reversed([*files]) for key, value in values.items() if key != NOTES}
 
 
-def _written(files: Collection[dict[str, Any]]) -> Written:
+def _row_config(files: Collection[dict[str, Any]]) -> RowConfig:
     _, settings = _split_rows(_merged(files))
     notes = []
     for values in reversed([*files]):
@@ -119,11 +119,11 @@ def _written(files: Collection[dict[str, Any]]) -> Written:
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
             raise BadInput("write each note under [[notes]], with the keys methods and text")
         notes += [validate(Note, table, f"{NOTES}.") for table in tables]
-    return Written(settings, notes)
+    return RowConfig(settings, notes)
 
 
 def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Return the values with their paths starting from `folder`, the file's own, wherever the command is run."""
+    """Return a protocol file's values with their relative paths resolved against `folder`, where the file is."""
 
     def anchor(name: Any, is_path: bool) -> Any:
         return str(folder / Path(name).expanduser()) if is_path else name

@@ -6,7 +6,7 @@ from bench.core.config import Recipe
 from bench.planning.grid import RowRequest
 from bench.planning.protocol import LoadedProtocol, load_protocol
 from bench.planning.rows import resolve_row
-from bench.plugins.registry import has_taken_a_name
+from bench.plugins.registry import shadows_built_in
 from bench.records.published import PUBLICATIONS
 from bench.records.specs import Row, Spec
 
@@ -23,7 +23,7 @@ def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[st
     mark = {"published_in": protocol.name}
 
     def is_published(row: Row) -> bool:
-        if row.name not in names or has_taken_a_name(known[row.name].entry):
+        if row.name not in names or shadows_built_in(known[row.name].entry):
             return False
         return row.changes == resolve_row(known[row.name], protocol).changes
 

@@ -12,7 +12,7 @@ from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
 from bench.planning.grid import RowRequest, find_row
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
-from bench.plugins.registry import has_taken_a_name, is_later_built_in
+from bench.plugins.registry import is_later_built_in, shadows_built_in
 from bench.records.published import table1
 from bench.records.specs import Row
 from bench.training.method_settings import validated_settings
@@ -26,47 +26,47 @@ def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest])
 
     That includes rows outside the grid: a misspelt name must never pass for a setting that took effect.
     """
-    by_user = protocol.written_by_user
+    by_user = protocol.from_user_files
     noted = [name for note in by_user.notes for name in note.methods]
     for name in (*by_user.settings, *noted, *protocol.row_overrides):
         resolve_row(find_row(name, rows), protocol)
 
 
-def resolve_row(choice: RowRequest, protocol: LoadedProtocol) -> Row:
+def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     """Return a row as a record holds it, with its settings checked. Those from the command line go into its name."""
-    entry = choice.entry
-    objective = choice.objective
+    entry = request.entry
+    objective = request.objective
     shared = protocol.settings.train
     # What a packaged protocol says under a name is meant for the packaged method.
-    files = protocol.written_by_user if has_taken_a_name(entry) else protocol.written
-    written = _applying_to(choice, files.settings)
-    typed = {**_applying_to(choice, protocol.row_overrides), **choice.settings}
-    defaults = _checked(choice, shared, {})
-    usual = _checked(choice, shared, written)
-    values = _checked(choice, shared, written | typed)
-    own = {key: values[key] for key in sorted(values) if values[key] != usual[key]}
+    files = protocol.from_user_files if shadows_built_in(entry) else protocol.from_files
+    from_files = _settings_for(request, files.settings)
+    typed = {**_settings_for(request, protocol.row_overrides), **request.settings}
+    defaults = _validated(request, shared, {})
+    in_protocol = _validated(request, shared, from_files)
+    values = _validated(request, shared, from_files | typed)
+    own = {key: values[key] for key in sorted(values) if values[key] != in_protocol[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
     method = entry.method(**dict(validated_settings(entry.method, settings)))
-    _refuse_endless(entry, method, settings)
+    _check_step_limits(entry, method, settings)
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
-    train.refuse_inert(own)
-    _refuse_unsplittable(entry, train)
-    caveats = method.caveat(protocol.settings.threat.eps), *_schedule_caveats(method, objective, train)
+    train.refuse_unused_keys(own)
+    _check_processes(entry, train)
+    warnings = method.caveat(protocol.settings.threat.eps), *_schedule_warnings(method, objective, train)
 
     notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
     shown = [f"{key}={show_value(value)}" for key, value in own.items()]
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
     method_order = list(table1()).index(entry.name) if entry.name in table1() else 1000
     return Row(
-        name="@".join([choice.name, *shown]),
+        name="@".join([request.name, *shown]),
         title=f"{title} ({', '.join(shown)})" if shown else title,
         method=entry.name,
         objective=objective,
-        base=None if objective == PLAIN else resolve_row(replace(choice, objective=PLAIN), protocol).name,
+        base=None if objective == PLAIN else resolve_row(replace(request, objective=PLAIN), protocol).name,
         order=(method_order, OBJECTIVES.index(objective)),
         source=entry.source,
         steps=method.steps,
-        caveat=" ".join(filter(None, caveats)) or None,
+        caveat=" ".join(filter(None, warnings)) or None,
         note=" ".join(notes) or None,
         settings=settings,
         changes={key: value for key, value in values.items() if value != defaults[key]},
@@ -76,7 +76,7 @@ def resolve_row(choice: RowRequest, protocol: LoadedProtocol) -> Row:
     )
 
 
-def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
+def _check_step_limits(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
     """Refuse a count that is over the limit.
 
     All whole numbers of a packaged method are counts. Of a plug-in's, only steps and replays are known to be.
@@ -89,7 +89,7 @@ def _refuse_endless(entry: Entry, method: Method, settings: Mapping[str, Any]) -
             raise BadInput(f"{ROW_PREFIX}{entry.name}.{key} = {value:,} is over the limit of {MAX_STEPS:,}: lower it")
 
 
-def _refuse_unsplittable(entry: Entry, train: Train) -> None:
+def _check_processes(entry: Entry, train: Train) -> None:
     if train.processes == 1:
         return
     if not entry.splits:
@@ -104,7 +104,7 @@ def _refuse_unsplittable(entry: Entry, train: Train) -> None:
         )
 
 
-def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[str]:
+def _schedule_warnings(method: Method, objective: str, train: Train) -> Iterator[str]:
     passes = train.passes(method.replays)
     if not math.isclose(passes * method.replays, train.epochs, rel_tol=0.05):
         yield (
@@ -115,15 +115,15 @@ def _schedule_caveats(method: Method, objective: str, train: Train) -> Iterator[
         yield "In a single pass over the data, QUB-decreasing keeps its first weight."
 
 
-def _applying_to(choice: RowRequest, settings: RowSettings) -> dict[str, Any]:
-    exact = f"{choice.entry.name}+{choice.objective}"
-    return settings.get(choice.entry.name, {}) | settings.get(exact, {})
+def _settings_for(request: RowRequest, settings: RowSettings) -> dict[str, Any]:
+    exact = f"{request.entry.name}+{request.objective}"
+    return settings.get(request.entry.name, {}) | settings.get(exact, {})
 
 
-def _checked(choice: RowRequest, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
+def _validated(request: RowRequest, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = validated_settings(choice.entry.method, own, f"{ROW_PREFIX}{choice.entry.name}.")
+    settings = validated_settings(request.entry.method, own, f"{ROW_PREFIX}{request.entry.name}.")
     recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
     return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}

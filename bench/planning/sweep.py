@@ -1,4 +1,4 @@
-"""A launch that sweeps keys which all rows share, and so has a plan for each of several tables."""
+"""Sweeps over keys that all rows share, which give a plan for each of several experiments."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -11,7 +11,6 @@ from bench.core.errors import BadInput, unknown
 from bench.core.limits import MAX_RUNS, MAX_TABLES
 from bench.core.parsing import keys_of
 from bench.planning.grid import is_row_key, parse_sweeps
-from bench.planning.plan_warnings import print_plan_warnings
 from bench.planning.planner import Plan
 from bench.plugins.importer import refuse_clashes
 from bench.records.columns import column_order
@@ -22,7 +21,7 @@ SCORING_KEYS = ("eval.eps", "eval.checkpoint", "eval.split")
 
 
 def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Sequence[str]) -> list[Plan]:
-    """Return a plan for each table that the sweeps lead to.
+    """Return a plan for each experiment that the sweeps lead to.
 
     Args:
         make: `make_plan`, with all its arguments but these two.
@@ -37,7 +36,7 @@ def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Se
     for values in product(*shared.values()):
         chosen = [f"{key}={value}" for key, value in zip(shared, values, strict=True)]
         plan = make(assignments=[*assignments, *chosen], sweeps=of_rows)
-        plans[plan.table] = _scored_both_ways(plans[plan.table], plan) if plan.table in plans else plan
+        plans[plan.table] = _merge_measurements(plans[plan.table], plan) if plan.table in plans else plan
         runs = len(plan.specs) * math.prod(len(shared[key]) for key in shared if key not in SCORING_KEYS)
         if runs > MAX_RUNS:
             raise BadInput(f"this sweep has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer values")
@@ -46,20 +45,8 @@ def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Se
     return list(plans.values())
 
 
-def with_all_data(make: Callable[[], list[Plan]], plans: list[Plan]) -> list[Plan]:
-    """Return plans whose data and weights are there: if any have to be downloaded first, they are made again."""
-    missing = [source for plan in plans for source in plan.downloads]
-    if not missing:
-        return plans
-    for source in missing:
-        source.fetch()
-    fetched = make()
-    print_plan_warnings(*fetched, said=plans)
-    return fetched
-
-
 def swept_values(plans: Sequence[Plan]) -> dict[Path, str]:
-    """Return, by table, the settings that set each plan apart, in brackets after a space. One plan has none."""
+    """Return a suffix such as " (threat.eps = 0.1)" for each plan's folder. It is empty for a single plan."""
     described = differences([shared_settings(plan.specs[0]) for plan in plans])
     return {plan.table: f" ({words})" if words else "" for plan, words in zip(plans, described, strict=True)}
 
@@ -81,7 +68,7 @@ def check_sweeps(shared: Mapping[str, list[str]]) -> None:
         raise BadInput(f"this sweep has {tables:,} leaderboards, over the limit of {MAX_TABLES:,}: use fewer values")
 
 
-def _scored_both_ways(first: Plan, second: Plan) -> Plan:
+def _merge_measurements(first: Plan, second: Plan) -> Plan:
     """Return one plan for two that train the same runs."""
     measurements = dict.fromkeys([*first.measurements, *second.measurements])
     return replace(first, measurements=sorted(measurements, key=lambda measurement: column_order(measurement.name)))

@@ -18,13 +18,13 @@ from bench.plugins.sources import Module, read_module
 from methods import Method
 
 # These keywords of `register` change where a method runs, not what it computes.
-PERMISSIONS = ("graphs", "norms", "splits")
+UNHASHED_KEYWORDS = ("graphs", "norms", "splits")
 
 
 def code_hash(method: type) -> str:
     """Return a hash of the files that define `method` and its ancestors, and of all that these import.
 
-    Installed packages and `methods/core` are left out. Files count as they were when this was first asked for.
+    Installed packages and `methods/core` are left out. The result is cached, so later edits do not change it.
     """
     return _code_hash(method)
 
@@ -34,12 +34,12 @@ def _code_hash(method: type) -> str:
     ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
     main = {source.module.file: _as_hashed(source.module) for source in ancestors}
     helpers: dict[Path, str] = {}
-    waiting = list(ancestors)
-    while waiting:
-        for source in _imported_by(waiting.pop()):
+    pending = list(ancestors)
+    while pending:
+        for source in _imported_by(pending.pop()):
             if source.module.file not in main.keys() | helpers.keys():
                 helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
-                waiting.append(source)
+                pending.append(source)
     return extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
 
 
@@ -72,10 +72,11 @@ def _imported_by(source: _Source) -> Iterator[_Source]:
 
 
 def _as_hashed(source: Module) -> ast.Module:
+    """Return the syntax to hash. A packaged method whose edits changed no result is hashed as it was released."""
     module = source.tree
     for node in ast.walk(module):
         if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
-            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in PERMISSIONS]
+            node.keywords = [keyword for keyword in node.keywords if keyword.arg not in UNHASHED_KEYWORDS]
     if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
         return ast.parse(earlier.read_bytes())
     return module

@@ -14,7 +14,7 @@ from bench.records.history import Epoch, validations_since_overfitting
 from bench.records.storage import Part, Record
 
 Stage = Literal["train", "score"]
-# The keys that name a file, whose content identifies a run in their place.
+# The keys that name a file. A run's ID uses the file's content, not its name.
 FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
 
 
@@ -28,14 +28,14 @@ class DataInfo(Part):
 
 
 class ExtraImages(Part):
-    """Those of `data.extra`."""
+    """The images of `data.extra`."""
 
     fingerprint: str
     images: int
 
 
 class StartingWeights(Part):
-    """Those of `model.weights`, with the standardisation that came with them unless the recipe has its own."""
+    """The weights of `model.weights`, with the standardisation that came with them unless the recipe has its own."""
 
     content: str
     mean: list[float] = []
@@ -59,7 +59,7 @@ class Row(Part):
     order: tuple[int, int]  # of the method, then of the objective
     source: str = ""
     steps: int = 0
-    caveat: str | None = None
+    caveat: str | None = None  # a warning about its settings
     settings: dict[str, Any] = {}  # all of the method's
     changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
@@ -69,7 +69,7 @@ class Row(Part):
 
     @property
     def identity(self) -> object:
-        """What tells it from the table's other rows, whatever it is called."""
+        """The row's part of a run's ID. It does not depend on the row's name."""
         method = f"built-in:{self.method}" if self.built_in else self.method
         baseline = method_baseline(self.method, self.built_in)
         if baseline is None:  # a plug-in's defaults are part of its code, which has a hash of its own
@@ -78,13 +78,13 @@ class Row(Part):
         return [method, self.objective, changes_from(baseline, self.settings) | recipe]
 
     def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
-        """Return the epoch at which a run of this row collapsed, if it did. Without an attack, none can."""
-        fallen = validations_since_overfitting(history) if self.steps else []
-        return fallen[0].epoch if fallen else None
+        """Return the epoch at which a run overfit catastrophically, if it did. That needs an attack in training."""
+        overfit = validations_since_overfitting(history) if self.steps else []
+        return overfit[0].epoch if overfit else None
 
 
 class Spec(Record):
-    """What a run is. It is written at launch. Once training has begun, only what its row is called can change."""
+    """The definition of a run, written at launch. Once training has begun, only its row's name can change."""
 
     protocol: str
     row: Row
@@ -105,8 +105,9 @@ class Spec(Record):
 
     @property
     def recipe(self) -> Recipe:
-        changes = self.row.changes.items()
-        return self.shared.with_train({k.removeprefix("train."): v for k, v in changes if k.startswith("train.")})
+        changes = self.row.changes
+        train = {key.removeprefix(TRAIN_PREFIX): changes[key] for key in changes if key.startswith(TRAIN_PREFIX)}
+        return self.shared.with_train(train)
 
     @property
     def table_id(self) -> str:
@@ -154,11 +155,11 @@ class Slice(Part):
     sharing: int  # workers on the same device
     train_seconds: float
     harness: str = UNRECORDED
-    ways: list[str] = []  # how it ran, where that is not the usual way: CUDA graphs, for one
+    ways: list[str] = []  # performance options that are not the default, such as CUDA graphs
 
     @property
     def conditions(self) -> str:
-        """All that its time depends on, in words."""
+        """The conditions that its time depends on, in words."""
         parts = [self.device]
         if self.threads:
             parts.append(count(self.threads, "thread"))
@@ -168,7 +169,7 @@ class Slice(Part):
 
 
 class Training(Record):
-    """Its presence says that training is over, and that both checkpoints are whole."""
+    """The result of training. It is written last, so its presence means that both checkpoints are complete."""
 
     code: str
     versions: dict[str, str]
@@ -186,12 +187,12 @@ class Training(Record):
 
     @property
     def harnesses(self) -> set[str]:
-        """The versions of the training code that had a part in it."""
+        """The versions of the training code that were used."""
         return {part.harness for part in self.slices}
 
 
 class Timing(Record):
-    """Training times of a table's rows, all extrapolated from a few steps on one device."""
+    """Training times of an experiment's rows, all extrapolated from a few steps on one device."""
 
     device: str
     precision: str

@@ -81,10 +81,10 @@ def test_at_eps_16_every_attack_says_whose_settings_it_has():
 def test_a_packaged_protocol_names_only_rows_and_settings_that_exist(protocol, tmp_path):
     # A copy is the user's file, all of whose rows are checked.
     copy = write(tmp_path / "copy.toml", packaged_protocols()[protocol].read_text("utf-8"))
-    assert make_plan(copy, "pgd-at").protocol.written == load_protocol(protocol).written
+    assert make_plan(copy, "pgd-at").protocol.from_files == load_protocol(protocol).from_files
 
 
-def test_a_plug_in_gets_nothing_that_a_packaged_protocol_means_for_its_namesake(tmp_path):
+def test_a_plug_in_gets_nothing_that_a_packaged_protocol_means_for_the_packaged_method_of_its_name(tmp_path):
     spec = specs_of("fastat", "zerograd", plugins=OWN_ZEROGRAD)["zerograd"]
     assert (spec.row.changes, spec.published_in) == ({}, None)
 

@@ -10,8 +10,8 @@ import methods
 from bench import api
 from bench.core.config import Train
 from bench.core.errors import BadInput
+from bench.core.migrate import LATER_BUILT_INS
 from bench.planning.grid import registered_rows
-from bench.plugins.code_hash import LATER_BUILT_INS
 from bench.plugins.registry import load_methods, read_plugins
 from bench.records.published import table1
 from bench.training.learner import NetworkLearner
