@@ -55,11 +55,11 @@ def blocks(page, language):
 
 def commands(page):
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines()
-    return [line.removeprefix("python -m bench.") for line in lines if line.startswith("python -m bench.")]
+    return [found[1] for line in lines if (found := re.fullmatch(r"(?:python -m bench\.|fatbench )(.*)", line))]
 
 
 @pytest.fixture
-def reader_s_folder(tmp_path, monkeypatch):
+def docs_workdir(tmp_path, monkeypatch):
     """With the files that the docs take for granted."""
     for name in protocol.packaged_protocols():
         write(tmp_path / "protocols" / f"{name}.toml", SHRUNK)
@@ -70,7 +70,7 @@ def reader_s_folder(tmp_path, monkeypatch):
     monkeypatch.setattr("bench.tools.analysis.tightness.STEPS", 1)
     monkeypatch.setattr(socket, "getaddrinfo", None)  # so that nothing can be downloaded
 
-    def no_checks(examination):  # tests/checkup and tests/slurm run them
+    def no_checks(examination):  # tests/tools and tests/launch/slurm run them
         return examination.report
 
     monkeypatch.setattr(launcher, "run_locally", in_this_process)
@@ -102,7 +102,7 @@ def shrunk(line):
     if line.startswith("doctor"):
         line = line.replace("--cluster cluster.toml", "")
     if "--cluster" in line and "--emit-sbatch" not in line:
-        line += " --launcher local"  # tests/slurm has the real thing
+        line += " --launcher local"  # tests/launch/slurm has the real thing
     words = []
     for word in shlex.split(line, comments=True):
         words += sorted(map(str, Path().glob(word))) if "/" in word and "*" in word else [word]
@@ -114,7 +114,8 @@ def shrunk(line):
     return words + ([] if "--add-to" in words else extra.split())
 
 
-@pytest.mark.usefixtures("reader_s_folder")
+@pytest.mark.slow
+@pytest.mark.usefixtures("docs_workdir")
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if commands(page) and page != TUTORIAL], ids=lambda page: page.name
 )
@@ -130,7 +131,8 @@ def test_commands(cli, request, tmp_path, page):
         assert status == 0 or ("--cancel" in line and "no SLURM controller" in err), f"{line}\n{err}"
 
 
-@pytest.mark.usefixtures("reader_s_folder")
+@pytest.mark.slow
+@pytest.mark.usefixtures("docs_workdir")
 def test_python_and_toml_blocks(tmp_path):
     for page in PAGES:
         for source in blocks(page, "python") if page.name != "plugins.md" else []:

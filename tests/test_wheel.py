@@ -2,13 +2,15 @@ import os
 import shutil
 import subprocess
 import sys
-import zipfile
+
+import pytest
 
 import methods
 from bench import api
 from tests.support import ROOT, TINY_FLAGS, environment, read_csv
 
 
+@pytest.mark.slow
 def test_the_main_job_runs_from_a_built_wheel(tmp_path):
     source, installed = tmp_path / "source", tmp_path / "installed"
     for package in ("bench", "methods", "tests"):
@@ -18,16 +20,16 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
     subprocess.run(
         [sys.executable, "-m", "build", "--wheel", "--no-isolation", source], check=True, capture_output=True
     )
-    with zipfile.ZipFile(next(source.glob("dist/*.whl"))) as wheel:
-        wheel.extractall(installed)
-    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bench", "methods"}
+    install = ["install", "--no-deps", "--no-index", "--no-compile", "--target", installed, *source.glob("dist/*.whl")]
+    subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bench", "methods", "bin"}
 
     def python(*arguments):
         options = {"env": environment(installed), "capture_output": True, "text": True, "check": True}
         return subprocess.run([sys.executable, *arguments], **options).stdout
 
     assert python("-c", "import bench; print(bench.__file__)").startswith(str(installed) + os.sep)
-    python("-m", "bench.run", "--grid", "n-fgsm", *TINY_FLAGS)
+    python(installed / "bin" / "fatbench", "run", "--grid", "n-fgsm", *TINY_FLAGS)
     assert read_csv(next(tmp_path.glob("results/*/leaderboard.csv")))[0]["status"] == "done"
     python("-m", "bench.run", "--grid", "all", *TINY_FLAGS, "--emit-sbatch", "jobs")
     assert "#SBATCH --array=0-72" in (tmp_path / "jobs" / "array.sbatch").read_text()

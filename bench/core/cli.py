@@ -1,4 +1,4 @@
-"""What the commands share: their flags, their messages and their exit. Results go to stdout, and the rest to stderr."""
+"""Flags, messages and exit statuses that the commands share. Results go to stdout, and everything else to stderr."""
 
 import argparse
 import io
@@ -21,8 +21,10 @@ def say(message: str) -> None:
 
 
 def command_parser(name: str, description: str | None) -> argparse.ArgumentParser:
-    """Return the parser of `python -m bench.NAME`. It accepts no abbreviated flags."""
-    return argparse.ArgumentParser(prog=f"python -m bench.{name}", description=description, allow_abbrev=False)
+    """Return a command's parser. It accepts no abbreviated flags, and its usage shows the form that was typed."""
+    # `bench.__main__` puts "fatbench NAME" there. Under `python -m bench.NAME` it is a file's path.
+    prog = sys.argv[0] if sys.argv[0].endswith(f" {name}") else f"python -m bench.{name}"
+    return argparse.ArgumentParser(prog=prog, description=description, allow_abbrev=False)
 
 
 def user_path(text: str | Path) -> Path:
@@ -33,12 +35,12 @@ def user_path(text: str | Path) -> Path:
 def up_to(limit: int) -> Callable[[str], int]:
     """Return the type of a flag that takes a whole number from 1 to `limit`."""
 
-    def count(text: str) -> int:
+    def parse(text: str) -> int:
         if not text.isdecimal() or not 1 <= float(text) <= limit:
             raise argparse.ArgumentTypeError(f"{text[:30]!r} is not a whole number from 1 to {limit:,}")
         return int(text)
 
-    return count
+    return parse
 
 
 def seconds(text: str) -> float:
@@ -49,7 +51,6 @@ def seconds(text: str) -> float:
 
 
 def add_data(parser: argparse._ActionsContainer) -> None:
-    """Add the `--data` flag."""
     parser.add_argument("--data", type=user_path, default="data", metavar="DIR", help="where data is; default: data")
 
 
@@ -63,10 +64,10 @@ def add_protocol(parser: argparse._ActionsContainer, default: str) -> None:
 def exit_with(main: Callable[[], int]) -> NoReturn:
     """Run a command and exit with its status. Bad input and Ctrl-C give one line in place of a traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="replace")  # a terminal may lack a letter of someone's title
+        sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     try:
         sys.exit(main())
-    except BrokenPipeError:  # the reader, `head` for instance, has seen enough
+    except BrokenPipeError:  # as in `fatbench status | head`
         os._exit(141)
     except (BadInput, OSError) as error:
         say(f"error: {error}")
@@ -77,7 +78,7 @@ def exit_with(main: Callable[[], int]) -> NoReturn:
 
 
 def add_launch_flags(how: argparse._ActionsContainer, instead: argparse._ActionsContainer) -> None:
-    """Add the flags that `grid.options_from` reads, with `--results` and `--dry-run`. `instead` gets --emit-sbatch."""
+    """Add the launch flags to the group `how`, and `--emit-sbatch` to the group `instead`."""
     how.add_argument("--results", type=user_path, default="results", metavar="DIR", help="default: results")
     how.add_argument("--no-figures", action="store_true", help="write the tables only")
     how.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
@@ -91,7 +92,7 @@ def add_launch_flags(how: argparse._ActionsContainer, instead: argparse._Actions
 
 
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    """Add the flags that `load_subject` reads."""
+    """Add the flags that say how to load a checkpoint, and on what data to score it."""
     parser.add_argument("--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: best")
     parser.add_argument(
         "--model", metavar="NAME|timm:NAME|FILE.py:FACTORY", help="for a file of weights; default: resnet18"
