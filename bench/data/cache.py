@@ -73,8 +73,8 @@ class Cache:
     root: Path  # of the images
     resize: int | None
 
-    def holding(self, fingerprint: str) -> Dataset | None:
-        """Return the cached data if it has this fingerprint, whatever has become of the image files."""
+    def with_fingerprint(self, fingerprint: str) -> Dataset | None:
+        """Return the cached data if it has this fingerprint, without looking at the image files."""
         return self._find("fingerprint", fingerprint)
 
     def decoded(self, train: Listing, test: Listing, *, keep: bool) -> Dataset:
@@ -91,7 +91,7 @@ class Cache:
             with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a map outlives its file
                 return self._write(Path(folder, "pixels"), train, test, key)
         with Lock.wait_for(path.parent / "claims", path.stem):
-            if found := self._find("key", key):  # another process has been at it
+            if found := self._find("key", key):  # another process wrote it meanwhile
                 return found
             remove_leftovers(path)
             if size > (free := shutil.disk_usage(path.parent).free):
@@ -104,11 +104,11 @@ class Cache:
             return self._write(path, train, test, key)
 
     def _files(self) -> Iterator[Path]:
-        """Yield where the cache may be: beside the images, or with the user if their folder is read-only."""
+        """Yield where the cache may be: beside the images, or under ~/.cache if their folder is read-only."""
         name = f"{self.resize or 'own-size'}.pixels"
         yield self.root / FOLDER / name
-        users = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        yield users / "fatbench" / f"images-{digest(str(self.root))}" / name
+        user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        yield user_cache / "fatbench" / f"images-{digest(str(self.root))}" / name
 
     def _key(self, train: Listing, test: Listing) -> str:
         """Return a hash that changes whenever a file is added, edited or moved to another class or split."""

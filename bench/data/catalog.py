@@ -1,4 +1,7 @@
-"""The catalogue of data sets that are known by name. It lets a launch be planned before they are downloaded."""
+"""The catalogue of data sets that are known by name. It lets a launch be planned before they are downloaded.
+
+To add one, give it an entry here. If no class in standard.py reads its layout, add one there.
+"""
 
 from dataclasses import dataclass
 
@@ -8,6 +11,7 @@ from bench.core.config import Norm
 @dataclass(frozen=True, kw_only=True)
 class DatasetEntry:
     title: str
+    reader: str  # a class in standard.py, by name, so that this module imports no torch
     folder: str  # under a torchvision-style root
     shape: tuple[int, int, int]  # channels, height, width
     classes: int
@@ -16,11 +20,14 @@ class DatasetEntry:
     eps: dict[Norm, float]  # the usual radius
     torchvision: str | None = None  # its class in torchvision.datasets
     marker: str | None = None  # a file that identifies its folder under any name
+    url: str = ""  # of its archive, unless torchvision knows that
+    md5: str = ""
 
 
 CATALOG = {
     "digits": DatasetEntry(
         title="scikit-learn's digits",
+        reader="Digits",
         folder="",
         shape=(1, 8, 8),
         classes=10,
@@ -30,6 +37,7 @@ CATALOG = {
     ),
     "mnist": DatasetEntry(
         title="MNIST",
+        reader="Mnist",
         folder="MNIST",
         shape=(1, 28, 28),
         classes=10,
@@ -40,6 +48,7 @@ CATALOG = {
     ),
     "cifar10": DatasetEntry(
         title="CIFAR-10",
+        reader="Cifar",
         folder="cifar-10-batches-py",
         shape=(3, 32, 32),
         classes=10,
@@ -50,6 +59,7 @@ CATALOG = {
     ),
     "cifar100": DatasetEntry(
         title="CIFAR-100",
+        reader="Cifar",
         folder="cifar-100-python",
         shape=(3, 32, 32),
         classes=100,
@@ -60,6 +70,7 @@ CATALOG = {
     ),
     "svhn": DatasetEntry(
         title="SVHN",
+        reader="Svhn",
         folder="svhn",
         shape=(3, 32, 32),
         classes=10,
@@ -71,6 +82,7 @@ CATALOG = {
     ),
     "tiny-imagenet": DatasetEntry(
         title="Tiny ImageNet",
+        reader="ImageFolders",
         folder="tiny-imagenet-200",
         shape=(3, 64, 64),
         classes=200,
@@ -78,5 +90,7 @@ CATALOG = {
         test_images=10_000,
         eps={"linf": 8 / 255},
         marker="wnids.txt",
+        url="https://cs231n.stanford.edu/tiny-imagenet-200.zip",
+        md5="90528d7ca1a48142e341f4ef8d21d0de",
     ),
 }

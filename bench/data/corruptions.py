@@ -15,7 +15,7 @@ from bench.data.dataset import Dataset, Images
 from bench.data.mapped import MappedImages
 from bench.records.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES, column_title
 
-HOMES = {"CIFAR-10-C": "https://zenodo.org/records/2535967", "CIFAR-100-C": "https://zenodo.org/records/3555552"}
+URLS = {"CIFAR-10-C": "https://zenodo.org/records/2535967", "CIFAR-100-C": "https://zenodo.org/records/3555552"}
 VERSIONS = len(CORRUPTION_KINDS) * SEVERITIES  # of each test image
 
 
@@ -32,7 +32,7 @@ class _ByImage:
 
 
 def with_corruptions(dataset: Dataset, name: str, root: Path) -> Dataset:
-    """Return the named data, whose test images now know where under `root` their corrupted versions would be."""
+    """Give the test images a loader of their corrupted versions under `root`, if any are published."""
     column = f"{name}-c"
     if column in CORRUPTIONS:
         dataset.test.corrupted = {column: cache(partial(_read, root / column_title(column), dataset.test))}
@@ -49,7 +49,7 @@ def corrupted_images(test: Images, column: str) -> Images:
 
 def _read(folder: Path, test: Images) -> Images:
     if not folder.is_dir():
-        raise BadInput(f"there is no {folder}: fetch {folder.name}.tar from {HOMES[folder.name]}, and unpack it there")
+        raise BadInput(f"there is no {folder}: fetch {folder.name}.tar from {URLS[folder.name]}, and unpack it there")
     labels = _array(folder / "labels.npy", (SEVERITIES * len(test),))
     if not (labels.reshape(SEVERITIES, -1) == test.labels.numpy()).all():
         raise BadInput(f"{folder / 'labels.npy'} does not have the test images' labels: unpack {folder.name} again")

@@ -30,7 +30,7 @@ class Packed:
 
 
 class MappedImages(Images):
-    """Some `rows` of a store. An image that is larger than `shape` stands for its centre, except in `whole`."""
+    """Some `rows` of a store. An image larger than `shape` is centre-cropped, except in `whole`."""
 
     is_on_disk = True
 

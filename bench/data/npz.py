@@ -17,7 +17,7 @@ KEYS = ("x_train", "y_train", "x_test", "y_test")
 # The second pair is that of the published synthetic CIFAR images (Gowal et al., 2021; Wang et al., 2023).
 EXTRA_KEYS = (("x_train", "y_train"), ("image", "label"), ("x", "y"))
 CHANNELS = (1, 3)
-# What stands before a member of a zip file. It ends with the lengths of the two fields that follow it.
+# The local header of a zip member. It ends with the lengths of the two fields that follow it.
 MEMBER_HEADER = struct.Struct("<26xHH")
 
 
@@ -41,16 +41,11 @@ def read_npz(path: Path) -> Dataset:
     return Dataset(train, test, classes).shuffled()
 
 
-def read_images(path: Path) -> Images:
-    """Return the labelled images in an .npz file that has one set of them."""
-    arrays = _read_arrays(path, EXTRA_KEYS)
-    x_key, y_key = arrays
-    return _images(arrays, x_key, y_key, path)
-
-
 def read_extra(path: Path, data: Dataset) -> Images:
     """Return the images in an .npz file, once it is known that they can be mixed with those of `data`."""
-    extra = read_images(path)
+    arrays = _read_arrays(path, EXTRA_KEYS)
+    x_key, y_key = arrays
+    extra = _images(arrays, x_key, y_key, path)
     if extra.shape != data.train.shape:
         raise BadInput(f"{path} has images shaped {extra.shape}, and the data {data.train.shape}: give them that shape")
     if extra.dtype != data.train.dtype:
@@ -61,7 +56,7 @@ def read_extra(path: Path, data: Dataset) -> Images:
 
 
 def _read_arrays(path: Path, layouts: Sequence[Sequence[str]]) -> dict[str, np.ndarray]:
-    """Return the arrays of the first of `layouts` that the file has. Images that are beyond memory stay on disk."""
+    """Return the arrays of the first of `layouts` that the file has. Images too large for memory stay on disk."""
     try:
         with zipfile.ZipFile(path) as archive:
             members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}

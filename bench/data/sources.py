@@ -1,12 +1,15 @@
 """Finding a data set from `data.name` and `--data`."""
 
+import sys
+from contextlib import redirect_stdout
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
 from bench.core.cli import say
 from bench.core.config import NOT_DOWNLOADED, OWN_PREFIX
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, summary, unknown
+from bench.core.failures import raise_if_device_failure
 from bench.core.migrate import is_users_svhn
 from bench.data import standard
 from bench.data.cache import Cache
@@ -30,7 +33,8 @@ class DataSource:
         """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
         source = cls._located(name, root)
-        if resize and (source.name in ("digits", *standard.TORCHVISION_NAMES) or source.path.is_file()):
+        has_other_layout = source.name in CATALOG and not isinstance(source._reader(), standard.ImageFolders)
+        if resize and (has_other_layout or source.path.is_file()):
             raise BadInput(f"data.resize is for folders of image files, and {name} is not one: leave it out")
         return replace(source, resize=resize)
 
@@ -57,39 +61,48 @@ class DataSource:
 
     @property
     def is_present(self) -> bool:
-        if self.name == "tiny-imagenet" or self.name not in CATALOG:
-            return self.path.exists()
-        return standard.is_present(self.name, self.path)
+        return self._reader().is_present() if self.name in CATALOG else self.path.exists()
 
     def expected_facts(self) -> DataInfo:
-        """Return what the catalogue promises of data that is still to be downloaded."""
+        """Return the catalogue's sizes, for data that is still to be downloaded."""
         sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key in DataInfo.model_fields}
         if self.resize:
             sizes["shape"] = (sizes["shape"][0], self.resize, self.resize)
         return DataInfo(fingerprint=NOT_DOWNLOADED, subsets="first", **sizes)
 
     def fetch(self) -> None:
-        """Download the data, unless it is there."""
-        if not self.is_present:
-            say(f"Downloading {self.name} to {self.path.parent}")
-            standard.download(self.name, self.path)
+        """Download the data, unless it is there. If that fails, the error says how to do it by hand."""
+        if self.is_present:
+            return
+        root = self.path.parent
+        reader = self._reader()
+        say(f"Downloading {self.name} to {root}")
+        try:
+            with redirect_stdout(sys.stderr):
+                reader.download()
+        except (OSError, RuntimeError, EOFError) as error:
+            raise_if_device_failure(error)
+            steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in reader.archives().items())
+            raise BadInput(
+                f"{self.name} is not in {root}, and could not be downloaded ({summary(error)}). "
+                f"Point --data at a folder that has it, or fetch it elsewhere and save{steps}"
+            ) from None
 
     def load(self, *, cache: bool = True) -> Dataset:
-        """Return the data. With `cache`, image files that have to be decoded are kept so for the next time."""
+        """Return the data. With `cache`, image files that have to be decoded are cached for the next time."""
         dataset = self._read(cache)
         return replace(dataset, extra=read_extra(self.extra, dataset)) if self.extra else dataset
 
     def _read(self, cache: bool) -> Dataset:
         if not self.is_present:
             raise BadInput(f"{self.name} is not at {self.path}: point --data at the folder that has it")
-        if self.name == "digits":
-            return standard.read_digits()
-        if self.name == "svhn":
-            return standard.read_svhn(self.path)
-        if self.name in standard.TORCHVISION_NAMES:
-            dataset = standard.read_torchvision(self.name, self.path.parent)
-            return with_corruptions(dataset, self.name, self.path.parent)
+        if self.name in CATALOG:
+            return with_corruptions(self._reader(cache).read(), self.name, self.path.parent)
         return read_folders(self.path, self.resize, cache=cache) if self.path.is_dir() else read_npz(self.path)
+
+    def _reader(self, cache: bool = True) -> standard.Reader:
+        entry = CATALOG[self.name]
+        return getattr(standard, entry.reader)(entry, self.path, self.resize, cache)
 
 
 def _own_folder(name: str, root: Path) -> Path:
@@ -99,17 +112,17 @@ def _own_folder(name: str, root: Path) -> Path:
         return root / folder
     if root.name == folder or (marker and (root / marker).exists()):
         return root
-    if root.parent.name == "MNIST" and root.name == "raw":
+    if root.parent.name == folder and root.name == "raw":  # as MNIST is unpacked
         return root.parent
     return root / folder
 
 
 @lru_cache(maxsize=1)
-def load_matching(source: DataSource, facts: DataInfo) -> Dataset:
+def load_matching(source: DataSource, info: DataInfo) -> Dataset:
     """Return the data that a run was planned on. A worker keeps it for its next run."""
-    # Listing a million files on a shared disk takes minutes, and the cache says what it holds.
-    dataset = Cache(source.path, source.resize).holding(facts.fingerprint) or source.load()
-    if dataset.facts.fingerprint != facts.fingerprint:
+    # Listing a million files on a shared disk takes minutes, and the cache stores its fingerprint.
+    dataset = Cache(source.path, source.resize).with_fingerprint(info.fingerprint) or source.load()
+    if dataset.facts.fingerprint != info.fingerprint:
         raise BadInput(f"{source.path} is not the data that this run was launched with: restore it, or give --data")
     return dataset
 

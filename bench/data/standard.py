@@ -1,7 +1,7 @@
-"""The data sets that come through torchvision and scikit-learn."""
+"""Readers of the data sets in the catalogue: one class for each layout on disk."""
 
-import sys
-from contextlib import redirect_stdout
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -9,13 +9,140 @@ import numpy as np
 
 from bench.core.errors import BadInput, summary
 from bench.core.failures import raise_if_device_failure
-from bench.data.catalog import CATALOG
+from bench.data.catalog import CATALOG, DatasetEntry
 from bench.data.dataset import Dataset, Images
+from bench.data.folders import read_folders
 
-TORCHVISION_NAMES = {name: entry.torchvision for name, entry in CATALOG.items() if entry.torchvision}
 SPLITS = ("train", "test")
-TINY_IMAGENET_URL = "https://cs231n.stanford.edu/tiny-imagenet-200.zip"
-TINY_IMAGENET_MD5 = "90528d7ca1a48142e341f4ef8d21d0de"
+
+
+@dataclass(frozen=True)
+class Reader(ABC):
+    """By default, a data set is one archive at the entry's URL, which unpacks to its folder."""
+
+    entry: DatasetEntry
+    folder: Path  # the data set's own
+    resize: int | None = None
+    cache: bool = True  # whether decoded image files may be kept
+
+    @abstractmethod
+    def read(self) -> Dataset:
+        """Return the data. Nothing is downloaded."""
+
+    def is_present(self) -> bool:
+        return self.folder.is_dir()
+
+    def archives(self) -> dict[str, Path]:
+        """Return where each URL is saved."""
+        return {self.entry.url: self.folder.parent / Path(self.entry.url).name}
+
+    def download(self) -> None:
+        from torchvision.datasets.utils import download_and_extract_archive
+
+        download_and_extract_archive(self.entry.url, self.folder.parent, md5=self.entry.md5)
+
+
+class ImageFolders(Reader):
+    def read(self) -> Dataset:
+        return read_folders(self.folder, self.resize, cache=self.cache)
+
+
+class Digits(Reader):
+    def read(self) -> Dataset:
+        return read_digits()
+
+    def is_present(self) -> bool:
+        return True
+
+
+class _Torchvision(Reader):
+    """A torchvision class that takes `root` and `train`, and has `data` and `targets`."""
+
+    def read(self) -> Dataset:
+        dataset_class = _torchvision(self.entry)
+        try:
+            parts = [dataset_class(self.folder.parent, train=train) for train in (True, False)]
+        except Exception as error:
+            raise_if_device_failure(error)
+            cause = self.damage() or f"{self.folder} cannot be read ({summary(error)})"
+            raise BadInput(f"{cause}. Delete {self.folder}, and it is unpacked or downloaded again.") from None
+        channels, height, width = self.entry.shape
+        train, test = (
+            Images.from_arrays(np.asarray(part.data).reshape(-1, height, width, channels), np.asarray(part.targets))
+            for part in parts
+        )
+        return Dataset(train, test, self.entry.classes)
+
+    def download(self) -> None:
+        _torchvision(self.entry)(self.folder.parent, download=True)
+
+    @abstractmethod
+    def damage(self) -> str | None:
+        """Return a message that names a bad file, if one is found. torchvision only says that some file is bad."""
+
+
+class Cifar(_Torchvision):
+    def archives(self) -> dict[str, Path]:
+        cifar = _torchvision(self.entry)
+        return {cifar.url: self.folder.parent / cifar.filename}
+
+    def damage(self) -> str | None:
+        from torchvision.datasets.utils import check_integrity
+
+        cifar = _torchvision(self.entry)
+        for name, md5 in [*cifar.train_list, *cifar.test_list, (cifar.meta["filename"], cifar.meta["md5"])]:
+            file = self.folder / name
+            if not check_integrity(file, md5):
+                return f"{file} is {'truncated or damaged' if file.exists() else 'missing'}"
+        return None
+
+
+class Mnist(_Torchvision):
+    def is_present(self) -> bool:
+        return len(list(self.folder.glob("raw/*-ubyte"))) >= len(self.archives())
+
+    def archives(self) -> dict[str, Path]:
+        mnist = _torchvision(self.entry)
+        return {mnist.mirrors[0] + name: self.folder / "raw" / name for name, _ in mnist.resources}
+
+    def damage(self) -> str | None:
+        from torchvision.datasets.mnist import read_sn3_pascalvincent_tensor
+
+        for file in sorted(self.folder.glob("raw/*-ubyte")):
+            try:
+                read_sn3_pascalvincent_tensor(str(file))
+            except Exception as error:
+                raise_if_device_failure(error)
+                return f"{file} is truncated or damaged"
+        return None
+
+
+class Svhn(Reader):
+    """The cropped digits, without the extra split."""
+
+    def read(self) -> Dataset:
+        train, test = map(self._read_split, SPLITS)
+        return Dataset(train, test, self.entry.classes)
+
+    def is_present(self) -> bool:
+        return all(file.exists() for file in self.archives().values())
+
+    def archives(self) -> dict[str, Path]:
+        return {url: self.folder / name for url, name, _ in map(_torchvision(self.entry).split_list.get, SPLITS)}
+
+    def download(self) -> None:
+        for split in SPLITS:
+            _torchvision(self.entry)(self.folder, split, download=True)
+
+    def _read_split(self, split: str) -> Images:
+        svhn = _torchvision(self.entry)
+        try:
+            part = svhn(self.folder, split)
+        except RuntimeError as error:
+            raise_if_device_failure(error)
+            file = self.folder / svhn.split_list[split][1]
+            raise BadInput(f"{file} is truncated or damaged. Delete it, and it is downloaded again.") from None
+        return Images.from_arrays(part.data.transpose(0, 2, 3, 1), part.labels)
 
 
 def read_digits() -> Dataset:
@@ -29,103 +156,7 @@ def read_digits() -> Dataset:
     return Dataset(images[: known.train_images], images[known.train_images :], known.classes, "seeded")
 
 
-def read_torchvision(name: str, root: Path) -> Dataset:
-    """Return MNIST or a CIFAR from a torchvision-style `root`. Nothing is downloaded."""
-    reader = _reader(name)
-    try:
-        parts = [reader(root, train=train) for train in (True, False)]
-    except Exception as error:
-        raise_if_device_failure(error)
-        folder = root / CATALOG[name].folder
-        cause = _damaged_file(name, folder) or f"{folder} cannot be read ({summary(error)})"
-        raise BadInput(f"{cause}. Delete {folder}, and it is unpacked or downloaded again.") from None
-    channels, height, width = CATALOG[name].shape
-    train, test = (
-        Images.from_arrays(np.asarray(part.data).reshape(-1, height, width, channels), np.asarray(part.targets))
-        for part in parts
-    )
-    return Dataset(train, test, CATALOG[name].classes)
-
-
-def read_svhn(folder: Path) -> Dataset:
-    """Return SVHN's cropped digits, without its extra split. Nothing is downloaded."""
-    parts = []
-    for split in SPLITS:
-        try:
-            part = _reader("svhn")(folder, split)
-        except RuntimeError as error:
-            raise_if_device_failure(error)
-            file = folder / _reader("svhn").split_list[split][1]
-            raise BadInput(f"{file} is truncated or damaged. Delete it, and it is downloaded again.") from None
-        parts.append(Images.from_arrays(part.data.transpose(0, 2, 3, 1), part.labels))
-    train, test = parts
-    return Dataset(train, test, CATALOG["svhn"].classes)
-
-
-def is_present(name: str, folder: Path) -> bool:
-    """Return whether the data set is unpacked in its own `folder`. The digits always are there, in scikit-learn."""
-    if name == "mnist":
-        return len(list(folder.glob("raw/*-ubyte"))) >= len(_archives(name, folder))
-    if name == "svhn":
-        return all(file.exists() for file in _archives(name, folder).values())
-    return name == "digits" or folder.is_dir()
-
-
-def download(name: str, folder: Path) -> None:
-    """Download and unpack the data set into its own `folder`. If that fails, the error says how to do it by hand."""
-    from torchvision.datasets.utils import download_and_extract_archive
-
-    root = folder.parent
-    try:
-        with redirect_stdout(sys.stderr):
-            if name == "tiny-imagenet":
-                download_and_extract_archive(TINY_IMAGENET_URL, root, md5=TINY_IMAGENET_MD5)
-            elif name == "svhn":
-                for split in SPLITS:
-                    _reader(name)(folder, split, download=True)
-            else:
-                _reader(name)(root, download=True)
-    except (OSError, RuntimeError, EOFError) as error:
-        raise_if_device_failure(error)
-        steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in _archives(name, folder).items())
-        raise BadInput(
-            f"{name} is not in {root}, and could not be downloaded ({summary(error)}). "
-            f"Point --data at a folder that has it, or fetch it elsewhere and save{steps}"
-        ) from None
-
-
-def _reader(name: str) -> Any:
+def _torchvision(entry: DatasetEntry) -> Any:
     from torchvision import datasets
 
-    return getattr(datasets, TORCHVISION_NAMES[name])
-
-
-def _archives(name: str, folder: Path) -> dict[str, Path]:
-    root = folder.parent
-    if name == "tiny-imagenet":
-        return {TINY_IMAGENET_URL: root / "tiny-imagenet-200.zip"}
-    reader = _reader(name)
-    if name == "mnist":
-        return {reader.mirrors[0] + file: root / "MNIST" / "raw" / file for file, _ in reader.resources}
-    if name == "svhn":
-        return {url: folder / file for url, file, _ in map(reader.split_list.get, SPLITS)}
-    return {reader.url: root / reader.filename}
-
-
-def _damaged_file(name: str, folder: Path) -> str | None:
-    """Return a sentence that names the bad file, if one is found. torchvision only says that some file is bad."""
-    from torchvision.datasets import mnist, utils
-
-    if name == "mnist":
-        for file in sorted(folder.glob("raw/*-ubyte")):
-            try:
-                mnist.read_sn3_pascalvincent_tensor(str(file))
-            except Exception as error:
-                raise_if_device_failure(error)
-                return f"{file} is truncated or damaged"
-        return None
-    reader = _reader(name)
-    for file, md5 in [*reader.train_list, *reader.test_list, (reader.meta["filename"], reader.meta["md5"])]:
-        if not utils.check_integrity(folder / file, md5):
-            return f"{folder / file} is {'truncated or damaged' if (folder / file).exists() else 'missing'}"
-    return None
+    return getattr(datasets, str(entry.torchvision))

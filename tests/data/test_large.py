@@ -151,7 +151,7 @@ def corrupted(tmp_path, monkeypatch):
     """The digits stand in for CIFAR-10. Returns each corruption's pixels."""
     digits = standard.read_digits()
     test = digits.test[:20]
-    monkeypatch.setattr(standard, "read_torchvision", lambda *_: Dataset(digits.train, test[:], 10))
+    monkeypatch.setattr(standard.Cifar, "read", lambda *_: Dataset(digits.train, test[:], 10))
     (tmp_path / "data/cifar-10-batches-py").mkdir(parents=True)
     folder = tmp_path / "data/CIFAR-10-C"
     folder.mkdir()
