@@ -43,7 +43,7 @@ def isolated(request, monkeypatch, tmp_path):
 
 @pytest.fixture
 def replays(monkeypatch):
-    """It gains an entry whenever a CUDA graph is replayed."""
+    """A list that gains an entry whenever a CUDA graph is replayed."""
     entries, replay = [], torch.cuda.CUDAGraph.replay
 
     def counted(graph):

@@ -60,12 +60,12 @@ def tiny_plan(results, grid="n-fgsm", *settings, protocol="digits", **options):
 
 def work_here(plan, stop=lambda: False, save_every=60, device=CPU):
     """What a launcher would have its workers do. Returns each task's cause of failure."""
-    place, context = WorkerContext(device, 1, stop_requested=stop), context_of(plan, save_every)
-    return [run_task(task, context, place, place.check_stop) for task in prepare(plan, redo=False)]
+    worker, context = WorkerContext(device, 1, stop_requested=stop), context_of(plan, save_every)
+    return [run_task(task, context, worker, worker.check_stop) for task in prepare(plan, redo=False)]
 
 
 def in_this_process(_plans, tasks, contexts, _workers):
-    """It stands in for the local launcher, whose workers take seconds to start."""
+    """A replacement for the local launcher, whose workers take seconds to start."""
     return sum(run_task(task, contexts[task.folder.table], WorkerContext(CPU, 1), print) is not None for task in tasks)
 
 

@@ -27,7 +27,7 @@ def build_name() -> str:
 
 
 def card_problem() -> str | None:
-    """Return a sentence if the build has no code for one of the visible GPUs."""
+    """Return a message if the build has no code for one of the visible GPUs."""
     if not torch.cuda.is_available() or torch.version.hip:
         return None
     built_for = torch.cuda.get_arch_list()
@@ -40,7 +40,7 @@ def card_problem() -> str | None:
 
 
 def driver_problem() -> str | None:
-    """Return a sentence if there is a GPU that CUDA cannot start on. Torch counts cards without starting it."""
+    """Return a message if there is a GPU that CUDA cannot start on. Torch counts cards without starting it."""
     if torch.cuda.is_available() or not torch.cuda.device_count():
         return None
     return f"There is a GPU, but {build_name()} cannot start on it: the driver is probably too old for that CUDA."
@@ -127,14 +127,13 @@ def device_name(device: torch.device) -> str:
 
 
 def synchronize(device: torch.device) -> None:
-    """Wait until the device has done all the work that it was given."""
     if device.type == "cuda":
         torch.cuda.synchronize(device)
 
 
 @contextmanager
 def cudnn_kernels(*, timed: bool, repeatable: bool) -> Iterator[None]:
-    """Say whether cuDNN picks its kernels by timing them, and whether only from those that give equal bits."""
+    """Set `cudnn.benchmark` to `timed` and `cudnn.deterministic` to `repeatable`, and restore them afterwards."""
     cudnn = torch.backends.cudnn
     before = cudnn.benchmark, cudnn.deterministic
     cudnn.benchmark = timed

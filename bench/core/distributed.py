@@ -1,4 +1,4 @@
-"""The processes that train one run together, through torch.distributed. That of rank 0 is the leader."""
+"""The process group that trains one run, through torch.distributed."""
 
 import os
 import socket
@@ -13,9 +13,9 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-# The others wait while the leader probes or saves, however long that takes. A death ends their wait at once.
+# The other ranks wait while rank 0 validates or saves, however long that takes. If a rank dies, they fail at once.
 IDLE_TIMEOUT = timedelta(days=7)
-# Within an update, it is processes that have taken different branches that wait for each other.
+# Within an update, a long wait means that the ranks have taken different branches.
 COLLECTIVE_TIMEOUT = timedelta(minutes=30)
 # Closing takes a second or two. This leaves time for a requeue after the warning of a time limit.
 CLOSE_SECONDS = 10.0
@@ -30,12 +30,12 @@ class DistributedContext:
     _on_device: Any  # the group for the device's tensors. The default one is for the host's
 
     def all_reduce(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each of the device's tensors with its sum over the processes."""
-        _as_one(tensors, lambda flat: distributed.all_reduce(flat, group=self._on_device))
+        """Sum tensors on the device over all ranks, in place."""
+        _coalesced(tensors, lambda flat: distributed.all_reduce(flat, group=self._on_device))
 
     def broadcast(self, tensors: Sequence[Tensor]) -> None:
-        """Replace each of the device's tensors with the leader's."""
-        _as_one(tensors, lambda flat: distributed.broadcast(flat, 0, group=self._on_device))
+        """Broadcast tensors on the device from rank 0, in place."""
+        _coalesced(tensors, lambda flat: distributed.broadcast(flat, 0, group=self._on_device))
 
     def any_of(self, flags: Sequence[bool]) -> list[bool]:
         """Return, for each flag, whether any process has it set."""
@@ -47,10 +47,10 @@ class DistributedContext:
         self.any_of([True])
 
     def broadcast_object(self, value: Any = None) -> Any:
-        """Return the value that the leader gives."""
-        box = [value]
-        distributed.broadcast_object_list(box, 0)
-        return box[0]
+        """Broadcast an object from rank 0."""
+        objects = [value]
+        distributed.broadcast_object_list(objects, 0)
+        return objects[0]
 
     def agrees_on(self, text: str) -> bool:
         """Return whether all processes give the same text."""
@@ -61,9 +61,9 @@ class DistributedContext:
 
 @contextmanager
 def process_group(
-    meeting: Path, rank: int, size: int, device: torch.device, *, one_machine: bool
+    rendezvous: Path, rank: int, size: int, device: torch.device, *, one_machine: bool
 ) -> Iterator[DistributedContext]:
-    """Yield the team of the processes that name the same new file, `meeting`. They use NCCL on GPUs, or else Gloo.
+    """Join the processes that give the same new `rendezvous` file. They use NCCL on GPUs, and Gloo on CPUs.
 
     An exception leaves the process group open, since the other processes are then not closing theirs.
     """
@@ -73,7 +73,7 @@ def process_group(
         os.environ["NCCL_SOCKET_IFNAME"] = loopback
     if device.index is not None:
         torch.cuda.set_device(device)
-    store = distributed.FileStore(str(meeting), size)
+    store = distributed.FileStore(str(rendezvous), size)
     distributed.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=IDLE_TIMEOUT)
     backend = "nccl" if device.type == "cuda" else "gloo"
     yield DistributedContext(rank, size, distributed.new_group(backend=backend, timeout=COLLECTIVE_TIMEOUT))
@@ -105,11 +105,11 @@ def is_lost_connection(error: BaseException) -> bool:
     return isinstance(error, RuntimeError) and "gloo/transport/" in str(error)
 
 
-def _as_one(tensors: Sequence[Tensor], exchange: Callable[[Tensor], object]) -> None:
-    """Change the tensors in place, unseen by autograd, with one exchange for each type of number among them."""
+def _coalesced(tensors: Sequence[Tensor], collective: Callable[[Tensor], object]) -> None:
+    """Run a collective on the tensors in place, outside autograd, with one call for each dtype."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
-        alike = [tensor.data for tensor in tensors if tensor.dtype == dtype]
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike])
-        exchange(flat)
-        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+        bucket = [tensor.data for tensor in tensors if tensor.dtype == dtype]
+        flat = torch.cat([tensor.reshape(-1) for tensor in bucket])
+        collective(flat)
+        for tensor, part in zip(bucket, flat.split([tensor.numel() for tensor in bucket]), strict=True):
             tensor.copy_(part.view(tensor.shape))

@@ -13,7 +13,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     """Return the error for a name that is not among `known`. It suggests the nearest one, or lists them all."""
     names = list(known)
     # A key may be in the wrong section.
-    moved = [known for known in names if known.rpartition(".")[2] == name.rpartition(".")[2]]
+    moved = [each for each in names if each.rpartition(".")[2] == name.rpartition(".")[2]]
     if nearest := get_close_matches(name.lower(), moved or names, n=1, cutoff=0 if moved else 0.5):
         return BadInput(f"unknown {kind} {name!r}: did you mean {nearest[0]!r}?")
     return BadInput(f"unknown {kind} {name!r}: choose from {', '.join(names) or 'none'}")

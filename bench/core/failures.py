@@ -1,4 +1,4 @@
-"""Telling a failure of the device from something that a model, a method or a file cannot do."""
+"""Telling device errors, such as running out of memory, from errors in a model, a method or a file."""
 
 import re
 from collections.abc import Callable
@@ -19,7 +19,7 @@ DEVICE_FAILURE = re.compile(
 
 
 class Unsupported(Exception):
-    """The code that was tried cannot run in that way. The message is its error, in one line."""
+    """The code that was tried does not work here. The message is its error, in one line."""
 
 
 def raise_if_device_failure(error: BaseException) -> None:
@@ -37,7 +37,7 @@ def raise_if_device_failure(error: BaseException) -> None:
 def attempt(trial: Callable[[], T]) -> T:
     """Return the result of `trial`, or raise Unsupported if its own code fails.
 
-    It must fail twice, so that a passing fault decides nothing even if its message is unknown.
+    It must fail twice, so that a transient device error with an unknown message is not blamed on the code.
     """
     for _ in range(2):
         try:
@@ -50,5 +50,5 @@ def attempt(trial: Callable[[], T]) -> T:
 
 @cache
 def log_fallback(fallback: str, cause: str) -> None:
-    """Say what is done in place of the usual, and why, once in each process."""
+    """Print which fallback is used and why, once in each process."""
     say(f"note: {fallback} ({cause}).")

@@ -12,7 +12,7 @@ TEMPORARY_SUFFIX = ".tmp"
 
 @contextmanager
 def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
-    """Yield a temporary file that takes the place of `path` once it is whole. A durable one survives a power cut."""
+    """Yield a temporary file that is renamed to `path` once it is complete. `durable` adds an fsync."""
     path.parent.mkdir(parents=True, exist_ok=True)
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{TEMPORARY_SUFFIX}")
     try:
@@ -27,12 +27,12 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
 
 
 def write_text(path: Path, text: str, *, durable: bool = True) -> None:
-    """Replace `path` with the text in UTF-8, wholly or not at all."""
+    """Replace `path` with the text in UTF-8, atomically."""
     with atomic_write(path, durable=durable) as file:
         file.write(text.encode())
 
 
 def remove_leftovers(path: Path) -> None:
-    """Delete what killed writers of `path` left behind."""
+    """Delete the temporary files that killed writers of `path` left behind."""
     for temporary in path.parent.glob(f".{path.name}.*{TEMPORARY_SUFFIX}"):
         temporary.unlink(missing_ok=True)

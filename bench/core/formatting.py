@@ -1,4 +1,4 @@
-"""How quantities are typed and shown."""
+"""Parsing and formatting radii, settings, durations and sizes."""
 
 import json
 import math
@@ -34,7 +34,7 @@ def show_eps(eps: float) -> str:
 
 
 def show_value(value: Any) -> str:
-    """Return a setting as it would be typed."""
+    """Return a setting's value as it appears in a row's name."""
     if isinstance(value, list | tuple):
         return "+".join(map(show_value, value))
     if isinstance(value, str) and (value != value.strip() or set(value) & set(',@"')):

@@ -1,4 +1,4 @@
-"""The most that a count may be; docs/protocols.md lists them. Anything more is a slip, and is refused at once."""
+"""Upper limits on counts; docs/protocols.md lists them. A larger value is taken for a typo, and refused at once."""
 
 MAX_IMAGES = 1_000_000_000
 MAX_EPOCHS = 1_000_000

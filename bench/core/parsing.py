@@ -32,13 +32,13 @@ Listed = Annotated[tuple[T, ...], BeforeValidator(_split)]  # also from "a,b", a
 
 
 class Settings(BaseModel):
-    """The base of all that users set. It is frozen, refuses unknown keys, and reads values that are given as text."""
+    """The base class of user settings. It is frozen, refuses unknown keys, and reads values that are given as text."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, protected_namespaces=())
 
     @field_validator("*", mode="before")
     @classmethod
-    def _typed_by_hand(cls, value: Any, info: ValidationInfo) -> Any:
+    def _parse_text(cls, value: Any, info: ValidationInfo) -> Any:
         annotation = cls.model_fields[info.field_name or ""].annotation
         if isinstance(value, bool) and annotation in (int, float):
             raise ValueError("give a number, not true or false")
@@ -49,7 +49,7 @@ class Settings(BaseModel):
 
     @field_validator("*")
     @classmethod
-    def _fits_a_tensor(cls, value: Any) -> Any:
+    def _fits_int64(cls, value: Any) -> Any:
         if isinstance(value, int) and abs(value) > MAX_INTEGER:
             raise ValueError(f"the most is {MAX_INTEGER:,}: lower it")
         return value
@@ -113,7 +113,7 @@ def keys_of(model: type[BaseModel]) -> list[str]:
 
 
 def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
-    """Return nested tables as one, with dotted keys."""
+    """Return nested dicts as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
@@ -124,14 +124,14 @@ def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a table with dotted keys as nested tables. This is the inverse of `flattened`."""
+    """Return a dict with dotted keys as nested dicts. This is the inverse of `flattened`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, leaf = key.split(".")
-        table = tree
+        node = tree
         for section in sections:
-            table = table.setdefault(section, {})
-            if not isinstance(table, dict):
+            node = node.setdefault(section, {})
+            if not isinstance(node, dict):
                 raise BadInput(f"{key} treats {section} as a section, but it is given a value: remove one of the two")
-        table[leaf] = value
+        node[leaf] = value
     return tree

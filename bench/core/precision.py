@@ -1,4 +1,4 @@
-"""The precisions that a device has, and the switches by which torch rounds fp32 behind a program's back."""
+"""The precisions that a device supports, and torch's TF32 flags."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -34,7 +34,7 @@ def resolve_precision(requested: Precision | Literal["auto"], device: torch.devi
 
 
 def resolve_search(requested: Search, device: torch.device) -> Search:
-    """Return what `eval.search` comes to on the device."""
+    """Return the precision that `eval.search` means on the device."""
     return "fp32" if requested == "tf32" and not has_tf32(device) else requested
 
 
@@ -57,15 +57,15 @@ def tf32(allowed: bool, *, cudnn_only: bool = False) -> Iterator[None]:
     backends: Any = torch.backends
     on_gpu = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
     on_cpu = [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
-    switches = on_gpu + on_cpu
-    before = [switch.fp32_precision for switch in switches]
+    flags = on_gpu + on_cpu
+    before = [flag.fp32_precision for flag in flags]
 
     def apply(precisions: list[str]) -> None:
         # Torch has older flags too, and raises where they disagree. They go first, since they overwrite the newer.
         backends.cuda.matmul.allow_tf32 = precisions[0] == "tf32"
         backends.cudnn.allow_tf32 = precisions[1] == "tf32"
-        for switch, precision in zip(switches, precisions, strict=True):
-            switch.fp32_precision = precision
+        for flag, precision in zip(flags, precisions, strict=True):
+            flag.fp32_precision = precision
 
     try:
         cudnn = "tf32" if allowed else "ieee"

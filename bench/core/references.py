@@ -1,4 +1,4 @@
-"""How a function in the user's file is named: FILE.py:NAME."""
+"""References to a function in a user's file, written as FILE.py:NAME."""
 
 from collections.abc import Iterable
 from pathlib import Path
@@ -28,7 +28,7 @@ def without_folder(reference: str) -> str:
 
 
 def distinct_names(references: Iterable[str]) -> dict[str, str]:
-    """Return a name for each reference, with no more of its folders than tell it from the others."""
+    """Return a unique name for each reference, with as few of its folders as possible."""
     parts = {}
     for reference in references:
         file, function = split_reference(reference)

@@ -9,7 +9,7 @@ import torch
 
 
 def seed_globals(seed: int) -> None:
-    """Seed the generators that initialisation, dropout and careless plug-ins draw from."""
+    """Seed the generators that initialisation, dropout and some plug-ins draw from."""
     random.seed(seed)
     np.random.seed(seed)
     torch.manual_seed(seed)
@@ -17,7 +17,7 @@ def seed_globals(seed: int) -> None:
 
 @contextmanager
 def fork_all_rngs(*, uses_gpu: bool = False) -> Iterator[None]:
-    """Put the generators back afterwards. Those of GPUs are left out if that would start CUDA for nothing."""
+    """Restore the generators afterwards. Those of GPUs are skipped if that would initialise CUDA needlessly."""
     python_state = random.getstate()
     numpy_state = np.random.get_state()
     with_gpus = torch.cuda.is_initialized() or (uses_gpu and torch.cuda.is_available())

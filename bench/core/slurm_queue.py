@@ -15,17 +15,17 @@ from bench.core.hashing import digest
 
 TIMEOUT_SECONDS = 30
 CACHE_SECONDS = 2
-HOPELESS_REASONS = r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)|PerJob|launch failed"
-CONFIGURATIONS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
+STUCK_REASONS = r"Partition(TimeLimit|NodeLimit|Config)|BadConstraints|Invalid(Account|QOS)|PerJob|launch failed"
+CONFIG_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/local/etc")
 # It ends each field of an answer. A job's name may hold any fixed separator, line breaks included.
 SEPARATOR = f"|{secrets.token_hex(4)}|"
 
 
 def ask(*command: str) -> str | None:
     """Return a command's output, or None if SLURM gives no answer."""
-    # SQUEUE_PARTITION and its like would hide jobs, which would then pass for ended.
-    hiding = ("SQUEUE_", "SCANCEL_", "SACCT_")
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(hiding)}
+    # SQUEUE_PARTITION and its like would hide jobs, which would then seem to have ended.
+    filters = ("SQUEUE_", "SCANCEL_", "SACCT_")
+    environment = {key: value for key, value in os.environ.items() if not key.startswith(filters)}
     environment["SLURM_TIME_FORMAT"] = "%s"  # the same in every time zone
     try:
         answer = subprocess.run(
@@ -42,7 +42,7 @@ def is_configured() -> bool:
         return False
     if configuration := os.environ.get("SLURM_CONF"):
         return Path(configuration).is_file()
-    folders = [*map(Path, CONFIGURATIONS), Path(sbatch).resolve().parent.parent / "etc"]
+    folders = [*map(Path, CONFIG_FOLDERS), Path(sbatch).resolve().parent.parent / "etc"]
     return "SLURM_CONF_SERVER" in os.environ or any((folder / "slurm.conf").is_file() for folder in folders)
 
 
@@ -74,7 +74,7 @@ class Job(NamedTuple):
     @property
     def is_stuck(self) -> bool:
         """Return whether SLURM has accepted a request that it can never meet, and will leave it pending for ever."""
-        return self.state == "PENDING" and re.search(HOPELESS_REASONS, self.reason) is not None
+        return self.state == "PENDING" and re.search(STUCK_REASONS, self.reason) is not None
 
 
 def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
@@ -85,7 +85,7 @@ def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
 
 
 def forget() -> None:
-    """Drop SLURM's remembered answers, so that the next question is asked afresh."""
+    """Clear the cached output of squeue and scontrol."""
     _jobs.cache_clear()
     _configuration.cache_clear()
 
@@ -110,7 +110,7 @@ def _rows(answer: str, width: int) -> list[list[str]]:
 
 
 def arrays_of(tasks: Iterable[str]) -> list[str]:
-    """Return the id of each task's array, once. A plain job stands for itself."""
+    """Return the id of each task's array, once. A job that is no array gives its own id."""
     return list(dict.fromkeys(task.partition("_")[0] for task in tasks))
 
 
@@ -131,7 +131,7 @@ def has_ended(job: str, restarts: int, name_hash: str | None) -> bool:
             return False
         return known[job].state == "PENDING" or known[job].restarts > restarts
 
-    # A remembered answer may date from before the job started.
+    # A cached answer may date from before the job started.
     return is_over(jobs()) and is_over(jobs(fresh=True))
 
 

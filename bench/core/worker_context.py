@@ -11,11 +11,11 @@ from bench.core.distributed import DistributedContext
 
 
 class Stopped(BaseException):
-    """The worker was asked to stop. It is no Exception, so that no plug-in or library swallows it."""
+    """The worker was asked to stop. It is not an Exception, so that no plug-in or library swallows it."""
 
 
 class Restart(BaseException):
-    """The process may be spoilt, and its task is to go on in a new one."""
+    """The process may be in a broken state, so its task must continue in a new one."""
 
 
 @dataclass

@@ -12,7 +12,7 @@ from bench.planning.experiment_dir import any_spec
 from bench.planning.planner import Plan
 from bench.planning.protocol import is_packaged
 from bench.records.run_folder import RunFolder, run_paths
-from bench.records.score_warnings import short_reach
+from bench.records.score_warnings import short_pgd_warning
 from bench.records.specs import Row
 
 MAX_INITIAL_SHARE = 0.01
@@ -82,7 +82,7 @@ def _check_averaging(plan: Plan) -> Iterator[str]:
 
 def _check_attacks(plan: Plan) -> Iterator[str]:
     for measurement in plan.measurements:
-        if warning := short_reach(measurement):
+        if warning := short_pgd_warning(measurement):
             yield f"{warning}. Raise eval.pgd_step, or take more steps."
 
 

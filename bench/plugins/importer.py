@@ -24,9 +24,9 @@ from bench.core.failures import raise_if_device_failure
 from bench.core.hashing import digest
 from bench.core.references import split_reference
 from bench.plugins.opened_files import files_opened
-from bench.plugins.sources import LIBRARY_FOLDERS, UNREACHABLE, Module, UserCode, read_module
+from bench.plugins.sources import ANONYMOUS_MAIN, LIBRARY_FOLDERS, Module, UserCode, read_module
 
-NOT_THE_USER_S = (Path(__file__).parent.parent, Path(sysconfig.get_path("stdlib")))
+NON_USER_FOLDERS = (Path(__file__).parent.parent, Path(sysconfig.get_path("stdlib")))
 DEVICE_ERROR = re.compile(
     r"no NVIDIA driver|compiled with CUDA|No CUDA GPUs|on a CUDA device|invalid device|torch\.cuda\.\w+Tensor"
     r"|driver on your system|(same|expected|for mps) device|CUDA.? backend"
@@ -40,7 +40,7 @@ MAIN_PREFIX = "fatbench_user_"
 
 def with_location(error: BaseException) -> str:
     """Return the error in one line, with the last line of the user's own code that it came through."""
-    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_own(Path(frame.filename))]
+    own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_user_file(Path(frame.filename))]
     if not own:
         return summary(error)
     frame = own[-1]
@@ -48,12 +48,12 @@ def with_location(error: BaseException) -> str:
 
 
 def is_about_devices(error: BaseException) -> bool:
-    """Return whether the error comes of a device that is missing, or of tensors on two of them."""
+    """Return whether the error is caused by a missing device, or by tensors on different devices."""
     return bool(DEVICE_ERROR.search(summary(error)))
 
 
-def _is_own(file: Path) -> bool:
-    is_library = bool(LIBRARY_FOLDERS & set(file.parts)) or any(map(file.is_relative_to, NOT_THE_USER_S))
+def _is_user_file(file: Path) -> bool:
+    is_library = bool(LIBRARY_FOLDERS & set(file.parts)) or any(map(file.is_relative_to, NON_USER_FOLDERS))
     return file.suffix == ".py" and not is_library
 
 
@@ -67,7 +67,7 @@ class _Importer(MetaPathFinder, Loader):
     def serve(self, modules: dict[str, Module]) -> None:
         if self not in sys.meta_path:
             sys.meta_path.insert(0, self)
-        # A module holds on to what it has imported, so one stale module makes all of them stale.
+        # A module keeps references to what it has imported, so one stale module makes all of them stale.
         if any(self._text_in_use(name) not in (None, module.text) for name, module in modules.items()):
             for name in self.served.keys() | modules.keys():
                 sys.modules.pop(name, None)
@@ -79,7 +79,7 @@ class _Importer(MetaPathFinder, Loader):
             return None
         source = self.served[fullname]
         spec = ModuleSpec(fullname, self, origin=str(source.file))
-        spec.has_location = True  # so that __file__ leads to whatever lies beside the original
+        spec.has_location = True  # so that paths relative to __file__ work
         if source.is_package:
             spec.submodule_search_locations = [str(source.file.parent)]
         return spec
@@ -92,7 +92,7 @@ class _Importer(MetaPathFinder, Loader):
             exec(compile(source.text, file, "exec"), vars(module))
 
     def _text_in_use(self, name: str) -> str | None:
-        """Return the text that a name stands for in this process. The caller's own script may have imported it."""
+        """Return the source of the loaded module of this name. The caller's own script may have imported it."""
         if name in self.served:
             return self.served[name].text
         if name not in sys.modules:
@@ -102,7 +102,7 @@ class _Importer(MetaPathFinder, Loader):
 
 
 _importer = _Importer()
-_stand_ins: dict[Path, UserCode] = {}
+_registered_sources: dict[Path, UserCode] = {}
 
 
 class UserFunction(BaseModel):
@@ -118,7 +118,6 @@ class UserFunction(BaseModel):
         return function
 
     def load(self) -> Callable[..., Any]:
-        """Return the function itself."""
         callables = {key: value for key, value in vars(load(self.code)).items() if callable(value)}
         if self.name not in callables:
             raise unknown(f"name in {self.code.file.name}", self.name, callables)
@@ -127,8 +126,8 @@ class UserFunction(BaseModel):
 
 def read_and_load(path: Path) -> UserCode:
     """Return the code at `path`, having imported it. If that changes `sys.path`, its imports are looked for again."""
-    if path in _stand_ins:
-        return _stand_ins[path]
+    if path in _registered_sources:
+        return _registered_sources[path]
     before = list(sys.path)
     importlib.invalidate_caches()
     code = UserCode.read(path)
@@ -144,8 +143,8 @@ def read_and_load(path: Path) -> UserCode:
 
 
 def register_source(path: Path, code: UserCode) -> None:
-    """From now on, take `code` for the copy of it at `path`. Unlike the copy, it knows where its files came from."""
-    _stand_ins[path] = code
+    """Make `read_and_load(path)` return `code`. Unlike its saved copy at `path`, it has its files' original paths."""
+    _registered_sources[path] = code
 
 
 def load(code: UserCode) -> ModuleType:
@@ -161,7 +160,7 @@ def modules_of(code: UserCode) -> dict[str, Module]:
 
 
 def served_modules(pattern: str) -> dict[str, Module]:
-    """Return the modules of the user's that a name, or PACKAGE.*, stands for now."""
+    """Return the loaded user modules that match a name, or PACKAGE.*."""
     package, _, leaf = pattern.rpartition(".")
     served = _importer.served
     if leaf == "*" and package:
@@ -202,6 +201,6 @@ def importing(what: object) -> Iterator[None]:
 
 
 def _import_name(code: UserCode, name: str) -> str:
-    if name != UNREACHABLE:
+    if name != ANONYMOUS_MAIN:
         return name
     return MAIN_PREFIX + digest(code.modules[name].model_dump(mode="json"), 16)

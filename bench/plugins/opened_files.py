@@ -1,4 +1,4 @@
-"""Noticing the files of weights and settings that the user's code reads."""
+"""Recording the files of weights and settings that the user's code reads."""
 
 import os
 import sys
@@ -18,8 +18,8 @@ _listeners: list[set[Path]] = []
 
 @contextmanager
 def files_opened() -> Iterator[set[Path]]:
-    """Yield a set that gains each such file as it is opened for reading."""
-    _listen()
+    """Yield a set that collects the weights and settings files that are opened for reading."""
+    _install_hook()
     _listeners.append(set())
     try:
         yield _listeners[-1]
@@ -27,7 +27,7 @@ def files_opened() -> Iterator[set[Path]]:
         _listeners.pop()
 
 
-def _note(name: object, *, holds_weights: bool = False) -> None:
+def _record(name: object, *, holds_weights: bool = False) -> None:
     file = Path(str(name)).absolute()
     suffix = file.suffix.lower()
     is_settings = suffix in SETTINGS_SUFFIXES and ".cache" not in file.parts  # where libraries keep their own
@@ -38,13 +38,13 @@ def _note(name: object, *, holds_weights: bool = False) -> None:
 
 
 @cache
-def _listen() -> None:
-    """Python cannot remove an audit hook, so there is one for good, which does nothing unless someone listens."""
+def _install_hook() -> None:
+    """Install the audit hook, once. Python cannot remove it, so it does nothing outside `files_opened`."""
 
     def on_event(event: str, arguments: tuple[Any, ...]) -> None:
         if _listeners and event == "open" and not arguments[2] & (os.O_WRONLY | os.O_RDWR):
             opener = sys._getframe(1).f_globals.get("__name__")
-            _note(arguments[0], holds_weights=opener == "torch.serialization")
+            _record(arguments[0], holds_weights=opener == "torch.serialization")
 
     sys.addaudithook(on_event)
 
@@ -54,9 +54,9 @@ def _listen() -> None:
     safe_open = safetensors.safe_open
 
     @wraps(safe_open, updated=())
-    def noting(filename: Any, *arguments: Any, **options: Any) -> Any:
-        _note(filename, holds_weights=True)
+    def recording_open(filename: Any, *arguments: Any, **options: Any) -> Any:
+        _record(filename, holds_weights=True)
         return safe_open(filename, *arguments, **options)
 
     for module in (safetensors, safetensors.torch):
-        vars(module)["safe_open"] = noting
+        vars(module)["safe_open"] = recording_open

@@ -26,7 +26,7 @@ MAX_FILE_BYTES = 5_000_000
 # A file such as repository/src/models/net.py imports from the folders above its own.
 FOLDERS_ABOVE = 3
 # The name of a main file that is in no package, and that none of the others imports.
-UNREACHABLE = "_main_"
+ANONYMOUS_MAIN = "_main_"
 IMPORT_FUNCTIONS = ("import_module", "__import__")
 LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 HARNESS_PACKAGES = ("bench", "methods")
@@ -49,7 +49,7 @@ class Module(BaseModel):
             return ast.Module([ast.Assert(ast.Constant(self.text))], [])
 
     def imports(self, own_name: str) -> Iterator[str]:
-        """Yield the full name of all that may be a module that it needs, in functions too. PACKAGE.* is any of its."""
+        """Yield the full name of every module that it may import, in functions too. PACKAGE.* means any submodule."""
         package = own_name if self.is_package else own_name.rpartition(".")[0]
         names = [package]
         for node in ast.walk(self.tree):
@@ -60,7 +60,7 @@ class Module(BaseModel):
                     base = resolve_name("." * node.level + (node.module or ""), package)
                     names += [f"{base}.{alias.name}" for alias in node.names]
             elif isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(IMPORT_FUNCTIONS):
-                names.append(_spelt(node.args[0], package))
+                names.append(_dynamic_import(node.args[0], package))
         for name in filter(None, names):
             parts = name.split(".")
             yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
@@ -77,24 +77,24 @@ class UserCode(BaseModel):
             raise BadInput(f"{path} is not a Python file: check the path")
         path = path.absolute()
         if imports_file(path).exists():
-            return cls.read_saved(path)._at_home()
+            return cls.read_saved(path)._with_current_paths()
         module = read_module(path)
         main, root = _name_and_root(module)
         modules = {main: module}
-        waiting = [main]
-        while waiting:
-            importer = waiting.pop()
+        pending = [main]
+        while pending:
+            importer = pending.pop()
             for name in _with_wildcards(modules[importer].imports(importer), modules):
                 is_main_package = name == main.partition(".")[0]
                 if name not in modules and (found := _find(name, modules, root, is_main_package)):
                     modules[name] = found
-                    waiting.append(name)
+                    pending.append(name)
             if len(modules) > MAX_FILES:
                 raise BadInput(f"{path} imports over {MAX_FILES:,} files of yours, the limit: install them with pip")
         # If another file imports the main one, both must mean one module.
         main = next((name for name in reversed(modules) if modules[name].file.resolve() == path.resolve()), main)
-        if main != UNREACHABLE:
-            modules.pop(UNREACHABLE, None)
+        if main != ANONYMOUS_MAIN:
+            modules.pop(ANONYMOUS_MAIN, None)
         return cls(main=main, modules=modules)
 
     @property
@@ -121,7 +121,7 @@ class UserCode(BaseModel):
     def read_saved(cls, path: Path) -> "UserCode":
         """Return the code that `save` has put at `path`, without looking for any other."""
         if not imports_file(path).exists():
-            return cls(main=UNREACHABLE, modules={UNREACHABLE: read_module(path)})
+            return cls(main=ANONYMOUS_MAIN, modules={ANONYMOUS_MAIN: read_module(path)})
         try:
             code = cls.model_validate_json(imports_file(path).read_bytes())
         except ValueError:
@@ -131,8 +131,8 @@ class UserCode(BaseModel):
         code.modules[code.main] = read_module(path)
         return code
 
-    def _at_home(self) -> "UserCode":
-        """Return saved code with each module where Python finds it today, if anywhere, for the data beside it."""
+    def _with_current_paths(self) -> "UserCode":
+        """Point each saved module at the file that Python finds today, if any, so that it finds data beside it."""
         found: dict[str, Module] = {}
         for name in sorted(self.modules.keys() - {self.main}):
             if live := _find(name, found, self.file.parent, False):
@@ -148,8 +148,8 @@ def imports_file(path: Path) -> Path:
 
 def relative_file(name: str, module: Module) -> Path:
     """Return where Python would look for the module, from a folder on its path."""
-    place = Path(*name.split("."))
-    return place / "__init__.py" if module.is_package else place.with_suffix(".py")
+    path = Path(*name.split("."))
+    return path / "__init__.py" if module.is_package else path.with_suffix(".py")
 
 
 def read_module(file: Path) -> Module:
@@ -162,7 +162,7 @@ def read_module(file: Path) -> Module:
         raise BadInput(f"{file} does not import: {summary(error)}. Save it again as UTF-8.") from error
 
 
-def _spelt(name: ast.expr, package: str) -> str:
+def _dynamic_import(name: ast.expr, package: str) -> str:
     """Return the module that `import_module(name)` loads, or PACKAGE.* if only the start of its name is written."""
     start = name.values[0] if isinstance(name, ast.JoinedStr) and name.values else getattr(name, "left", name)
     if not (isinstance(start, ast.Constant) and isinstance(start.value, str)):
@@ -185,7 +185,7 @@ def _name_and_root(main: Module) -> tuple[str, Path]:
     file = main.file
     depth = max((node.level for node in ast.walk(main.tree) if isinstance(node, ast.ImportFrom)), default=0)
     if not depth:
-        return UNREACHABLE, file.parent
+        return ANONYMOUS_MAIN, file.parent
     depth = min(depth, len(file.parents) - 1)
     while depth < len(file.parents) - 1 and (file.parents[depth] / "__init__.py").exists():
         depth += 1
@@ -210,7 +210,7 @@ def _find(name: str, known: dict[str, Module], root: Path, root_first: bool) -> 
     if spec is None:
         return None
     if spec.origin is None:
-        return Module(file=_place(spec) / "__init__.py", text="")
+        return Module(file=_location(spec) / "__init__.py", text="")
     return read_module(Path(spec.origin).absolute()) if spec.origin.endswith(".py") else None
 
 
@@ -222,24 +222,24 @@ def _top_level(name: str, root: Path) -> ModuleSpec | None:
     above = root.parents[:FOLDERS_ABOVE]
     # Any folder counts as a package, such as a cache called models. The one that holds the main file comes first.
     own = [str(folder) for folder in above if root.is_relative_to(folder / name)]
-    if spec and (not own or _place(spec).parent == root):
+    if spec and (not own or _location(spec).parent == root):
         return spec
     return PathFinder.find_spec(name, own or [*map(str, above)])
 
 
-def _place(spec: ModuleSpec) -> Path:
+def _location(spec: ModuleSpec) -> Path:
     """Return a package's folder, or a module's file."""
     return Path(next(iter(spec.submodule_search_locations or [str(spec.origin)]))).absolute()
 
 
 def _is_installed(spec: ModuleSpec, root: Path) -> bool:
     """Return whether pip put the module there. A project that is worked in counts as the user's, even if installed."""
-    folder = _place(spec).parent
+    folder = _location(spec).parent
     if folder == Path.cwd():
         return False
     if folder.name in LIBRARY_FOLDERS or any(folder.glob("*.dist-info")):
         return True
-    return spec.name in _installed_names() and not root.is_relative_to(_place(spec))
+    return spec.name in _installed_names() and not root.is_relative_to(_location(spec))
 
 
 @cache
@@ -248,6 +248,8 @@ def _installed_names() -> set[str]:
 
 
 class ModelSource(BaseModel):
+    """A user's model: its code, and the files that it loads."""
+
     code: UserCode
     loaded: dict[Path, str]  # a hash of each file's content
 

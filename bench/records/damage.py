@@ -1,6 +1,6 @@
 """Finding damaged files, from a copy that was cut short for instance, so that their work is done again.
 
-`status` and `run` both ask here, so they agree.
+`status` and `run` both use this module, so they agree.
 """
 
 import os
@@ -39,8 +39,8 @@ def damaged_files(run: RunFolder) -> list[Path]:
     damaged = []
     for pattern, kind in RECORDS.items():
         damaged += [file for file in sorted(run.path.glob(pattern)) if not is_readable(kind, file)]
-    # Someone else's weights may be closed to the reader, which is no damage.
-    damaged += [file for file in _weights_files(run) if os.access(file, os.R_OK) and not _holds_weights(file)]
+    # Someone else's weights may be unreadable for lack of permission, which is no damage.
+    damaged += [file for file in _weights_files(run) if os.access(file, os.R_OK) and not _is_whole_safetensors(file)]
     with suppress(FileNotFoundError, PermissionError):
         if not is_whole_archive(run.resume_file):
             damaged.append(run.resume_file)
@@ -50,7 +50,7 @@ def damaged_files(run: RunFolder) -> list[Path]:
 
 
 def needs_training_again(run: RunFolder, damaged: list[Path]) -> bool:
-    """Return whether the damage has taken something that only a whole new training gives back."""
+    """Return whether the damage has destroyed something that only training again can restore."""
     return run.training_file.exists() and any(file in damaged for file in (run.training_file, *_weights_files(run)))
 
 
@@ -60,7 +60,7 @@ def set_aside_damage(run: RunFolder) -> None:
     if needs_training_again(run, damaged):
         # Its scores belong to weights that are about to be replaced.
         names = ", ".join(map(str, damaged))
-        say(f"warning: {names} is damaged: the run is set aside in superseded/, and trained again")
+        say(f"warning: {names} is damaged: the run is moved to superseded/ and trained again")
         run.supersede()
         return
     for file in damaged:
@@ -69,7 +69,7 @@ def set_aside_damage(run: RunFolder) -> None:
 
 def set_aside(file: Path) -> None:
     """Rename a damaged file, and say so."""
-    say(f"warning: {file} is damaged: it is set aside and made again")
+    say(f"warning: {file} is damaged: it is renamed to {file.name}.damaged and made again")
     file.replace(file.with_name(f"{file.name}.damaged"))
 
 
@@ -94,12 +94,12 @@ def is_readable(kind: type[Record], file: Path) -> bool:
 
 
 def is_whole_archive(file: Path) -> bool:
-    """Return whether a file that torch has saved ends as it should. One that cannot be opened raises OSError."""
+    """Return whether a file that torch has saved is complete. One that cannot be opened raises OSError."""
     with file.open("rb") as content:
         return zipfile.is_zipfile(content)
 
 
-def _holds_weights(file: Path) -> bool:
+def _is_whole_safetensors(file: Path) -> bool:
     """Return whether a safetensors file is whole. Only its header and its length are read."""
     try:
         with safetensors.safe_open(file, "numpy"):

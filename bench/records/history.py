@@ -1,4 +1,4 @@
-"""What a run records of each epoch, and when that amounts to a collapse."""
+"""What a run records of each epoch, and how catastrophic overfitting is detected in it."""
 
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
@@ -6,10 +6,10 @@ from typing import Literal, NamedTuple
 from bench.records.storage import Part, Record
 
 
-class _Line(NamedTuple):
-    """How low the PGD10 probe must be, against some level, for a run to have collapsed.
+class _Threshold(NamedTuple):
+    """How far PGD10 validation accuracy must fall below a reference level to count as catastrophic overfitting.
 
-    It has recovered only above a higher share, so that a wobble around the first does not move the epoch.
+    Recovery needs a higher share, so that noise around the threshold does not move the reported epoch.
     """
 
     fallen_share: float
@@ -23,13 +23,13 @@ class _Line(NamedTuple):
         return accuracy > self.recovered_share * level
 
 
-BELOW_PEAK = _Line(fallen_share=1 / 3, points=10, recovered_share=1 / 2)
+BELOW_PEAK = _Threshold(fallen_share=1 / 3, points=10, recovered_share=1 / 2)
 # For a run that overfits before it has a peak to fall from.
-BELOW_FGSM = _Line(fallen_share=1 / 10, points=30, recovered_share=1 / 5)
+BELOW_FGSM = _Threshold(fallen_share=1 / 10, points=30, recovered_share=1 / 5)
 
 
 class Validation(NamedTuple):
-    """What a probe finds. Accuracies are in percent, and the rest are means over images."""
+    """The result of a validation pass. Accuracies are in percent, and the rest are means over images."""
 
     clean: float
     fgsm: float
@@ -51,7 +51,7 @@ class Epoch(Part):
     fgsm: float | None = None
     gradient_norm: float | None = None
     gradient_alignment: float | None = None
-    # Where the network and its average compete: the one that did better, and that the probe's numbers are of.
+    # With select.network_competes: which of the two did better. The validation numbers are its own.
     probed: Literal["network", "average"] | None = None
 
     @property
@@ -62,7 +62,7 @@ class Epoch(Part):
 
     @property
     def accuracies(self) -> str:
-        """The probe's accuracies in words, or nothing if there was no probe."""
+        """The validation accuracies as text, which is empty if there was no validation."""
         named = {"clean": self.clean, "FGSM": self.fgsm, "PGD10": self.robust}
         return ", ".join(f"{name} {value:.1f}" for name, value in named.items() if value is not None)
 
@@ -74,7 +74,7 @@ class History(Record):
 
 
 def validations_since_overfitting(history: Sequence[Epoch]) -> list[Epoch]:
-    """Return the probed epochs from the one at which the run fell and did not recover, or none if there is none."""
+    """Return the validated epochs since the run overfit catastrophically, or none if it has not or has recovered."""
     peak = 0.0
     fallen: list[Epoch] = []
     for epoch in history:
@@ -82,8 +82,8 @@ def validations_since_overfitting(history: Sequence[Epoch]) -> list[Epoch]:
             continue
         peak = max(peak, epoch.robust)
         levels = {BELOW_PEAK: peak, BELOW_FGSM: epoch.fgsm or 0}
-        if all(line.has_recovered(epoch.robust, level) for line, level in levels.items()):
+        if all(threshold.has_recovered(epoch.robust, level) for threshold, level in levels.items()):
             fallen = []
-        elif fallen or any(line.has_fallen(epoch.robust, level) for line, level in levels.items()):
+        elif fallen or any(threshold.has_fallen(epoch.robust, level) for threshold, level in levels.items()):
             fallen.append(epoch)
     return fallen

@@ -1,6 +1,6 @@
 """One worker at a time on a piece of work, using only exclusive file creation, which also holds on NFS.
 
-Claims are numbered and never deleted. Whoever made the highest one owns the work.
+Lock files are numbered and never deleted. Whoever made the highest one owns the work.
 """
 
 import json
@@ -20,14 +20,14 @@ from bench.core.hashing import digest
 
 HEARTBEAT_SECONDS = 20
 STALE_SECONDS = 5 * 60
-# An empty claim is still being written, unless it is older than this.
+# An empty lock is still being written, unless it is older than this.
 WRITING_SECONDS = 10
 RETRY_SECONDS = 0.5
 RELEASED = "released"
 
 
 class LockLost(BaseException):
-    """Another worker has taken over. It is no Exception, so that no plug-in swallows it."""
+    """Another worker has taken over. It is not an Exception, so that no plug-in swallows it."""
 
 
 class Lock:
@@ -35,48 +35,48 @@ class Lock:
 
     def __init__(self, folder: Path, name: str, number: int) -> None:
         self._file = folder / f"{name}.{number}"
-        self._successor = folder / f"{name}.{number + 1}"
-        self._over = threading.Event()
+        self._next_file = folder / f"{name}.{number + 1}"
+        self._released = threading.Event()
 
     @classmethod
     def take(cls, folder: Path, name: str) -> "Lock | None":
-        """Return the claim, or None while another worker holds the work."""
+        """Return the lock, or None while another worker holds the work."""
         folder.mkdir(parents=True, exist_ok=True)
         number = _highest(folder).get(name, 0)
         if number and _is_held(folder / f"{name}.{number}"):
             return None
-        claim = cls(folder, name, number + 1)
+        lock = cls(folder, name, number + 1)
         try:
-            with claim._file.open("x") as file:
-                json.dump(_this_worker() | _place(claim._file), file)
+            with lock._file.open("x") as file:
+                json.dump(_this_worker() | _file_identity(lock._file), file)
         except FileExistsError:
             return None
-        return claim
+        return lock
 
     @classmethod
     def wait_for(cls, folder: Path, name: str, between_tries: Callable[[], None] = lambda: None) -> "Lock":
-        """Return the claim once the work is free, calling `between_tries` after each try that fails."""
-        while not (claim := cls.take(folder, name)):
+        """Return the lock once the work is free, calling `between_tries` after each try that fails."""
+        while not (lock := cls.take(folder, name)):
             between_tries()
             time.sleep(RETRY_SECONDS)
-        return claim
+        return lock
 
     def check(self) -> None:
-        """Raise ClaimLost if the work is no longer this worker's. Call it before every save."""
-        if self._successor.exists() or not self._file.exists():
+        """Raise LockLost if the work is no longer this worker's. Call it before every save."""
+        if self._next_file.exists() or not self._file.exists():
             raise LockLost
 
     def __enter__(self) -> "Lock":
-        threading.Thread(target=self._beat, daemon=True).start()
+        threading.Thread(target=self._heartbeat, daemon=True).start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._over.set()
+        self._released.set()
         with suppress(OSError):
             self._file.write_text(RELEASED)
 
-    def _beat(self) -> None:
-        while not self._over.wait(HEARTBEAT_SECONDS):
+    def _heartbeat(self) -> None:
+        while not self._released.wait(HEARTBEAT_SECONDS):
             with suppress(OSError):
                 os.utime(self._file)
 
@@ -87,7 +87,7 @@ def held_locks(folder: Path) -> list[str]:
 
 
 def last_heartbeat(folder: Path) -> float:
-    """Return when a claim in the folder was last touched, in seconds since 1970, or 0 if there is none."""
+    """Return when a lock in the folder was last touched, in seconds since 1970, or 0 if there is none."""
     return max((file.stat().st_mtime for file in folder.glob("[!.]*.*")), default=0)
 
 
@@ -116,12 +116,12 @@ def _is_held(file: Path) -> bool:
 
 
 def _is_copy(file: Path, owner: dict[str, Any]) -> bool:
-    """Return whether the claim was copied from another folder, which is where its owner works."""
+    """Return whether the lock was copied from another folder, which is where its owner works."""
     # Both must differ: machines may mount one folder at two paths, and some file systems renumber their files.
-    return all(key in owner and owner[key] != value for key, value in _place(file).items())
+    return all(key in owner and owner[key] != value for key, value in _file_identity(file).items())
 
 
-def _place(file: Path) -> dict[str, Any]:
+def _file_identity(file: Path) -> dict[str, Any]:
     return {"path": digest(str(file.resolve())), "inode": file.stat().st_ino}
 
 

@@ -1,7 +1,5 @@
 """The records that track work on a run: how far it is, why it failed, and which SLURM jobs it was handed to."""
 
-# pydantic copies mutable defaults.
-
 from bench.core.migrate import UNRECORDED
 from bench.records.scores import Measurement
 from bench.records.specs import Stage
@@ -27,14 +25,14 @@ class Failure(Record):
 
 
 class JobIdentity(Part):
-    """What tells a job that the user has named from another with the same id."""
+    """Identifies a job that the user has named, since SLURM reuses ids."""
 
     name: str  # as a hash, since it may name a person
     submitted: str  # in seconds since 1970
 
 
 class Submitted(Record):
-    """The SLURM jobs that a run was last handed to, each with its log, relative to the table's folder."""
+    """The SLURM jobs that a run was last handed to, each with its log, relative to the experiment's folder."""
 
     train: dict[str, str] = {}
     score: dict[str, str] = {}

@@ -1,4 +1,4 @@
-"""Where each file of a run lives: RESULTS/TABLE/runs/RUN/."""
+"""Where each file of a run lives: RESULTS/EXPERIMENT/runs/RUN/."""
 
 import time
 from dataclasses import dataclass
@@ -19,8 +19,8 @@ class RunFolder:
     path: Path
 
     @classmethod
-    def of(cls, spec: Spec, table: Path) -> "RunFolder":
-        return cls(table / "runs" / f"{slug(spec.row.name)}-seed{spec.seed}-{spec.id}")
+    def of(cls, spec: Spec, experiment_dir: Path) -> "RunFolder":
+        return cls(experiment_dir / "runs" / f"{slug(spec.row.name)}-seed{spec.seed}-{spec.id}")
 
     @property
     def table(self) -> Path:
@@ -122,7 +122,7 @@ class RunFolder:
 
     def history(self) -> list[Epoch]:
         """Return the epochs so far, whether or not training is over."""
-        # In this order, since the first file goes only once the second is there.
+        # In this order, since history.json is deleted only after train.json is written.
         so_far = History.read(self.history_file)
         if training := self.training():
             return training.history
@@ -151,7 +151,10 @@ class RunFolder:
 
     def request(self, measurements: list[Measurement]) -> None:
         """Record that these scores are wanted, in one request for each leaderboard that they belong in."""
-        for name, wanted in by_leaderboard(measurements, self.spec).items():
+        by_leaderboard: dict[str, list[Measurement]] = {}
+        for measurement in measurements:
+            by_leaderboard.setdefault(leaderboard_name(measurement, self.spec), []).append(measurement)
+        for name, wanted in by_leaderboard.items():
             Request(time=time.time(), measurements=wanted).write(self.request_file(name))
 
     def fail(self, stage: Stage, cause: str, measurement: Measurement | None = None) -> None:
@@ -168,7 +171,7 @@ class RunFolder:
 def leaderboard_name(measurement: Measurement, spec: Spec) -> str:
     """Return the name of the leaderboard that a measurement belongs in.
 
-    Scores at another eps, of the last checkpoint or on held-out images go into a table of their own.
+    Scores at another eps, of the last checkpoint or on held-out images get a leaderboard of their own.
     """
     parts = ["leaderboard"]
     if measurement.eps != spec.shared.threat.eps:
@@ -177,28 +180,20 @@ def leaderboard_name(measurement: Measurement, spec: Spec) -> str:
     return "-".join(parts)
 
 
-def by_leaderboard(measurements: list[Measurement], spec: Spec) -> dict[str, list[Measurement]]:
-    """Return the measurements by the name of the leaderboard that each belongs in."""
-    groups: dict[str, list[Measurement]] = {}
-    for measurement in measurements:
-        groups.setdefault(leaderboard_name(measurement, spec), []).append(measurement)
-    return groups
+def timing_file(experiment_dir: Path) -> Path:
+    """Return the file of the experiment's `Timing` record."""
+    return experiment_dir / "timing.json"
 
 
-def timing_file(table: Path) -> Path:
-    """Return the file of the table's `Timing` record."""
-    return table / "timing.json"
-
-
-def run_paths(table: Path) -> dict[str, Path]:
-    """Return the folders of the table's runs by ID.
+def run_paths(experiment_dir: Path) -> dict[str, Path]:
+    """Return the folders of the experiment's runs by ID.
 
     A run keeps its folder when its row is renamed, as when a setting moves into the protocol.
     """
-    return {path.name.rpartition("-")[2]: path for path in table.glob("runs/*")}
+    return {path.name.rpartition("-")[2]: path for path in experiment_dir.glob("runs/*")}
 
 
 def find_runs(folder: Path) -> list[RunFolder]:
-    """Return the runs in a results folder, or in one table's folder."""
+    """Return the runs in a results folder, or in one experiment's folder."""
     specs = [*folder.glob("runs/*/spec.json"), *folder.glob("*/runs/*/spec.json")]
     return [RunFolder(spec.parent) for spec in sorted(specs)]

@@ -1,4 +1,4 @@
-"""Reasons to doubt a model's scores, and its worst case over them. Nothing here imports torch."""
+"""Warnings that a model's scores may overstate its robustness, and its worst case over all attacks."""
 
 import math
 from collections.abc import Collection, Iterable, Mapping
@@ -18,15 +18,15 @@ WEAKER_ERRORS = 2
 
 
 def score_warnings(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
-    """Return each reason to doubt a model's scores, once. `scores` has them by the names of their columns.
+    """Return each warning about a model's scores, once. `scores` has them by the names of their columns.
 
-    If only some columns are `shown`, the faults of the other attacks are left out. Those of the model never are.
+    If only some columns are `shown`, warnings about other attacks are left out. Warnings about the model always stay.
     """
     found = []
     for name, score in scores.items():
         if shown is None or name in (CLEAN, *shown):
             found += score.alarms
-            found += filter(None, [short_reach(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))])
+            found += filter(None, [short_pgd_warning(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))])
     clean = scores.get(CLEAN)
     predicted = clean.predicted if clean else []
     if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
@@ -48,7 +48,7 @@ def score_warnings(scores: Mapping[str, Score], shown: Collection[str] | None = 
 
 
 def _weaker_than_fgsm(score: Score, fgsm: Score | None) -> str | None:
-    """Return an alarm if an attack leaves clearly more of the same images than FGSM does, by McNemar's test."""
+    """Return a warning if an attack leaves clearly more of the same images robust than FGSM does, by McNemar's test."""
     name = score.measurement.name
     if name == "fgsm" or not is_attack(name):
         return None
@@ -56,17 +56,17 @@ def _weaker_than_fgsm(score: Score, fgsm: Score | None) -> str | None:
     size = min(len(after_fgsm), len(score.robust))
     if not size:
         return None
-    survive_attack = int(score.robust[:size], 2)
-    survive_fgsm = int(after_fgsm[:size], 2)
-    excess = survive_attack.bit_count() - survive_fgsm.bit_count()
-    disputed = (survive_attack ^ survive_fgsm).bit_count()
-    if 100 * excess / size > WEAKER_POINTS and excess > WEAKER_ERRORS * math.sqrt(disputed):
+    robust_to_attack = int(score.robust[:size], 2)
+    robust_to_fgsm = int(after_fgsm[:size], 2)
+    excess = robust_to_attack.bit_count() - robust_to_fgsm.bit_count()
+    discordant = (robust_to_attack ^ robust_to_fgsm).bit_count()
+    if 100 * excess / size > WEAKER_POINTS and excess > WEAKER_ERRORS * math.sqrt(discordant):
         return f"{column_title(name)} is clearly weaker than FGSM on the same images, so it overstates robustness"
     return None
 
 
-def short_reach(measurement: Measurement) -> str | None:
-    """Return an alarm if this is a PGD whose steps add up to less than eps."""
+def short_pgd_warning(measurement: Measurement) -> str | None:
+    """Return a warning if this is a PGD whose steps add up to less than eps."""
     budget = pgd_budget(measurement.name)
     step = measurement.pgd_step
     if budget and step and round(budget[0] * step, 6) < 1:
@@ -75,15 +75,15 @@ def short_reach(measurement: Measurement) -> str | None:
 
 
 def worst_accuracy(scores: Iterable[Score]) -> float | None:
-    """Return the percentage of images that survive every attack, or None if there is no attack among the scores."""
-    survived = worst_case(scores)
-    return 100 * survived.count("1") / len(survived) if survived else None
+    """Return the percentage of images that are robust to every attack, or None if no score is an attack's."""
+    robust = worst_case(scores)
+    return 100 * robust.count("1") / len(robust) if robust else None
 
 
 def worst_case(scores: Iterable[Score]) -> str:
-    """Return a 1 for each image that survives every attack, among the images that all of them ran on."""
+    """Return a 1 for each image that is robust to every attack, among the images that all of them ran on."""
     outcomes = [score.robust for score in scores if is_attack(score.measurement.name)]
     if not (size := min(map(len, outcomes), default=0)):
         return ""
-    survived = reduce(and_, (int(outcome[:size], 2) for outcome in outcomes))
-    return f"{survived:0{size}b}"
+    robust = reduce(and_, (int(outcome[:size], 2) for outcome in outcomes))
+    return f"{robust:0{size}b}"

@@ -1,4 +1,4 @@
-"""The records of what is measured of a run, and of what that finds. The rules of `records` hold."""
+"""The records of measurements and their results. None holds a user, a host or a path."""
 
 from typing import Annotated, Self
 
@@ -42,7 +42,7 @@ class Measurement(Part):
 
     @property
     def answered_by(self) -> list["Measurement"]:
-        """The measurements whose scores serve for this one: itself first, then those that take no shortcut of its."""
+        """The measurements whose scores can be used for this one: itself first, then stricter ones (fp32, full AA)."""
         searches = [self, self.in_fp32] if self.search == "tf32" else [self]
         if self.name != AUDITED:
             return searches
@@ -60,14 +60,16 @@ class Outcome(Record):
     robust: str = Field(pattern="^[01]+$")
     values: list[float | None] = []  # a diagnostic's
     predicted: list[int] = []  # how many clean images went to each class
-    alarms: list[str] = []
+    alarms: list[str] = []  # warnings that the score may overstate robustness
     seconds: float = 0
     devices: list[str] = []
-    harnesses: list[str] = []  # the versions of the scoring code that had a part in it
+    harnesses: list[str] = []  # the versions of the scoring code that were used
     passes: int | None = None  # forward-equivalents, summed over images
     searched: list[Search] = []  # the precisions in which attacks did search
-    notes: list[str] = []  # what a reader should know, though it is no reason for doubt
-    after_fgsm: Annotated[str, Field(pattern="^[01]*$")] = ""  # what FGSM leaves, to judge the attack by
+    notes: list[str] = []  # remarks that are not warnings
+    after_fgsm: Annotated[str, Field(pattern="^[01]*$")] = (
+        ""  # the images that are robust to FGSM, to compare the attack with
+    )
     averaged: bool = False  # the model is random, so attacks averaged its gradients
 
     @property
@@ -81,7 +83,7 @@ class Outcome(Record):
 
 
 class Audit(Part):
-    """What FAB and Square did with a sample of the images that survived APGD."""
+    """What FAB and Square did with a sample of the images that were robust to APGD."""
 
     survivors: int
     sampled: int
@@ -117,7 +119,7 @@ class Score(Outcome):
 
 
 class Request(Record):
-    """The scores that the latest launch asked of a run, for one table."""
+    """The scores that the latest launch asked of a run, for one leaderboard."""
 
     time: float
     measurements: list[Measurement] = Field(min_length=1)

@@ -29,7 +29,7 @@ class Record(Part):
         return json.dumps({"format": FORMAT, **content}, indent=1, ensure_ascii=False) + "\n"
 
     def write(self, path: Path, *, durable: bool = True) -> None:
-        """Write the record. A durable one survives a power cut."""
+        """Write the record atomically. `durable` adds an fsync."""
         write_text(path, self.text(), durable=durable)
 
     @classmethod

@@ -8,12 +8,12 @@ import bench
 from bench.core.hashing import code_digest
 from bench.records.specs import Stage
 
-# The probe picks the best checkpoint, so its attack belongs to training too.
-_PROBE = ("bench/evaluation/validation.py", "bench/evaluation/attacks/pgd.py", "bench/evaluation/target.py")
+# Validation picks the best checkpoint, so its attack belongs to training too.
+_VALIDATION = ("bench/evaluation/validation.py", "bench/evaluation/attacks/pgd.py", "bench/evaluation/target.py")
 _SYSTEM = ("bench/core/seeding.py", "bench/core/distributed.py")
 _SHARED = ("bench/data/dataset.py", "bench/data/mapped.py", "bench/models/*.py", "bench/core/precision.py")
 SOURCES: dict[Stage, tuple[str, ...]] = {
-    "train": (*_SHARED, "methods/core/*.py", "bench/training/**/*.py", *_SYSTEM, *_PROBE),
+    "train": (*_SHARED, "methods/core/*.py", "bench/training/**/*.py", *_SYSTEM, *_VALIDATION),
     "score": (*_SHARED, "methods/core/threat.py", "bench/evaluation/*.py", "bench/evaluation/attacks/*.py"),
 }
 

@@ -169,7 +169,7 @@ def test_every_protocol_plans(name):
     assert plan.specs[0].published_in == (name if name == "cifar10" else None)
 
 
-def test_caveats(cli):
+def test_plan_warnings(cli):
     def said(protocol, *flags):
         return cli("run", "--protocol", protocol, "--grid", "fgsm-ga", "--dry-run", *flags).err
 
@@ -223,12 +223,12 @@ def test_the_code_hash_ignores_comments_only(tmp_path):
 
 
 def test_replays_that_miss_the_schedule_are_noted(tmp_path):
-    def caveats(epochs):
+    def warnings(epochs):
         return [spec.row.caveat for spec in tiny_plan(tmp_path, "free-at*", f"train.epochs={epochs}").specs]
 
-    assert caveats(100) == [None] * 3
-    assert all("updates of 24 epochs, not 30" in caveat for caveat in caveats(30))
-    assert [caveat and "keeps its first weight" in caveat for caveat in caveats(8)] == [None, None, True]
+    assert warnings(100) == [None] * 3
+    assert all("updates of 24 epochs, not 30" in warning for warning in warnings(30))
+    assert [warning and "keeps its first weight" in warning for warning in warnings(8)] == [None, None, True]
 
 
 def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):

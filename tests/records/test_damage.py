@@ -64,7 +64,7 @@ def test_any_file_may_be_cut_short(tmp_path, capsys, moment, kept):
             assert str(run.path / name) in capsys.readouterr().err
             assert list(results.rglob(f"{name.name}.damaged")) or (run.table / "superseded").exists()
         else:
-            shutil.rmtree(run.claims)  # a torn claim is waited out for some seconds
+            shutil.rmtree(run.claims)  # a half-written lock is waited out for some seconds
         assert fingerprint(finished(plan)[0]) == fingerprint(calm), name
         assert overview(find_runs(results))[run.table][0][1].name == "done"
 
@@ -77,7 +77,7 @@ def interrupted(results, grid="n-fgsm", **options):
     return plan, run
 
 
-def test_a_whole_but_foreign_resume_file_is_set_aside(tmp_path, capsys):
+def test_a_resume_file_from_another_program_counts_as_damaged(tmp_path, capsys):
     plan, run = interrupted(tmp_path)
     torch.save({"someone": "else's"}, run.resume_file)
     finished(plan)

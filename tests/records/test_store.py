@@ -16,7 +16,7 @@ from bench.records.locks import Lock, LockLost, held_locks
 from tests.support import environment
 
 
-def test_one_of_many_workers_gets_a_claim(tmp_path):
+def test_one_of_many_workers_gets_a_lock(tmp_path):
     with ThreadPoolExecutor(8) as pool:
         (winner,) = filter(None, pool.map(lambda _: Lock.take(tmp_path, "train"), range(32)))
     with winner:
@@ -24,14 +24,14 @@ def test_one_of_many_workers_gets_a_claim(tmp_path):
     assert Lock.take(tmp_path, "train")
 
 
-def test_a_dead_worker_s_claim_blocks_nothing(tmp_path):
-    code = "import sys, pathlib; from bench.records.locks import Claim; Claim.take(pathlib.Path(sys.argv[1]), 'train')"
+def test_a_dead_worker_s_lock_blocks_nothing(tmp_path):
+    code = "import sys, pathlib; from bench.records.locks import Lock; Lock.take(pathlib.Path(sys.argv[1]), 'train')"
     subprocess.run([sys.executable, "-c", code, tmp_path], env=environment(), check=True)
     assert (tmp_path / "train.1").exists()
     assert Lock.take(tmp_path, "train")
 
 
-def test_a_claim_from_another_machine_holds_until_it_is_stale(tmp_path):
+def test_a_lock_from_another_machine_holds_until_it_is_stale(tmp_path):
     theirs, file = Lock.take(tmp_path, "train"), tmp_path / "train.1"
     file.write_text(json.dumps(json.loads(file.read_text()) | {"machine": "elsewhere"}))
     assert not Lock.take(tmp_path, "train")
@@ -41,7 +41,7 @@ def test_a_claim_from_another_machine_holds_until_it_is_stale(tmp_path):
         theirs.check()
 
 
-def test_a_copy_of_a_live_claim_holds_nothing(tmp_path):
+def test_a_copy_of_a_live_lock_holds_nothing(tmp_path):
     with Lock.take(tmp_path / "original", "train"):
         shutil.copytree(tmp_path / "original", tmp_path / "copy")
         assert held_locks(tmp_path / "original") == ["train"]
