@@ -1,4 +1,4 @@
-"""Per-image diagnostics that can be leaderboard columns. Both use plain cross-entropy.
+"""Per-image diagnostics, which measure.py lists by column. Both use plain cross-entropy.
 
 The dominant eigenvalue is that of the Hessian in the input, and lower is flatter. Adversarial sparsity (Olivier and
 Raj, ICML 2023) is for L-infinity, and higher is more robust.
@@ -23,6 +23,11 @@ STEPS = 20  # of each PGD
 STEP = 0.25  # in units of eps
 
 
+def eigenvalue(target: Target, images: Tensor, labels: Tensor, _eps: float, _seed: int) -> tuple[Tensor, Tensor]:
+    """Return which images are classified correctly, and each image's dominant eigenvalue, both shaped (n,)."""
+    return target.judge(images) == labels, dominant_eigenvalues(target, images, labels)
+
+
 def dominant_eigenvalues(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     """Return the largest absolute eigenvalue of each image's Hessian, shaped (n,)."""
     size = max(1, target.call_size // SECOND_ORDER_MEMORY)
@@ -37,14 +42,14 @@ def _power_iteration(target: Target, images: Tensor, labels: Tensor) -> Tensor:
     images = images.detach().requires_grad_()
     loss = functional.cross_entropy(target.model(images), labels, reduction="sum")
     (gradient,) = torch.autograd.grad(loss, images, create_graph=True)
-    target.tally.passes += 2 * len(images)
-    # One start for all, so that an image's value does not depend on its place in the batch.
+    target.counter.passes += 2 * len(images)
+    # One start for all, so that an image's value does not depend on its position in the batch.
     direction = torch.randn(images.shape[1:], generator=torch.Generator().manual_seed(0)).to(images)
     direction = (direction / direction.norm()).expand_as(images)
     value = images.new_zeros(len(images))
     for _ in range(MAX_ITERATIONS):
-        target.place.check_stop()
-        target.tally.passes += 2 * len(images)  # back through the backward pass, then through the forward pass
+        target.worker.check_stop()
+        target.counter.passes += 2 * len(images)  # back through the backward pass, then through the forward pass
         (product,) = torch.autograd.grad(gradient, images, direction, retain_graph=True)
         previous = value
         value = product.flatten(1).norm(dim=1)
@@ -104,16 +109,3 @@ def fewest_free_pixels(
         low = low.where(broken, middle + 1)
         high = middle.where(broken, high)
     return high
-
-
-def diagnose(
-    name: str, target: Target, images: Tensor, labels: Tensor, eps: float, seed: int
-) -> tuple[Tensor, list[float | None]]:
-    """Return which images count as robust, and each image's value, or None where it has none."""
-    if name == "eigenvalue":
-        robust = target.judge(images) == labels
-        values = dominant_eigenvalues(target, images, labels)
-    else:
-        robust, values = adversarial_sparsity(target, images, labels, eps, seed)
-    finite = values.isfinite().tolist()
-    return robust, [value if defined else None for value, defined in zip(values.tolist(), finite, strict=True)]

@@ -1,6 +1,7 @@
-"""Measuring one batch of images, and putting the outcomes of several together."""
+"""Measuring one batch of images, and merging the outcomes of several into a score."""
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import zip_longest
 from time import perf_counter
@@ -15,9 +16,9 @@ from bench.data.dataset import Images
 from bench.evaluation.attacks.autoattack import Ensemble, collecting_warnings
 from bench.evaluation.attacks.dispatch import Attack, survivors
 from bench.evaluation.attacks.pgd import one_step
-from bench.evaluation.diagnostics import diagnose
+from bench.evaluation.diagnostics import adversarial_sparsity, eigenvalue
 from bench.evaluation.target import WRONG, Target
-from bench.records.columns import CLEAN, DIAGNOSTICS, column_entry
+from bench.records.columns import CLEAN, column_entry
 from bench.records.scores import Measurement, Outcome, Score
 from bench.records.versions import HARNESS, versions
 from methods.core.threat import Ball
@@ -25,9 +26,16 @@ from methods.core.threat import Ball
 ZERO_GRADIENTS = "some images have a zero or non-finite gradient, so gradient attacks overstate their robustness"
 NAN_LOGITS = "some images give NaN logits, and count as wrong"
 
+# The code of each diagnostic in COLUMNS (bench/records/columns.py):
+# (target, images, labels, eps, seed) -> (which images count as robust, each image's value or NaN)
+DIAGNOSTIC_FUNCTIONS: dict[str, Callable[[Target, Tensor, Tensor, float, int], tuple[Tensor, Tensor]]] = {
+    "eigenvalue": eigenvalue,
+    "sparsity": adversarial_sparsity,
+}
+
 
 def measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed: int) -> Outcome:
-    """Return the outcome on `images` of an attack, or of `sa` or a diagnostic by name."""
+    """Return the outcome on `images`. `what` is an attack, or the name of a column that is not one."""
     with deterministic_kernels(), tf32(False):
         return target.within_memory(partial(_measure, target, images, what, ball, seed), len(images))
 
@@ -35,44 +43,46 @@ def measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed
 def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, seed: int) -> Outcome:
     start = perf_counter()
     seed_globals(seed)  # for a model that draws random numbers
-    passes_before = target.tally.passes
-    pixels, labels = images.floats(target.place.device)
+    passes_before = target.counter.passes
+    pixels, labels = images.floats(target.worker.device)
     values: list[float | None] = []
     after_fgsm: list[bool] = []
-    with collecting_warnings() as alarms:
+    with collecting_warnings() as warnings:
         predictions = target.judge(pixels)
         robust = correct = predictions == labels
         if (predictions == WRONG).any():
-            alarms.append(NAN_LOGITS)
+            warnings.append(NAN_LOGITS)
         if not isinstance(what, str):
             robust = survivors(what, target, pixels, labels, ball, seed)
-            # A stage of AutoAttack sees only what earlier ones have left, so FGSM is no measure of it.
+            # A stage of AutoAttack gets only the examples that are still robust, so it is not compared with FGSM.
             is_stage = isinstance(what, Ensemble)
             has_gradient, resists = _try_fgsm(target, pixels, labels, ball, robust if is_stage else correct)
             if target.has_gradient and not has_gradient[robust].all():
-                alarms.append(ZERO_GRADIENTS)
+                warnings.append(ZERO_GRADIENTS)
             if not is_stage:
                 after_fgsm = resists.tolist()
-        elif what in DIAGNOSTICS:
-            robust, values = diagnose(what, target, pixels, labels, ball.eps, seed)
+        elif column_entry(what).kind == "diagnostic":
+            robust, found = DIAGNOSTIC_FUNCTIONS[what](target, pixels, labels, ball.eps, seed)
+            values = [value if math.isfinite(value) else None for value in found.tolist()]
     return Outcome(
         correct=bits(correct.tolist()),
         robust=bits(robust.tolist()),
         after_fgsm=bits(after_fgsm),
         values=values,
         predicted=predictions[predictions != WRONG].bincount().tolist() if what == CLEAN else [],
-        alarms=list(dict.fromkeys(alarms)),
+        alarms=list(dict.fromkeys(warnings)),
         seconds=round(perf_counter() - start, 3),
-        devices=[device_name(target.place.device)],
+        devices=[device_name(target.worker.device)],
         harnesses=[HARNESS["score"]],
-        passes=target.tally.passes - passes_before,
+        passes=target.counter.passes - passes_before,
         searched=[target.search],
         averaged=target.draws > 1,
     )
 
 
 def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
-    """Return the score that the outcomes of all of a measurement's shards make, in their order."""
+    """Merge the outcomes of all of a measurement's shards, in order, into its score."""
+    library = column_entry(measurement.name).library
     by_class = zip_longest(*(shard.predicted for shard in shards), fillvalue=0)
     return Score(
         measurement=measurement,
@@ -81,17 +91,17 @@ def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         after_fgsm="".join(shard.after_fgsm for shard in shards) if all(shard.after_fgsm for shard in shards) else "",
         values=[value for shard in shards for value in shard.values],
         predicted=[sum(counts) for counts in by_class],
-        alarms=sorted({alarm for shard in shards for alarm in shard.alarms}),
+        alarms=sorted({warning for shard in shards for warning in shard.alarms}),
         searched=sorted({search for shard in shards for search in shard.searched or [measurement.search]}),
         averaged=any(shard.averaged for shard in shards),
         notes=sorted({note for shard in shards for note in shard.notes}),
-        versions=versions("score", "torch", *_libraries(measurement.name)),
-        **effort(shards),
+        versions=versions("score", "torch", *([library] if library else [])),
+        **total_cost(shards),
     )
 
 
-def effort(outcomes: Sequence[Outcome]) -> dict[str, Any]:
-    """Return the fields of an outcome that say what all of `outcomes` took, and where."""
+def total_cost(outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Return the outcomes' total seconds and passes, and their devices and harnesses, as fields of an outcome."""
     counted = [outcome.passes for outcome in outcomes if outcome.passes is not None]
     return {
         "seconds": round(sum(outcome.seconds for outcome in outcomes), 3),
@@ -102,22 +112,17 @@ def effort(outcomes: Sequence[Outcome]) -> dict[str, Any]:
 
 
 def bits(flags: Iterable[bool]) -> str:
-    """Return the flags as a record holds them."""
+    """Return the flags as a string of 0s and 1s, as records store them."""
     return "".join("1" if flag else "0" for flag in flags)
 
 
-def standing(images: Sequence[int], outcome: Outcome) -> list[int]:
-    """Return those of the numbered `images` that are robust in their `outcome`."""
+def robust_indices(images: Sequence[int], outcome: Outcome) -> list[int]:
+    """Return the indices in `images` that are robust. `outcome` has one bit for each."""
     return [image for image, bit in zip(images, outcome.robust, strict=True) if bit == "1"]
 
 
-def _libraries(name: str) -> list[str]:
-    library = column_entry(name).library
-    return [library] if library else []
-
-
 def _try_fgsm(target: Target, images: Tensor, labels: Tensor, ball: Ball, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """Return which of the `chosen` images have a usable gradient, and which of them survive FGSM."""
+    """Return which of the `chosen` images have a usable gradient, and which of them are robust to FGSM."""
     has_gradient = chosen.clone()
     resists = chosen.clone()
     if chosen.any():

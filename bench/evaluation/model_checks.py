@@ -1,4 +1,4 @@
-"""What about a model would fool an attack: randomness, a dependence on its batch, or the lack of a gradient."""
+"""Detecting models that mislead attacks: random ones, batch-dependent ones, and those without a gradient."""
 
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from bench.records.scores import Measurement
 
 # A model may be random only on some calls, as when it picks one of two transformations.
 REPEATS = 8
-# Of the largest value. Less than this is rounding.
+# Relative to the largest value. A smaller difference is rounding.
 TOLERANCE = 1e-4
 STEP_FUNCTIONS = ("round", "floor", "ceil", "trunc", "sign")
 ONLY_SQUARE = "Only Square needs none: give --attacks square, or eval.attacks=square"
@@ -27,7 +27,7 @@ ONLY_SQUARE = "Only Square needs none: give --attacks square, or eval.attacks=sq
 
 @dataclass(frozen=True)
 class ModelProperties:
-    """Each field says where the model gets that trait, or is None if it does not have it."""
+    """Each text field gives the layer or call that causes the property, or is None if the model lacks it."""
 
     random: str | None = None
     unseeded: bool = False  # its randomness comes from a generator of its own
@@ -67,19 +67,19 @@ class ModelProperties:
 
 
 def needs_gradient(measurement: Measurement) -> bool:
-    """Return whether a model without a gradient is refused this measurement. The user's own attacks may try."""
+    """Return whether this measurement refuses a model without a gradient. A user's own attack does not."""
     return column_entry(measurement.name).needs_gradient
 
 
-class _Seen(NamedTuple):
+class _Activation(NamedTuple):
     """A tensor that went into a layer or came out of one."""
 
-    place: str
+    location: str
     tensor: Tensor
 
 
 def inspect_model(model: nn.Module, images: Tensor) -> ModelProperties:
-    """Return the traits that a model shows on a few images. It and the random generators are left as they are."""
+    """Return the properties that a model shows on a few images. It and the random generators are left as they are."""
     model = frozen_copy(model).to(images.device)
     batch = torch.cat([images, images])
     with fork_all_rngs(uses_gpu=images.is_cuda), deterministic_kernels(), tf32(False):
@@ -91,45 +91,47 @@ def inspect_model(model: nn.Module, images: Tensor) -> ModelProperties:
                 _first_difference(first, _trace(model, batch, seed=0), len(batch)) for _ in range(REPEATS)
             )
             # The batch keeps its size, so the kernels stay the same.
-            in_other_company = _trace(model, torch.cat([images, (1 - images) / 2]), seed=0)
-            mixes = None if unseeded else _first_difference(first, in_other_company, len(images))
+            in_other_batch = _trace(model, torch.cat([images, (1 - images) / 2]), seed=0)
+            mixes = None if unseeded else _first_difference(first, in_other_batch, len(images))
         return ModelProperties(random, unseeded, mixes, *_missing_gradient(model, batch))
 
 
-def _trace(model: nn.Module, images: Tensor, seed: int) -> list[_Seen]:
+def _trace(model: nn.Module, images: Tensor, seed: int) -> list[_Activation]:
     """Run the model, and return each batch that passes between its layers, in order. The logits come last."""
-    seen: list[_Seen] = []
+    seen: list[_Activation] = []
 
-    def note(place: str, values: Any) -> None:
+    def record(location: str, values: Any) -> None:
         first = values[0] if isinstance(values, tuple | list) and values else values
         if isinstance(first, Tensor) and first.shape[:1] == images.shape[:1] and first.is_floating_point():
-            seen.append(_Seen(place, first.clone()))
+            seen.append(_Activation(location, first.clone()))
 
     seed_globals(seed)
     with ExitStack() as hooks:
         for name, layer in model.named_modules():
             if name and not isinstance(layer, torch.jit.ScriptModule):
                 called = f"{name}, a {type(layer).__name__}"
-                before = partial(note, f"in the code that runs before {called}")
-                after = partial(note, f"in {called}")
-                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs, note=before: note(inputs)))
-                hooks.enter_context(layer.register_forward_hook(lambda _, __, output, note=after: note(output)))
+                before = partial(record, f"in the code that runs before {called}")
+                after = partial(record, f"in {called}")
+                hooks.enter_context(layer.register_forward_pre_hook(lambda _, inputs, hook=before: hook(inputs)))
+                hooks.enter_context(layer.register_forward_hook(lambda _, __, output, hook=after: hook(output)))
         logits = model(images.clone())
-    return [*seen, _Seen("in its forward method", logits)]
+    return [*seen, _Activation("in its forward method", logits)]
 
 
-def _first_difference(first: list[_Seen], second: list[_Seen], images: int) -> str | None:
-    """Return where two traces part for their first `images`, or None if they end in the same logits."""
+def _first_difference(first: list[_Activation], second: list[_Activation], images: int) -> str | None:
+    """Return where two traces first differ for their first `images`, or None if they end in the same logits."""
 
-    def differ(one: _Seen, other: _Seen) -> bool:
-        if one.place != other.place or one.tensor.shape != other.tensor.shape:
+    def differ(one: _Activation, other: _Activation) -> bool:
+        if one.location != other.location or one.tensor.shape != other.tensor.shape:
             return True
         left, right = one.tensor[:images].nan_to_num(), other.tensor[:images].nan_to_num()
         return bool((left - right).abs().max() > TOLERANCE * left.abs().max())
 
     if not differ(first[-1], second[-1]):
         return None
-    return next((one.place for one, other in zip(first, second, strict=False) if differ(one, other)), first[-1].place)
+    return next(
+        (one.location for one, other in zip(first, second, strict=False) if differ(one, other)), first[-1].location
+    )
 
 
 def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str | None]:
@@ -147,8 +149,8 @@ def _differentiate(model: nn.Module, images: Tensor) -> tuple[str | None, str | 
     seen = _trace(model, images, seed=0)
     logits = seen[-1].tensor
     if not logits.requires_grad:
-        place = next(each.place for each in seen if not each.tensor.requires_grad)
-        return f"it is not differentiable {place}", None
+        location = next(each.location for each in seen if not each.tensor.requires_grad)
+        return f"it is not differentiable {location}", None
     # Of the logits, since a loss can saturate in any model.
     (gradient,) = torch.autograd.grad((logits.amax(1) - logits.amin(1)).sum(), images, materialize_grads=True)
     if gradient.any():

@@ -1,4 +1,4 @@
-"""One model on one set of images. Every piece of work is saved as it ends, and is never done twice."""
+"""Scoring one model on one set of images. Each stage of AutoAttack is saved when it ends, and is reused."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -14,17 +14,10 @@ from bench.core.precision import emulation_warning, resolve_search
 from bench.core.worker_context import WorkerContext
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
-from bench.evaluation.attacks.autoattack import (
-    FOR_RANDOM_MODELS,
-    FULL,
-    STAGES,
-    Budget,
-    Ensemble,
-    square_warnings,
-)
+from bench.evaluation.attacks.autoattack import FOR_RANDOM_MODELS, FULL, Budget, Ensemble, square_warnings
 from bench.evaluation.attacks.dispatch import Attack, find_attack
 from bench.evaluation.attacks.pgd import ball_of, pgd
-from bench.evaluation.measure import bits, effort, measure, standing
+from bench.evaluation.measure import bits, measure, robust_indices, total_cost
 from bench.evaluation.model_checks import ModelProperties, inspect_model, needs_gradient
 from bench.evaluation.target import Target
 from bench.plugins.importer import UserFunction
@@ -33,10 +26,10 @@ from bench.records.run_folder import RunFolder
 from bench.records.scores import Measurement, Outcome
 from bench.records.versions import versions
 
-# A search in reduced precision is given up if this attack breaks over this many points more in fp32.
+# A reduced-precision search falls back to fp32 if this attack is more than this many points stronger there.
 TRIAL = partial(pgd, steps=20, restarts=1, step=DEFAULT_PGD_STEP)
 MAX_WEAKER_POINTS = 0.5
-WITNESSES = 8  # images on which a model's traits are examined
+WITNESSES = 8  # images on which `inspect_model` runs
 DRAWS = 20  # of a random model for each gradient, as in AutoAttack's version for those
 FELL_BACK = "The reduced-precision search was weaker on a sample or did not run, so attacks searched in fp32."
 
@@ -46,11 +39,11 @@ class Scorer:
     model: nn.Module
     images: Images
     folder: RunFolder  # where finished work is kept
-    place: WorkerContext
+    worker: WorkerContext
     attack_files: Mapping[str, UserFunction] = field(default_factory=dict)
     before_saving: Callable[[], None] = lambda: None
     budget: Budget = FULL
-    tries_search: bool = True  # only timings at a cut budget leave the trial out, which would dwarf their attacks
+    tries_search: bool = True  # False only for timings at a reduced budget, which TRIAL would dominate
     _targets: dict[Search, Target] = field(default_factory=dict)
 
     def shard(self, measurement: Measurement, index: int) -> Outcome:
@@ -60,51 +53,50 @@ class Scorer:
         if needs_gradient(measurement):
             self.traits.refuse_without_gradient(column_title(name))
         target = self.target_for(measurement)
-        if name in STAGES:
+        what = find_attack(measurement, self.attack_files) if is_attack(name) else name
+        if isinstance(what, Ensemble):
             is_random = self.traits.is_random and name in ENSEMBLES
-            outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else STAGES[name], shard, index)
+            outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else what.attacks, shard, index)
         else:
-            what = find_attack(measurement, self.attack_files) if is_attack(name) else name
             images = corrupted_images(self.images, name) if name in CORRUPTIONS else self.images
             outcome = measure(target, images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
-        findings = {"alarms": [*self.traits.alarms, *outcome.alarms]}
-        if target.search != resolve_search(measurement.search, self.place.device) and not self.traits.alarms:
-            findings["notes"] = [FELL_BACK]
-        return outcome.model_copy(update=findings)
+        messages = {"alarms": [*self.traits.alarms, *outcome.alarms]}
+        if target.search != resolve_search(measurement.search, self.worker.device) and not self.traits.alarms:
+            messages["notes"] = [FELL_BACK]
+        return outcome.model_copy(update=messages)
 
     @cached_property
     def traits(self) -> ModelProperties:
-        """What about the model would fool an attack."""
-        return inspect_model(self.model, self.images[:WITNESSES].floats(self.place.device)[0])
+        return inspect_model(self.model, self.images[:WITNESSES].floats(self.worker.device)[0])
 
     def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
-        """Return the outcome of AutoAttack's `attacks` on the numbered `images`, each on the last one's survivors."""
+        """Run AutoAttack's `attacks` in turn on the images with these indices, each on those that are still robust."""
         target = self.target_for(measurement)
-        left = list(images)
+        remaining = list(images)
         outcomes = []
         accuracies = {}
         for name in attacks:
-            if left:
+            if remaining:
                 attack = Ensemble([name], self.budget, "rand" if self.traits.is_random else "standard")
-                outcomes.append(self._attack(measurement, target, name, attack, left, seed))
-                left = standing(left, outcomes[-1])
-                accuracies[name] = len(left) / len(images)
-        alarms = [alarm for outcome in outcomes for alarm in outcome.alarms] + square_warnings(accuracies)
-        survivors = set(left)
+                outcomes.append(self._attack(measurement, target, name, attack, remaining, seed))
+                remaining = robust_indices(remaining, outcomes[-1])
+                accuracies[name] = len(remaining) / len(images)
+        warnings = [warning for outcome in outcomes for warning in outcome.alarms] + square_warnings(accuracies)
+        robust = set(remaining)
         return Outcome(
             correct=outcomes[0].correct,
-            robust=bits(image in survivors for image in images),
-            alarms=list(dict.fromkeys(alarms)),
+            robust=bits(image in robust for image in images),
+            alarms=list(dict.fromkeys(warnings)),
             searched=[target.search],
             averaged=self.traits.is_random,
-            **effort(outcomes),
+            **total_cost(outcomes),
         )
 
     def target_for(self, measurement: Measurement) -> Target:
         """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
-        search = resolve_search(measurement.search, self.place.device)
+        search = resolve_search(measurement.search, self.worker.device)
         if self.traits.is_random or self.traits.without_gradient:
-            return self._target("fp32")  # the trial below would say nothing
+            return self._target("fp32")  # TRIAL would be meaningless
         if search != "fp32" and self.tries_search:
             sample = list(measurement.shards[0])
             reduced = self._attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
@@ -119,18 +111,18 @@ class Scorer:
 
     def _target(self, search: Search) -> Target:
         if search not in self._targets:
-            if search == "fast" and (warning := emulation_warning("the fast search", self.place.device)):
+            if search == "fast" and (warning := emulation_warning("the fast search", self.worker.device)):
                 say(warning)
-            example, _ = self.images[:2].floats(self.place.device)
+            example, _ = self.images[:2].floats(self.worker.device)
             draws = DRAWS if self.traits.is_random else 1
             has_gradient = not self.traits.without_gradient
-            self._targets[search] = Target(self.model, example, search, self.place, draws, has_gradient)
+            self._targets[search] = Target(self.model, example, search, self.worker, draws, has_gradient)
         return self._targets[search]
 
     def _attack(
         self, measurement: Measurement, target: Target, name: str, attack: Attack, images: list[int], seed: int
     ) -> Outcome:
-        """Return the saved outcome of an attack on the numbered `images`, running it first if there is none."""
+        """Return the saved outcome of an attack on the images with these indices, or else run and save it."""
         setting = [measurement.checkpoint, measurement.split, measurement.norm, measurement.eps, target.search]
         key = digest([setting, images, seed, astuple(self.budget), self._software], 16)
         file = self.folder.stage_file(f"{name}-{key}")

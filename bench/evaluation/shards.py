@@ -1,4 +1,4 @@
-"""Taking a measurement a shard at a time. Each is saved as it ends, so several workers can share them."""
+"""Scoring a measurement shard by shard. Each is saved when it ends, so several workers can share the work."""
 
 import shutil
 
@@ -10,7 +10,7 @@ from bench.records.scores import AUDITED, Measurement, Outcome
 
 
 def as_begun(folder: RunFolder, measurement: Measurement) -> Measurement:
-    """Return the measurement to work on: one that answers `measurement` and has shards already, or else itself."""
+    """Return an equivalent measurement that has saved shards to continue from, or else `measurement` itself."""
     answers = [answer for answer in measurement.answered_by if answer.name == measurement.name]
     return next((answer for answer in answers if folder.shard_file(answer, 0).parent.exists()), measurement)
 
@@ -24,7 +24,7 @@ def take_shard(scorer: Scorer, measurement: Measurement, index: int) -> Outcome:
 
 
 def join_if_whole(scorer: Scorer, measurement: Measurement) -> None:
-    """Write the measurement's score in place of its shards, if all of them are there."""
+    """If all of the measurement's shards are saved, replace them with its score."""
     files = [scorer.folder.shard_file(measurement, index) for index in range(len(measurement.shards))]
     if not all(file.exists() for file in files):
         return

@@ -35,11 +35,11 @@ CPU_CALL_BYTES = 2**27
 CPU_GRAPH_BYTES = 2**30
 GPU_CALL_SHARE = 0.15
 GPU_GRAPH_SHARE = 0.4
-# Assumed of a model that saves none for a backward pass, in units of its input.
-UNSEEN_ACTIVATIONS = 100
+# For a model that saves none for a backward pass, in multiples of its input's size.
+ASSUMED_ACTIVATIONS = 100
 WRONG = -1
 
-# From logits and labels to the sum of each image's loss.
+# (logits, labels) -> the loss, summed over images
 Loss = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -56,7 +56,7 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
 
 
 @dataclass
-class Tally:
+class PassCounter:
     """Forward-equivalents, summed over images. A forward pass counts 1, and so does a backward pass to the images."""
 
     passes: int = 0
@@ -69,7 +69,7 @@ class Target(nn.Module):
         model: It takes images in [0, 1] and returns logits. It is copied, and left as it is.
         example: At least one image, shaped (n, channels, height, width), on the device to work on.
         search: The precision of the copy that attacks search on.
-        place: It says how many workers share the device, which layout to use, and when to stop.
+        worker: It gives how many workers share the device, which layout to use, and when to stop.
         draws: How many calls a gradient is averaged over, for a model that is random.
         has_gradient: False only for a model that is known to have none. Otherwise a pass that gives none is an error.
     """
@@ -79,17 +79,17 @@ class Target(nn.Module):
         model: nn.Module,
         example: Tensor,
         search: Search = "fp32",
-        place: WorkerContext | None = None,
+        worker: WorkerContext | None = None,
         draws: int = 1,
         has_gradient: bool = True,
     ) -> None:
         super().__init__()
         example = pair_of(example)
         self.search = search
-        self.place = place or WorkerContext(example.device, torch.get_num_threads())
+        self.worker = worker or WorkerContext(example.device, torch.get_num_threads())
         self.draws = draws
-        self.tally = Tally()
-        layout = self.place.execution.search_layout
+        self.counter = PassCounter()
+        layout = self.worker.execution.search_layout
         self.model = frozen_copy(model).to(example.device)
         check_device(self.model, example)
         self.has_gradient = has_gradient
@@ -97,7 +97,7 @@ class Target(nn.Module):
         self._model_layout = use_layout(self.model, example, layout, reduced=False)
         self.network = folded(self.model, example)
         self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
-        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.place.sharing)
+        self.call_size, self.graph_size = _images_that_fit(self.network, example, self.worker.sharing)
         if search == "fast":
             reduced = in_bf16(self.network, example)
             if reduced is None:
@@ -109,7 +109,7 @@ class Target(nn.Module):
     def exact(self) -> "Target":
         """Return the same target, with attacks searching on the model that judges them."""
         exact = copy.copy(self)
-        exact._modules = {"model": self.model, "network": self.model}
+        vars(exact)["network"] = self.model  # an assignment would go to the submodules, which the copy shares
         exact.search = "fp32"
         exact.layout = self._model_layout
         return exact
@@ -159,25 +159,25 @@ class Target(nn.Module):
             gc.collect()
 
     def _call(self, images: Tensor) -> Tensor:
-        self.place.check_stop()
-        self.tally.passes += len(images)
-        entered = _Entrance.apply(images, self.layout, self.tally)
+        self.worker.check_stop()
+        self.counter.passes += len(images)
+        entered = _InputBoundary.apply(images, self.layout, self.counter)
         if len(images) == 1 and not self._takes_one_image:
             return at_least_fp32(self.network(torch.cat([entered, entered]))[:1])
         return at_least_fp32(self.network(entered))
 
 
-class _Entrance(torch.autograd.Function):
-    """Images enter in the network's layout. Gradients are counted, and leave contiguous: libraries call `.view`."""
+class _InputBoundary(torch.autograd.Function):
+    """Copies images to the network's layout. It counts gradients, and makes them contiguous for libraries' `.view`."""
 
     @staticmethod
-    def forward(context: Any, images: Tensor, layout: torch.memory_format, tally: Tally) -> Tensor:
-        context.tally = tally
+    def forward(context: Any, images: Tensor, layout: torch.memory_format, counter: PassCounter) -> Tensor:
+        context.counter = counter
         return images.clone(memory_format=layout)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        context.tally.passes += len(gradient)
+        context.counter.passes += len(gradient)
         return gradient.contiguous(), None, None
 
 
@@ -195,7 +195,7 @@ def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple
         saved = attempt(partial(_saved_bytes, network, example))
     except Unsupported:  # as from a call of .numpy()
         saved = 0
-    per_image = max(saved or UNSEEN_ACTIVATIONS * example.nbytes, example.nbytes) / len(example)
+    per_image = max(saved or ASSUMED_ACTIVATIONS * example.nbytes, example.nbytes) / len(example)
     call_bytes, graph_bytes = memory_budget(example.device, sharing)
     return max(1, int(call_bytes / per_image)), int(graph_bytes / per_image)
 
@@ -205,11 +205,11 @@ def _saved_bytes(network: nn.Module, example: Tensor) -> int:
     activations: dict[int, int] = {}
     weights = {tensor.data_ptr() for tensor in network.state_dict().values()}
 
-    def note(tensor: Tensor) -> Tensor:
+    def pack(tensor: Tensor) -> Tensor:
         if tensor.data_ptr() not in weights:
             activations[tensor.data_ptr()] = tensor.nbytes
         return tensor.detach()
 
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         network(example.clone().requires_grad_().clone())  # not the leaf, which a model cannot change in place
     return sum(activations.values())

@@ -1,4 +1,4 @@
-"""The probe that follows training. Its PGD10 picks the best checkpoint, and the rest shows how a run collapses."""
+"""Validation during training. PGD10 picks the best checkpoint, and the other values show catastrophic overfitting."""
 
 from functools import partial
 
@@ -23,16 +23,16 @@ PASSES = 2 * STEPS + 9  # for each image: the steps, two more gradients and five
 
 
 def validate_model(
-    model: nn.Module, images: Images, ball: Ball, precision: Precision, place: WorkerContext
+    model: nn.Module, images: Images, ball: Ball, precision: Precision, worker: WorkerContext
 ) -> Validation:
-    """Return what the probe finds. Its attacks search in the precision of training, and the model is left as it is."""
-    gpus = [place.device] if place.device.type == "cuda" else []
+    """Run a validation pass without changing the model. Its attacks search in the precision of training."""
+    gpus = [worker.device] if worker.device.type == "cuda" else []
     with torch.random.fork_rng(gpus), deterministic_kernels(), tf32(precision == "tf32"):
-        example, _ = images[:2].floats(place.device)
+        example, _ = images[:2].floats(worker.device)
         search: Search = "fast" if precision == "bf16" else precision
-        target = Target(model, example, search, place, has_gradient=_has_gradient(model, example))
+        target = Target(model, example, search, worker, has_gradient=_has_gradient(model, example))
         shards = [
-            target.within_memory(partial(_examine, target, images[start : start + SHARD], ball, start), SHARD)
+            target.within_memory(partial(_validate_shard, target, images[start : start + SHARD], ball, start), SHARD)
             for start in range(0, len(images), SHARD)
         ]
     clean, fgsm, robust, norms, alignments = map(torch.cat, zip(*shards, strict=True))
@@ -47,13 +47,13 @@ def validate_model(
 
 @torch.enable_grad()
 def _has_gradient(model: nn.Module, example: Tensor) -> bool:
-    """Return whether autograd links the logits to the images. Only a pass that has run to its end can deny it."""
+    """Return whether autograd links the logits to the images. A pass that fails raises its error."""
     return bool(frozen_copy(model)(pair_of(example).requires_grad_().clone()).requires_grad)
 
 
-def _examine(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:
+def _validate_shard(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:
     """Return a value for each image of: clean, FGSM and PGD10 correctness, and the gradient's norm and alignment."""
-    pixels, labels = images.floats(target.place.device)
+    pixels, labels = images.floats(target.worker.device)
     found = pgd(target, pixels, labels, ball, seed, steps=STEPS, restarts=1, step=DEFAULT_PGD_STEP)
     correct = target.judge(pixels) == labels
     robust = correct & (target.judge(found) == labels)

@@ -11,7 +11,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.fx.experimental.optimization import fuse
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
@@ -116,7 +115,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
         with torch.random.fork_rng([example.device] if example.is_cuda else []), redirect_stderr(io.StringIO()):
             for training in (False, True) if is_trainable else (False,):
                 trial.train(training)
-                _behaviour(trial, example, torch.channels_last)
+                _logits_and_gradient(trial, example, torch.channels_last)
 
     try:
         attempt(run)
@@ -126,7 +125,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     return True
 
 
-def _behaviour(
+def _logits_and_gradient(
     model: nn.Module, example: Tensor, layout: torch.memory_format = torch.contiguous_format
 ) -> tuple[Tensor, Tensor]:
     """Return the logits of two images, and a gradient in those images. It is zero if the model gives none."""
@@ -140,9 +139,9 @@ def _behaviour(
 
 
 def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
-    """Return the linear layer from whose output alone the logits are made, or None if there is none.
+    """Return the linear layer that alone determines the logits, or None if there is none.
 
-    The one that runs last need not be it: that may be a gate, or a head whose output is not used.
+    The last one to run may instead be a gate, or a head whose output is not used.
     """
     called: list[tuple[nn.Module, torch.Size]] = []
     with ExitStack() as hooks, torch.no_grad(), evaluating(model):
@@ -218,7 +217,7 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
     if example.is_cuda:
         gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
     plain = frozen_copy(model)
-    if not any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in plain.modules()):
+    if not any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for layer in plain.modules()):
         return plain
     try:
         return attempt(partial(_fused, plain, example))
@@ -229,9 +228,11 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
 
 def _fused(plain: nn.Module, example: Tensor) -> nn.Module:
     """Return a folded copy, or raise if it computes something else."""
+    from torch.fx.experimental.optimization import fuse  # experimental, so only folding may depend on it
+
     fused = frozen_copy(fuse(frozen_copy(plain), inplace=True))
-    logits, gradient = _behaviour(plain, example)
-    fused_logits, fused_gradient = _behaviour(fused, example)
+    logits, gradient = _logits_and_gradient(plain, example)
+    fused_logits, fused_gradient = _logits_and_gradient(fused, example)
     same_logits = torch.allclose(fused_logits, logits, rtol=1e-3, atol=1e-3)
     # Tracing loses no_grad blocks and backward passes that are written by hand.
     same_gradient = (fused_gradient - gradient).norm() <= GRADIENT_TOLERANCE * gradient.norm()
@@ -241,7 +242,7 @@ def _fused(plain: nn.Module, example: Tensor) -> nn.Module:
 
 
 def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
-    """Return a frozen copy under autocast, or None if the network does not run so.
+    """Return a frozen copy under autocast, or None if the network does not run in bf16.
 
     Its weights are cast once rather than on every call, but for the output layer's, which is kept out of bf16.
     """
@@ -253,7 +254,7 @@ def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
             module.bfloat16()
     reduced = _Autocast(network).eval()
     try:
-        attempt(partial(_behaviour, reduced, example))
+        attempt(partial(_logits_and_gradient, reduced, example))
     except Unsupported as cause:
         log_fallback("attacks search in fp32, as the model does not run in bf16", str(cause))
         return None

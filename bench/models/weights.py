@@ -26,7 +26,7 @@ def copy_weights(model: nn.Module) -> Weights:
 
 
 def save_weights(weights: Weights, path: Path) -> None:
-    """Write the weights as a safetensors file, wholly or not at all."""
+    """Write the weights as a safetensors file, atomically."""
     with atomic_write(path) as file:
         file.write(safetensors.torch.save(weights))
 
@@ -44,21 +44,21 @@ def new_model(run: RunFolder, *, starting_weights: bool = True) -> nn.Module:
     """Return a run's network as its training begins. Without `starting_weights`, it needs no file of those."""
     if damaged := damaged_model_files(run):
         raise BadInput(f"{damaged[0]} is damaged or missing: the launch command makes it again")
-    facts = run.spec.data
-    model = build_model(model_settings(run), facts.shape, facts.classes, starting_weights=starting_weights)
+    data = run.spec.data
+    model = build_model(model_settings(run), data.shape, data.classes, starting_weights=starting_weights)
     if starting_weights and run.spec.starting_weights:
         load_some(model, safetensors.torch.load_file(starting_file(run)))
     return model
 
 
 def starting_file(run: RunFolder) -> Path:
-    """Return the table's copy of the weights that its runs start from. The first to train makes it."""
+    """Return the experiment's copy of its runs' initial weights. The first run to train writes it."""
     assert run.spec.starting_weights
     return run.table / f"start-{run.spec.starting_weights.content}.safetensors"
 
 
 def load_some(model: nn.Module, weights: Weights) -> None:
-    """Give a model these of its weights, and leave the rest as they are."""
+    """Load some of a model's weights, and leave the rest as they are."""
     network = unwrapped(model)
     state = network.state_dict()
     state.update(weights)  # in place, since some layers need its metadata
@@ -72,12 +72,12 @@ def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
         fix = "only its records were kept, so train it again elsewhere" if run.is_trained() else "finish training it"
         raise BadInput(f"{run.path} has no weights: {fix}")
     model = new_model(run, starting_weights=False)
-    _load(model, _read_own(file), file)
+    _load(model, _read_run_weights(file), file)
     model.eval()
     return model
 
 
-def _read_own(path: Path) -> list[CheckpointItem]:
+def _read_run_weights(path: Path) -> list[CheckpointItem]:
     try:
         return [CheckpointItem(name, tensor) for name, tensor in safetensors.torch.load_file(path).items()]
     except safetensors.SafetensorError:
@@ -98,5 +98,5 @@ def _load(model: nn.Module, entries: Sequence[CheckpointItem], path: Path) -> No
 
 
 def load_copy(network: nn.Module, copy: Copy) -> None:
-    """Give the network a copy of its weights that fits it."""
+    """Load a copy of the weights that has been matched to the network."""
     load_some(network, copy.weights)

@@ -80,7 +80,7 @@ def build_model(settings: Model, shape: Shape, classes: int, *, starting_weights
 
 
 def adapted(network: nn.Module, shape: Shape, mean: Sequence[float] = (), std: Sequence[float] = ()) -> nn.Module:
-    """Return the network behind a standardisation, if any. If it needs colour, it gets a grey channel three times."""
+    """Wrap the network in a standardisation, if there is one. A colour network gets a grey channel three times."""
     channels = COLOURS if needs_colour(network, shape) else shape[0]
     if {len(mean), len(std)} - {0, 1, channels}:
         raise BadInput(f"mean and std need one value each, or one for each of the images' {channels} channels")

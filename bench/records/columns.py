@@ -1,4 +1,8 @@
-"""The catalogue of columns: what can be measured, by name. Nothing here imports torch."""
+"""The catalogue of columns: what can be measured, by name. Nothing here imports torch.
+
+A new column takes an entry in COLUMNS, and one for its code: in ATTACKS (bench/evaluation/attacks/dispatch.py) or in
+DIAGNOSTIC_FUNCTIONS (bench/evaluation/measure.py).
+"""
 
 import re
 from collections.abc import Collection, Iterable, Sequence
@@ -29,6 +33,7 @@ class Column:
     cost: int = 500  # roughly, in forward passes for an image that is robust
     library: Literal["foolbox", "pyautoattack"] | None = None
     needs_gradient: bool = True
+    linf_only: bool = False
     definition: str | None = None  # for a paper, where the title alone would be unclear
 
 
@@ -49,7 +54,7 @@ COLUMNS = {
     "cifar10-c": Column("CIFAR-10-C", "corruption", cost=1, needs_gradient=False),
     "cifar100-c": Column("CIFAR-100-C", "corruption", cost=1, needs_gradient=False),
     "eigenvalue": Column("Eigenvalue", "diagnostic"),
-    "sparsity": Column("Sparsity", "diagnostic"),
+    "sparsity": Column("Sparsity", "diagnostic", linf_only=True),
 }
 DIAGNOSTICS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "diagnostic")
 CORRUPTIONS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "corruption")
@@ -84,7 +89,7 @@ def pgd_budget(name: str) -> tuple[int, int] | None:
 
 
 def canonical_attack(name: str, classes: int) -> str:
-    """Return an attack's one spelling. Refuse one that does not exist, or that cannot run on this many classes."""
+    """Return an attack's standard spelling. Refuse one that does not exist, or that cannot run on this many classes."""
     if is_file_reference(name):
         return name
     name = name.lower()
@@ -105,6 +110,14 @@ def canonical_attack(name: str, classes: int) -> str:
     if name not in known:
         raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *known]))
     return name
+
+
+def check_diagnostic(name: str, norm: str) -> None:
+    """Refuse a diagnostic that does not exist, or that is not defined for this norm."""
+    if name not in DIAGNOSTICS:
+        raise unknown("diagnostic", name, DIAGNOSTICS)
+    if COLUMNS[name].linf_only and norm != "linf":
+        raise BadInput(f"{name} is defined for L-infinity only: leave it out of eval.diagnostics")
 
 
 def is_attack(name: str) -> bool:
@@ -137,7 +150,7 @@ def column_title(name: str) -> str:
 
 
 def title_for_scores(name: str, scores: Sequence[Score], beside: Collection[str]) -> str:
-    """Return the title of a column of `scores`. An audited one is AA once all are, unless AA stands `beside` it."""
+    """Return the title for `scores`: AA if all of them are full AutoAttack, unless `beside` has an AA column."""
     if scores and name in ENSEMBLES and all(score.averaged for score in scores):
         return "AA-rand"
     if scores and "aa" not in beside and all(score.is_full_aa for score in scores):

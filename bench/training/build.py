@@ -14,8 +14,8 @@ from bench.core.seeding import seed_globals
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.records.specs import Spec
+from bench.training.loader import training_batches
 from bench.training.randomness import NoiseSource, stream_seed
-from bench.training.streaming import training_batches
 from bench.training.trainer import Trainer
 from bench.training.trainer_copy import TrainerCopy
 from methods import Method

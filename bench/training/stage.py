@@ -25,7 +25,7 @@ from bench.records.specs import Slice, Training
 from bench.records.versions import HARNESS, versions
 from bench.training.build import build_trainer, performance_options, training_kernels, warm_up
 from bench.training.method_settings import build_method
-from bench.training.metrics import metrics_logger
+from bench.training.metrics import log_epoch, open_logs
 from bench.training.randomness import generator_states, restore_generators
 from bench.training.ranks import RankZero
 from bench.training.train_state import Candidate, TrainState, saved_state
@@ -90,12 +90,12 @@ class TrainingStage:
         history = self.state.history
         epochs = self.trainer.epochs * replays
         try:
-            with metrics_logger(self.run, epochs, history) as metrics, training_kernels(self.worker.execution):
+            with open_logs(self.run, history) as writer, training_kernels(self.worker.execution):
                 self._warm_up()
                 while len(history) < self.passes and not self._should_stop_early():
                     self._train_epoch()
                     self._end_epoch()
-                    metrics.add(history)
+                    log_epoch(self.run, history, epochs, writer)
         except Stopped:
             self._save()
             self.ranks.release()

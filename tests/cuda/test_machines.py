@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from bench.data import dataset
-from bench.training.streaming import StreamedBatches
+from bench.training.loader import StreamedBatches
 from tests.support import CUDA, TINY_FLAGS, fingerprint, finished, on_stand_in, tiny_plan, write
 
 pytestmark = pytest.mark.cuda

@@ -10,7 +10,7 @@ from bench.models.zoo import build_model
 from tests import cuda_stand_in
 from tests.support import CPU, CUDA, ROOT, on_stand_in
 
-# A failed capture spoils its process.
+# A failed capture leaves its process unusable.
 ITEM_IN_CAPTURE = """
 import pytest, torch
 
@@ -65,7 +65,7 @@ def test_mixed_devices_are_caught(mistake, message):
 @pytest.mark.parametrize(
     "mistake", [lambda x: x.sum().item(), lambda x: x[x > 0], lambda x: x.cpu(), lambda x: x.new_tensor([1, 2])]
 )
-def test_a_wait_for_the_host_is_caught(mistake):
+def test_a_host_synchronisation_is_caught(mistake):
     values = torch.ones(3, device=CUDA)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -177,21 +177,21 @@ def test_a_model_that_calls_view_is_scored(scene):
 
 
 @pytest.mark.parametrize(
-    ("spoil", "alarm"),
+    ("change", "warning"),
     [
         (lambda model, x: model(x) * torch.nan, NAN_LOGITS),
         (lambda model, x: model(x.mul(16).round() / 16), ZERO_GRADIENTS),
         (lambda model, x: model(x) + 1000 * torch.eye(10)[3], "predicts one class"),
     ],
 )
-def test_alarms(scene, spoil, alarm):
-    class Spoilt(nn.Module):
+def test_warnings(scene, change, warning):
+    class Broken(nn.Module):
         def forward(self, x):
-            return spoil(scene[0], x)
+            return change(scene[0], x)
 
-    scores = api.evaluate(Spoilt(), dataset="digits", eps=EPS, attacks=["pgd10"], size=50)
-    assert any(alarm in text for text in scores["alarms"])
-    assert (scores["sa"] == 0) == (alarm == NAN_LOGITS)
+    scores = api.evaluate(Broken(), dataset="digits", eps=EPS, attacks=["pgd10"], size=50)
+    assert any(warning in text for text in scores["alarms"])
+    assert (scores["sa"] == 0) == (warning == NAN_LOGITS)
 
 
 def test_a_user_s_attack_and_the_worst_case(scene, tmp_path):

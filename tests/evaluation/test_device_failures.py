@@ -135,7 +135,7 @@ def test_a_cost_that_cannot_be_counted_is_logged(tmp_path, capsys):
     assert "item()" in line
 
 
-def test_closed_forms_are_not_given_up_for_lack_of_memory(monkeypatch):
+def test_closed_forms_are_not_disabled_for_lack_of_memory(monkeypatch):
     monkeypatch.setattr(second_order, "closed_forms", exhaust_memory)
     with pytest.raises(RuntimeError, match="memory"):
         second_order.closed_forms_work.__wrapped__("cpu")
@@ -174,7 +174,7 @@ def test_files_are_not_called_damaged_for_a_lack_of_memory(tmp_path, monkeypatch
         standard.read_svhn(tmp_path)
 
 
-def test_a_saved_state_is_set_aside_only_if_the_file_itself_is_bad(tmp_path, monkeypatch):
+def test_a_saved_state_is_renamed_only_if_the_file_itself_is_bad(tmp_path, monkeypatch):
     def fail(*_, **__):
         raise UNKNOWN
 

@@ -72,7 +72,7 @@ def test_an_image_outside_the_ball_is_refused_though_no_pixel_moves_far(scene):
         survivors(lambda _, x, *__: (x + 0.2).clamp(0, 1), Target(model, images), images, labels, BALL, 0)
 
 
-def test_the_norm_reaches_training_the_probe_the_tables_and_evaluate(cli, tmp_path):
+def test_the_norm_reaches_training_validation_the_tables_and_evaluate(cli, tmp_path):
     settings = "select.split=test", "select.size=40", "select.rule=last", "train.epochs=6", "data.train_size=512"
     (run,) = finished(tiny_plan("results", "pgd-at", "threat.norm=l2", "threat.eps=0.5", *settings))
     (twin,) = finished(tiny_plan("results", "pgd-at", "threat.eps=0.5", *settings))

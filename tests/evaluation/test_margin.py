@@ -56,7 +56,7 @@ def test_the_two_kinds_of_cw_have_headings_of_their_own():
     assert [column_title(name) for name in ("cw20", "cw50-10", "cw")] == ["CW20", "CW50-10", "Clipped L2 C&W"]
 
 
-def test_a_weak_attack_raises_an_alarm_even_where_fgsm_was_not_asked_for(trained, tmp_path):
+def test_a_weak_attack_gives_a_warning_even_where_fgsm_was_not_asked_for(trained, tmp_path):
     weak = write(tmp_path / "weak.py", "def idle(model, images, labels, eps):\n    return images\n")
     model = api.load_model(trained["n-fgsm"].path)
     found = api.evaluate(model, dataset="digits", eps=EPS, attacks=["pgd20", "cw20-2", f"{weak}:idle"], size=100)

@@ -14,7 +14,7 @@ from bench.data.standard import read_digits
 from bench.evaluation import scorer as scoring
 from bench.evaluation import target as targets
 from bench.evaluation.attacks import audit, pgd
-from bench.evaluation.attacks.audit import audit_sample, audited, most_unseen
+from bench.evaluation.attacks.audit import audit_sample, audited, most_missed
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Budget, Ensemble
 from bench.evaluation.measure import joined
 from bench.evaluation.scorer import FELL_BACK, Scorer
@@ -48,8 +48,8 @@ def attacked(monkeypatch):
 
 
 def scorer_for(model, folder, stop=lambda: False, images=None):
-    place = WorkerContext(CPU, 1, stop_requested=stop)
-    return Scorer(model, images or read_digits().test, RunFolder(folder), place, budget=CUT)
+    worker = WorkerContext(CPU, 1, stop_requested=stop)
+    return Scorer(model, images or read_digits().test, RunFolder(folder), worker, budget=CUT)
 
 
 def score(scorer, name, size=60, eps=0.1, **settings):
@@ -69,8 +69,8 @@ def test_pgd_skips_cycles_and_ends_on_the_same_bits(model, monkeypatch, steps):
         current = current + 0.5 * 0.05 * plain.loss_gradient(current, labels).sign()
         current = current.clamp((images - 0.05).clamp(min=0), (images + 0.05).clamp(max=1))
     assert found.equal(current)
-    assert plain.tally.passes == 2 * 100 * steps
-    assert skipping.tally.passes < (0.8 if steps == 51 else 1.01) * plain.tally.passes
+    assert plain.counter.passes == 2 * 100 * steps
+    assert skipping.counter.passes < (0.8 if steps == 51 else 1.01) * plain.counter.passes
 
 
 def test_the_stages_give_what_the_stock_ensemble_gives(model, tmp_path):
@@ -131,7 +131,7 @@ def test_workers_on_one_card_share_its_memory(monkeypatch):
 
 
 @pytest.mark.parametrize("blunted", [False, True])
-def test_a_weaker_search_is_given_up_for_fp32(model, tmp_path, monkeypatch, blunted):
+def test_a_weaker_search_falls_back_to_fp32(model, tmp_path, monkeypatch, blunted):
     class Blunt(nn.Module):
         def forward(self, images):
             return model(images.detach()) + 0 * images.sum()
@@ -149,26 +149,26 @@ def test_a_stored_fp32_score_answers_a_tf32_request_and_no_other(tmp_path):
     assert work_here(tiny_plan(tmp_path, "no-at", "eval.search=fast")) == [None]
 
 
-@pytest.mark.parametrize(("survivors", "sampled"), [(12, 3), (14, 6), (9, 8), (5, 5)])
-def test_the_bound_is_the_most_that_a_sample_misses_over_one_time_in_twenty(survivors, sampled):
-    samples = list(combinations(range(survivors), sampled))
-    missed = [sum(min(sample) >= broken for sample in samples) / len(samples) for broken in range(survivors + 1)]
-    assert most_unseen(survivors, sampled) == max(broken for broken, share in enumerate(missed) if share > 0.05)
+@pytest.mark.parametrize(("robust", "sampled"), [(12, 3), (14, 6), (9, 8), (5, 5)])
+def test_the_bound_is_the_most_that_a_sample_misses_over_one_time_in_twenty(robust, sampled):
+    samples = list(combinations(range(robust), sampled))
+    missed = [sum(min(sample) >= broken for sample in samples) / len(samples) for broken in range(robust + 1)]
+    assert most_missed(robust, sampled) == max(broken for broken, share in enumerate(missed) if share > 0.05)
 
 
-@pytest.mark.parametrize(("survivors", "size"), [(40, 40), (700, 100), (4701, 471)])
-def test_the_sample_is_a_fixed_tenth_and_at_least_a_hundred(survivors, size):
-    sample = audit_sample(list(range(0, 2 * survivors, 2)))
+@pytest.mark.parametrize(("robust", "size"), [(40, 40), (700, 100), (4701, 471)])
+def test_the_sample_is_a_fixed_tenth_and_at_least_a_hundred(robust, size):
+    sample = audit_sample(list(range(0, 2 * robust, 2)))
     assert len(set(sample)) == size
-    assert sample == audit_sample(list(range(0, 2 * survivors, 2)))
-    assert sample[-1] > 1.8 * survivors
+    assert sample == audit_sample(list(range(0, 2 * robust, 2)))
+    assert sample[-1] > 1.8 * robust
 
 
 def test_a_clean_audit_attacks_only_its_sample(model, tmp_path, attacked):
     found = score(scorer_for(model, tmp_path), AUDITED, 360, 0.02)
     assert attacked[2:] == [("fab-t", 100), ("square", 100)]
     assert (found.is_full_aa, found.audit.survivors) == (False, found.robust.count("1"))
-    assert found.audit_bound == pytest.approx(100 * most_unseen(found.audit.survivors, 100) / 360)
+    assert found.audit_bound == pytest.approx(100 * most_missed(found.audit.survivors, 100) / 360)
     assert found.passes < score(scorer_for(model, tmp_path), "aa", 360, 0.02).passes
 
 
@@ -185,13 +185,13 @@ def test_an_audit_that_breaks_an_image_goes_on_to_full_aa(model, tmp_path, monke
     assert found.robust.count("1") < found.audit.survivors
 
 
-def test_an_alarm_sends_the_audit_on_to_full_aa(model, tmp_path):
+def test_a_warning_sends_the_audit_on_to_full_aa(model, tmp_path):
     class Stepped(nn.Module):
         def forward(self, images):
             return model(images.mul(16).round() / 16)
 
     found = score(scorer_for(Stepped(), tmp_path), AUDITED, 360, 0.01)
-    assert (found.audit.escalated, found.audit.sampled) == ("an alarm fired", 0)
+    assert (found.audit.escalated, found.audit.sampled) == ("there was a warning", 0)
 
 
 @pytest.mark.parametrize(("sampled", "heading"), [(2, "APGD-audited"), (100, "AA")])

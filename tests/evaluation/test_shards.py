@@ -32,7 +32,7 @@ def test_scoring_resumes_at_its_shard_with_cheap_attacks_first(tmp_path, measure
         work_here(plan, stop=lambda: len(measured) == 10)
     (run,) = finished(plan)
     assert measured == [(name, index) for name in ("sa", "pgd2", "pgd3-2") for index in range(4)]
-    assert fingerprint(run) == fingerprint(finished(tiny_plan(tmp_path / "calm", "n-fgsm", *SHARDED))[0])
+    assert fingerprint(run) == fingerprint(finished(tiny_plan(tmp_path / "uninterrupted", "n-fgsm", *SHARDED))[0])
     assert not list(run.path.glob("shards/*"))
 
 

@@ -13,8 +13,7 @@ from bench.data.dataset import Images
 from bench.data.mapped import MappedImages
 from bench.records.differences import differences, shared_settings
 from bench.training.build import build_trainer
-from bench.training.loader import AugmentedBatches, generator_for, resized_crops
-from bench.training.streaming import StreamedBatches
+from bench.training.loader import AugmentedBatches, StreamedBatches, generator_for, resized_crops
 from tests.support import CPU, finished, tiny_plan, work_here
 
 PIXELS = np.random.default_rng(0).integers(1, 256, size=(70, 12, 10, 3), dtype=np.uint8)

@@ -101,7 +101,7 @@ def test_compiled_steps_match_eager_ones(monkeypatch, row):
 
 
 @pytest.mark.parametrize("row", ["fgsm-pgi", "fgsm-uap", "elle-a", "free-at"])
-def test_a_rehearsal_leaves_no_trace(tmp_path, row):
+def test_a_warm_up_leaves_no_trace(tmp_path, row):
     plan = tiny_plan(tmp_path, row, "model.name=small-cnn", "train.weight_averaging=0.5")
     model, outcomes = partial(build_model, plan.protocol.settings.model, (1, 8, 8), 10), []
     for warm_up in (run_every_batch_shape, lambda _: None):

@@ -44,7 +44,7 @@ class Late(Method):
 
     def perturb(self, step):
         if step.epoch:
-            {misdeed}
+            {fault}
         return step.project(step.images + step.noise.uniform(step.eps / (1 + self.seen)))
 """
 
@@ -129,13 +129,13 @@ def test_a_fused_optimiser_takes_the_same_steps_from_a_state_in_another_layout(o
 @pytest.mark.parametrize("row", ["elle-a+qub-decreasing@max_weight=4", "fgsm-uap", "free-at@replays=2"])
 def test_a_graphed_run_resumes_to_the_same_bits_and_says_how_it_ran(tmp_path, row):
     settings = GRAPHS, DETERMINISTIC, "train.batch_size=40", "train.epochs=2", "eval.attacks=sa"
-    (calm,) = finished(tiny_plan(tmp_path / "calm", row, *settings), device=CUDA)
+    (uninterrupted,) = finished(tiny_plan(tmp_path / "uninterrupted", row, *settings), device=CUDA)
     plan = tiny_plan(tmp_path, row, *settings)
     run = plan.folder(plan.specs[0])
     with pytest.raises(Stopped):
         work_here(plan, stop=run.resume_file.exists, save_every=0, device=CUDA)
     finished(plan, device=CUDA)
-    assert fingerprint(run) == fingerprint(calm)
+    assert fingerprint(run) == fingerprint(uninterrupted)
     assert [part.ways for part in run.training().slices] == [["CUDA graphs", "deterministic kernels"]] * 2
     assert work_here(tiny_plan(tmp_path, row, *settings[1:])) == []
 
@@ -152,8 +152,8 @@ def test_a_run_may_begin_with_graphs_and_end_without(cli):
 
 
 class Misbehaving(Method):
-    def __init__(self, misdeed):
-        self.misdeed = misdeed
+    def __init__(self, fault):
+        self.fault = fault
 
     def prepare(self, setup):
         self.count = 0
@@ -161,13 +161,13 @@ class Misbehaving(Method):
         self.longer = setup.zeros(1)
 
     def perturb(self, step):
-        return step.images * (1 + 0.01 * (self.misdeed(self, step) or 0))
+        return step.images * (1 + 0.01 * (self.fault(self, step) or 0))
 
 
 @pytest.mark.cuda
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize(
-    ("misdeed", "reason"),
+    ("fault", "reason"),
     [
         (lambda self, step: step.images.mean().item(), "needs the host"),
         (lambda self, step: len(step.labels[step.labels > 1]), "needs the host"),
@@ -181,12 +181,12 @@ class Misbehaving(Method):
         (lambda self, step: 0.5 * step.batch_index, "step.batch_index"),
     ],
 )
-def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_trace(misdeed, reason):
+def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_trace(fault, reason):
     outcomes = []
     for attempt in (False, True):
         random.seed(0)
         np.random.seed(0)
-        trainer = cuda_trainer("no-at", method=Misbehaving(misdeed), **SIZES)
+        trainer = cuda_trainer("no-at", method=Misbehaving(fault), **SIZES)
         if attempt:
             assert reason in try_graphs(trainer, allowed=True)
         outcomes.append(everything(trainer, 6))
@@ -194,12 +194,12 @@ def test_what_a_graph_cannot_repeat_is_refused_and_leaves_no_trace(misdeed, reas
 
 
 @pytest.mark.cuda
-def test_the_rehearsal_catches_what_the_structure_hides():
+def test_verification_catches_what_the_host_checks_miss():
     def hidden(_, step):  # it depends on the batch, by a way that nothing watches
         return trainer.position
 
     trainer = cuda_trainer("no-at", method=Misbehaving(hidden), **SIZES)
-    assert "rehearsal" in try_graphs(trainer, allowed=True)
+    assert "trial steps" in try_graphs(trainer, allowed=True)
     assert trainer.replayer is None
 
 
@@ -215,7 +215,7 @@ def test_nuat_would_be_refused_even_if_it_allowed_graphs():
         pytest.param("nuat", "cuda", "not registered with graphs=True", marks=pytest.mark.cuda),
     ],
 )
-def test_without_a_gpu_or_a_method_s_consent_training_is_eager(capsys, tmp_path, row, device, reason):
+def test_without_a_gpu_or_a_method_that_allows_graphs_training_is_eager(capsys, tmp_path, row, device, reason):
     (run,) = finished(tiny_plan(tmp_path, row, GRAPHS), device=torch.device(device))
     assert reason in capsys.readouterr().err
     assert run.training().slices[0].ways == []
@@ -223,7 +223,7 @@ def test_without_a_gpu_or_a_method_s_consent_training_is_eager(capsys, tmp_path,
 
 @pytest.mark.cuda
 def test_a_refusal_in_a_later_epoch_changes_nothing(tmp_path):
-    plugins = [write(tmp_path / "late.py", LATE_PLUGIN.format(misdeed="self.seen += 1"))]
+    plugins = [write(tmp_path / "late.py", LATE_PLUGIN.format(fault="self.seen += 1"))]
     (eager,) = finished(tiny_plan(tmp_path / "eager", "late", DETERMINISTIC, plugins=plugins), device=CUDA)
     (graphed,) = finished(tiny_plan(tmp_path, "late", GRAPHS, DETERMINISTIC, plugins=plugins), device=CUDA)
     assert ["CUDA graphs" in part.ways for part in graphed.training().slices] == [True, False]
@@ -233,7 +233,7 @@ def test_a_refusal_in_a_later_epoch_changes_nothing(tmp_path):
 
 @pytest.mark.cuda
 def test_after_a_failed_capture_the_run_goes_on_in_a_new_process_without_graphs(cli, tmp_path):
-    source = LATE_PLUGIN.format(misdeed="step.images.mean().item()")
+    source = LATE_PLUGIN.format(fault="step.images.mean().item()")
     source += "import os\nopen('loaded-by', 'a').write(f'{os.getpid()} ')\n"
     plugin = write(tmp_path / "late.py", source)
     assert cli("run", "--grid", "late", "--plugin", plugin, "--set", GRAPHS, *TINY_FLAGS).status == 0
@@ -246,8 +246,8 @@ def test_after_a_failed_capture_the_run_goes_on_in_a_new_process_without_graphs(
 
 @pytest.mark.cuda
 def test_a_lack_of_memory_in_a_capture_fails_the_run_and_says_nothing_about_graphs(tmp_path):
-    misdeed = "torch.cuda.is_current_stream_capturing() and step.images.new_empty(2**40)"
-    plan = tiny_plan(tmp_path, "late", GRAPHS, plugins=[write(Path("late.py"), LATE_PLUGIN.format(misdeed=misdeed))])
+    fault = "torch.cuda.is_current_stream_capturing() and step.images.new_empty(2**40)"
+    plan = tiny_plan(tmp_path, "late", GRAPHS, plugins=[write(Path("late.py"), LATE_PLUGIN.format(fault=fault))])
     (cause,) = work_here(plan, device=CUDA)
     assert cause.startswith("OutOfMemoryError")
     assert not plan.folder(plan.specs[0]).no_graphs_file.exists()

@@ -44,11 +44,11 @@ def test_each_row_s_counted_cost_is_the_count_by_hand(tmp_path):
 
 @pytest.mark.parametrize("row", LATER_ROWS)
 def test_a_row_resumes_to_the_same_bits(row):
-    calm, resumed = (shortened(trainer_for(row, batch_size=4, samples=10, epochs=3)) for _ in range(2))
-    losses_of(calm, len(calm.batches) + 1)
+    uninterrupted, resumed = (shortened(trainer_for(row, batch_size=4, samples=10, epochs=3)) for _ in range(2))
+    losses_of(uninterrupted, len(uninterrupted.batches) + 1)
     file = io.BytesIO()
-    torch.save([calm.state(), generator_states(calm.noise)], file)
-    expected = outcome_after(calm, calm.length - calm.position)
+    torch.save([uninterrupted.state(), generator_states(uninterrupted.noise)], file)
+    expected = outcome_after(uninterrupted, uninterrupted.length - uninterrupted.position)
 
     state, generators = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
     resumed.restore(state)

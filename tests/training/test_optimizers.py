@@ -145,7 +145,7 @@ def test_a_momentum_that_changes_within_an_epoch_has_no_graphs():
 
 
 @pytest.mark.parametrize(
-    ("probes", "ties", "winner"),
+    ("validations", "ties", "winner"),
     [
         # For each epoch, the clean and robust accuracy of the network and then of its average.
         ([(80, 40), (90, 40), (70, 30), (70, 35)], "clean", 0),
@@ -155,15 +155,15 @@ def test_a_momentum_that_changes_within_an_epoch_has_no_graphs():
         ([(80, 40), (70, 30), (60, 30), (50, 42)], "clean", 3),
     ],
 )
-def test_the_network_competes_with_its_average(tmp_path, monkeypatch, probes, ties, winner):
+def test_the_network_competes_with_its_average(tmp_path, monkeypatch, validations, ties, winner):
     seen = []
 
     def scripted(model, *_):
-        clean, robust = probes[len(seen)]
+        clean, robust = validations[len(seen)]
         seen.append(copy.deepcopy(model.state_dict()))
         return Validation(clean, robust, robust, None, None)
 
-    monkeypatch.setattr(stage, "probe", scripted)
+    monkeypatch.setattr(stage, "validate_model", scripted)
     settings = "train.epochs=2", "select.every=1", "train.weight_averaging=0.5", "select.network_competes=true"
     (run,) = finished(tiny_plan(tmp_path, "fgsm", *settings, f"select.ties={ties}", "data.train_size=64"))
     torch.testing.assert_close(load_file(run.weights_file("best")), dict(seen[winner]), rtol=0, atol=0)

@@ -10,9 +10,9 @@ from bench.core.worker_context import WorkerContext
 from bench.data.mapped import MappedImages
 from bench.launch import local
 from bench.launch.prepare import context_of, prepare
-from bench.training import streaming
+from bench.training import loader
 from bench.training.build import build_trainer
-from bench.training.streaming import StreamedBatches
+from bench.training.loader import StreamedBatches
 from tests.support import CPU, tiny_plan
 from tests.training.test_batches import own_and_extra
 
@@ -31,8 +31,8 @@ def test_the_number_of_readers_changes_no_bit(resizes):
 
 @pytest.mark.parametrize(("cores", "room", "readers"), [(1, 99, 1), (6, 99, 6), (64, 99, 16), (6, 4, 3), (6, 0, 1)])
 def test_a_run_reads_on_all_its_cores_as_far_as_its_batches_fit(tmp_path, monkeypatch, cores, room, readers):
-    monkeypatch.setattr(streaming.dataset, "MAX_BYTES", 0)
-    monkeypatch.setattr(streaming, "MAX_BYTES_AHEAD", room * 4 * 8 * 8 * 4)  # batches of four digits
+    monkeypatch.setattr(loader.dataset, "MAX_BYTES", 0)
+    monkeypatch.setattr(loader, "MAX_BYTES_AHEAD", room * 4 * 8 * 8 * 4)  # batches of four digits
     all_at_work = threading.Barrier(readers)
     threads = set()
     read = StreamedBatches._read
@@ -45,9 +45,9 @@ def test_a_run_reads_on_all_its_cores_as_far_as_its_batches_fit(tmp_path, monkey
 
     plan = tiny_plan(tmp_path, "fgsm", "train.batch_size=4")
     (spec,) = plan.specs
-    place = WorkerContext(CPU, 1, cores=cores)
+    worker = WorkerContext(CPU, 1, cores=cores)
     monkeypatch.setattr(StreamedBatches, "_read", read_together)
-    trainer = build_trainer(spec, plan.network, lambda: plan.method(spec), plan.source.load(), place, "fp32")
+    trainer = build_trainer(spec, plan.network, lambda: plan.method(spec), plan.source.load(), worker, "fp32")
     for index in range(40):
         trainer.batches.get(0, index)
     assert len(threads) == readers

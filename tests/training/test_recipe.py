@@ -78,7 +78,7 @@ def test_every_batch_is_a_padded_crop_or_its_mirror_and_all_of_them_occur():
     assert order != sorted(order) == list(range(600))
 
 
-def test_a_batch_depends_only_on_its_seed_and_place():
+def test_a_batch_depends_only_on_its_seed_and_position():
     first, second, other = (AugmentedBatches(some_images(), Train(batch_size=16), seed, CPU) for seed in (0, 0, 1))
     first.get(0, 0)
     assert first.get(3, 1).images.equal(second.get(3, 1).images)

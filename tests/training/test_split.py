@@ -8,7 +8,7 @@ import torch
 
 from bench.core.errors import BadInput
 from tests.support import environment, tiny_plan, write
-from tests.training import teams
+from tests.training import split_trials
 
 SIZE = 2
 LONER = """
@@ -29,8 +29,8 @@ def in_float64():
 
 @pytest.fixture(scope="module")
 def by_rank(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("team")
-    command = [sys.executable, "-m", teams.__name__, str(folder)]
+    folder = tmp_path_factory.mktemp("group")
+    command = [sys.executable, "-m", split_trials.__name__, str(folder)]
     processes = [subprocess.Popen([*command, str(rank), str(SIZE)], env=environment()) for rank in range(SIZE)]
     try:
         assert [process.wait(600) for process in processes] == [0] * SIZE
@@ -51,27 +51,27 @@ def without_text(state):
 
 
 # One test, so that the processes start once however the tests are shared among workers.
-def test_a_team(by_rank, subtests):
-    leader, other = by_rank[0], by_rank[-1]
-    alone = teams.equal_trials(None)
-    assert len(teams.SPLIT_ROWS) == 28
+def test_a_process_group(by_rank, subtests):
+    first, other = by_rank[0], by_rank[-1]
+    alone = split_trials.equal_trials(None)
+    assert len(split_trials.SPLIT_ROWS) == 28
     for name in alone:
         with subtests.test(f"{name} has the weights, state, losses and cost of one process"):
-            assert_alike(leader[name], alone[name], 1e-9)
+            assert_alike(first[name], alone[name], 1e-9)
     for name in (*alone, "batch norm", "careless dropout"):
         with subtests.test(f"{name} leaves the same bits in every process"):
-            assert_alike(leader[name], other[name], 0)
+            assert_alike(first[name], other[name], 0)
 
     with subtests.test("BatchNorm sees one share, with all versions of its images"):
-        trainer = teams.trainer_of("fgsm", None, model=teams.batch_norm)
+        trainer = split_trials.trainer_of("fgsm", None, model=split_trials.batch_norm)
         for rank in range(SIZE):
             share = trainer.example[rank::SIZE]
             expected = trainer.learner.model(torch.cat([share, share / 2])).view(2, -1, 5)
-            torch.testing.assert_close(leader["normalised"].view(2, 8, 5)[:, rank::SIZE], expected)
+            torch.testing.assert_close(first["normalised"].view(2, 8, 5)[:, rank::SIZE], expected)
     with subtests.test("each image of each pass has its own dropout"):
-        assert len(leader["dropped"].unique(dim=0)) == 16
+        assert len(first["dropped"].unique(dim=0)) == 16
     with subtests.test("a method that differs between processes is refused by name"):
-        assert "Unseeded cannot be split" in leader["unseeded"]
+        assert "Unseeded cannot be split" in first["unseeded"]
 
 
 def test_what_cannot_be_split_is_refused_at_launch(tmp_path):

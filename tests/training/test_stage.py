@@ -67,30 +67,30 @@ def test_a_run_that_is_stopped_again_and_again_ends_with_the_same_bits(tmp_path,
     # With dropout, augmentation and averaging, so that every generator and every copy of the weights matters.
     settings = "model.name=small-cnn", "train.crop_padding=1", "train.weight_averaging=0.5", "train.epochs=4"
     plugins = [write(tmp_path / "careless.py", CARELESS)]
-    (calm,) = finished(tiny_plan(tmp_path / "calm", row, *settings, plugins=plugins))
+    (uninterrupted,) = finished(tiny_plan(tmp_path / "uninterrupted", row, *settings, plugins=plugins))
 
-    plan, asked, stops = tiny_plan(tmp_path / "stormy", row, *settings, plugins=plugins), [], 0
+    plan, asked, stops = tiny_plan(tmp_path / "interrupted", row, *settings, plugins=plugins), [], 0
     after_steps(monkeypatch, 2 if row == "gat" else 3, lambda: asked.append(True))
     while True:
         try:
-            (stormy,) = finished(plan, stop=lambda: bool(asked))
+            (interrupted,) = finished(plan, stop=lambda: bool(asked))
             break
         except Stopped:
             stops += 1
             asked.clear()
     assert stops >= 2
-    assert fingerprint(stormy) == fingerprint(calm)
-    assert not stormy.resume_file.exists()
+    assert fingerprint(interrupted) == fingerprint(uninterrupted)
+    assert not interrupted.resume_file.exists()
 
 
 def test_lost_work_and_validation_are_kept_out_of_the_training_time(tmp_path, monkeypatch):
-    clock, probe = [0.0], stage.probe
+    clock, validate = [0.0], stage.validate_model
 
     def pass_time(seconds):
         clock[0] += seconds
 
     monkeypatch.setattr(stage, "perf_counter", lambda: clock[0])
-    monkeypatch.setattr(stage, "probe", lambda *arguments: pass_time(0.25) or probe(*arguments))
+    monkeypatch.setattr(stage, "validate_model", lambda *arguments: pass_time(0.25) or validate(*arguments))
     after_steps(monkeypatch, 1, lambda: pass_time(2))
     plan = tiny_plan(tmp_path, "n-fgsm")
     with monkeypatch.context() as patch:
@@ -102,8 +102,8 @@ def test_lost_work_and_validation_are_kept_out_of_the_training_time(tmp_path, mo
 
 
 def test_a_full_disk_keeps_the_last_save(tmp_path, monkeypatch):
-    (calm,), plan, save, saves = (
-        finished(tiny_plan(tmp_path / "calm")),
+    (uninterrupted,), plan, save, saves = (
+        finished(tiny_plan(tmp_path / "uninterrupted")),
         tiny_plan(tmp_path),
         torch.save,
         itertools.count(),
@@ -122,7 +122,7 @@ def test_a_full_disk_keeps_the_last_save(tmp_path, monkeypatch):
     run = plan.folder(plan.specs[0])
     assert torch.load(run.resume_file)["trainer"]["position"] == 2
     assert not list(run.path.glob(".*"))
-    assert fingerprint(finished(plan)[0]) == fingerprint(calm)
+    assert fingerprint(finished(plan)[0]) == fingerprint(uninterrupted)
 
 
 def test_a_worker_that_has_been_taken_over_writes_nothing_more(tmp_path, monkeypatch):
@@ -170,12 +170,12 @@ def test_rows_of_one_seed_start_from_the_same_weights(tmp_path):
     ],
 )
 def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, best):
-    probes = (Validation(clean, 0, robust, None, None) for clean, robust in accuracies)
-    monkeypatch.setattr(stage, "probe", lambda *_: next(probes))
+    validations = (Validation(clean, 0, robust, None, None) for clean, robust in accuracies)
+    monkeypatch.setattr(stage, "validate_model", lambda *_: next(validations))
     (run,) = finished(tiny_plan(tmp_path, row, "data.train_size=16", *settings))
     training = run.training()
     assert training.best_epoch == best
-    assert next(probes, None) is None
+    assert next(validations, None) is None
     is_last = run.weights_file("best").read_bytes() == run.weights_file("last").read_bytes()
     assert is_last == (best == training.history[-1].epoch)
 

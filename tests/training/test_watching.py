@@ -1,4 +1,4 @@
-"""What a run shows while it trains, and what its probes measure."""
+"""What a run shows while it trains, and what its validation measures."""
 
 import foolbox
 import pytest
@@ -34,7 +34,7 @@ FALLING = [
         ([2, 5, 9], [10, 20, 30], None),
     ],
 )
-def test_the_epoch_of_a_collapse_is_that_of_the_fall(robust, fgsm, fall):
+def test_the_epoch_of_catastrophic_overfitting_is_that_of_the_fall(robust, fgsm, fall):
     history = [
         Epoch(epoch=index + 1, loss=1, lr=1, train_seconds=1, robust=value, fgsm=fgsm and fgsm[index])
         for index, value in enumerate(robust)
@@ -42,14 +42,14 @@ def test_the_epoch_of_a_collapse_is_that_of_the_fall(robust, fgsm, fall):
     assert next((epoch.epoch for epoch in validations_since_overfitting(history)), None) == fall
 
 
-def test_the_probe_s_fgsm_is_foolbox_s(trained):
+def test_the_validation_fgsm_is_foolbox_s(trained):
     model = api.load_model(trained["n-fgsm"].path)
     images = read_digits().test[:200]
     pixels, labels = images.floats(CPU)
     _, _, fooled = foolbox.attacks.FGSM()(foolbox.PyTorchModel(model, (0, 1), "cpu"), pixels, labels, epsilons=0.2)
-    survivors = ~fooled & (model(pixels).argmax(1) == labels)
+    robust = ~fooled & (model(pixels).argmax(1) == labels)
     found = validate_model(model, images, LinfBall(0.2), "fp32", WorkerContext(CPU, 1))
-    assert found.fgsm == pytest.approx(100 * survivors.float().mean().item(), abs=0.51)
+    assert found.fgsm == pytest.approx(100 * robust.float().mean().item(), abs=0.51)
     assert found.robust < found.fgsm < found.clean
     assert 0 < found.gradient_alignment < 0.999
 
@@ -67,7 +67,7 @@ def test_a_linear_model_s_gradient_has_a_closed_form():
     assert found.gradient_alignment == pytest.approx(1, abs=1e-5)
 
 
-def test_probes_change_no_bit_of_the_training(tmp_path):
+def test_validation_changes_no_bit_of_the_training(tmp_path):
     often, seldom = (finished(tiny_plan(tmp_path, "n-fgsm", f"select.every={every}"))[0] for every in (1, 50))
     assert often.weights_file("last").read_bytes() == seldom.weights_file("last").read_bytes()
 
@@ -75,14 +75,14 @@ def test_probes_change_no_bit_of_the_training(tmp_path):
 @pytest.fixture
 def falling(monkeypatch):
     def plan(*settings):
-        probes = iter(FALLING)
-        monkeypatch.setattr(stage, "probe", lambda *_: next(probes))
+        validations = iter(FALLING)
+        monkeypatch.setattr(stage, "validate_model", lambda *_: next(validations))
         return tiny_plan("results", "fgsm-rs", "train.epochs=6", "select.every=1", *settings)
 
     return plan
 
 
-def test_a_run_can_be_watched_and_its_history_survives_a_stop(falling, cli, capsys):
+def test_a_run_can_be_watched_and_its_history_is_kept_after_a_stop(falling, cli, capsys):
     plan = falling()
     run = plan.folder(plan.specs[0])
     seen = []
@@ -96,7 +96,7 @@ def test_a_run_can_be_watched_and_its_history_survives_a_stop(falling, cli, caps
         work_here(plan, stop=after_three_epochs)
     log, status, so_far = seen
     assert "fgsm-rs seed 0: epoch 2/6: loss " in log
-    assert "has collapsed at epoch 3" in log
+    assert "has overfit catastrophically at epoch 3" in log
     assert "running" in status
     assert f"loss {so_far.loss[2]:.5g}; after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0; COLLAPSED at epoch 3" in status
     assert so_far[["epoch", "fgsm", "robust"]].to_numpy().tolist() == [[1, 45, 40], [2, 50, 45], [3, 95, 1]]
@@ -116,7 +116,7 @@ def test_without_tensorboard_nothing_is_written_for_it(monkeypatch, tmp_path):
     assert not finished(tiny_plan(tmp_path))[0].tensorboard_folder.exists()
 
 
-def test_a_collapsed_run_stops_early_and_the_table_says_so(falling, cli):
+def test_an_overfit_run_stops_early_and_the_table_says_so(falling, cli):
     (run,) = finished(falling("select.stop_collapsed=2"))
     training = run.training()
     assert (len(training.history), training.best_epoch, training.cost) == (4, 2, 5)

@@ -1,1 +1,1 @@
-"""The attacks. `dispatch` finds one by its name."""
+"""The attacks. The table ATTACKS in dispatch.py maps their names to their code."""

@@ -12,21 +12,18 @@ from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
 from bench.core.config import LIBRARY_NORMS
-from bench.records.scores import AUDITED
 from methods.core.threat import Ball
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
 SCREENING = ("apgd-ce", "apgd-t")
 AUDITING = ("fab-t", "square")
 FOR_RANDOM_MODELS = ("apgd-ce", "apgd-dlr")
-# The attacks behind each column.
-STAGES = {"aa": STANDARD, "apgd": SCREENING, AUDITED: SCREENING, "square": ("square",)}
 LOGGER = logging.getLogger("auto-attack")
 
 
 @dataclass(frozen=True)
 class Budget:
-    """The defaults are the standard version's. Only checks and timings cut them, and never record a score."""
+    """The defaults are the standard version's. Only checks and timings reduce them, and those record no score."""
 
     iterations: int = 100  # of APGD and FAB
     targets: int = 9
@@ -72,7 +69,7 @@ def collecting_warnings() -> Iterator[list[str]]:
 
     def collect(record: logging.LogRecord) -> bool:
         if record.levelno >= logging.WARNING:
-            warnings.append(f"AutoAttack warns: {_gist(record.getMessage())}")
+            warnings.append(f"AutoAttack warns: {_without_counts(record.getMessage())}")
         return False
 
     LOGGER.addFilter(collect)
@@ -83,12 +80,12 @@ def collecting_warnings() -> Iterator[list[str]]:
 
 
 def square_warnings(accuracies: dict[str, float]) -> list[str]:
-    """Return the library's warning if Square broke many, given the share of images that stood after each attack."""
+    """Return the library's warning if Square broke many, given the robust share of the images after each attack."""
     with collecting_warnings() as warnings:
         checks.check_square_sr(accuracies, logger=LOGGER)
     return warnings
 
 
-def _gist(message: str) -> str:
+def _without_counts(message: str) -> str:
     message = " ".join(message.partition("See flags_doc")[0].split())
     return re.sub(r" of [\d.]+%| \d+(?= points)", "", message)

@@ -1,30 +1,64 @@
-"""Finding an attack by name, and judging what it returns. Attacks are not trusted."""
+"""Finding an attack by name, running it, and checking the images that it returns."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from bench.core.errors import BadInput
 from bench.core.precision import tf32
-from bench.evaluation.attacks.autoattack import Ensemble
+from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble
 from bench.evaluation.attacks.pgd import bim, pgd
 from bench.evaluation.target import Target, cross_entropy, margin
 from bench.plugins.importer import UserFunction
 from bench.records.columns import pgd_budget
-from bench.records.scores import Measurement
+from bench.records.scores import AUDITED, Measurement
 from methods.core.threat import Ball
 
-# From the target, images in [0, 1], their labels, the ball and a seed to as many adversarial images.
+# (target, images in [0, 1], labels, ball, seed) -> adversarial images of the same shape
 Attack = Callable[[Target, Tensor, Tensor, Ball, int], Tensor]
 
 # In L2, the rounding of every pixel adds up.
 ROUNDING = {"linf": 1e-6, "l2": 1e-5}
 
 
+def foolbox_attack(linf: str, l2: str, **options: Any) -> Attack:
+    """Return an attack from Foolbox, given the name of its class for each norm and that class's options."""
+
+    def attack(target: Target, images: Tensor, labels: Tensor, ball: Ball, _seed: int) -> Tensor:
+        import foolbox  # slow to import, and seldom needed
+
+        run = getattr(foolbox.attacks, {"linf": linf, "l2": l2}[ball.norm])(**options)
+        model = foolbox.PyTorchModel(target, bounds=(0, 1), device=images.device)
+        raw, _, _ = run(model, images, labels, epsilons=ball.eps)
+        # A minimum-norm attack succeeds only where its result is still misclassified inside the ball.
+        return ball.project(raw.where(raw.isfinite(), images), images)
+
+    return attack
+
+
+# The code of each attack in COLUMNS (bench/records/columns.py).
+ATTACKS: dict[str, Attack] = {
+    "fgsm": foolbox_attack("LinfFastGradientAttack", "L2FastGradientAttack"),
+    "mi-fgsm": foolbox_attack(
+        "LinfMomentumIterativeFastGradientMethod", "L2MomentumIterativeFastGradientMethod", steps=20, rel_stepsize=0.1
+    ),
+    "deepfool": foolbox_attack("LinfDeepFoolAttack", "L2DeepFoolAttack"),
+    # Foolbox's defaults would take up to 90,000 steps an image.
+    "cw": foolbox_attack(
+        "L2CarliniWagnerAttack", "L2CarliniWagnerAttack", binary_search_steps=5, steps=100, initial_const=0.01
+    ),
+    "square": Ensemble(["square"]),
+    "apgd": Ensemble(SCREENING),
+    AUDITED: Ensemble(SCREENING),  # audit.py does the rest
+    "aa": Ensemble(STANDARD),
+}
+
+
 def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> Attack:
-    """Return any attack but AutoAttack's, which run in stages. `files` has the user's own, by name."""
+    """Return the measurement's attack. `files` has the user's own attacks, by name."""
     name = measurement.name
     if budget := pgd_budget(name):
         assert measurement.pgd_step is not None
@@ -35,24 +69,22 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
     if name in files:
         function = files[name].load()
         return lambda target, images, labels, ball, _seed: function(target, images, labels, ball.eps)
-    from bench.evaluation.attacks.foolbox_attacks import foolbox_attack  # slow to import, and seldom needed
-
-    return partial(foolbox_attack, name=name)
+    return ATTACKS[name]
 
 
 def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
     """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
-    robust, disputed = _attempt(attack, target, images, labels, ball, seed)
-    if disputed.any() and target.draws == 1:  # a random model disputes its own verdicts
+    robust, retry = _attack_once(attack, target, images, labels, ball, seed)
+    if retry.any() and target.draws == 1:  # a random model disagrees even with itself
         # The attack stopped at images that fool only its faster copy of the model.
-        robust[disputed] = _attempt(attack, target.exact(), images[disputed], labels[disputed], ball, seed)[0]
+        robust[retry] = _attack_once(attack, target.exact(), images[retry], labels[retry], ball, seed)[0]
     return robust
 
 
-def _attempt(
+def _attack_once(
     attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int
 ) -> tuple[Tensor, Tensor]:
-    """Attack once. Return which images are robust, and which of those the attack took for broken."""
+    """Attack once. Return which images are robust, and which of those fooled the copy that was searched."""
     correct = target.judge(images) == labels
     if not correct.any():
         return correct, correct
@@ -64,7 +96,7 @@ def _attempt(
         with torch.no_grad():
             fooled_copy = target(found).argmax(1) != labels
     if isinstance(attack, Ensemble):
-        # It changes only images that it takes for broken, perhaps so narrowly that another batch size disagrees.
+        # AutoAttack changes only images that it has broken, perhaps so narrowly that another batch size disagrees.
         fooled_copy |= (found != images).flatten(1).any(1)
     robust = correct & (target.judge(found) == labels)
     return robust, robust & fooled_copy

@@ -36,7 +36,7 @@ def ascend(
 ) -> Tensor:
     """Return the last iterate of projected steepest steps up the loss, shaped as `images`.
 
-    An image in a cycle takes no more steps once those that are left would only bring it back to where it is
+    An image whose iterates cycle is dropped early, when the remaining steps would end at its current iterate
     (arXiv 2503.19347).
 
     Args:
@@ -47,7 +47,7 @@ def ascend(
         start: The first iterate, shaped as `images`. It is projected first.
         steps: How many steps to take.
         step: The length of each, in units of eps.
-        loss: What the steps raise.
+        loss: The loss to maximise.
         free: Which pixels may move, shaped as `images`. The default is all.
     """
     current = ball.project(start, images)
@@ -73,7 +73,7 @@ def ascend(
 
 @dataclass(frozen=True)
 class _DrawnOnCpu:
-    """Random numbers that are the same on every device, and arrive on that of `like`, in its precision."""
+    """Random numbers that are the same on every device. They get the device and dtype of `like`."""
 
     generator: torch.Generator
     like: Tensor
@@ -113,14 +113,14 @@ def pgd(
     random starts, and the other arguments are those of `ascend`.
     """
     found = images.clone()
-    standing = target.judge(images) == labels
+    robust = target.judge(images) == labels
     if target.draws > 1:  # a random model may get the same image right next time
-        standing.fill_(True)
+        robust.fill_(True)
     for start in islice(random_starts(images, ball, seed), restarts):
-        if not standing.any():
+        if not robust.any():
             break
-        found[standing] = ascend(target, images[standing], labels[standing], ball, start[standing], steps, step, loss)
-        standing[standing.clone()] = target.judge(found[standing]) == labels[standing]
+        found[robust] = ascend(target, images[robust], labels[robust], ball, start[robust], steps, step, loss)
+        robust[robust.clone()] = target.judge(found[robust]) == labels[robust]
     return found
 
 

@@ -32,7 +32,7 @@ from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
 from bench.reporting.render.table import Cell, Table
 from bench.training.build import build_trainer, training_kernels
-from bench.training.streaming import training_batches
+from bench.training.loader import training_batches
 
 PROTOCOL = "imagenet100"
 CIFAR_BYTES = 60_000 * 3 * 32 * 32

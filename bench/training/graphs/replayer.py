@@ -23,13 +23,6 @@ from bench.training.trainer import CaptureFailed, Trainer
 FIRST_TO_FIND_GENERATORS = "2.14"
 
 Work = Callable[[], None]
-# A recorder runs the Python code of its argument once, and returns a function that replays its kernels.
-Recorder = Callable[[Work], Work]
-
-
-def recorder_for(generator: torch.Generator) -> Recorder | None:
-    """Return a recorder for work that draws from `generator`, or None if its device has no graphs."""
-    return CudaRecorder(generator) if generator.device.type == "cuda" else None
 
 
 class CudaRecorder:
@@ -41,6 +34,7 @@ class CudaRecorder:
         self._latest: torch.cuda.CUDAGraph | None = None  # keeps the shared memory alive
 
     def __call__(self, work: Work) -> Work:
+        """Run the Python code of `work` once, and return a function that replays its kernels."""
         graph = torch.cuda.CUDAGraph()
         if torch.__version__ < FIRST_TO_FIND_GENERATORS:
             graph.register_generator_state(self._generator)
@@ -71,7 +65,7 @@ class _Graph:
 class Replayer:
     """Replaces `Trainer.update`. Once `refusal` is set, all later updates are eager."""
 
-    def __init__(self, trainer: Trainer, record: Recorder) -> None:
+    def __init__(self, trainer: Trainer, record: CudaRecorder) -> None:
         self.refusal: str | None = None
         self._trainer = trainer
         self._record = record
@@ -79,15 +73,12 @@ class Replayer:
         self._loaded: Batch | None = None
         self._graphs: dict[tuple[int, int], _Graph] = {}  # by epoch and parity
 
-    def can_replay(self, batch: Batch, index: int) -> bool:
-        return not self.refusal and index > 0 and len(batch.labels) == len(self._inputs.labels)
-
     def reset(self) -> None:
         """Drop the graphs. They hold the addresses of the method's tensors, which any other work may rebind."""
         self._graphs.clear()
 
     def update(self, batch: Batch, epoch: int, index: int) -> None:
-        if not self.can_replay(batch, index):
+        if self.refusal or index == 0 or len(batch.labels) != len(self._inputs.labels):
             self.reset()
             self._trainer.update(batch, epoch, index)
             return

@@ -6,7 +6,7 @@ import torch
 
 from bench.core.device import deterministic_kernels
 from bench.training.graphs.host_checks import HostSyncDetector
-from bench.training.graphs.replayer import Replayer, recorder_for
+from bench.training.graphs.replayer import CudaRecorder, Replayer
 from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from bench.training.trainer_copy import TrainerCopy, is_repeat, outcome_after
@@ -21,8 +21,7 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     The trainer must be warmed up. `allowed` says whether its method is registered with `graphs=True`.
     """
     assert isinstance(trainer.noise, NoiseSource)
-    record = recorder_for(trainer.noise.generator)
-    if record is None:
+    if not trainer.example.is_cuda:
         return "this device has none"
     if trainer.team:
         return "it is split among processes"
@@ -33,10 +32,11 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     if trainer.train.cycles_momentum and trainer.train.schedule_every == "update":
         return "its momentum changes with every update, and a graph holds one value"
 
+    replayer = Replayer(trainer, CudaRecorder(trainer.noise.generator))
     saved = TrainerCopy(trainer)
     trainer.fuse_optimizers(True)
     with deterministic_kernels():
-        refusal = _host_synchronization(trainer, saved) or _verify(trainer, saved, Replayer(trainer, record))
+        refusal = _host_synchronization(trainer, saved) or _verify(trainer, saved, replayer)
     if refusal:
         trainer.replayer = None
         trainer.fuse_optimizers(False)

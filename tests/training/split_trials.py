@@ -1,4 +1,4 @@
-"""Trials that need a team. As a script, this is one of its processes, and saves what each trial has given."""
+"""Trials that need a process group. As a script, this is one rank, and saves each trial's result."""
 
 import os
 import random
@@ -51,13 +51,13 @@ def network(middle=lambda: nn.GroupNorm(1, 3)):
     return nn.Sequential(nn.Conv2d(1, 3, 3), middle(), nn.Tanh(), nn.Flatten(), nn.Linear(48, 5))
 
 
-def trainer_of(row, team, method=None, model=network, samples=15, **recipe):
+def trainer_of(row, group, method=None, model=network, samples=15, **recipe):
     """A batch of 8, and one that does not divide evenly."""
     seed_globals(0)
     train = Train(**{"epochs": 2, "batch_size": 8, "lr": 0.02, "crop_padding": 1, "weight_averaging": 0.5} | recipe)
     images = Images(torch.rand(samples, 1, 6, 6), torch.arange(samples) % 5)
     batches, noise = AugmentedBatches(images, train, 0, CPU), NoiseSource.seeded(0, CPU)
-    options = {"objective": ROWS[row].objective, "train": train, "eps": 0.1, "classes": 5, "team": team}
+    options = {"objective": ROWS[row].objective, "train": train, "eps": 0.1, "classes": 5, "process_group": group}
     return shortened(Trainer(model(), method or ROWS[row].entry.method(), batches, noise, **options))
 
 
@@ -67,12 +67,12 @@ def trained(trainer):
     return {"losses": torch.tensor(trainer.drain()[0]), **trainer.state(), "optimizer": None}
 
 
-def equal_trials(team):
-    """They must give the same with a team as without."""
-    found = {row: trained(trainer_of(row, team)) for row in SPLIT_ROWS}
-    found["careless"] = trained(trainer_of("fgsm+qub-static", team, Careless()))
-    found["one image left"] = trained(trainer_of("fgsm-ga", team, samples=9))
-    found["clipped adamw"] = trained(trainer_of("n-fgsm", team, optimizer="adamw", clip_norm=0.01))
+def equal_trials(group):
+    """They must give the same with a process group as without."""
+    found = {row: trained(trainer_of(row, group)) for row in SPLIT_ROWS}
+    found["careless"] = trained(trainer_of("fgsm+qub-static", group, Careless()))
+    found["one image left"] = trained(trainer_of("fgsm-ga", group, samples=9))
+    found["clipped adamw"] = trained(trainer_of("n-fgsm", group, optimizer="adamw", clip_norm=0.01))
     return found
 
 
@@ -80,16 +80,16 @@ def batch_norm():
     return network(lambda: nn.BatchNorm2d(3))
 
 
-def other_trials(team):
-    trainer = trainer_of("fgsm", team, model=batch_norm)
+def other_trials(group):
+    trainer = trainer_of("fgsm", group, model=batch_norm)
     images = torch.cat([trainer.example, trainer.example / 2])
     found = {"normalised": trainer.learner.logits(images, "train").detach()}
-    found["batch norm"] = trained(trainer_of("fgsm-law", team, model=batch_norm))
-    dropping = trainer_of("fgsm", team, model=lambda: network(nn.Dropout)).learner
+    found["batch norm"] = trained(trainer_of("fgsm-law", group, model=batch_norm))
+    dropping = trainer_of("fgsm", group, model=lambda: network(nn.Dropout)).learner
     found["dropped"] = torch.cat([dropping.logits(torch.ones(8, 1, 6, 6), "train").detach() for _ in range(2)])
-    found["careless dropout"] = trained(trainer_of("fgsm", team, Careless(), lambda: network(nn.Dropout)))
+    found["careless dropout"] = trained(trainer_of("fgsm", group, Careless(), lambda: network(nn.Dropout)))
     try:
-        trained(trainer_of("fgsm", team, Unseeded()))
+        trained(trainer_of("fgsm", group, Unseeded()))
     except BadInput as error:
         found["unseeded"] = str(error)
     return found
@@ -99,5 +99,5 @@ if __name__ == "__main__":
     folder, rank, size = Path(sys.argv[1]), int(sys.argv[2]), int(sys.argv[3])
     torch.set_default_dtype(torch.float64)
     torch.set_num_threads(1)
-    with process_group(folder / "meeting", rank, size, CPU, one_machine=True) as team:
-        torch.save(equal_trials(team) | other_trials(team), folder / f"{rank}.pt")
+    with process_group(folder / "rendezvous", rank, size, CPU, one_machine=True) as group:
+        torch.save(equal_trials(group) | other_trials(group), folder / f"{rank}.pt")

@@ -45,7 +45,7 @@ def evaluate(model, *attacks, size=60):
 
 
 @pytest.mark.parametrize(
-    ("change", "trait", "cause"),
+    ("change", "field", "cause"),
     [
         (Noise(), "random", "in change, a Noise"),
         (lambda x: functional.dropout(x, 0.1), "random", "before model"),
@@ -57,12 +57,12 @@ def evaluate(model, *attacks, size=60):
         (lambda x: (x * 4).round() / 4, "zero_gradient", "it calls round"),
     ],
 )
-def test_each_trait_is_found_with_its_cause_and_no_other(model, change, trait, cause):
+def test_each_property_is_found_with_its_cause_and_no_other(model, change, field, cause):
     images = 0.4 * read_digits().test[:8].floats(CPU)[0] + 0.2
     images[:, :, 0, 0] = 0.55
-    found = inspect_model(Before(model, change), images / 2 if trait == "mixes_images" else images)
-    assert cause in getattr(found, trait)
-    assert found == ModelProperties(**{trait: getattr(found, trait)})
+    found = inspect_model(Before(model, change), images / 2 if field == "mixes_images" else images)
+    assert cause in getattr(found, field)
+    assert found == ModelProperties(**{field: getattr(found, field)})
 
 
 def test_an_ordinary_model_has_none(model):
