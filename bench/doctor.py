@@ -1,8 +1,8 @@
-"""Check that a grid will run rightly on this machine or cluster, and time it. Run this before a large launch."""
+"""Check that a grid will run correctly on this machine or cluster, and time it. Run this before a large launch."""
 
 import argparse
 
-from bench.core.cli import add_data, add_protocol, command_parser, exit_with, say, user_path
+from bench.core.cli import add_data, add_protocol, command_parser, exit_with, user_path
 
 
 def parser() -> argparse.ArgumentParser:
@@ -18,29 +18,26 @@ def parser() -> argparse.ArgumentParser:
 
 def main() -> int:
     args = parser().parse_args()
-    from bench.launch import launcher as grid
+    from bench.launch import launcher
     from bench.planning.plan_warnings import print_plan_warnings
     from bench.tools.doctor.check_process import PlanArgs
     from bench.tools.doctor.checks import Examination
-    from bench.tools.doctor.cluster import examine_in_a_job
+    from bench.tools.doctor.cluster import run_checks_in_job
     from bench.tools.doctor.report import as_text
 
-    launcher, profile = grid.choose_launcher("slurm" if args.cluster else "local", args.cluster, None)
-    options = grid.Options(launcher, profile)
-    protocol = args.protocol
-    if protocol is None:
-        protocol, why = grid.default_protocol(launcher)
-        say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
-    referral = PlanArgs(
-        protocol, args.grid, tuple(args.set), tuple(args.plugin), args.data, args.results, grid.device_kind(options)
+    kind, profile = launcher.choose_launcher("slurm" if args.cluster else "local", args.cluster, None)
+    options = launcher.Options(kind, profile)
+    protocol = launcher.default_protocol(kind) if args.protocol is None else args.protocol
+    plan_args = PlanArgs(
+        protocol, args.grid, tuple(args.set), tuple(args.plugin), args.data, args.results, launcher.device_kind(options)
     )
-    plan = referral.plan()
+    plan = plan_args.plan()
     print_plan_warnings(plan)
-    at_once = grid.runs_at_once(options, len(plan.specs))
+    at_once = launcher.runs_at_once(options, len(plan.specs))
     if args.cluster:
-        report = examine_in_a_job(referral, plan, profile, at_once)
+        report = run_checks_in_job(plan_args, plan, profile, at_once)
     else:
-        report = Examination(referral, plan, at_once).carry_out()
+        report = Examination(plan_args, plan, at_once).carry_out()
     print(report.model_dump_json() if args.json else as_text(report))
     return 0 if report.passed else 1
 

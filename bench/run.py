@@ -27,7 +27,7 @@ def parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="KEY=A,B,C",
-        help="any key: a row, or a table, for each combination",
+        help="any key: a row, or an experiment, for each combination",
     )
     what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
     what.add_argument(
@@ -72,10 +72,7 @@ def main() -> int:
     assignments = list(args.set)
     if args.seeds is not None:
         assignments.append(f"seeds={args.seeds}")
-    protocol = args.protocol
-    if protocol is None:
-        protocol, why = launcher.default_protocol(options.launcher)
-        say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
+    protocol = launcher.default_protocol(options.launcher) if args.protocol is None else args.protocol
     paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
     plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, stop_after=args.stop_after, **paths)
     plan_all = partial(make_plans, plan_one, assignments, args.sweep)

@@ -1,4 +1,4 @@
-"""Time training and scoring against the usual ways to do them. With --grid, time every row on this one device."""
+"""Time training and scoring against common implementations. With --grid, time every row on this one device."""
 
 import json
 from functools import partial
@@ -8,7 +8,7 @@ from bench.core.errors import BadInput
 from bench.core.limits import MAX_IMAGES, MAX_ROUNDS
 
 # The rows that are timed against a plain loop.
-CONTESTS = {
+TRAINING_BENCHMARKS = {
     "n-fgsm": "n-fgsm,n-fgsm+qub-static",
     "pgd-at": "pgd-at,pgd-at+qub-static",
     "trades": "trades",
@@ -22,8 +22,8 @@ def main() -> int:
     add_data(parser)
     parser.add_argument(
         "--only",
-        choices=["training", *CONTESTS, "processes", "loading", "scoring", "pgd", "aa"],
-        help="one half, or one contest",
+        choices=["training", *TRAINING_BENCHMARKS, "processes", "loading", "scoring", "pgd", "aa"],
+        help="training or scoring alone, or a single benchmark",
     )
     parser.add_argument("--rounds", type=up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
     parser.add_argument("--images", type=up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU")
@@ -45,20 +45,12 @@ def main() -> int:
     from bench.planning.planner import make_plan, with_data
     from bench.reporting.render.formats import show
     from bench.tools.speed import loading, suite
-    from bench.tools.speed import suite as table
 
-    if args.only == "loading":
-        report = loading.measure_loading(args.rounds)
-        if args.json:
-            print(json.dumps(report))
-        else:
-            show(loading.loading_table(report))
-        return 0
-    rows = CONTESTS | {"processes": "n-fgsm"}
+    rows = TRAINING_BENCHMARKS | {"processes": "n-fgsm"}
     plan_it = partial(
         make_plan,
         args.protocol or "cifar10",
-        args.grid or rows.get(args.only) or ",".join(CONTESTS.values()),
+        args.grid or rows.get(args.only) or ",".join(TRAINING_BENCHMARKS.values()),
         assignments=[*args.set, "seeds=0"],
         sweeps=args.sweep,
         plugins=args.plugin,
@@ -67,6 +59,8 @@ def main() -> int:
     )
     if args.grid:
         report = suite.fair_times(with_data(plan_it), args.rounds)
+    elif args.only == "loading":
+        report = loading.measure_loading(args.rounds)
     elif args.only == "processes":
         report = suite.compare_processes(plan_it, args.rounds)
     else:
@@ -74,7 +68,7 @@ def main() -> int:
     if args.json:
         print(json.dumps(report))
     else:
-        show(table.as_table(report))
+        show(loading.loading_table(report) if args.only == "loading" else suite.as_table(report))
     return 0
 
 

@@ -24,10 +24,10 @@ def main() -> int:
     if args.cancel:
         cancel(args.results)
     swept = swept_settings(runs)
-    for table, lines in overview(runs).items():
-        tally = Counter(state.name for _, state in lines)
-        counts = ", ".join(f"{number} {name}" for name, number in tally.items())
-        print(f"{table}{swept[table]}: {counts}")
+    for experiment_dir, lines in overview(runs).items():
+        states = Counter(state.name for _, state in lines)
+        counts = ", ".join(f"{number} {name}" for name, number in states.items())
+        print(f"{experiment_dir}{swept[experiment_dir]}: {counts}")
         width = max(len(label) for label, _ in lines)
         for label, state in lines:
             print(f"  {label:{width}}  {state.name:7}  {state.detail}".rstrip())

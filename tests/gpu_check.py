@@ -22,7 +22,7 @@ SAVING_SECONDS = 45
 # How far FGSM-RS may be from the runs of its authors' script. It is a judgement, since two runs give no spread.
 TOLERANCE_POINTS = 1.0
 # For a CPU: the same commands on the real data, with a small network and few images.
-REHEARSAL = (
+SMALL_SETTINGS = (
     "model.name=tiny-cnn", "data.train_size=256", "train.epochs=2", "train.batch_size=32", "select.size=32",
     "eval.size=8",
 )  # fmt: skip
@@ -30,7 +30,13 @@ REHEARSAL = (
 
 def pieces(folder, data, rehearse, settings):
     """Return each piece's command, after `python -m`. `settings` are those that the doctor has recommended."""
-    shared = ["--data", data, "--results", folder / "work", *(f"--set={setting}" for setting in REHEARSAL if rehearse)]
+    shared = [
+        "--data",
+        data,
+        "--results",
+        folder / "work",
+        *(f"--set={setting}" for setting in SMALL_SETTINGS if rehearse),
+    ]
     plan = ["--protocol", "cifar10", *shared]
     local = ["--launcher=local", "--seeds=0", "--no-figures"]
     fast = ["bench.run", "--protocol", "cifar10-fast", *shared, *local, "--grid=fgsm-rs"]

@@ -11,12 +11,10 @@ from bench.core.formatting import count
 from bench.launch.launcher import Options
 from bench.launch.prepare import context_of, missing_work, prepare
 from bench.launch.slurm import array_job
-from bench.launch.slurm.manifest import Manifest
-from bench.launch.slurm.ownership import folder_key, origins
+from bench.launch.slurm.ownership import record_of_user_job
 from bench.launch.status import has_live_job
 from bench.planning.planner import Plan
 from bench.records.locks import Lock
-from bench.records.progress import Submitted
 from bench.records.storage import Unreadable
 
 
@@ -33,7 +31,7 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
         raise BadInput(f"{source.name} is not at {source.path}: on the login node, launch once with --fetch")
     first = 0
     for each in plans:
-        _lay_out(each, first)
+        _create_run_folders(each, first)
         first += len(each.specs)
     own = replace(plan, specs=[spec])
     with Lock.wait_for(plan.table / "claims", "launch"):
@@ -43,21 +41,21 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
     contexts = {plan.table: context_of(plan, options.save_every)}
     device = options.profile.device
-    manifest = Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
+    manifest = array_job.Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
     status = array_job.work(manifest, 0)
     array_job.exit_if_group_is_open(status)
     return status
 
 
-def _lay_out(plan: Plan, first: int) -> None:
-    """Lay out every run, so that the table lists those that are yet to start. `first` is the first one's index."""
+def _create_run_folders(plan: Plan, first: int) -> None:
+    """Create every run's folder, so that the table lists those yet to start. `first` is the first one's index."""
     with Lock.wait_for(plan.table / "claims", "launch"):
         new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
         prepare(replace(plan, specs=new), redo=False)
-        _note_siblings(plan, first)
+        _record_pending_tasks(plan, first)
 
 
-def _note_siblings(plan: Plan, first: int) -> None:
+def _record_pending_tasks(plan: Plan, first: int) -> None:
     """Record the array's waiting tasks, so that `status` shows their runs as queued."""
     known = slurm_queue.jobs(fresh=True) or {}
     for index, spec in enumerate(plan.specs, first):
@@ -65,14 +63,7 @@ def _note_siblings(plan: Plan, first: int) -> None:
         if sibling not in known or known[sibling].state != "PENDING":
             continue
         run = plan.folder(spec)
-        jobs = {sibling: ""}
-        with suppress(Unreadable):  # the run's own task sets a damaged record aside
+        with suppress(Unreadable):  # the run's own task replaces a damaged record
             if not has_live_job(run):
-                waiting = Submitted(
-                    train=jobs,
-                    score=jobs,
-                    measurements=plan.measurements,
-                    folder=folder_key(plan.table),
-                    origins=origins(jobs),
-                )
-                waiting.write(run.submitted_file, durable=False)
+                record = record_of_user_job(plan.table, {sibling: ""}, plan.measurements)
+                record.write(run.submitted_file, durable=False)

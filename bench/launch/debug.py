@@ -17,7 +17,7 @@ STEPS = 5
 def check_one_row(plans: Sequence[Plan]) -> None:
     """Refuse a launch that has more than one row."""
     if len(plans) > 1:
-        raise BadInput("--debug runs one row of one table: give one value with --set, in place of --sweep")
+        raise BadInput("--debug runs one row of one experiment: give one value with --set, in place of --sweep")
     if len(plans[0].rows) > 1:
         raise BadInput(f"--debug runs one row: name it, as in --grid {plans[0].specs[0].row.name}")
 
@@ -25,15 +25,15 @@ def check_one_row(plans: Sequence[Plan]) -> None:
 def debug(plan: Plan) -> None:
     """Train the plan's first run for a few steps, and print each loss and the counted cost."""
     spec = plan.specs[0]
-    place = WorkerContext(default_device(), 1, execution=plan.protocol.settings.execution)
-    precision = resolve_precision(spec.recipe.train.precision, place.device)
-    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), place, precision)
-    say(f"Debugging {spec.label} on the {place.device.type.upper()} in {precision}. Nothing is recorded.")
+    worker = WorkerContext(default_device(), 1, execution=plan.protocol.settings.execution)
+    precision = resolve_precision(spec.recipe.train.precision, worker.device)
+    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), worker, precision)
+    say(f"Debugging {spec.label} on the {worker.device.type.upper()} in {precision}. Nothing is recorded.")
     images = 0
     for step in range(min(STEPS, trainer.length)):
         epoch, index = divmod(step, len(trainer.batches))
         images += len(trainer.batches.get(epoch, index).labels)
-        with training_kernels(place.execution):
+        with training_kernels(worker.execution):
             trainer.advance()
         losses, logged = trainer.drain()
         extras = "".join(f", {name} {value:.4g}" for name, value in dict(logged).items())

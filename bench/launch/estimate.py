@@ -1,4 +1,4 @@
-"""What a launch will take: counted passes, at speeds that `bench.doctor` has measured or else at assumed ones."""
+"""Estimating a launch's hours and disk space from counted passes, at speeds that are measured or else assumed."""
 
 import itertools
 import math
@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
 
 from bench.core.errors import summary
 from bench.core.failures import log_fallback, raise_if_device_failure
@@ -30,7 +29,7 @@ from bench.training.trainer import Trainer
 
 META = torch.device("meta")
 COUNTED_IMAGES = 2
-# Counting runs every pass, so a row with more than this many for a batch is priced by a rule of thumb.
+# Counting runs every pass, so a row with more than this many for a batch is estimated by a rule of thumb.
 MAX_COUNTED_CALLS = 200
 STEP_KEYS = {"batch_size", "optimizer", "weight_averaging", "precision", "compile", "threads"}
 # Assumed, not measured: what a data-centre GPU sustains on small convolutions, in FLOP/s.
@@ -39,7 +38,7 @@ TF32_RATE = 40e12
 FP32_RATE = 15e12
 TRAINING_RATES = {"auto": BF16_RATE, "bf16": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
 SEARCH_RATES = {"fast": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
-SURVIVING_SHARE = 0.5
+ROBUST_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +48,7 @@ class Counts:
     batches: int
     passes: float
     exact_passes: float  # those of them that run in fp32 whatever the precision
-    probe_passes: float
+    validation_passes: float
     state_bytes: int  # of the method
 
 
@@ -67,36 +66,56 @@ class _EmptyBatches:
         return Batch(torch.zeros(self.shape, device=META), labels, labels, rows, columns)
 
 
+def _rough_update_passes(spec: Spec) -> int:
+    """Return the usual cost of an update for one image: 3 passes to train on it, and 2 for each attack step."""
+    return 3 + 2 * spec.row.steps
+
+
+def rough_training_passes(task: Task, spec: Spec) -> float:
+    """Return the passes of a task's training by the rule of thumb, which runs none of the method's code."""
+    if "train" not in task.stages:
+        return 0
+    epochs = task.stop_after or spec.recipe.train.epochs
+    return epochs * training_size(spec.data, spec.recipe) * _rough_update_passes(spec)
+
+
+def scoring_passes(task: Task) -> float:
+    """Return the passes of a task's scoring, if half the images stay robust under each attack."""
+    return 0 if task.stop_after else sum(rough_cost(m.name) * m.size * ROBUST_SHARE for m in task.measurements)
+
+
 def count_run(plan: Plan, spec: Spec) -> Counts:
     """Return the counts for the whole of a run's training."""
     recipe = spec.recipe
     samples = training_size(spec.data, recipe)
     replays = plan.method(spec).replays
     epochs = recipe.train.passes(replays)
-    rule_of_thumb = (replays * (3 + 2 * spec.row.steps), 0, 0)
+    rule_of_thumb = (replays * _rough_update_passes(spec), 0, 0)
     passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
-    probes = 1 + math.ceil((epochs - 1) / recipe.select.every)
+    validations = 1 + math.ceil((epochs - 1) / recipe.select.every)
     if recipe.select.network_competes and recipe.train.weight_averaging:
-        probes *= 2
-    probed = (recipe.select.size or spec.data.test_images) * probes
+        validations *= 2
+    validated_images = (recipe.select.size or spec.data.test_images) * validations
     return Counts(
         batches=epochs * math.ceil(samples / recipe.train.batch_size),
         passes=epochs * samples * passes,
         exact_passes=epochs * samples * exact_passes,
-        probe_passes=validation.PASSES * probed,
+        validation_passes=validation.PASSES * validated_images,
         state_bytes=state_bytes,
     )
 
 
 def size_in_bytes(state: object) -> int:
-    """Return the size of all tensors in a nest of lists and dicts."""
-    return sum(leaf.nbytes for leaf in tree_leaves(state) if isinstance(leaf, Tensor))
+    """Return the size of all tensors in nested lists and dicts."""
+    if isinstance(state, dict | list | tuple):
+        return sum(map(size_in_bytes, state.values() if isinstance(state, dict) else state))
+    return state.nbytes if isinstance(state, Tensor) else 0
 
 
 def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
     """Return the passes and the exact passes for each image of a usual batch, and the size of the method's state."""
-    facts = spec.data
-    network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(facts.shape), facts.classes, device=META))
+    data = spec.data
+    network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(data.shape), data.classes, device=META))
     calls = itertools.count(1)
 
     def count_call(*_: object) -> None:
@@ -108,13 +127,13 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
         trainer = Trainer(
             network,
             plan.method(spec),
-            _EmptyBatches(training_size(facts, spec.recipe), (COUNTED_IMAGES, *facts.shape)),
+            _EmptyBatches(training_size(data, spec.recipe), (COUNTED_IMAGES, *data.shape)),
             NoiseSource(torch.Generator(), META),
             objective=spec.row.objective,
             train=spec.recipe.train.model_copy(update={"compile": False}),
             eps=spec.recipe.threat.eps,
             norm=spec.recipe.threat.norm,
-            classes=facts.classes,
+            classes=data.classes,
             extra_samples=spec.extra.images if spec.extra else 0,
         )
         with redirect_stdout(sys.stderr):
@@ -127,8 +146,8 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
         raise_if_device_failure(error)
         log_fallback(f"the cost of {spec.row.method} is estimated, not counted", summary(error))
         return None
-    accounts = trainer.learner.counters
-    return accounts.passes / COUNTED_IMAGES, accounts.exact_passes / COUNTED_IMAGES, state
+    counters = trainer.learner.counters
+    return counters.passes / COUNTED_IMAGES, counters.exact_passes / COUNTED_IMAGES, state
 
 
 class Speeds(Record):
@@ -140,25 +159,25 @@ def step_key(plan: Plan, spec: Spec) -> str:
     """Return the key of the time that a row takes to train on one batch."""
     row = spec.row
     train = spec.recipe.train.model_dump(include=STEP_KEYS)
-    ways = plan.protocol.settings.execution.model_dump(exclude={"search_layout"})
-    return digest([_network(plan), row.method, row.objective, row.settings, plan.code(spec), train, ways])
+    execution = plan.protocol.settings.execution.model_dump(exclude={"search_layout"})
+    return digest([_network_identity(plan), row.method, row.objective, row.settings, plan.code(spec), train, execution])
 
 
 def pass_key(plan: Plan) -> str:
     """Return the key of the time that an attack takes for one pass of one image."""
     settings = plan.protocol.settings
-    return digest([_network(plan), settings.eval.search, settings.execution.search_layout])
+    return digest([_network_identity(plan), settings.eval.search, settings.execution.search_layout])
 
 
 def doctor_folder(plan: Plan) -> Path:
-    """Return the folder of the doctor's files, which all tables of a results folder share."""
+    """Return the folder of the doctor's files, which all experiments in a results folder share."""
     return plan.table.parent / "doctor"
 
 
 def stored_speeds(plan: Plan, kind: str) -> Speeds | None:
     """Return what was last measured on a device of this kind, "cpu" or "cuda"."""
     with suppress(Unreadable):  # the next measurement replaces it
-        return Speeds.read(_file(plan, kind))
+        return Speeds.read(_speeds_file(plan, kind))
     return None
 
 
@@ -166,14 +185,14 @@ def store_speeds(plan: Plan, kind: str, speeds: Speeds) -> None:
     """Add to the earlier speeds of the same device, or replace those of another."""
     earlier = stored_speeds(plan, kind)
     kept = earlier.seconds if earlier and earlier.device == speeds.device else {}
-    Speeds(device=speeds.device, seconds=kept | speeds.seconds).write(_file(plan, kind))
+    Speeds(device=speeds.device, seconds=kept | speeds.seconds).write(_speeds_file(plan, kind))
 
 
-def _file(plan: Plan, kind: str) -> Path:
+def _speeds_file(plan: Plan, kind: str) -> Path:
     return doctor_folder(plan) / f"speeds-{kind}.json"
 
 
-def _network(plan: Plan) -> object:
+def _network_identity(plan: Plan) -> object:
     spec = plan.specs[0]
     return [spec.shared.model.name, spec.model_code, spec.data.shape, spec.data.classes]
 
@@ -190,13 +209,13 @@ class Estimate:
     def text(self) -> str:
         return (
             f"Estimate: {self.training_hours:,.1f} {self.unit} of training, {self.scoring_hours:,.1f} of scoring, and "
-            f"at most {self.disk_bytes / 1e9:.2f} GB of disk. Basis: {self.basis}, half the images surviving each "
+            f"at most {self.disk_bytes / 1e9:.2f} GB of disk. Basis: {self.basis}, half the images robust under each "
             "attack, and no start-up time."
         )
 
 
 def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | None = None) -> Estimate:
-    """Return what `tasks` of the plan will take, if `at_once` of them train at one time."""
+    """Return the hours and disk space of the plan's `tasks`, if `at_once` of them train at one time."""
     network = plan.network()
     flops = forward_flops(network, plan.specs[0].data.shape)
     specs = {plan.folder(spec).path: spec for spec in plan.specs}
@@ -213,9 +232,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
         loop = step * run.batches if step else _assumed_seconds(rows[name], run, flops)
         pause = plan.pause_epoch(rows[name])
         share = pause / rows[name].recipe.train.epochs if pause else 1
-        seconds[name] = share * (loop + run.probe_passes * pass_seconds)
-    measurements = [measurement for task in tasks if not task.stop_after for measurement in task.measurements]
-    attack_passes = sum(rough_cost(m.name) * m.size * SURVIVING_SHARE for m in measurements)
+        seconds[name] = share * (loop + run.validation_passes * pass_seconds)
 
     # A resume state holds the weights, their momentum and the best weights, and exists twice while it is replaced.
     weights = size_in_bytes(network.state_dict())
@@ -224,7 +241,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
     on_cpu = speeds is not None and speeds.device.startswith("CPU")
     return Estimate(
         training_hours=sum(seconds[spec.row.name] for spec in untrained) / 3600,
-        scoring_hours=attack_passes * pass_seconds / 3600,
+        scoring_hours=sum(map(scoring_passes, tasks)) * pass_seconds / 3600,
         disk_bytes=2 * weights * len(untrained) + sum(resuming[:at_once]),
         unit="hours" if on_cpu and any(timed) else "GPU-hours",
         basis=_basis(speeds, timed, flops),

@@ -20,17 +20,17 @@ from bench.launch.local import run_locally
 from bench.launch.memory_check import check_memory
 from bench.launch.prepare import context_of, missing_work, prepare
 from bench.launch.slurm import sbatch, submit
-from bench.launch.slurm.cancel import cancel_stuck, mention_jobs_from_elsewhere
-from bench.launch.slurm.follow import follow
-from bench.launch.slurm.manifest import check_log_folder
-from bench.launch.slurm.ownership import home_of
+from bench.launch.slurm.cancel import cancel_stuck, warn_of_jobs_from_elsewhere
+from bench.launch.slurm.job_script import check_log_folder
+from bench.launch.slurm.ownership import job_dir_of
 from bench.launch.slurm.profile import Profile, load_profile
-from bench.launch.status import how_it_goes
+from bench.launch.status import latest_metrics
 from bench.launch.tasks import Task
 from bench.planning.list_plan import ListPlan
 from bench.planning.planner import Plan
 from bench.planning.sweep import swept_values
 from bench.records.locks import Lock
+from bench.records.run_folder import find_runs
 from bench.reporting.leaderboard.write import refresh
 
 Launcher = Literal["local", "slurm", "sbatch"]
@@ -83,17 +83,20 @@ def options_from(flags: Namespace, *, here: bool = False) -> Options:
     return Options(launcher, profile, flags.emit_sbatch, flags.workers, wait=flags.wait, figures=not flags.no_figures)
 
 
-def default_protocol(launcher: Launcher) -> tuple[str, str]:
-    """Return the name of the protocol to use when none is given, and the reason for that choice."""
+def default_protocol(launcher: Launcher) -> str:
+    """Return the name of the protocol to use when none is given, and say why."""
     if launcher != "local":
-        return "cifar10", "this goes to a cluster"
-    if torch.cuda.is_available():
-        return "cifar10", "there is a GPU"
-    return "digits", "there is no usable GPU"
+        protocol, why = "cifar10", "this goes to a cluster"
+    elif torch.cuda.is_available():
+        protocol, why = "cifar10", "there is a GPU"
+    else:
+        protocol, why = "digits", "there is no usable GPU"
+    say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
+    return protocol
 
 
 def confirm(plans: Sequence[Plan], options: Options) -> None:
-    """Ask before a large launch that nobody named."""
+    """Ask for confirmation on a terminal, before a large launch under the default protocol."""
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return
     if tasks := [task for plan in plans for task in missing_work(plan, redo=options.redo)]:
@@ -104,8 +107,8 @@ def confirm(plans: Sequence[Plan], options: Options) -> None:
 
 def dry_run(plans: Sequence[Plan], options: Options) -> None:
     """Print what a launch would do for each run, what it would submit, and what it would take."""
-    check_memory(plans, options.cluster)
     tasks = [task for plan in plans for task in missing_work(plan, redo=options.redo)]
+    check_memory(plans, options.cluster, tasks)
     stages = {task.run: task.summary for task in tasks}
     swept = swept_values(plans)
     for plan in plans:
@@ -115,11 +118,11 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
             print(f"{spec.label}{swept[plan.table]}: {stages.get(run.path, idle)} ({run.path.name})")
     for source in dict.fromkeys(source for plan in plans for source in plan.downloads):
         say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
-    home = home_of(swept)
+    job_dir = job_dir_of(swept)
     if tasks and options.sbatch_folder:
-        say("\n".join(sbatch.directives(options.sbatch_folder, home, tasks, options.profile, "STAMP")))
+        say("\n".join(sbatch.directives(options.sbatch_folder, job_dir, tasks, options.profile, "STAMP")))
     elif tasks and options.launcher == "slurm":
-        say(submit.preview(home, tasks, options.profile))
+        say(submit.preview(job_dir, tasks, options.profile))
     # An estimate counts the passes of the protocol's network, which a list's checkpoints need not have.
     if tasks and not isinstance(plans[0], ListPlan):
         say(_estimate(plans, tasks, options))
@@ -155,17 +158,17 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
     check_memory(plans, options.cluster)
     contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
-    home = home_of(contexts)
+    job_dir = job_dir_of(contexts)
     if options.launcher == "slurm":
         submit.check_cluster()
         submit.check_profile(options.profile)
         cancel_stuck(contexts)
     if options.launcher != "local":
-        check_log_folder(options.sbatch_folder or home)
-    with ExitStack() as claims:
+        check_log_folder(options.sbatch_folder or job_dir)
+    with ExitStack() as locks:
         # One launch at a time, so that the second of two sees what the first has queued. The order rules out deadlock.
-        for table in sorted(contexts):
-            claims.enter_context(Lock.wait_for(table / "claims", "launch"))
+        for experiment_dir in sorted(contexts):
+            locks.enter_context(Lock.wait_for(experiment_dir / "claims", "launch"))
         tasks = _prepared(plans, options)
         if tasks and options.launcher == "slurm":
             submit.submit(tasks, contexts, options.profile, options.figures)
@@ -179,7 +182,7 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
         say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
         return 0
     elif tasks:
-        failures = follow(home, tasks)
+        failures = submit.follow(job_dir, tasks)
     for plan in plans:
         _show_results(plan, options)
     return failures
@@ -189,7 +192,7 @@ def _show_results(plan: Plan, options: Options) -> None:
     """Write the plan's tables. Print the loss of each paused run, and the leaderboard unless all are paused."""
     paused = [run for run in map(plan.folder, plan.specs) if plan.stop_after and run.paused_after()]
     for run in paused:
-        print(f"{run.spec.label}: paused after epoch {run.paused_after()}{how_it_goes(run)}")
+        print(f"{run.spec.label}: paused after epoch {run.paused_after()}{latest_metrics(run)}")
     if paused:
         say("The same command without --stop-after trains them to the end.")
     show = options.show and len(paused) < len(plan.specs)
@@ -200,7 +203,7 @@ def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
     swept = swept_values(plans)
     tasks = []
     for plan in plans:
-        mention_jobs_from_elsewhere(plan.table)
+        warn_of_jobs_from_elsewhere(plan.table, find_runs(plan.table))
         own = prepare(plan, redo=options.redo)
         runs = len(plan.specs)
         say(f"{count(runs, 'run')} in {plan.table}{swept[plan.table]}: {runs - len(own)} done, {len(own)} to do.")

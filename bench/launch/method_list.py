@@ -25,20 +25,20 @@ def method_table(plugins: Sequence[Path]) -> Table:
         f"--grid takes NAME, NAME+qub-static, NAME+qub-decreasing, globs, and the groups {', '.join(GROUPS)}.",
     ]
     table = Table("Methods", HEADER, caption, alignments="llllrrl")
-    for choice in rows.values():
-        if choice.objective == PLAIN:
-            entry = choice.entry
-            settings = resolve_row(choice, plan.protocol).settings
+    for request in rows.values():
+        if request.objective == PLAIN:
+            entry = request.entry
+            settings = resolve_row(request, plan.protocol).settings
             texts = entry.name, entry.title, entry.source or "-", ", ".join(entry.norms)
-            costs = (_cost(plan, each) for each in (choice, rows.get(f"{entry.name}+{QUB_STATIC}")))
+            costs = (_cost(plan, each) for each in (request, rows.get(f"{entry.name}+{QUB_STATIC}")))
             typed = " ".join(f"{key}={show_value(value)}" for key, value in settings.items())
             table.rows.append([*map(Cell, texts), *costs, Cell(typed)])
     return table
 
 
-def _cost(plan: Plan, choice: RowRequest | None) -> Cell:
-    if choice is None:
+def _cost(plan: Plan, request: RowRequest | None) -> Cell:
+    if request is None:
         return NOTHING
-    spec = plan.specs[0].model_copy(update={"row": resolve_row(choice, plan.protocol)})
+    spec = plan.specs[0].model_copy(update={"row": resolve_row(request, plan.protocol)})
     counted = count_batch(plan, spec)
     return Cell(f"{counted[0] / plan.method(spec).replays:.3g}" if counted else "varies")

@@ -10,10 +10,11 @@ from rich.progress_bar import ProgressBar
 from rich.text import Text
 
 from bench.core.formatting import show_duration
-from bench.launch.status import doing, next_stage
+from bench.launch.estimate import rough_training_passes, scoring_passes
+from bench.launch.status import next_stage, progress_text
 from bench.launch.tasks import Task
-from bench.records.columns import rough_cost
 from bench.records.differences import differences, shared_settings
+from bench.records.specs import Spec
 
 PLAIN_LINE_SECONDS = 60
 MAX_LIVE_LINES = 16
@@ -25,9 +26,10 @@ class Monitor:
     def __init__(self, tasks: Sequence[Task]) -> None:
         self._console = Console(stderr=True, soft_wrap=True, highlight=False)
         self._live = Live(console=self._console, transient=True, auto_refresh=False)
-        self._work = {task.run: _work(task) for task in tasks}
+        specs = {task.run: task.folder.spec for task in tasks}
+        self._work = {task.run: (rough_training_passes(task, specs[task.run]), scoring_passes(task)) for task in tasks}
         self._total = sum(map(sum, self._work.values()))
-        self._labels = _labels(tasks)
+        self._labels = _labels(specs)
         self._ended = 0
         self._done = 0.0
         self._start = self._last_line = monotonic()
@@ -46,14 +48,10 @@ class Monitor:
         work = sum(self._work[task.run])
         if cause is None:
             self._done += work
+            outcome = f"paused after epoch {task.stop_after}" if task.stop_after else "done"
         else:
             self._total -= work
-        if cause is None:
-            outcome = f"paused after epoch {task.stop_after}" if task.stop_after else "done"
-        elif log:
-            outcome = f"FAILED: {cause} (log: {log})"
-        else:
-            outcome = f"FAILED: {cause}"
+            outcome = f"FAILED: {cause}" + (f" (log: {log})" if log else "")
         left = self._time_left(self._done) if self._ended < len(self._work) else ""
         line = f"[{self._ended}/{len(self._work)}{left}] {self._labels[task.run]}: {outcome}"
         self._console.print(Text(line, style="red" if cause else ""))
@@ -64,7 +62,7 @@ class Monitor:
             return
         done = self._done + sum(map(self._work_done, running))
         headline = f"[{self._ended}/{len(self._work)}{self._time_left(done)}]"
-        lines = [f"{self._labels[task.run]}: {doing(task.folder)}" for task in running[:MAX_LIVE_LINES]]
+        lines = [f"{self._labels[task.run]}: {progress_text(task.folder)}" for task in running[:MAX_LIVE_LINES]]
         if self._console.is_terminal:
             bar = ProgressBar(self._total or 1, done, width=60)
             self._live.update(Group(*map(Text, lines), Text(headline), bar), refresh=True)
@@ -87,21 +85,8 @@ class Monitor:
         return f", about {show_duration(elapsed * remaining / done)} left"
 
 
-def _labels(tasks: Sequence[Task]) -> dict[Path, str]:
-    """Return what to call each task's run: its label, and the settings of its table if there are several."""
-    specs = {task.run: task.folder.spec for task in tasks}
+def _labels(specs: dict[Path, Spec]) -> dict[Path, str]:
+    """Return each run's label, with the swept settings of its experiment if there are several."""
     one_of_each = {run.parent: spec for run, spec in specs.items()}
     swept = dict(zip(one_of_each, differences([*map(shared_settings, one_of_each.values())]), strict=True))
     return {run: ", ".join(filter(None, [spec.label, swept[run.parent]])) for run, spec in specs.items()}
-
-
-def _work(task: Task) -> tuple[float, float]:
-    """Return the rough forward passes to train and to score, if half the images survive each attack."""
-    spec = task.folder.spec
-    images = spec.shared.data.train_size or spec.data.train_images
-    passes_per_image = 5 + 2 * spec.row.steps
-    if task.stop_after:
-        return passes_per_image * images * task.stop_after, 0
-    training = passes_per_image * images * spec.recipe.train.epochs if "train" in task.stages else 0
-    scoring = sum((1 + rough_cost(m.name) / 2) * m.size for m in task.measurements)
-    return training, scoring

@@ -39,14 +39,12 @@ class State:
 
 
 def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None) -> State:
-    """Return the run's state with respect to `measurements`, by default all that were requested."""
-    return with_accounting({run: state_without_accounting(run, measurements)})[run]
+    """Return the run's state with respect to `measurements`, by default all that were requested.
 
-
-def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement] | None = None) -> State:
-    """Return what `run_state` does, except that a lost job's ending comes from its log alone."""
+    A lost job's ending comes from its log. `with_accounting` asks sacct for it.
+    """
     wanted = run.requested() if measurements is None else list(measurements)
-    # Liveness is read first: a worker writes its result before it lets go.
+    # Liveness is read first: a worker writes its result before it releases its lock.
     submitted = jobs_of(run)
     waiting = live_jobs(run.table, submitted)
     held = held_locks(run.claims)
@@ -58,7 +56,7 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
         (path for name in jobs.values() if (path := Path(os.path.normpath(run.table / name))).is_file()), run.log_file
     )
     if held:
-        return State("running", doing(run), log)
+        return State("running", progress_text(run), log)
     if failure := run.failure():
         return State("failed", f"in {'training' if failure.stage == 'train' else 'scoring'}: {failure.cause}", log)
     if jobs and not slurm_queue.can_see(run.submitted_file):
@@ -66,7 +64,7 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
     if awaited := [job for job in jobs if job in waiting]:
         return _queued(awaited[0], stage)
     if epoch := run.paused_after():
-        return State("paused", f"after epoch {epoch}{how_it_goes(run)}")
+        return State("paused", f"after epoch {epoch}{latest_metrics(run)}")
     if is_from_elsewhere(run.table, submitted):
         return State("stopped", "its jobs point at the path that this folder was moved or copied from: launch again")
     if jobs:
@@ -74,11 +72,11 @@ def state_without_accounting(run: RunFolder, measurements: Sequence[Measurement]
     progress = run.progress()
     if not progress or progress.stage != stage:
         return State("stopped", f"yet to {stage}")
-    return State("stopped", f"at {progress.detail}{how_it_goes(run) if stage == 'train' else ''}")
+    return State("stopped", f"at {progress.detail}{latest_metrics(run) if stage == 'train' else ''}")
 
 
 def with_accounting(states: Mapping[RunFolder, State]) -> dict[RunFolder, State]:
-    """Return the states with SLURM's own word on how each lost job ended. One call of sacct serves them all."""
+    """Return the states with SLURM's account of how each lost job ended. One call of sacct serves them all."""
     lost = {run: state.lost_job for run, state in states.items() if state.lost_job}
     endings = slurm_queue.endings(lost.values())
     explained = dict(states)
@@ -105,26 +103,26 @@ def next_stage(run: RunFolder) -> Stage:
     return "score" if run.is_trained() else "train"
 
 
-def doing(run: RunFolder) -> str:
+def progress_text(run: RunFolder) -> str:
     """Return a few words on how far a running run is, with the time left if that is known."""
     progress = run.progress()
     if not progress or progress.stage != next_stage(run):
         return "starting"
     left = f", about {show_duration(progress.seconds_left)} left" if progress.seconds_left else ""
-    return progress.detail + left + (how_it_goes(run) if progress.stage == "train" else "")
+    return progress.detail + left + (latest_metrics(run) if progress.stage == "train" else "")
 
 
-def how_it_goes(run: RunFolder) -> str:
-    """Return the latest loss and probe of a run in training, and any collapse, each after a semicolon."""
+def latest_metrics(run: RunFolder) -> str:
+    """Return the latest loss and validation accuracies, and any catastrophic overfitting, each after a semicolon."""
     history = run.history()
     if not history:
         return ""
-    words = f"; loss {history[-1].loss:.5g}"
-    if probed := [epoch for epoch in history if epoch.accuracies]:
-        words += f"; after epoch {probed[-1].epoch}: {probed[-1].accuracies}"
+    text = f"; loss {history[-1].loss:.5g}"
+    if validated := [epoch for epoch in history if epoch.accuracies]:
+        text += f"; after epoch {validated[-1].epoch}: {validated[-1].accuracies}"
     if epoch := run.spec.row.collapse_epoch(history):
-        words += f"; COLLAPSED at epoch {epoch}"
-    return words
+        text += f"; CATASTROPHIC OVERFITTING at epoch {epoch}"
+    return text
 
 
 def jobs_of(run: RunFolder) -> Submitted:
@@ -147,26 +145,26 @@ def has_live_job(run: RunFolder) -> bool:
 
 
 def record_lost_jobs(folder: Path) -> None:
-    """Write down the failures of killed jobs, which could not do so themselves. Tables read records only."""
+    """Record the failures of killed jobs, which could not do so themselves. Tables read records only."""
     states = {}
     for run in find_runs(folder):
         with suppress(Unreadable):
             if run.submitted_file.exists() and not run.failure():
-                states[run] = state_without_accounting(run)
+                states[run] = run_state(run)
     for run, state in with_accounting(states).items():
         if state.name == "failed":
             run.fail(next_stage(run), state.detail)
 
 
-def live_jobs(table: Path, submitted: Submitted, stage: Stage | None = None) -> dict[str, str]:
+def live_jobs(experiment_dir: Path, submitted: Submitted, stage: Stage | None = None) -> dict[str, str]:
     """Return the recorded jobs, of one stage or both, that are this folder's and have not ended, with their logs."""
     jobs = {"train": submitted.train, "score": submitted.score, None: submitted.train | submitted.score}[stage]
     if not jobs or not slurm_queue.is_configured():
         return {}
     known = slurm_queue.jobs()
-    if known is None:  # a silent controller may still have them
-        return {} if is_from_elsewhere(table, submitted) else jobs
-    return {job: log for job, log in jobs.items() if job in known and is_own(table, submitted, job, known[job])}
+    if known is None:  # a controller that does not answer may still have them
+        return {} if is_from_elsewhere(experiment_dir, submitted) else jobs
+    return {job: jobs[job] for job in jobs if job in known and is_own(experiment_dir, submitted, job, known[job])}
 
 
 def _slurm_message(log: Path) -> str | None:
@@ -180,44 +178,45 @@ def _slurm_message(log: Path) -> str | None:
 
 
 def overview(runs: Sequence[RunFolder]) -> dict[Path, list[tuple[str, State]]]:
-    """Return each run's label and state, by table and in the order of a leaderboard."""
-    states = with_accounting({run: _damage(run) or state_without_accounting(run) for run in runs})
-    tables: dict[Path, list[tuple[str, State]]] = {run.table: [] for run in runs}
-    for run in sorted(runs, key=_place):
-        tables[run.table].append((_place(run)[-1], _with_collapse(run, states[run])))
-    return tables
+    """Return each run's label and state, by experiment and in the order of a leaderboard."""
+    states = with_accounting({run: _damaged_state(run) or run_state(run) for run in runs})
+    by_experiment: dict[Path, list[tuple[str, State]]] = {run.table: [] for run in runs}
+    for run in sorted(runs, key=_sort_key):
+        by_experiment[run.table].append((_sort_key(run)[-1], _with_overfitting(run, states[run])))
+    return by_experiment
 
 
 def swept_settings(runs: Sequence[RunFolder]) -> dict[Path, str]:
-    """Return what sets each table apart from others of its protocol, in brackets after a space, or else nothing."""
+    """Return the settings in which each experiment differs from others of its protocol, as a suffix in brackets."""
     settings = {}
     for run in runs:
         if run.table.name not in settings:
             with suppress(Unreadable):
                 settings[run.table.name] = shared_settings(run.spec)
-    apart = {name: f" ({words})" for name, words in differences_by_name(settings).items() if words}
+    apart = {name: f" ({text})" for name, text in differences_by_name(settings).items() if text}
     return {run.table: apart.get(run.table.name, "") for run in runs}
 
 
-def _with_collapse(run: RunFolder, state: State) -> State:
-    """Return the state, with a word on any collapse if training is over. Until then, the state tells of it."""
+def _with_overfitting(run: RunFolder, state: State) -> State:
+    """Return the state, with any catastrophic overfitting of a finished training added to its detail."""
     training = None if state.name == "damaged" else run.training()
     if not training or not (epoch := run.spec.row.collapse_epoch(training.history)):
         return state
     stopped = f", and was stopped after epoch {training.history[-1].epoch}" if training.stopped_early else ""
-    return replace(state, detail=f"{state.detail}; COLLAPSED at epoch {epoch}{stopped}".removeprefix("; "))
+    detail = f"{state.detail}; CATASTROPHIC OVERFITTING at epoch {epoch}{stopped}"
+    return replace(state, detail=detail.removeprefix("; "))
 
 
-def _damage(run: RunFolder) -> State | None:
+def _damaged_state(run: RunFolder) -> State | None:
     damaged = damaged_files(run)
     if not damaged:
         return None
     names = ", ".join(file.relative_to(run.path).as_posix() for file in damaged)
-    cure = "trains the run again" if needs_training_again(run, damaged) else "makes it again"
-    return State("damaged", f"{names}: the launch command {cure}")
+    remedy = "trains the run again" if needs_training_again(run, damaged) else "makes it again"
+    return State("damaged", f"{names}: the launch command {remedy}")
 
 
-def _place(run: RunFolder) -> tuple[tuple[int, ...], str, int, str]:
+def _sort_key(run: RunFolder) -> tuple[tuple[int, ...], str, int, str]:
     """Return what to sort the run by, with its label last."""
     try:
         spec = run.spec

@@ -1,4 +1,4 @@
-"""How a split run ends, with a `destroy_process_group` that blocks as NCCL's does. The leader is this process."""
+"""How a split run ends, with a `destroy_process_group` that blocks as NCCL's does. Rank 0 is this process."""
 
 import signal
 import subprocess
@@ -8,12 +8,12 @@ import psutil
 import pytest
 from torch import distributed
 
-from bench.core import distributed as team
+from bench.core import distributed as process_groups
 from bench.core import slurm_queue
 from bench.launch.distributed import leader
 from bench.launch.prepare import context_of, prepare
 from bench.launch.slurm import array_job
-from bench.launch.slurm.manifest import Manifest
+from bench.launch.slurm.array_job import Manifest
 from bench.training.stage import TrainingStage
 from tests.support import ROOT, environment, tiny_plan, write
 
@@ -108,7 +108,7 @@ def split_job(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_deadline(monkeypatch):
-    monkeypatch.setattr(team, "CLOSE_SECONDS", 0.5)
+    monkeypatch.setattr(process_groups, "CLOSE_SECONDS", 0.5)
     monkeypatch.setattr(leader, "CLOSE_SECONDS", 0.5)
 
 
@@ -175,7 +175,7 @@ def test_a_job_with_an_open_group_skips_python_s_own_exit(tmp_path):
     script = f"""
 import atexit, os
 from torch import distributed
-from bench.slurm import job
+from bench.launch.slurm import array_job as job
 
 atexit.register(os._exit, 5)
 os.environ["GLOO_SOCKET_IFNAME"] = "lo"

@@ -8,16 +8,16 @@ from bench.core.errors import BadInput
 from bench.launch import local
 from tests.support import ROOT, fingerprint, finished, tiny_plan, work_here, write
 
-# It has state for each image. While the file exists, the process that is not the leader dies in the second epoch.
-MORTAL_PLUGIN = """
+# It has state for each image. While the file exists, rank 1 dies in the second epoch.
+DYING_PLUGIN = """
 import os, signal, sys
 from methods import register
 from methods.fgsm_pgi import FGSMPGI
 
-@register("mortal", qub=False)
-class Mortal(FGSMPGI):
+@register("dying", qub=False)
+class Dying(FGSMPGI):
     def loss(self, step):
-        if (step.epoch, step.batch_index) == (1, 2) and "follower" in sys.argv[0] and os.path.exists({doom!r}):
+        if (step.epoch, step.batch_index) == (1, 2) and "follower" in sys.argv[0] and os.path.exists({trigger!r}):
             os.kill(os.getpid(), signal.SIGKILL)
         return super().loss(step)
 """
@@ -25,22 +25,22 @@ class Mortal(FGSMPGI):
 
 def test_a_follower_s_death_loses_only_what_was_not_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
-    doom = tmp_path / "doom"
-    plugins = [write(tmp_path / "mortal.py", MORTAL_PLUGIN.format(doom=str(doom)))]
+    trigger = tmp_path / "trigger"
+    plugins = [write(tmp_path / "dying.py", DYING_PLUGIN.format(trigger=str(trigger)))]
     settings = "train.processes=2", "model.name=small-cnn", "train.crop_padding=1"  # with dropout
     before = set(psutil.Process().children())
-    (calm,) = finished(tiny_plan(tmp_path / "calm", "mortal", *settings, plugins=plugins))
-    assert calm.training().slices[0].conditions.endswith("1 thread, 2 processes")
+    (undisturbed,) = finished(tiny_plan(tmp_path / "undisturbed", "dying", *settings, plugins=plugins))
+    assert undisturbed.training().slices[0].conditions.endswith("1 thread, 2 processes")
 
-    plan = tiny_plan(tmp_path / "stormy", "mortal", *settings, plugins=plugins)
-    doom.touch()
+    plan = tiny_plan(tmp_path / "interrupted", "dying", *settings, plugins=plugins)
+    trigger.touch()
     (cause,) = work_here(plan, save_every=0)
     assert "process 2 of the run died with exit status -9" in cause
     torch.distributed.destroy_process_group()  # a launcher would go on in a new process
-    doom.unlink()
-    (stormy,) = finished(plan)
-    assert fingerprint(stormy) == fingerprint(calm)
-    assert len(stormy.training().slices) == 2
+    trigger.unlink()
+    (interrupted,) = finished(plan)
+    assert fingerprint(interrupted) == fingerprint(undisturbed)
+    assert len(interrupted.training().slices) == 2
     assert set(psutil.Process().children()) <= before
 
 

@@ -45,4 +45,4 @@ def test_a_run_that_ends_by_then_is_scored(launch, cli):
 
 def test_no_scoring_job_is_queued_for_runs_that_pause(tmp_path):
     tasks = missing_work(tiny_plan(tmp_path, GRID, SIX_EPOCHS, stop_after=1), redo=False)
-    assert [array.stage for array in plan_arrays(tasks, room=100, max_size=100, parts=1)] == ["train"]
+    assert [array.stage for array in plan_arrays(tasks, capacity=100, max_size=100, parts=1)] == ["train"]

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench.core.worker_context import WorkerContext
-from bench.tools.doctor import autotune, check_process, checks, float64_check, machine, timing
+from bench.tools.doctor import autotune, check_process, checks, float64_check, timing
 from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.gradients import Comparison
 from bench.tools.doctor.report import Finding, Report, as_text
@@ -54,7 +54,7 @@ class Mine(Method):
 """
 
 
-def patient_for(tmp_path, grid, *settings, device=CPU, **options):
+def context_for(tmp_path, grid, *settings, device=CPU, **options):
     plan = tiny_plan(tmp_path, grid, *settings, **options)
     return CheckContext(plan, plan.source.load(), WorkerContext(device, 1, execution=plan.protocol.settings.execution))
 
@@ -63,10 +63,10 @@ def plugin(tmp_path, body="pass"):
     return write(tmp_path / "mine.py", METHOD.format(body=body))
 
 
-def all_checks(patient):
-    findings = [check(patient, spec) for spec in patient.plan.rows for check in (float64_check.check_row, check_resume)]
+def all_checks(context):
+    findings = [check(context, spec) for spec in context.plan.rows for check in (float64_check.check_row, check_resume)]
     return findings + [
-        float64_check.check_attack(patient, *attack) for attack in float64_check.attacks_of(patient.plan)
+        float64_check.check_attack(context, *attack) for attack in float64_check.attacks_of(context.plan)
     ]
 
 
@@ -77,7 +77,7 @@ def brief(monkeypatch):
 
 
 def test_every_row_and_attack_agrees_with_float64_and_resumes(tmp_path):
-    findings = all_checks(patient_for(tmp_path, "all,mine", ATTACKS, plugins=[plugin(tmp_path)]))
+    findings = all_checks(context_for(tmp_path, "all,mine", ATTACKS, plugins=[plugin(tmp_path)]))
     assert [finding for finding in findings if finding.outcome != "ok"] == []
     attacks = [finding.subject for finding in findings if finding.check == "attack"]
     assert attacks[-4:] == ["apgd-ce", "apgd-t", "fab-t", "square"]
@@ -85,14 +85,14 @@ def test_every_row_and_attack_agrees_with_float64_and_resumes(tmp_path):
 
 
 @pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1"])
-def test_bf16_dropout_and_pooling_raise_no_false_alarm(tmp_path, model):
+def test_bf16_dropout_and_pooling_pass(tmp_path, model):
     settings = f"model.name={model}", "train.precision=bf16", "eval.search=fast", "train.weight_averaging=0.9"
-    findings = all_checks(patient_for(tmp_path, "trades,fgsm-ga,fgsm-uap+qub-static", *settings))
+    findings = all_checks(context_for(tmp_path, "trades,fgsm-ga,fgsm-uap+qub-static", *settings))
     assert [finding for finding in findings if finding.outcome != "ok"] == []
     assert all("bf16" in finding.detail for finding in findings if finding.check != "resume")
 
 
-def test_the_order_of_a_gpu_s_autograd_thread_raises_no_false_alarm(tmp_path, monkeypatch):
+def test_the_order_of_a_gpu_s_autograd_thread_passes(tmp_path, monkeypatch):
     backward = torch.autograd._engine_run_backward
 
     def on_the_device_s_thread(*arguments, **options):
@@ -100,17 +100,17 @@ def test_the_order_of_a_gpu_s_autograd_thread_raises_no_false_alarm(tmp_path, mo
             return backward(*arguments, **options)
         return thread.submit(backward, *arguments, **options).result()
 
-    patient = patient_for(tmp_path, "fgsm-ga*")
+    context = context_for(tmp_path, "fgsm-ga*")
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", on_the_device_s_thread)
     with ThreadPoolExecutor(1) as thread:
-        assert [float64_check.check_row(patient, spec).outcome for spec in patient.plan.rows] == ["ok"] * 3
+        assert [float64_check.check_row(context, spec).outcome for spec in context.plan.rows] == ["ok"] * 3
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(("precision", "search"), [("fp32", "tf32"), ("auto", "fast")])
 def test_the_gpu_agrees_with_float64(tmp_path, precision, search):
     settings = "model.name=wrn-10-1", f"train.precision={precision}", f"eval.search={search}", ATTACKS
-    findings = all_checks(patient_for(tmp_path, "all", *settings, device=torch.device("cuda")))
+    findings = all_checks(context_for(tmp_path, "all", *settings, device=torch.device("cuda")))
     assert [finding for finding in findings if finding.outcome == "failed"] == []
 
 
@@ -125,7 +125,7 @@ def test_the_gpu_agrees_with_float64(tmp_path, precision, search):
 )
 def test_a_wrong_kernel_is_found_and_named(tmp_path, fault, in_row, in_attack):
     model = write(tmp_path / "faulty.py", FAULTY_MODEL.format(fault=fault))
-    row, _, attack = all_checks(patient_for(tmp_path, "n-fgsm", f"model.name={model}:Faulty"))
+    row, _, attack = all_checks(context_for(tmp_path, "n-fgsm", f"model.name={model}:Faulty"))
     assert (row.outcome, in_row in row.detail) == ("failed", True)
     assert attack.outcome == ("failed" if in_attack else "ok")
     assert (in_attack or "") in attack.detail
@@ -135,19 +135,19 @@ def test_wrong_arithmetic_in_a_method_or_an_attack_is_found(tmp_path):
     shift = "(images + 0.05 * (images.dtype == torch.float32)).clamp(0, 1)"
     attack = write(tmp_path / "attack.py", f"import torch\ndef hit(model, images, labels, eps):\n    return {shift}\n")
     plugins = [plugin(tmp_path, f"images = step.images; return {shift}")]
-    row, _, attacked = all_checks(patient_for(tmp_path, "mine", f"eval.attacks={attack}:hit", plugins=plugins))
+    row, _, attacked = all_checks(context_for(tmp_path, "mine", f"eval.attacks={attack}:hit", plugins=plugins))
     assert [(each.outcome, "images are" in each.detail) for each in (row, attacked)] == [("failed", True)] * 2
 
 
 def test_state_that_is_not_saved_fails_the_resume(tmp_path):
-    patient = patient_for(tmp_path, "mine", plugins=[plugin(tmp_path, "return step.images * 0.9 ** len(calls)")])
-    finding = check_resume(patient, patient.plan.specs[0])
+    context = context_for(tmp_path, "mine", plugins=[plugin(tmp_path, "return step.images * 0.9 ** len(calls)")])
+    finding = check_resume(context, context.plan.specs[0])
     assert (finding.outcome, "on self" in finding.cure) == ("failed", True)
 
 
 def test_code_that_cannot_run_in_float64_is_said_to_be_unchecked(tmp_path):
-    patient = patient_for(tmp_path, "mine", plugins=[plugin(tmp_path, "assert step.images.dtype == torch.float32")])
-    finding = float64_check.check_row(patient, patient.plan.specs[0])
+    context = context_for(tmp_path, "mine", plugins=[plugin(tmp_path, "assert step.images.dtype == torch.float32")])
+    finding = float64_check.check_row(context, context.plan.specs[0])
     assert (finding.outcome, "not compared" in finding.detail) == ("warning", True)
 
 
@@ -163,12 +163,12 @@ def test_a_disk_that_is_too_small_or_closed_fails(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(checks.Examination, "_check_steps", lambda _: None)
     status, out, _ = cli("doctor", *FLAGS)
     assert (status, out.splitlines()[-1].startswith("- disk --results. Free some space")) == (1, True)
-    assert machine.check_writable(write(tmp_path / "file", "") / "results").outcome == "failed"
+    assert checks.check_writable(write(tmp_path / "file", "") / "results").outcome == "failed"
 
 
 def test_a_job_without_its_gpu_fails_the_build(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "ones", lambda *_, **__: (_ for _ in ()).throw(RuntimeError("no NVIDIA driver")))
-    finding = machine.check_build(None, torch.device("cuda"))
+    finding = checks.check_build(None, torch.device("cuda"))
     assert (finding.outcome, "no NVIDIA driver" in finding.detail) == ("failed", True)
 
 
@@ -186,14 +186,13 @@ def test_a_crash_is_only_a_finding_and_the_report_is_anonymous(cli, tmp_path):
 
 
 def test_a_hang_is_only_a_finding(tmp_path, monkeypatch):
-    monkeypatch.setattr(check_process, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(check_process, "GRACE_SECONDS", 0)
-    referral = check_process.PlanArgs("digits", "no-at", TINY, (), tmp_path, tmp_path, "cpu")
-    with check_process.CheckProcess(referral) as room, pytest.raises(check_process.CheckFailed, match="no answer"):
-        room.run(timing.time_search, 1000)
+    monkeypatch.setattr(check_process, "TIMEOUT_SECONDS", 0)
+    plan_args = check_process.PlanArgs("digits", "no-at", TINY, (), tmp_path, tmp_path, "cpu")
+    with check_process.CheckProcess(plan_args) as process, pytest.raises(check_process.CheckFailed, match="no answer"):
+        process.run(timing.time_search, 1000)
 
 
-def test_a_way_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(cli, tmp_path, brief):
+def test_an_option_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(cli, tmp_path, brief):
     body = "if step._learner._compiled: os.abort()"
     flags = *FLAGS, "--grid", "mine", "--plugin", plugin(tmp_path, body), "--set", "train.epochs=900000"
     assert "assumed" in cli("run", *flags, "--dry-run").err
@@ -223,22 +222,22 @@ def test_a_way_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(
     ],
 )
 def test_only_a_clear_gain_with_the_same_loss_is_recommended(tmp_path, monkeypatch, compiled, graphed, expected):
-    def run(room, _):
-        last = room._referral.assignments[-1]
+    def run(process, _):
+        last = process.plan_args.assignments[-1]
         timed = {"train.compile=true": compiled, "execution.graphs=true": graphed}.get(last, Timed(1, 0, 2))
         return timed, Comparison("logits", 0, 0.1)
 
     monkeypatch.setattr(check_process.CheckProcess, "run", run)
-    referral = check_process.PlanArgs("digits", "nuat,n-fgsm", TINY, (), tmp_path, tmp_path, "cuda")
+    plan_args = check_process.PlanArgs("digits", "nuat,n-fgsm", TINY, (), tmp_path, tmp_path, "cuda")
     findings = []
-    assert autotune.fastest_training(referral, referral.plan(), findings.append) == expected
+    assert autotune.fastest_training(plan_args, plan_args.plan(), findings.append) == expected
     assert findings[1].subject == "n-fgsm, execution.layout=channels-last"
 
 
 @pytest.mark.cuda
 def test_graphs_are_timed_as_they_would_run(tmp_path, replays):
-    patient = patient_for(tmp_path, "n-fgsm,nuat", "execution.graphs=true", device=CUDA)
-    graphed, refused = (timing.time_row(patient, spec, 0) for spec in patient.plan.rows)
+    context = context_for(tmp_path, "n-fgsm,nuat", "execution.graphs=true", device=CUDA)
+    graphed, refused = (timing.time_row(context, spec, 0) for spec in context.plan.rows)
     assert (graphed.refusal, len(replays) > 4) == (None, True)
     assert "graphs=True" in refused.refusal
 
@@ -262,6 +261,6 @@ def test_the_text_ends_with_the_settings_the_hours_and_the_verdict():
     ],
 )
 def test_other_optimisers_and_schedules_pass(tmp_path, recipe):
-    patient = patient_for(tmp_path, "fgsm-ga", *(f"train.{setting}" for setting in recipe.split()))
-    (spec,) = patient.plan.rows
-    assert [check(patient, spec).outcome for check in (float64_check.check_row, check_resume)] == ["ok", "ok"]
+    context = context_for(tmp_path, "fgsm-ga", *(f"train.{setting}" for setting in recipe.split()))
+    (spec,) = context.plan.rows
+    assert [check(context, spec).outcome for check in (float64_check.check_row, check_resume)] == ["ok", "ok"]

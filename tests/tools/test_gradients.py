@@ -1,4 +1,4 @@
-"""The doctor recommends a way to run only if its gradients are those of eager code."""
+"""The doctor recommends a performance option only if its gradients are those of eager code."""
 
 import pytest
 import torch
@@ -9,7 +9,7 @@ from bench.tools.doctor.gradients import compare_search, compare_training
 from bench.tools.doctor.timing import Timed
 from bench.training import learner
 from tests.support import TINY, write
-from tests.tools.test_doctor import FAULTY_MODEL, patient_for
+from tests.tools.test_doctor import FAULTY_MODEL, context_for
 
 CUDA = pytest.param("cuda", marks=pytest.mark.cuda)
 
@@ -40,16 +40,14 @@ def loses_input_gradients_in_eval_mode(model):
 
 
 def recommended(tmp_path, monkeypatch, choose, *settings):
-    """Return what is recommended, and the findings, if each way takes half the time of the one before it."""
+    """Return what is recommended, and the findings, if each option takes half the time of the one before it."""
     seconds = (0.5**turn for turn in range(9))
     monkeypatch.setattr(autotune, "time_row", lambda *_: Timed(next(seconds), 0, 2))
     monkeypatch.setattr(autotune, "time_search", lambda *_: Timed(next(seconds), 0))
-    monkeypatch.setattr(
-        check_process.CheckProcess, "run", lambda room, trial: trial(check_process._admit(room._referral, 1))
-    )
-    referral = check_process.PlanArgs("digits", "n-fgsm", (*TINY, *settings), (), tmp_path, tmp_path, "cpu")
+    monkeypatch.setattr(check_process.CheckProcess, "run", lambda process, trial: trial(process.plan_args.load(1)))
+    plan_args = check_process.PlanArgs("digits", "n-fgsm", (*TINY, *settings), (), tmp_path, tmp_path, "cpu")
     findings = []
-    return choose(referral, referral.plan(), findings.append), findings
+    return choose(plan_args, plan_args.plan(), findings.append), findings
 
 
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
@@ -102,8 +100,8 @@ def test_sound_code_with_dropout_passes_in_each_precision(tmp_path, monkeypatch,
     monkeypatch.setattr(learner, "_compiled", sound)
     network = "model.name=wrn-10-1", "model.dropout=0.3", "train.compile=true"
     settings = *network, f"train.precision={precision}", f"eval.search={search}"
-    patient = patient_for(tmp_path, "n-fgsm", *settings, device=torch.device(device))
-    for comparison in (compare_training(patient, patient.plan.specs[0]), compare_search(patient)):
+    context = context_for(tmp_path, "n-fgsm", *settings, device=torch.device(device))
+    for comparison in (compare_training(context, context.plan.specs[0]), compare_search(context)):
         assert (comparison.is_wrong, comparison.is_conclusive) == (False, True), str(comparison)
 
 
@@ -113,9 +111,9 @@ def test_tf32_is_noticed_where_fp32_was_asked_for(tmp_path, monkeypatch, product
         """TF32 has the ten bits of mantissa that fp16 has."""
         return tensor.half().float() if tensor.dtype == torch.float32 else tensor
 
-    patient = patient_for(tmp_path, "n-fgsm")
-    assert float64_check.check_fp32(patient).outcome == "ok"
+    context = context_for(tmp_path, "n-fgsm")
+    assert float64_check.check_fp32(context).outcome == "ok"
     exact = getattr(functional, product)
     monkeypatch.setattr(functional, product, lambda x, weight, *rest: exact(rounded(x), rounded(weight), *rest))
-    finding = float64_check.check_fp32(patient)
+    finding = float64_check.check_fp32(context)
     assert (finding.outcome, finding.subject) == ("failed", name)

@@ -42,12 +42,12 @@ def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
     torch.testing.assert_close(LOSSES[name](model, images, labels, 0.1, 3), ours)
 
 
-def test_rivals_take_turns():
+def test_cases_are_interleaved():
     order = []
-    rivals = [benchmark.Case("work", name, lambda name=name: order.append(name)) for name in "ab"]
-    benchmark.run_benchmark(rivals, 3, CPU)
+    cases = [benchmark.Case("work", name, lambda name=name: order.append(name)) for name in "ab"]
+    benchmark.run_benchmark(cases, 3, CPU)
     assert "".join(order) == "ab" * 4
-    assert [len(rival.seconds) for rival in rivals] == [3, 3]
+    assert [len(case.seconds) for case in cases] == [3, 3]
 
 
 def test_the_whole_benchmark(cli):
@@ -66,7 +66,7 @@ def test_the_whole_benchmark(cli):
         assert results[work, stock]["survivors"] == results[work, "fatbench fp32"]["survivors"]
 
 
-def test_one_contest(cli):
+def test_one_benchmark(cli):
     results = json.loads(cli("speed", *FLAGS, "--only", "fgsm-ga").out)["results"]
     assert [(line["work"], line["code"]) for line in results] == [
         ("FGSM-GA", "plain loop"),

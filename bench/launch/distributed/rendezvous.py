@@ -1,8 +1,8 @@
-"""Starting the further processes of a run that is split. Nothing here imports torch.
+"""Starting the followers of a split run, which are its ranks above 0. Nothing here imports torch.
 
-The leader makes a folder for each training, the meeting, and puts an invitation in it. For every other rank, an usher
-starts a follower process, and ends it when the invitation is withdrawn. Ushers are threads of the leader on one
-machine, and the further tasks of a SLURM job, which look for meetings in a folder that they share, the hall.
+For each training, rank 0 creates a rendezvous folder with a config file. `supervise_rank` starts a follower, and kills
+it when that file is removed. On one machine it runs in a thread of rank 0. In a SLURM job it runs in the job's other
+tasks, which poll a shared folder for new rendezvous.
 """
 
 import subprocess
@@ -19,10 +19,10 @@ from bench.launch.tasks import Context, Task
 
 POLL_SECONDS = 0.1
 # A shared file system is asked less often.
-HALL_POLL_SECONDS = 1.0
+JOB_POLL_SECONDS = 1.0
 
 
-class Invitation(BaseModel):
+class FollowerConfig(BaseModel):
     task: Task
     context: Context
     device: str
@@ -35,8 +35,8 @@ class Rendezvous:
     folder: Path
 
     @property
-    def invitation_file(self) -> Path:
-        return self.folder / "invitation.json"
+    def config_file(self) -> Path:
+        return self.folder / "config.json"
 
     @property
     def store_file(self) -> Path:
@@ -52,18 +52,18 @@ class Rendezvous:
 
     @property
     def is_over(self) -> bool:
-        return not self.invitation_file.exists()
+        return not self.config_file.exists()
 
     def end(self) -> None:
-        self.invitation_file.unlink(missing_ok=True)
+        self.config_file.unlink(missing_ok=True)
 
     def failure(self) -> str | None:
-        """Return why a follower has ended, if one has before its time."""
+        """Return why a follower has ended, if one has ended early."""
         files = sorted(self.folder.glob("cause-*"))
         return files[0].read_text("utf-8") if files else None
 
     def fail(self, rank: int, cause: str) -> None:
-        """Leave the first cause that is given for this rank, unless the meeting is over."""
+        """Leave the first cause that is given for this rank, unless the rendezvous is over."""
         if not (self.is_over or self.cause_file(rank).exists()):
             with suppress(OSError):
                 write_text(self.cause_file(rank), f"process {rank + 1} of the run {cause}", durable=False)
@@ -71,22 +71,22 @@ class Rendezvous:
 
 @dataclass(frozen=True)
 class JobRendezvous:
-    """Where the tasks of one SLURM job meet."""
+    """The folder in which the tasks of one SLURM job find the rendezvous of its runs."""
 
     folder: Path
     one_machine: bool
 
     def serve(self, rank: int, gpu: int) -> None:
-        """Be the usher of `rank` at every meeting that needs one, until the hall is closed."""
-        attended: set[Path] = set()
+        """Run the follower of `rank` for every rendezvous that requests one, until `close` is called."""
+        served: set[Path] = set()
         while not self._closed_file.exists():
-            for seat in set(self.folder.glob(f"*/seat-{rank}")) - attended:
-                attended.add(seat)
-                usher(Rendezvous(seat.parent), rank, gpu)
-            time.sleep(HALL_POLL_SECONDS)
+            for request in set(self.folder.glob(f"*/requested-{rank}")) - served:
+                served.add(request)
+                supervise_rank(Rendezvous(request.parent), rank, gpu)
+            time.sleep(JOB_POLL_SECONDS)
 
-    def invite(self, meeting: Rendezvous, rank: int) -> None:
-        (meeting.folder / f"seat-{rank}").touch()
+    def request_follower(self, rendezvous: Rendezvous, rank: int) -> None:
+        (rendezvous.folder / f"requested-{rank}").touch()
 
     def close(self) -> None:
         write_text(self._closed_file, "", durable=False)
@@ -96,20 +96,13 @@ class JobRendezvous:
         return self.folder / "closed"
 
 
-def usher(meeting: Rendezvous, rank: int, gpu: int) -> None:
-    """Run a follower until it ends or the meeting does. It dies with this process, since its stdin then closes."""
-    command = [
-        sys.executable,
-        "-P",
-        "-m",
-        "bench.launch.distributed.follower",
-        str(meeting.folder),
-        str(rank),
-        str(gpu),
-    ]
+def supervise_rank(rendezvous: Rendezvous, rank: int, gpu: int) -> None:
+    """Run a follower until it ends or the rendezvous does. It dies with this process, since its stdin then closes."""
+    arguments = map(str, (rendezvous.folder, rank, gpu))
+    command = [sys.executable, "-P", "-m", "bench.launch.distributed.follower", *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE) as follower:
-        while follower.poll() is None and not meeting.is_over:
+        while follower.poll() is None and not rendezvous.is_over:
             time.sleep(POLL_SECONDS)
         follower.kill()
     if follower.returncode:
-        meeting.fail(rank, f"died with exit status {follower.returncode}; -9 usually means too little memory")
+        rendezvous.fail(rank, f"died with exit status {follower.returncode}; -9 usually means too little memory")

@@ -1,4 +1,4 @@
-"""What runs inside a SLURM job: its tasks, and its answer to a time limit, a preemption or a cancellation.
+"""What runs inside a SLURM job: its tasks, and how it handles a time limit, a preemption or a cancellation.
 
 As a script, it runs the group of a manifest that has this array task's index.
 """
@@ -10,24 +10,37 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from pydantic import BaseModel
+
 from bench.core import slurm_queue
 from bench.core.cli import say
 from bench.core.errors import BadInput
 from bench.core.files import write_text
 from bench.launch.distributed.rendezvous import JobRendezvous
-from bench.launch.slurm.manifest import Manifest
-from bench.launch.slurm.ownership import folder_key, origins
+from bench.launch.slurm.ownership import record_of_user_job
 from bench.launch.status import next_stage, record_lost_jobs
-from bench.launch.tasks import Task
+from bench.launch.tasks import Contexts, Task
 from bench.records.locks import last_heartbeat
-from bench.records.progress import Submitted
 from bench.records.run_folder import find_runs
 
-# One slice without progress may be an early preemption. This many in a row are a time limit that is too short.
-MAX_BARREN_SLICES = 2
+# One time slice without progress may be an early preemption. This many in a row are a time limit that is too short.
+MAX_STALLED_SLICES = 2
 INTERRUPTED = 99
 
 _received: set[int] = set()
+
+
+class Manifest(BaseModel):
+    """What a job reads when it starts."""
+
+    contexts: Contexts
+    device: str
+    figures: bool
+    groups: list[list[Task]]  # by array index
+
+    def write(self, path: Path) -> Path:
+        write_text(path, self.model_dump_json())
+        return path
 
 
 class _Busy(BaseException):
@@ -41,15 +54,15 @@ def listen_for_signals() -> None:
 
 
 def run_group(manifest: str, index: int) -> None:
-    """Run one array task, as submitit asks. Results are in the run folders, so only the exit status is left to say."""
+    """Run one array task, as submitit asks. Results go into the run folders, so it reports only an exit status."""
     listen_for_signals()
-    hall = _hall(Path(manifest).parent)
-    if hall and (rank := int(os.environ["SLURM_PROCID"])):
-        hall.serve(rank, gpu=int(os.environ["SLURM_LOCALID"]))
+    rendezvous = _job_rendezvous(Path(manifest).parent)
+    if rendezvous and (rank := int(os.environ["SLURM_PROCID"])):
+        rendezvous.serve(rank, gpu=int(os.environ["SLURM_LOCALID"]))
         return
-    status = work(Manifest.model_validate_json(Path(manifest).read_bytes()), index, hall)
-    if hall:
-        hall.close()
+    status = work(Manifest.model_validate_json(Path(manifest).read_bytes()), index, rendezvous)
+    if rendezvous:
+        rendezvous.close()
     exit_if_group_is_open(status)
     if status:
         sys.stdout.flush()
@@ -65,8 +78,8 @@ def exit_if_group_is_open(status: int) -> None:
         os._exit(status)
 
 
-def _hall(folder: Path) -> JobRendezvous | None:
-    """Return where the tasks of this start of this job meet, if srun has started several."""
+def _job_rendezvous(folder: Path) -> JobRendezvous | None:
+    """Return the rendezvous of this start of this job, if srun has started several tasks."""
     if int(os.environ.get("SLURM_STEP_NUM_TASKS", "1")) == 1:
         return None
     own = folder / f"hall-{os.environ['SLURM_JOB_ID']}-{slurm_queue.own_restarts()}"
@@ -74,28 +87,28 @@ def _hall(folder: Path) -> JobRendezvous | None:
     return JobRendezvous(own, one_machine=os.environ["SLURM_STEP_NUM_NODES"] == "1")
 
 
-def write_tables(home: str, figures: bool) -> None:
+def write_tables(job_dir: str, figures: bool) -> None:
     """Record the failures of jobs that were killed, and write the tables. A submission's last job does this."""
     from bench.reporting.leaderboard.write import refresh
 
-    record_lost_jobs(Path(home))
-    for table in dict.fromkeys(run.table for run in find_runs(Path(home))):
-        refresh(table, figures=figures)
+    record_lost_jobs(Path(job_dir))
+    for experiment_dir in dict.fromkeys(run.table for run in find_runs(Path(job_dir))):
+        refresh(experiment_dir, figures=figures)
 
 
-def work(manifest: Manifest, index: int, hall: JobRendezvous | None = None) -> int:
+def work(manifest: Manifest, index: int, rendezvous: JobRendezvous | None = None) -> int:
     """Do the manifest's group of tasks that has this index, and return the job's exit status."""
     from bench.core.device import job_threads, open_device
     from bench.core.worker_context import Restart, Stopped, WorkerContext
     from bench.launch.job import run_task
 
     tasks = manifest.groups[index]
-    for table in dict.fromkeys(task.folder.table for task in tasks):
-        if not table.is_dir():
-            say(f"error: {table} has been moved or deleted since this job was made: launch again")
+    for experiment_dir in dict.fromkeys(task.folder.table for task in tasks):
+        if not experiment_dir.is_dir():
+            say(f"error: {experiment_dir} has been moved or deleted since this job was made: launch again")
             return 1
     if not slurm_queue.own_restarts():
-        _begin(tasks)
+        _record_user_job(tasks)
     try:
         device = open_device(manifest.device)
     except BadInput as error:
@@ -103,7 +116,7 @@ def work(manifest: Manifest, index: int, hall: JobRendezvous | None = None) -> i
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
-    place = WorkerContext(device, job_threads(), stop_requested=lambda: bool(_received), cores=job_threads())
+    worker = WorkerContext(device, job_threads(), stop_requested=lambda: bool(_received), cores=job_threads())
 
     failed = 0  # runs that are not done
     for task in tasks:
@@ -112,27 +125,32 @@ def work(manifest: Manifest, index: int, hall: JobRendezvous | None = None) -> i
             continue
         if task.stop_after and run.paused_after() >= task.stop_after:  # in an earlier start of this job
             continue
-        if (slurm_queue.own_restarts() and _is_given_up(task)) or not ("train" in task.stages or run.is_trained()):
+        if (slurm_queue.own_restarts() and _failed_earlier(task)) or not ("train" in task.stages or run.is_trained()):
             failed += 1
             continue
-        if failed and _is_spoilt(manifest.device):
+        if failed and _needs_new_process(manifest.device):
             return _requeue()
         before = _progress(task)
         try:
-            if run_task(task, manifest.contexts[run.table], place, _patience(task, place.check_stop), hall) is not None:
+            if (
+                run_task(
+                    task, manifest.contexts[run.table], worker, _lock_wait_check(task, worker.check_stop), rendezvous
+                )
+                is not None
+            ):
                 failed += 1
         except _Busy:
             say(f"{run.spec.label} is left to the worker that has it")
         except Restart:
             return _requeue()
         except Stopped:
-            return _hand_back(task, _progress(task) != before, task is not tasks[-1])
+            return _exit_after_save(task, _progress(task) != before, task is not tasks[-1])
         if "score" in task.stages:
             _refresh(run.table, manifest.figures)
     return int(failed > 0)
 
 
-def _begin(tasks: list[Task]) -> None:
+def _record_user_job(tasks: list[Task]) -> None:
     """Record a job that the user submitted, which `status` knows only from here on. It retries earlier failures."""
     job = slurm_queue.own_job()
     for task in tasks:
@@ -141,25 +159,17 @@ def _begin(tasks: list[Task]) -> None:
             log = slurm_queue.log_of(job)
             run.failure_file.unlink(missing_ok=True)
             jobs = {job: os.path.relpath(log, run.table) if log else ""}
-            announced = Submitted(
-                train=jobs,
-                score=jobs,
-                measurements=task.measurements,
-                emitted=run.submitted().emitted,
-                folder=folder_key(run.table),
-                origins=origins(jobs),
-            )
-            announced.write(run.submitted_file)
+            record_of_user_job(run.table, jobs, task.measurements, run.submitted().emitted).write(run.submitted_file)
 
 
-def _is_given_up(task: Task) -> bool:
+def _failed_earlier(task: Task) -> bool:
     """Return whether the run failed in an earlier time slice, even if it has been handed to another job since."""
     submitted = task.folder.submitted()
     jobs = submitted.train | submitted.score
     return task.folder.failure() is not None or bool(jobs and slurm_queue.own_job() not in jobs)
 
 
-def _is_spoilt(device: str) -> bool:
+def _needs_new_process(device: str) -> bool:
     """Return whether a CUDA error or a failed split run has left this process unable to use its GPU."""
     from bench.core.device import open_device
     from bench.core.distributed import has_open_group
@@ -173,14 +183,14 @@ def _is_spoilt(device: str) -> bool:
     return False
 
 
-def _patience(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
-    """Return a check that waits for a claim to go stale, but not for a worker whose heart still beats."""
+def _lock_wait_check(task: Task, check_stop: Callable[[], None]) -> Callable[[], None]:
+    """Return the callback for a wait on a lock. It raises _Busy if the owner's heartbeat shows that it is alive."""
     heartbeats = set()
 
     def between_tries() -> None:
         check_stop()
         heartbeats.add(last_heartbeat(task.folder.claims))
-        # A single change may be the other worker letting go.
+        # A single change may be the other worker releasing the lock.
         if len(heartbeats) > 2:
             raise _Busy
 
@@ -196,21 +206,18 @@ def _progress(task: Task) -> tuple[object, ...]:
     return run.is_trained(), trained, len(run.score_files()), len(pieces)
 
 
-def _hand_back(task: Task, progressed: bool, more_tasks: bool) -> int:
-    """Return the exit status after a save. A warning asks for a requeue; after SIGTERM, SLURM has decided."""
+def _exit_after_save(task: Task, progressed: bool, more_tasks: bool) -> int:
+    """Return the exit status after a save. SIGUSR2 asks for a requeue. After SIGTERM, that is up to SLURM."""
     job = slurm_queue.own_job()
     run = task.folder
     if signal.SIGTERM in _received or job is None:
         return INTERRUPTED
-    tally = run.claims / f"barren-{job}"
-    if progressed:
-        barren = 0
-    else:
-        earlier = int(tally.read_text() or 0) if tally.exists() else 0
-        barren = earlier + 1
-    write_text(tally, str(barren))
-    if barren >= MAX_BARREN_SLICES:
-        run.fail(next_stage(run), f"no progress in {barren} time slices in a row: raise the profile's time")
+    counter_file = run.claims / f"barren-{job}"
+    earlier = int(counter_file.read_text() or 0) if counter_file.exists() else 0
+    stalled = 0 if progressed else earlier + 1
+    write_text(counter_file, str(stalled))
+    if stalled >= MAX_STALLED_SLICES:
+        run.fail(next_stage(run), f"no progress in {stalled} time slices in a row: raise the profile's time")
         if not more_tasks:
             return 1
     return _requeue()
@@ -225,11 +232,11 @@ def _requeue() -> int:
     return INTERRUPTED
 
 
-def _refresh(table: Path, figures: bool) -> None:
+def _refresh(experiment_dir: Path, figures: bool) -> None:
     from bench.reporting.leaderboard.write import refresh
 
     with suppress(BadInput, OSError):  # the job's other runs matter more
-        refresh(table, figures=figures)
+        refresh(experiment_dir, figures=figures)
 
 
 if __name__ == "__main__":

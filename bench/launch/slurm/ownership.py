@@ -1,8 +1,8 @@
-"""Which SLURM jobs are a folder's own.
+"""Which SLURM jobs belong to an experiment's folder.
 
 An id proves nothing: it is copied with the folder, and two clusters give out the same ones. A job is trusted only if
-what SLURM says about it fits the folder. Jobs are named after their home: the table that they work in, or the results
-folder if a sweep spreads them over several.
+what SLURM says about it fits the folder. A job's name holds a hash of its `job_dir`. That is its experiment's folder,
+or the results folder if a sweep spreads the job over several experiments.
 """
 
 import os
@@ -13,38 +13,39 @@ from pathlib import Path
 from bench.core import slurm_queue
 from bench.core.hashing import digest
 from bench.records.progress import JobIdentity, Submitted
+from bench.records.scores import Measurement
 
 # In the order to cancel them: a job that waits for another must go first.
 KINDS = ("tables", "score", "train", "array")
 FATBENCH_NAME = re.compile(rf"fatbench-(?:{'|'.join(KINDS)})-(?P<folder>[0-9a-f]{{8}})")
 
 
-def folder_key(table: Path) -> str:
-    """Return a hash of where the table's folder is, which a copy or a move changes."""
-    return digest(str(table.resolve()), 8)
+def folder_key(experiment_dir: Path) -> str:
+    """Return a hash of the folder's path, which a copy or a move changes."""
+    return digest(str(experiment_dir.resolve()), 8)
 
 
-def home_of(tables: Collection[Path]) -> Path:
-    """Return the folder that jobs in these tables are named after, and keep their logs in."""
-    first, *others = tables
+def job_dir_of(experiment_dirs: Collection[Path]) -> Path:
+    """Return the folder that jobs in these experiments are named after, and keep their logs in."""
+    first, *others = experiment_dirs
     return first.parent if others else first
 
 
-def sweep_key(table: Path) -> str:
-    """Return the key in the names of jobs that work in this table among others."""
-    return folder_key(Path(os.path.abspath(table)).parent)  # noqa: PTH100 (a link to a table stays in its results)
+def sweep_key(experiment_dir: Path) -> str:
+    """Return the key in the names of a sweep's jobs, which work in this experiment among others."""
+    return folder_key(Path(os.path.abspath(experiment_dir)).parent)  # noqa: PTH100 (links must not be followed)
 
 
-def is_named_for(name: str, table: Path, submitted: Submitted) -> bool:
-    """Return whether a job that a run of the table has recorded bears the name of the table or of its sweep."""
-    if folder_in(name) == sweep_key(table):
-        return submitted.folder == folder_key(table)
-    return folder_in(name) == folder_key(table)
+def is_named_for(name: str, experiment_dir: Path, submitted: Submitted) -> bool:
+    """Return whether a job that a run has recorded is named after its experiment or that experiment's sweep."""
+    if folder_in(name) == sweep_key(experiment_dir):
+        return submitted.folder == folder_key(experiment_dir)
+    return folder_in(name) == folder_key(experiment_dir)
 
 
-def job_name(table: Path, kind: str) -> str:
+def job_name(experiment_dir: Path, kind: str) -> str:
     """Return the name of the folder's jobs of one kind."""
-    return f"fatbench-{kind}-{folder_key(table)}"
+    return f"fatbench-{kind}-{folder_key(experiment_dir)}"
 
 
 def folder_in(name: str) -> str | None:
@@ -63,24 +64,32 @@ def origins(jobs: Iterable[str]) -> dict[str, JobIdentity]:
     }
 
 
-def is_from_elsewhere(table: Path, submitted: Submitted) -> bool:
+def is_from_elsewhere(experiment_dir: Path, submitted: Submitted) -> bool:
     """Return whether the record's jobs were made for a folder that this one was moved or copied from."""
-    return submitted.folder not in (None, folder_key(table))
+    return submitted.folder not in (None, folder_key(experiment_dir))
 
 
-def is_own(table: Path, submitted: Submitted, job: str, known: slurm_queue.Job) -> bool:
+def is_own(experiment_dir: Path, submitted: Submitted, job: str, known: slurm_queue.Job) -> bool:
     """Return whether `known`, which the queue lists under the recorded id `job`, works in this folder."""
-    if folder_in(known.name):
-        return is_named_for(known.name, table, submitted)
-    if not was_own(table, submitted, job, known.name):
+    if not was_own(experiment_dir, submitted, job, known.name):
         return False
-    # A requeue gives a job a new time of submission.
-    return known.restarts > 0 or known.submitted == submitted.origins[job].submitted
+    # A job that the user named must also have the recorded time of submission, unless a requeue has changed that.
+    return bool(folder_in(known.name)) or known.restarts > 0 or known.submitted == submitted.origins[job].submitted
 
 
-def was_own(table: Path, submitted: Submitted, job: str, name: str) -> bool:
+def was_own(experiment_dir: Path, submitted: Submitted, job: str, name: str) -> bool:
     """Return whether `name`, which SLURM gives for the id `job`, is that of the recorded job."""
     if folder_in(name):
-        return is_named_for(name, table, submitted)
+        return is_named_for(name, experiment_dir, submitted)
     origin = submitted.origins.get(job)
-    return submitted.folder == folder_key(table) and origin is not None and origin.name == digest(name)
+    return submitted.folder == folder_key(experiment_dir) and origin is not None and origin.name == digest(name)
+
+
+def record_of_user_job(
+    experiment_dir: Path, jobs: dict[str, str], measurements: list[Measurement], emitted: tuple[str, int] | None = None
+) -> Submitted:
+    """Return a run's record of a job that the user submitted, which does both stages. `jobs` maps it to its log."""
+    key = folder_key(experiment_dir)
+    return Submitted(
+        train=jobs, score=jobs, measurements=measurements, emitted=emitted, folder=key, origins=origins(jobs)
+    )

@@ -9,20 +9,21 @@ from bench.core.cli import say
 from bench.core.files import write_text
 from bench.core.formatting import count
 from bench.core.snapshot import snapshot
-from bench.launch.slurm.manifest import PYTHON, Manifest, dealt, escaped, flags, new_stamp, setup_lines, srun_flags
-from bench.launch.slurm.multi_task import with_tasks
-from bench.launch.slurm.ownership import folder_key, home_of, job_name
+from bench.launch.slurm.array_job import Manifest
+from bench.launch.slurm.arrays import round_robin
+from bench.launch.slurm.job_script import PYTHON, escaped, flags, new_stamp, setup_lines, srun_flags, with_tasks
+from bench.launch.slurm.ownership import folder_key, job_dir_of, job_name
 from bench.launch.slurm.profile import Profile
 from bench.launch.status import has_live_job
 from bench.launch.tasks import Contexts, Task, most_processes
 from bench.records.progress import Submitted
 
 
-def directives(folder: Path, home: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
+def directives(folder: Path, job_dir: Path, tasks: Sequence[Task], profile: Profile, stamp: str) -> list[str]:
     """Return the #SBATCH lines of the script for `tasks`, which logs under `folder`."""
     size = len(_groups(tasks, profile))
     options = {
-        "job-name": _name(home, stamp),
+        "job-name": _name(job_dir, stamp),
         "array": f"0-{size - 1}" + (f"%{profile.parallelism}" if profile.parallelism else ""),
         **with_tasks(profile.options(), most_processes(tasks)),
         "signal": f"USR2@{profile.warning}",
@@ -35,7 +36,7 @@ def directives(folder: Path, home: Path, tasks: Sequence[Task], profile: Profile
 def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures: bool) -> None:
     """Write the script. Each has its own manifest and code, so an array that is already queued is not disturbed."""
     folder = folder.absolute()
-    home = home_of(contexts)
+    job_dir = job_dir_of(contexts)
     stamp = new_stamp()
     (folder / "logs").mkdir(parents=True, exist_ok=True)
     # Both stages, since the script may be run again at any point.
@@ -48,7 +49,7 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
     lines = [
         "#!/bin/bash",
         f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
-        *directives(folder, home, tasks, profile, stamp),
+        *directives(folder, job_dir, tasks, profile, stamp),
         "",
         *setup_lines(code, profile),
         "",
@@ -63,7 +64,7 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
                 awaited = Submitted(
                     measurements=task.measurements,
                     code=task.code,
-                    emitted=(_name(home, stamp), index),
+                    emitted=(_name(job_dir, stamp), index),
                     folder=folder_key(task.folder.table),
                 )
                 awaited.write(task.folder.submitted_file, durable=False)
@@ -71,8 +72,8 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
 
 
 def _groups(tasks: Sequence[Task], profile: Profile) -> list[list[Task]]:
-    return dealt(tasks, min(profile.max_queued, slurm_queue.max_array_size() or profile.max_queued))
+    return round_robin(tasks, min(profile.max_queued, slurm_queue.max_array_size() or profile.max_queued))
 
 
-def _name(home: Path, stamp: str) -> str:
-    return f"{job_name(home, 'array')}-{stamp}"
+def _name(job_dir: Path, stamp: str) -> str:
+    return f"{job_name(job_dir, 'array')}-{stamp}"

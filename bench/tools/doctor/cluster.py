@@ -1,4 +1,4 @@
-"""The doctor's checks as one short SLURM job, which asks for what the grid's jobs will."""
+"""The doctor's checks as one short SLURM job, with the same resources as the grid's jobs."""
 
 import signal
 import time
@@ -13,7 +13,7 @@ from bench.core.files import write_text
 from bench.core.snapshot import snapshot
 from bench.launch.estimate import doctor_folder
 from bench.launch.slurm import submit
-from bench.launch.slurm.manifest import check_log_folder, new_stamp
+from bench.launch.slurm.job_script import check_log_folder, new_stamp
 from bench.launch.slurm.profile import Profile
 from bench.planning.planner import Plan
 from bench.tools.doctor.check_process import PlanArgs
@@ -24,7 +24,7 @@ JOB_MINUTES = 30
 POLL_SECONDS = 2
 
 
-def examine_in_a_job(referral: PlanArgs, plan: Plan, profile: Profile, at_once: int) -> Report:
+def run_checks_in_job(plan_args: PlanArgs, plan: Plan, profile: Profile, at_once: int) -> Report:
     """Queue the job, wait for it and return its report. Ctrl-C cancels it."""
     submit.check_cluster()
     submit.check_profile(profile)
@@ -34,22 +34,22 @@ def examine_in_a_job(referral: PlanArgs, plan: Plan, profile: Profile, at_once: 
     options = submit.job_options("fatbench-doctor", profile) | {"time": min(profile.time or JOB_MINUTES, JOB_MINUTES)}
     options.pop("time-min", None)
     file = folder / "report.json"
-    (job,) = submit.queue_calls(folder, profile, options, _examine, [(referral, at_once, file)])
+    (job,) = submit.queue_calls(folder, profile, options, _run_checks, [(plan_args, at_once, file)])
     say(f"Queued job {job}, and waiting for it. Its findings so far are in its log, in {folder}.")
     try:
-        trouble = _wait_for(job)
+        ending = _wait_for(job)
     finally:
         if job in (slurm_queue.jobs(fresh=True) or {}):
             slurm_queue.ask("scancel", job)
     if file.name in (path.name for path in folder.iterdir()):  # listed, since NFS remembers that a file was missing
         return Report.model_validate_json(file.read_bytes())
     cure = "Check the profile's requests, time and set-up lines. The job's log is under doctor/ in --results."
-    failure = Finding(check="job", subject="on the cluster", outcome="failed", detail=trouble, cure=cure)
+    failure = Finding(check="job", subject="on the cluster", outcome="failed", detail=ending, cure=cure)
     return Report(protocol=plan.protocol.name, runs=len(plan.specs), findings=[failure])
 
 
 def _wait_for(job: str) -> str:
-    """Return what to say if the job has left no report."""
+    """Wait until the job has ended or can never start. Return the message to use if it has left no report."""
     while True:
         known = slurm_queue.jobs(fresh=True)
         if known is not None and job not in known:
@@ -60,9 +60,9 @@ def _wait_for(job: str) -> str:
         time.sleep(POLL_SECONDS)
 
 
-def _examine(referral: PlanArgs, at_once: int, file: Path) -> None:
-    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue the job, to no end
+def _run_checks(plan_args: PlanArgs, at_once: int, file: Path) -> None:
+    signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue the job, which cannot resume
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(job_threads())
-    report = Examination(referral, referral.plan(), at_once).carry_out()
+    report = Examination(plan_args, plan_args.plan(), at_once).carry_out()
     write_text(file, report.model_dump_json())

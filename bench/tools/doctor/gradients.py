@@ -1,10 +1,10 @@
-"""Checking a way to run against eager fp32 in the contiguous layout, on one batch of the full size.
+"""Checking performance options against eager fp32 in the contiguous layout, on one batch of the full size.
 
 A first loss cannot show a wrong backward pass, and kernels are chosen by shape, so small batches cannot either.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -21,19 +21,17 @@ from bench.records.specs import Spec
 from bench.tools.doctor.context import CheckContext
 from bench.tools.doctor.float64_check import GRADIENT_TOLERANCES
 from bench.tools.doctor.reference_trace import UNDERFLOW, relative_error
-from bench.tools.speed.samples import on_few_images, repeated
-from bench.training.build import build_trainer, training_kernels
+from bench.training.build import training_kernels
 from bench.training.learner import floating_state
 from methods import Mode
 
-# Rounding flips ReLUs, more of them in a deeper network. So a way may be this many times as far off as eager code is
-# in the same precision.
+# Rounding flips ReLUs, more of them in a deeper network. So an option may be this many times as far off as eager code
+# is in the same precision.
 NOISE_FACTOR = 1.25
 # Even in fp32, another layout moves ResNet-18's gradients by 0.01.
 MIN_TOLERANCE = 0.1
 # A gradient of zero is 1 from the right one, so a tolerance above this would let almost anything pass.
 MAX_TOLERANCE = 0.9
-CPU_ATTACK_IMAGES = 32
 MODES: tuple[Mode, ...] = ("train", "eval")
 
 Values = dict[str, Tensor]  # by what they are, such as "weight gradients in train mode"
@@ -59,52 +57,42 @@ class Comparison:
         return f"{self.kind} are {self.error:.2g} from eager fp32, of {self.tolerance:.2g} allowed"
 
 
-def compare_training(patient: CheckContext, spec: Spec) -> Comparison:
+def compare_training(context: CheckContext, spec: Spec) -> Comparison:
     """Compare each kind of pass that a method can ask for, so that the answer holds for every row."""
-    precision = patient.precision(spec)
-    layout = patient.place.execution.layout
-    values = partial(_training_values, patient, spec)
+    precision = context.precision(spec)
+    layout = context.worker.execution.layout
+    values = partial(_training_values, context, spec)
     reference = values("fp32", "contiguous", compiled=False, seed=0)
     eager = values(precision, "contiguous", compiled=False, seed=1)
     found = values(precision, layout, compiled=spec.recipe.train.compile, seed=2)
     return _compared(found, eager, reference, precision)
 
 
-def compare_search(patient: CheckContext) -> Comparison:
+def compare_search(context: CheckContext) -> Comparison:
     """Compare the logits and input gradients of the copy that attacks search on with those of the model itself."""
-    place = patient.place
-    settings = patient.plan.protocol.settings.eval
-    size = min(settings.shard, patient.plan.measurements[0].size)
-    if place.device.type == "cpu":
-        size = min(size, CPU_ATTACK_IMAGES)
-    images, labels = repeated(patient.dataset.test, size).floats(place.device)
-    network = frozen_copy(patient.new_network())
-    search = resolve_search(settings.search, place.device)
+    images, labels = context.attack_batch()
+    network = frozen_copy(context.new_network())
+    search = resolve_search(context.plan.protocol.settings.eval.search, context.worker.device)
 
     def target(search: Search, layout: Layout) -> Target:
-        execution = place.execution.model_copy(update={"search_layout": layout})
-        return Target(network, images, search, replace(place, execution=execution))
+        return Target(network, images, search, context.with_execution(search_layout=layout).worker)
 
     def values(target: Target) -> Values:
         with deterministic_kernels(), tf32(target.search != "fp32"):
-            return target.within_memory(partial(_search_values, target, images, labels), size)
+            return target.within_memory(partial(_search_values, target, images, labels), len(images))
 
     reference = values(target("fp32", "contiguous").exact())
     eager = values(target(search, "contiguous"))
-    found = values(target(search, place.execution.search_layout))
+    found = values(target(search, context.worker.execution.search_layout))
     return _compared(found, eager, reference, "bf16" if search == "fast" else search)
 
 
 def _training_values(
-    patient: CheckContext, spec: Spec, precision: Precision, layout: Layout, *, compiled: bool, seed: int
+    context: CheckContext, spec: Spec, precision: Precision, layout: Layout, *, compiled: bool, seed: int
 ) -> Values:
     """Return what the untrained network gives for the first batch. `seed` is for a network that is random."""
-    changes = spec.row.changes | {"train.compile": compiled}
-    spec = spec.model_copy(update={"row": spec.row.model_copy(update={"changes": changes})})
-    spec, dataset = on_few_images(spec, patient.dataset, spec.recipe.train.batch_size)
-    place = replace(patient.place, execution=patient.place.execution.model_copy(update={"layout": layout}))
-    network = _without_dropout(patient.new_network())
-    trainer = build_trainer(spec, lambda: network, partial(patient.plan.method, spec), dataset, place, precision)
+    network = _without_dropout(context.new_network())
+    trainer = context.with_execution(layout=layout).trainer(spec, network, precision, batches=1, compile=compiled)
     learner = trainer.learner
     batch = trainer.batches.get(0, 0)
     seed_globals(seed)
@@ -113,7 +101,7 @@ def _training_values(
         return functional.cross_entropy(learner.logits(batch.images, mode), batch.labels)
 
     values = {}
-    with training_kernels(place.execution):
+    with training_kernels(context.worker.execution):
         for mode in MODES:
             images = batch.images.clone().requires_grad_()
             logits = learner.logits(images, mode, frozen=True)

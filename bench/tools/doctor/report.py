@@ -35,8 +35,8 @@ class Finding(BaseModel):
         with suppress(KeyError, OSError):  # a container's user may have no name
             names[getpass.getuser()] = "USER"
         text = without_paths(text)
-        for name, stand_in in names.items():
-            text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", stand_in, text)
+        for name, placeholder in names.items():
+            text = re.sub(rf"(?<![\w-]){re.escape(name)}(?![\w-])", placeholder, text)
         return text
 
 
@@ -87,12 +87,12 @@ def _figures(report: Report) -> list[str]:
     flags = " ".join(f"--set {setting}" for setting in report.settings)
     lines = [f"Fastest settings: {flags or 'those of the protocol'}"]
     if any(setting.startswith("train.") for setting in report.settings):
-        lines.append("train.compile is part of a run's identity: choose it before a table's first run, and keep it.")
+        lines.append("train.compile is part of a run's identity: choose it before the first launch, and keep it.")
     training = show_duration(3600 * report.training_hours)
     scoring = show_duration(3600 * report.scoring_hours)
     return [
         *lines,
-        f"The grid, one run at a time: {training} of training, and {scoring} of scoring if half the images survive.",
+        f"The grid, one run at a time: {training} of training, and {scoring} of scoring if half the images are robust.",
         f"Peak memory of one run: {show_bytes(report.peak_bytes)}.",
     ]
 

@@ -24,32 +24,32 @@ CURE = (
 )
 
 
-def check_resume(patient: CheckContext, spec: Spec) -> Finding:
+def check_resume(context: CheckContext, spec: Spec) -> Finding:
     """Save after one batch, and compare the next ones in a new trainer with those in the old."""
     found = partial(Finding, check="resume", subject=spec.row.name)
-    folder = doctor_folder(patient.plan)
+    folder = doctor_folder(context.plan)
     folder.mkdir(exist_ok=True)
-    repeatable = patient.place.execution.model_copy(update={"deterministic": True})
+    repeatable = context.worker.execution.model_copy(update={"deterministic": True})
     with (
-        training_kernels(repeatable, warn_only=not patient.place.execution.deterministic),
+        training_kernels(repeatable, warn_only=not context.worker.execution.deterministic),
         TemporaryDirectory(dir=folder) as temporary,
     ):
         file = Path(temporary) / "resume.pt"
-        trainer = patient.small_trainer(spec, patient.new_network())
+        trainer = context.small_trainer(spec, context.new_network())
         trainer.advance()
         trainer.drain()
         _save(trainer, file)
         batches = min(math.ceil(UPDATES / trainer.method.replays), trainer.length - trainer.position)
-        bookmark = TrainerCopy(trainer)
+        saved = TrainerCopy(trainer)
         expected = outcome_after(trainer, batches)
 
-        resumed = patient.small_trainer(spec, patient.new_network())
+        resumed = context.small_trainer(spec, context.new_network())
         _load(resumed, file)
         outcome = outcome_after(resumed, batches)
         if distance(expected, outcome) == 0:
             return found(outcome="ok", detail="equal bit for bit")
-        if patient.place.device.type == "cuda":
-            bookmark.restore()
+        if context.worker.device.type == "cuda":
+            saved.restore()
             if is_repeat(outcome, expected, outcome_after(trainer, batches)):
                 return found(outcome="warning", detail="as near as a second run is, which is not equal bit for bit")
     return found(outcome="failed", detail="it ends elsewhere after a save and a resume", cure=CURE)

@@ -11,18 +11,14 @@ from time import perf_counter
 import psutil
 import torch
 
-from bench.core.device import deterministic_kernels, synchronize
+from bench.core.device import deterministic_kernels
 from bench.core.precision import tf32
 from bench.evaluation.target import Target
 from bench.records.specs import Spec
 from bench.tools.doctor.context import CheckContext
-from bench.tools.speed.samples import repeated
-from bench.training.build import training_kernels, warm_up
+from bench.tools.speed.timer import WARM_UP_BATCHES, WarmTrainer, mean_seconds
 
-# An eager batch, and a capture of each parity.
-WARM_UP_BATCHES = 3
-CPU_ATTACK_IMAGES = 32
-STRETCHES = 5
+INTERVALS = 5
 
 
 @dataclass(frozen=True)
@@ -30,75 +26,51 @@ class Timed:
     seconds: float  # for one batch of a row, or one pass of one image in an attack
     peak_bytes: int
     loss: float | None = None  # of a row's first update
-    refusal: str | None = None  # of graphs
+    refusal: str | None = None  # why the row cannot use CUDA graphs
 
 
-def time_row(patient: CheckContext, spec: Spec, seconds: float) -> Timed:
+def time_row(context: CheckContext, spec: Spec, seconds: float) -> Timed:
     """Time a row's batches for at least `seconds`."""
-    place = patient.place
-    _forget_peak(place.device)
-    trainer = patient.trainer(spec)
-    trainer.position = trainer.usual_start
-
-    def advance() -> None:
-        trainer.position %= trainer.length
-        trainer.advance()
-
-    with training_kernels(place.execution):
-        refusal = warm_up(trainer, patient.plan.registry[spec.row.method], graphs=place.execution.graphs)
-        if place.device.type == "cuda" or not patient.is_warm:
-            for _ in range(WARM_UP_BATCHES):
-                advance()
-        taken = _typical_seconds(advance, seconds, place.device)
-    patient.is_warm = True
-    losses, _ = trainer.drain()
-    return Timed(taken, _peak_bytes(place.device), losses[0], refusal)
+    device = context.worker.device
+    _reset_peak_memory(device)
+    warm = WarmTrainer(context.plan, spec, context.dataset, context.worker)
+    if device.type == "cpu" and not context.is_warm:  # a process's first batches are slow, while its memory grows
+        warm.advance(WARM_UP_BATCHES)
+    context.is_warm = True
+    taken = _median_seconds(warm.advance, device, seconds)
+    losses, _ = warm.trainer.drain()
+    return Timed(taken, _peak_bytes(device), losses[0], warm.graphs_refusal)
 
 
-def time_search(patient: CheckContext, seconds: float) -> Timed:
+def time_search(context: CheckContext, seconds: float) -> Timed:
     """Time the gradients of a shard for at least `seconds`, as attacks take them."""
-    place = patient.place
-    settings = patient.plan.protocol.settings.eval
-    size = min(settings.shard, patient.plan.measurements[0].size)
-    if place.device.type == "cpu":
-        size = min(size, CPU_ATTACK_IMAGES)
-    _forget_peak(place.device)
-    images, labels = repeated(patient.dataset.test, size).floats(place.device)
-    target = Target(patient.new_network(), images, settings.search, place)
+    device = context.worker.device
+    search = context.plan.protocol.settings.eval.search
+    _reset_peak_memory(device)
+    images, labels = context.attack_batch()
+    target = Target(context.new_network(), images, search, context.worker)
 
     def gradient() -> None:
         # Through `forward`, which keeps the graphs of a whole shard, as APGD makes it do.
         leaf = images.clone().requires_grad_()
         torch.nn.functional.cross_entropy(target(leaf), labels).backward()
 
-    with deterministic_kernels(), tf32(settings.search != "fp32"):
-        target.within_memory(gradient, size)
-        taken = target.within_memory(partial(_typical_seconds, gradient, seconds, place.device), size)
-    return Timed(taken / (2 * size), _peak_bytes(place.device))
+    with deterministic_kernels(), tf32(search != "fp32"):
+        target.within_memory(gradient, len(images))
+        taken = target.within_memory(partial(_median_seconds, gradient, device, seconds), len(images))
+    return Timed(taken / (2 * len(images)), _peak_bytes(device))
 
 
-def _typical_seconds(work: Callable[[], None], at_least: float, device: torch.device) -> float:
-    """Return the median over several stretches, so that one disturbance decides nothing."""
+def _median_seconds(work: Callable[[], None], device: torch.device, at_least: float) -> float:
+    """Return the median of the means over several intervals, so that one disturbance does not change the result."""
     start = perf_counter()
-    means = [_mean_seconds(work, at_least / STRETCHES, device)]
-    while perf_counter() - start < at_least:
-        means.append(_mean_seconds(work, at_least / STRETCHES, device))
+    means: list[float] = []
+    while not means or perf_counter() - start < at_least:
+        means.append(mean_seconds(work, device, at_least / INTERVALS))
     return statistics.median(means)
 
 
-def _mean_seconds(work: Callable[[], None], at_least: float, device: torch.device) -> float:
-    synchronize(device)
-    start = perf_counter()
-    work()
-    turns = 1
-    while perf_counter() - start < at_least:
-        work()
-        turns += 1
-    synchronize(device)
-    return (perf_counter() - start) / turns
-
-
-def _forget_peak(device: torch.device) -> None:
+def _reset_peak_memory(device: torch.device) -> None:
     gc.collect()
     if device.type == "cuda":
         torch.cuda.empty_cache()

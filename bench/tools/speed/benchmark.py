@@ -1,73 +1,52 @@
-"""Timing rivals in turns, so that a machine's drift falls on all of them alike."""
+"""Timing cases in interleaved rounds, so that a drift in the machine's speed affects all of them alike."""
 
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from time import perf_counter
 
 import torch
 
 from bench.core.cli import say
-from bench.core.device import synchronize
 from bench.core.precision import Precision, tf32
+from bench.tools.speed.timer import mean_seconds
 
 # A turn that is shorter than this is repeated, or the clock and the launch of work would dominate it.
 MIN_TURN_SECONDS = 0.5
-MAX_REPEATS = 200
 
 
 @dataclass
 class Case:
-    """One way to do a piece of work. `run_benchmark` fills in its last three fields."""
+    """One implementation of a piece of work. `run_benchmark` fills in its last three fields."""
 
-    work: str  # rivals at the same work are compared with the first of them
+    work: str  # cases of the same work are compared with the first of them
     name: str
-    turn: Callable[[], int | None]  # returns how many images survived, if it is an attack
+    turn: Callable[[], int | None]  # returns how many images stayed robust, if it is an attack
     steps: int = 1  # in a turn
     precision: Precision = "fp32"
     flops: Callable[[], float] | None = None  # of a step, once one has run
     warm_up: Callable[[], object] | None = None  # if a whole turn is too long for that
     seconds: list[float] = field(default_factory=list)  # of a step, in each round
     warmup_seconds: float = 0
-    survivors: int | None = None
+    robust_images: int | None = None
+
+    def run(self) -> None:
+        self.robust_images = self.turn()
 
     @property
     def median(self) -> float:
         return statistics.median(self.seconds)
 
 
-def run_benchmark(rivals: Sequence[Case], rounds: int, device: torch.device) -> None:
-    """Warm up every rival, then time each once in every round. The figures are recorded in the rivals."""
-
-    def timed(rival: Case, repeats: int) -> float:
-        """Return the mean seconds of a turn."""
-        synchronize(device)
-        start = perf_counter()
-        for _ in range(repeats):
-            rival.survivors = rival.turn()
-        synchronize(device)
-        return (perf_counter() - start) / repeats
-
-    say(f"Warming up {len(rivals)} rivals")
-    repeats = []
-    for rival in rivals:
-        start = perf_counter()
-        warm_up = rival.warm_up or rival.turn
-        warm_up()
-        synchronize(device)
-        rival.warmup_seconds = perf_counter() - start
-        # On a GPU the first turn is mostly compilation and kernel selection, and says nothing about the next.
-        is_long = rival.warm_up or (device.type == "cpu" and rival.warmup_seconds > MIN_TURN_SECONDS)
-        if is_long:
-            repeats.append(1)
-        else:
-            needed = 1 + int(MIN_TURN_SECONDS / timed(rival, 1))
-            repeats.append(min(MAX_REPEATS, needed))
+def run_benchmark(cases: Sequence[Case], rounds: int, device: torch.device) -> None:
+    """Warm up every case, then time each once in every round. The figures are recorded in the cases."""
+    say(f"Warming up {len(cases)} cases")
+    for case in cases:
+        case.warmup_seconds += mean_seconds(case.warm_up or case.turn, device)
     for number in range(rounds):
         say(f"Round {number + 1}/{rounds}")
-        for rival, times in zip(rivals, repeats, strict=True):
-            rival.seconds.append(timed(rival, times) / rival.steps)
+        for case in cases:
+            case.seconds.append(mean_seconds(case.run, device, MIN_TURN_SECONDS) / case.steps)
 
 
 def matmul_rate(device: torch.device, precision: str) -> float:
@@ -78,12 +57,6 @@ def matmul_rate(device: torch.device, precision: str) -> float:
     # The same product as a 1x1 convolution goes to another library, which is twice as fast on some AMD CPUs.
     pixels = matrix.view(1, side, 1, side).permute(0, 3, 1, 2)
     filters = matrix.view(side, side, 1, 1)
-    best = float("inf")
+    products = [partial(torch.mm, matrix, matrix), partial(torch.conv2d, pixels, filters)]
     with tf32(precision == "tf32"):
-        for product in [partial(torch.mm, matrix, matrix), partial(torch.conv2d, pixels, filters)] * 6:
-            synchronize(device)
-            start = perf_counter()
-            product()
-            synchronize(device)
-            best = min(best, perf_counter() - start)
-    return 2 * side**3 / best
+        return 2 * side**3 / min(mean_seconds(product, device) for product in products * 6)

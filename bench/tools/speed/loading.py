@@ -7,7 +7,6 @@ import shutil
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -22,16 +21,16 @@ from PIL import Image
 
 from bench.core.cli import say
 from bench.core.config import Recipe, Select
-from bench.core.device import default_device, device_name, synchronize
+from bench.core.device import default_device, device_name
 from bench.core.errors import BadInput
-from bench.core.precision import resolve_precision
 from bench.core.worker_context import WorkerContext
 from bench.data.cache import FOLDER
 from bench.data.sources import DataSource
 from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
 from bench.reporting.render.table import Cell, Table
-from bench.training.build import build_trainer, training_kernels
+from bench.tools.speed.timer import WarmTrainer, mean_seconds
+from bench.training.build import training_kernels
 from bench.training.loader import training_batches
 
 PROTOCOL = "imagenet100"
@@ -135,23 +134,24 @@ def _step_share(folder: Path, rounds: int) -> dict[str, Any]:
         settings.append(f"train.batch_size={CPU_BATCH}")
     plan = make_plan(PROTOCOL, "n-fgsm", assignments=settings, results=folder / "results")
     spec = plan.specs[0]
-    place = WorkerContext(device, torch.get_num_threads())
-    precision = resolve_precision(spec.recipe.train.precision, device)
-    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), place, precision)
+    worker = WorkerContext(device, torch.get_num_threads())
+    trainer = WarmTrainer(plan, spec, plan.source.load(), worker).trainer
     batches = trainer.batches
-    waits, steps = [], []
-    with training_kernels(place.execution):
-        for position in range(1 + rounds):
-            epoch, index = divmod(position, len(batches))
-            start = perf_counter()
-            batch = batches.get(epoch, index)
-            waits.append(perf_counter() - start)
-            trainer.update(batch, epoch, index)
-            synchronize(device)
-            steps.append(perf_counter() - start)
+    waits = []
+
+    def step() -> None:
+        epoch, index = divmod(trainer.position, len(batches))
+        start = perf_counter()
+        batch = batches.get(epoch, index)
+        waits.append(perf_counter() - start)
+        trainer.update(batch, epoch, index)
+        trainer.position += 1
+
+    with training_kernels(worker.execution):
+        steps = [mean_seconds(step, device) for _ in range(1 + rounds)]
     start = process_time()
     for index in range(len(batches)):
-        batches.get(1 + rounds, index)
+        batches.get(trainer.position, index)  # of an epoch that has not been read ahead
     work = (process_time() - start) / len(batches)
     seconds = statistics.median(steps[1:])
     return {

@@ -4,10 +4,8 @@ import json
 import os
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from time import perf_counter
 
 import torch
 import torch.multiprocessing
@@ -20,16 +18,15 @@ from bench.core.worker_context import WorkerContext
 from bench.planning.planner import Plan
 from bench.tools.speed.benchmark import Case
 from bench.tools.speed.samples import data_or_noise, on_few_images
+from bench.tools.speed.timer import WarmTrainer, mean_seconds
 from bench.tools.speed.training import BATCHES
-from bench.training.build import build_trainer, training_kernels
-from bench.training.trainer import Trainer
 
 # For each process in a turn, by the kind of device.
 TURN_BATCHES = {"cpu": 2, "cuda": 50}
 
 
-def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: int) -> list[Case]:
-    """Return the two rivals for the plan's first row, with their seconds for each batch that is trained."""
+def process_cases(make_plan: Callable[[], Plan], device: torch.device, rounds: int) -> list[Case]:
+    """Return the two cases for the plan's first row, with their seconds for each batch that is trained."""
     spec = make_plan().specs[0]
     train = spec.recipe.train
     size = max(2, train.processes)
@@ -40,7 +37,7 @@ def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: 
     with TemporaryDirectory(prefix="fatbench-") as name:
         folder = Path(name)
         arguments = make_plan, size, device.type, torch.get_num_threads(), rounds, folder
-        torch.multiprocessing.spawn(_take_part, arguments, nprocs=size)
+        torch.multiprocessing.spawn(_time_rank, arguments, nprocs=size)
         turns = json.loads((folder / "seconds.json").read_bytes())
     precision = resolve_precision(train.precision, device)
     names = f"{size} independent runs", f"one run in {size} processes"
@@ -50,7 +47,7 @@ def process_rivals(make_plan: Callable[[], Plan], device: torch.device, rounds: 
     ]
 
 
-def _take_part(
+def _time_rank(
     rank: int, make_plan: Callable[[], Plan], size: int, kind: str, threads: int, rounds: int, folder: Path
 ) -> None:
     torch.set_num_threads(threads)
@@ -58,35 +55,32 @@ def _take_part(
     plan = make_plan()
     spec = plan.specs[0]
     spec, dataset = on_few_images(spec, data_or_noise(plan), BATCHES * spec.recipe.train.batch_size)
-    place = WorkerContext(device, threads, execution=plan.protocol.settings.execution)
-    precision = resolve_precision(spec.recipe.train.precision, device)
-    build = partial(build_trainer, spec, plan.network, partial(plan.method, spec), dataset)
-    with (
-        process_group(folder / "meeting", rank, size, device, one_machine=True) as team,
-        training_kernels(place.execution),
-    ):
-        trainers = build(place, precision), build(replace(place, team=team), precision)
+    execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})  # which a split run cannot use
+    worker = WorkerContext(device, threads, execution=execution)
+    with process_group(folder / "store", rank, size, device, one_machine=True) as group:
+        trainers = [WarmTrainer(plan, spec, dataset, each) for each in (worker, replace(worker, team=group))]
         turns: list[list[float]] = [[], []]
         for number in range(1 + rounds):
             if rank == 0:
                 say(f"Round {number}/{rounds}" if number else "Warming up")
             for seconds, trainer in zip(turns, trainers, strict=True):
-                seconds.append(_turn(trainer, team))
+                seconds.append(_batch_seconds(trainer, group))
     if rank == 0:
         (folder / "seconds.json").write_text(json.dumps(turns))
 
 
-def _turn(trainer: Trainer, team: DistributedContext) -> float:
+def _batch_seconds(warm: WarmTrainer, group: DistributedContext) -> float:
     """Return the seconds for each batch, from when all processes begin until the last has ended."""
-    device = trainer.example.device
-    batches = TURN_BATCHES[device.type] * team.size
-    team.barrier()
-    start = perf_counter()
-    for _ in range(batches if trainer.team else batches // team.size):
-        if trainer.team:
-            team.broadcast_object("advance")  # as the leader of a run does
-        trainer.position %= trainer.length
-        trainer.advance()
-    synchronize(device)
-    team.barrier()
-    return (perf_counter() - start) / batches
+    device = warm.trainer.example.device
+    batches = TURN_BATCHES[device.type] * group.size
+
+    def train() -> None:
+        for _ in range(batches if warm.trainer.team else batches // group.size):
+            if warm.trainer.team:
+                group.broadcast_object("advance")  # as rank 0 of a run does
+            warm.advance()
+        synchronize(device)
+        group.barrier()
+
+    group.barrier()
+    return mean_seconds(train, device) / batches

@@ -17,11 +17,11 @@ def data_or_noise(plan: Plan) -> Dataset:
     if plan.source.is_present:
         return plan.source.load()
     say(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
-    facts = plan.specs[0].data
+    data = plan.specs[0].data
     random = np.random.default_rng(0)
-    pixels = random.integers(256, size=(2048, *facts.shape[1:], facts.shape[0]), dtype=np.uint8)
-    images = Images.from_arrays(pixels, random.integers(facts.classes, size=len(pixels)))
-    return Dataset(images, images, facts.classes)
+    pixels = random.integers(256, size=(2048, *data.shape[1:], data.shape[0]), dtype=np.uint8)
+    images = Images.from_arrays(pixels, random.integers(data.classes, size=len(pixels)))
+    return Dataset(images, images, data.classes)
 
 
 def repeated(images: Images, size: int) -> Images:

@@ -1,4 +1,4 @@
-"""The rivals at scoring. The baselines are stock Foolbox and pyautoattack, on the unmodified model."""
+"""The scoring benchmark. The baselines are stock Foolbox and pyautoattack, on the unmodified model."""
 
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -26,13 +26,13 @@ from bench.records.run_folder import RunFolder
 from bench.records.scores import AUDITED, Measurement
 from bench.tools.speed.benchmark import Case
 
-Attacker = Callable[[Images], int]  # returns how many images survive
+Attacker = Callable[[Images], int]  # returns how many images stay robust
 
 SHARD = 1000
 
 
 @dataclass(frozen=True)
-class Effort:
+class AttackBudgets:
     """How hard the timed attacks try."""
 
     pgd_steps: int
@@ -40,32 +40,32 @@ class Effort:
     autoattack: Budget
 
 
-STANDARD = Effort(pgd_steps=50, restarts=10, autoattack=FULL)
+STANDARD = AttackBudgets(pgd_steps=50, restarts=10, autoattack=FULL)
 # About the same mix of forward and backward passes.
-CUT = Effort(pgd_steps=8, restarts=3, autoattack=Budget(iterations=5, targets=2, queries=50))
+REDUCED = AttackBudgets(pgd_steps=8, restarts=3, autoattack=Budget(iterations=5, targets=2, queries=50))
 
 
 @dataclass(frozen=True)
-class Scene:
-    """What all rivals attack."""
+class AttackSetup:
+    """What all cases attack, and how hard."""
 
     model: nn.Module
     images: Images
     eps: float
     device: torch.device
-    effort: Effort
+    budgets: AttackBudgets
 
 
-def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Case]:
-    """Return the rivals in the `contests`, "pgd" and "aa"."""
-    scene.model.to(scene.device).eval()
+def scoring_cases(setup: AttackSetup, benchmarks: Collection[str]) -> list[Case]:
+    """Return the cases in the `benchmarks`, "pgd" and "aa"."""
+    setup.model.to(setup.device).eval()
     searches: list[Search] = ["fp32"]
-    if has_tf32(scene.device):
+    if has_tf32(setup.device):
         searches.append("tf32")
-    if has_fast_bf16(scene.device):
+    if has_fast_bf16(setup.device):
         searches.append("fast")
     # Torch's default lets cuDNN round to TF32, and the stock libraries leave it so.
-    stock: Search = "tf32" if has_tf32(scene.device) else "fp32"
+    stock: Search = "tf32" if has_tf32(setup.device) else "fp32"
 
     def ours(work: str, attack: str, search: Search, layout: Layout = "auto") -> Case:
         name = f"fatbench {search}"
@@ -73,43 +73,43 @@ def scoring_rivals(scene: Scene, contests: Collection[str]) -> list[Case]:
             name += f", {layout} layout"
         if attack == AUDITED:
             name += f", {AUDITED}"
-        return _rival(scene, work, name, partial(_ours, scene, attack, search, layout), search)
+        return _attack_case(setup, work, name, partial(_ours, setup, attack, search, layout), search)
 
-    rivals = []
-    if "pgd" in contests:
-        pgd = f"pgd{scene.effort.pgd_steps}-{scene.effort.restarts}"
-        rivals.append(_rival(scene, pgd.upper(), f"stock Foolbox {stock}", partial(_stock_pgd, scene), stock))
-        rivals += [ours(pgd.upper(), pgd, search, layout) for search in searches for layout in ("auto", *LAYOUTS)]
-    if "aa" in contests:
-        work = "AA" if scene.effort == STANDARD else "AutoAttack, cut"
-        rivals.append(_rival(scene, work, f"stock pyautoattack {stock}", partial(_stock_autoattack, scene), stock))
-        rivals += [ours(work, "aa", search) for search in searches if search in (stock, "fast")]
-        if len(scene.images) * SAMPLED_SHARE >= MIN_SAMPLED:
-            rivals.append(ours(work, AUDITED, stock))
-    return rivals
+    cases = []
+    if "pgd" in benchmarks:
+        pgd = f"pgd{setup.budgets.pgd_steps}-{setup.budgets.restarts}"
+        cases.append(_attack_case(setup, pgd.upper(), f"stock Foolbox {stock}", partial(_stock_pgd, setup), stock))
+        cases += [ours(pgd.upper(), pgd, search, layout) for search in searches for layout in ("auto", *LAYOUTS)]
+    if "aa" in benchmarks:
+        work = "AA" if setup.budgets == STANDARD else "AutoAttack, cut"
+        cases.append(_attack_case(setup, work, f"stock pyautoattack {stock}", partial(_stock_autoattack, setup), stock))
+        cases += [ours(work, "aa", search) for search in searches if search in (stock, "fast")]
+        if len(setup.images) * SAMPLED_SHARE >= MIN_SAMPLED:
+            cases.append(ours(work, AUDITED, stock))
+    return cases
 
 
-def _rival(scene: Scene, work: str, name: str, attacker: Attacker, search: Search) -> Case:
+def _attack_case(setup: AttackSetup, work: str, name: str, attacker: Attacker, search: Search) -> Case:
     def turn(size: int) -> int:
         with deterministic_kernels(), collecting_warnings():
-            return attacker(scene.images[:size])
+            return attacker(setup.images[:size])
 
     precision = "bf16" if search == "fast" else search
-    return Case(work, name, partial(turn, len(scene.images)), precision=precision, warm_up=partial(turn, 2))
+    return Case(work, name, partial(turn, len(setup.images)), precision=precision, warm_up=partial(turn, 2))
 
 
-def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Images) -> int:
-    """Return how many images survive.
+def _ours(setup: AttackSetup, attack: str, search: Search, layout: Layout, images: Images) -> int:
+    """Return how many images stay robust.
 
-    It does all that a run's scoring does, with the trial of the search and the saving of stages.
+    It does all that a run's scoring does, with the check of the search's precision and the saving of stages.
     """
     measurement = Measurement(
-        name=attack, eps=scene.eps, size=len(images), shard=SHARD, pgd_step=DEFAULT_PGD_STEP, search=search
+        name=attack, eps=setup.eps, size=len(images), shard=SHARD, pgd_step=DEFAULT_PGD_STEP, search=search
     )
-    place = WorkerContext(scene.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
+    worker = WorkerContext(setup.device, torch.get_num_threads(), execution=Execution(search_layout=layout))
     with TemporaryDirectory() as folder:
-        effort: dict[str, Any] = {"budget": scene.effort.autoattack, "tries_search": scene.effort == STANDARD}
-        scorer = Scorer(scene.model, images, RunFolder(Path(folder)), place, **effort)
+        options: dict[str, Any] = {"budget": setup.budgets.autoattack, "tries_search": setup.budgets == STANDARD}
+        scorer = Scorer(setup.model, images, RunFolder(Path(folder)), worker, **options)
         shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
         score = joined(measurement, shards)
         if attack == AUDITED:
@@ -117,26 +117,26 @@ def _ours(scene: Scene, attack: str, search: Search, layout: Layout, images: Ima
     return score.robust.count("1")
 
 
-def _stock_pgd(scene: Scene, images: Images) -> int:
-    pixels, labels = images.floats(scene.device)
-    attack = foolbox.attacks.LinfPGD(rel_stepsize=DEFAULT_PGD_STEP, steps=scene.effort.pgd_steps)
-    model = foolbox.PyTorchModel(scene.model, (0, 1), scene.device)
-    restarted = attack.repeat(scene.effort.restarts)
-    _, found, _ = restarted(model, pixels, labels, epsilons=scene.eps)
-    return _standing(scene.model, pixels, found, labels)
+def _stock_pgd(setup: AttackSetup, images: Images) -> int:
+    pixels, labels = images.floats(setup.device)
+    attack = foolbox.attacks.LinfPGD(rel_stepsize=DEFAULT_PGD_STEP, steps=setup.budgets.pgd_steps)
+    model = foolbox.PyTorchModel(setup.model, (0, 1), setup.device)
+    restarted = attack.repeat(setup.budgets.restarts)
+    _, found, _ = restarted(model, pixels, labels, epsilons=setup.eps)
+    return _count_robust(setup.model, pixels, found, labels)
 
 
-def _stock_autoattack(scene: Scene, images: Images) -> int:
-    pixels, labels = images.floats(scene.device)
-    ensemble = AutoAttack(scene.model, norm="Linf", eps=scene.eps, seed=0, version="standard", device=scene.device)
-    scene.effort.autoattack.apply(ensemble, classes=scene.model(pixels[:1]).shape[1])
+def _stock_autoattack(setup: AttackSetup, images: Images) -> int:
+    pixels, labels = images.floats(setup.device)
+    ensemble = AutoAttack(setup.model, norm="Linf", eps=setup.eps, seed=0, version="standard", device=setup.device)
+    setup.budgets.autoattack.apply(ensemble, classes=setup.model(pixels[:1]).shape[1])
     found, _ = ensemble.run_standard_evaluation(pixels, labels, batch_size=SHARD)
-    return _standing(scene.model, pixels, found, labels)
+    return _count_robust(setup.model, pixels, found, labels)
 
 
 @torch.no_grad()
 @tf32(False)
-def _standing(model: nn.Module, clean: Tensor, found: Tensor, labels: Tensor) -> int:
+def _count_robust(model: nn.Module, clean: Tensor, found: Tensor, labels: Tensor) -> int:
     """Return how many images are classified correctly both when clean and after the attack."""
     right_when_clean = model(clean).argmax(1) == labels
     right_when_attacked = model(found).argmax(1) == labels

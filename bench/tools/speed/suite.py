@@ -23,14 +23,14 @@ from bench.records.specs import Timing
 from bench.reporting.leaderboard.write import refresh
 from bench.reporting.render.table import Cell, Table
 from bench.tools.speed.benchmark import Case, matmul_rate, run_benchmark
-from bench.tools.speed.processes import process_rivals
+from bench.tools.speed.processes import process_cases
 from bench.tools.speed.samples import data_or_noise
-from bench.tools.speed.scoring import CUT, STANDARD, Scene, scoring_rivals
-from bench.tools.speed.training import time_grid, training_rivals
+from bench.tools.speed.scoring import REDUCED, STANDARD, AttackSetup, scoring_cases
+from bench.tools.speed.training import time_grid, training_cases
 
-# No robust ResNet-18 ships with any dependency. Under this eps, about half the images survive on a natural one.
+# No robust ResNet-18 ships with any dependency. Under this eps, about half the images are robust on a natural one.
 NATURAL_EPS = 0.5 / 255
-SCORING_CONTESTS = {"scoring": ("pgd", "aa"), "pgd": ("pgd",), "aa": ("aa",)}
+SCORING_BENCHMARKS = {"scoring": ("pgd", "aa"), "pgd": ("pgd",), "aa": ("aa",)}
 
 
 def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compiled: bool) -> dict[str, Any]:
@@ -38,8 +38,8 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
 
     Args:
         plan: The protocol, and the rows whose training is timed.
-        only: A key of SCORING_CONTESTS to time only that, any other name to time only training, or None for both.
-        rounds: How many times each rival is timed.
+        only: A key of SCORING_BENCHMARKS to time only that, any other name to time only training, or None for both.
+        rounds: How many times each case is timed.
         images: How many test images to attack, or None for 500 on a GPU and 64 on a CPU.
         compiled: Whether to time training with torch.compile too.
     """
@@ -47,12 +47,12 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
         raise BadInput("the baselines are for L-infinity: choose another --protocol, or time rows with --grid")
     device = default_device()
     dataset = data_or_noise(plan)
-    rivals = []
-    about = {"model": plan.protocol.settings.model.name, "batch_size": plan.protocol.settings.train.batch_size}
-    if only not in SCORING_CONTESTS:
-        rivals += training_rivals(plan, dataset, device, compiled=compiled)
-        run_benchmark(rivals, rounds, device)
-    if only is None or only in SCORING_CONTESTS:
+    cases = []
+    about = {}
+    if only not in SCORING_BENCHMARKS:
+        cases += training_cases(plan, dataset, device, compiled=compiled)
+        run_benchmark(cases, rounds, device)
+    if only is None or only in SCORING_BENCHMARKS:
         on_gpu = device.type == "cuda"
         model, is_trained = _model_to_attack(plan)
         usual_images = 500 if on_gpu else 64
@@ -63,23 +63,18 @@ def compare(plan: Plan, only: str | None, rounds: int, images: int | None, compi
             pixels, _ = attacked.floats(device)
             predictions = Target(model, pixels).judge(pixels)
             attacked = Images(attacked.pixels, predictions.cpu())
-        scene = Scene(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else CUT)
-        attacks = scoring_rivals(scene, SCORING_CONTESTS[only or "scoring"])
+        setup = AttackSetup(model, attacked, NATURAL_EPS, device, STANDARD if on_gpu else REDUCED)
+        attacks = scoring_cases(setup, SCORING_BENCHMARKS[only or "scoring"])
         run_benchmark(attacks, rounds, device)
-        rivals += attacks
-        about |= {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
-    about["data"] = plan.source.name if plan.source.is_present else "noise"
-    return _report(rivals, device, rounds) | about
+        cases += attacks
+        about = {"attacked_images": len(attacked), "eps": NATURAL_EPS, "trained": is_trained}
+    return _report(plan, cases, device, rounds) | about
 
 
 def compare_processes(make_plan: Callable[[], Plan], rounds: int) -> dict[str, Any]:
     """Time one split run against independent ones, and return the report that `--json` prints."""
-    plan = make_plan()
     device = default_device()
-    settings = plan.protocol.settings
-    data = plan.source.name if plan.source.is_present else "noise"
-    about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": data}
-    return _report(process_rivals(make_plan, device, rounds), device, rounds) | about
+    return _report(make_plan(), process_cases(make_plan, device, rounds), device, rounds)
 
 
 def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
@@ -89,7 +84,7 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     """
     device = default_device()
     file = timing_file(plan.table)
-    timing, rivals = time_grid(plan, plan.source.load(), device, rounds)
+    timing, cases = time_grid(plan, plan.source.load(), device, rounds)
     if not is_readable(Timing, file):
         set_aside(file)
     earlier = Timing.read(file)
@@ -103,36 +98,34 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     if find_runs(plan.table):
         refresh(plan.table, figures=True)
     say(f"Written to {file}, from which the leaderboard takes its Fair time column.")
-    settings = plan.protocol.settings
-    about = {"model": settings.model.name, "batch_size": settings.train.batch_size, "data": plan.source.name}
-    return _report(rivals, device, rounds) | about | {"train_seconds": timing.train_seconds}
+    return _report(plan, cases, device, rounds) | {"train_seconds": timing.train_seconds}
 
 
-def _report(rivals: Sequence[Case], device: torch.device, rounds: int) -> dict[str, Any]:
-    first = {rival.work: rival for rival in reversed(rivals)}
-    medians = {(rival.work, rival.name): rival.median for rival in rivals}
+def _report(plan: Plan, cases: Sequence[Case], device: torch.device, rounds: int) -> dict[str, Any]:
+    first = {case.work: case for case in reversed(cases)}
+    medians = {(case.work, case.name): case.median for case in cases}
     results = []
-    for rival in rivals:
-        baseline = first[rival.work]
+    for case in cases:
+        baseline = first[case.work]
         base = None  # the median of the same code on the row without QUB
-        if " + QUB" in rival.work:
-            plain_work = rival.work.partition(" + QUB")[0]
-            base = medians.get((plain_work, rival.name))
+        if " + QUB" in case.work:
+            plain_work = case.work.partition(" + QUB")[0]
+            base = medians.get((plain_work, case.name))
         results.append(
             {
-                "work": rival.work,
-                "code": rival.name,
-                "precision": rival.precision,
-                "median": rival.median,
-                "seconds": rival.seconds,
-                "warmup_seconds": rival.warmup_seconds,
-                "speedup": None if baseline.name.startswith("fatbench") else baseline.median / rival.median,
-                "over_base": rival.median / base if base else None,
-                "flops": rival.flops() / rival.median if rival.flops else None,
-                "survivors": rival.survivors,
+                "work": case.work,
+                "code": case.name,
+                "precision": case.precision,
+                "median": case.median,
+                "seconds": case.seconds,
+                "warmup_seconds": case.warmup_seconds,
+                "speedup": None if baseline.name.startswith("fatbench") else baseline.median / case.median,
+                "over_base": case.median / base if base else None,
+                "flops": case.flops() / case.median if case.flops else None,
+                "survivors": case.robust_images,
             }
         )
-    precisions = dict.fromkeys(rival.precision for rival in rivals if rival.flops)
+    precisions = dict.fromkeys(case.precision for case in cases if case.flops)
     return {
         "device": device_name(device),
         "threads": torch.get_num_threads(),
@@ -140,6 +133,9 @@ def _report(rivals: Sequence[Case], device: torch.device, rounds: int) -> dict[s
         "rounds": rounds,
         "matmul_flops": {precision: matmul_rate(device, precision) for precision in precisions},
         "results": results,
+        "model": plan.protocol.settings.model.name,
+        "batch_size": plan.protocol.settings.train.batch_size,
+        "data": plan.source.name if plan.source.is_present else "noise",
     }
 
 
@@ -169,7 +165,7 @@ def as_table(report: dict[str, Any]) -> Table:
     ]
     if any(line["precision"] == "tf32" for line in report["results"]):
         caption.append("The baselines keep cuDNN's default, TF32 convolutions. Our fp32 is strict.")
-    header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Survivors"]
+    header = ["Work", "Code", "Seconds", "Range", "Speed-up", "Over base", "GFLOP/s", "Of ceiling", "Robust"]
     table = Table("Speed", header, caption)
     for line in report["results"]:
         rate = line["flops"]

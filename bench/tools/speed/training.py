@@ -1,4 +1,4 @@
-"""The rivals at training, and the fair Time column of a grid. Ours are built as `bench.run` builds them."""
+"""The training benchmark, and the Fair time column of a grid."""
 
 import math
 from dataclasses import replace
@@ -20,7 +20,8 @@ from bench.records.versions import versions
 from bench.tools.speed.baselines import TRAINERS, plain_step, toolbox_steps
 from bench.tools.speed.benchmark import Case, run_benchmark
 from bench.tools.speed.samples import on_few_images, repeated
-from bench.training.build import build_trainer, performance_options, training_kernels, warm_up
+from bench.tools.speed.timer import WarmTrainer
+from bench.training.build import performance_options
 from methods.core.objectives import PLAIN
 
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
@@ -30,29 +31,29 @@ GRAPHED_BATCHES = 384
 ROWS_AT_ONCE = 16
 
 
-def training_rivals(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Case]:
-    """Return each row's baselines, and then our own ways to train it."""
-    rivals = []
+def training_cases(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Case]:
+    """Return each row's baselines, and then fatbench's trainer under each performance option."""
+    cases = []
     execution = plan.protocol.settings.execution
     for spec in plan.specs:
-        rivals += _baselines(plan, spec, dataset, device)
+        cases += _baselines(plan, spec, dataset, device)
         precision = resolve_precision(spec.recipe.train.precision, device)
         ours = partial(_ours, plan, dataset, device)
         if (spec.row.method, spec.row.objective) == ("n-fgsm", PLAIN):
-            rivals += [
+            cases += [
                 ours(spec, each, execution.model_copy(update={"layout": layout}))
                 for each in dict.fromkeys(("fp32", precision))
                 for layout in LAYOUTS
             ]
-        ways = [execution]
+        executions = [execution]
         if device.type == "cuda" and not execution.graphs:
-            ways.append(execution.model_copy(update={"graphs": True}))
+            executions.append(execution.model_copy(update={"graphs": True}))
         specs = [spec]
         if compiled:
             specs.append(spec.model_copy(update={"shared": spec.shared.with_train({"compile": True})}))
-        rivals += [ours(each, precision, way) for each in specs for way in ways]
-    # A row that graphs refuse comes out under the name of its eager twin.
-    return list({(rival.work, rival.name): rival for rival in rivals}.values())
+        cases += [ours(each, precision, variant) for each in specs for variant in executions]
+    # A row that cannot use graphs has two cases of the same name. Keep one.
+    return list({(case.work, case.name): case for case in cases}.values())
 
 
 def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -> list[Case]:
@@ -63,37 +64,37 @@ def _baselines(plan: Plan, spec: Spec, dataset: Dataset, device: torch.device) -
     # Torch's default lets cuDNN round to TF32, and the baselines leave it so.
     precision = resolve_precision("tf32", device)
     step = plain_step(plan.network(), images, spec, device)
-    rivals = [Case(spec.row.title, "plain loop", step, 1, precision)]
+    cases = [Case(spec.row.title, "plain loop", step, 1, precision)]
     if name := TRAINERS.get(spec.row.method):
         steps = BATCHES if device.type == "cuda" else 1
         fit = toolbox_steps(plan.network(), images[: steps * batch_size], spec, device)
-        rivals.append(Case(spec.row.title, name, fit, steps, precision))
-    return rivals
+        cases.append(Case(spec.row.title, name, fit, steps, precision))
+    return cases
 
 
 def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -> tuple[Timing, list[Case]]:
-    """Return every row's training time, extrapolated from a few steps, and the rivals that gave it."""
+    """Return every row's training time, extrapolated from a few steps, and the cases that gave it."""
     specs = plan.rows
     seconds = {}
     timed = []
-    # Not every row can have graphs, and a fair time is taken in one way for all.
+    # Not every row can have graphs, and a fair time is taken with the same options for all.
     execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
     torch.set_num_threads(plan.protocol.settings.train.threads or torch.get_num_threads())
 
-    def rival_for(spec: Spec) -> Case:
+    def case_for(spec: Spec) -> Case:
         precision = resolve_precision(spec.recipe.train.precision, device)
         return _ours(plan, dataset, device, spec, precision, execution, steps=2)
 
     for first in range(0, len(specs), ROWS_AT_ONCE):
         some = specs[first : first + ROWS_AT_ONCE]
-        rivals = [rival_for(spec) for spec in some]
-        run_benchmark(rivals, rounds, device)
-        for spec, rival in zip(some, rivals, strict=True):
+        cases = [case_for(spec) for spec in some]
+        run_benchmark(cases, rounds, device)
+        for spec, case in zip(some, cases, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
-            seconds[spec.row.name] = rival.median * batches * train.passes(plan.method(spec).replays)
-            timed.append(replace(rival, turn=lambda: None, flops=None))  # lets go of its trainer
-    precisions = " and ".join(dict.fromkeys(rival.precision for rival in timed))
+            seconds[spec.row.name] = case.median * batches * train.passes(plan.method(spec).replays)
+            timed.append(replace(case, turn=lambda: None, flops=None))  # frees its trainer
+    precisions = " and ".join(dict.fromkeys(case.precision for case in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None
     code = {spec.row.name: plan.code(spec) for spec in specs}
     timing = Timing(
@@ -117,34 +118,22 @@ def _ours(
     execution: Execution,
     steps: int = 1,
 ) -> Case:
-    """Return the rival that trains a row with our own trainer.
+    """Return the case that trains a row with fatbench's trainer.
 
     `steps` is the number in a turn. Two cover methods whose odd and even batches differ.
     """
     train = spec.recipe.train
     batches = GRAPHED_BATCHES if execution.graphs else BATCHES
     spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
-    place = WorkerContext(device, 1, execution=execution)
-    trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, place, precision)
-    trainer.position = trainer.usual_start
-    if execution.graphs:
-        with training_kernels(execution):
-            if refusal := warm_up(trainer, plan.registry[spec.row.method], graphs=True):
-                say(f"{spec.row.name} trains without CUDA graphs: {refusal}.")
+    warm = WarmTrainer(plan, spec, dataset, WorkerContext(device, 1, execution=execution), precision)
+    if warm.graphs_refusal:
+        say(f"{spec.row.name} trains without CUDA graphs: {warm.graphs_refusal}.")
     flops = forward_flops(plan.network(), spec.data.shape)
-    taken = 0
-
-    def turn() -> None:
-        nonlocal taken
-        with training_kernels(execution):
-            for _ in range(steps):
-                trainer.position %= trainer.length
-                trainer.advance()
-        taken += steps
 
     def step_flops() -> float:
-        return flops * trainer.learner.counters.passes / taken
+        return flops * warm.trainer.learner.counters.passes / warm.batches
 
-    ways = ["compiled"] if train.compile else []
-    name = ", ".join([f"fatbench {precision}", *ways, *performance_options(trainer, execution)])
-    return Case(spec.row.title, name, turn, steps, precision, step_flops)
+    compiled = ["compiled"] if train.compile else []
+    name = ", ".join([f"fatbench {precision}", *compiled, *performance_options(warm.trainer, execution)])
+    turn = partial(warm.advance, steps)
+    return Case(spec.row.title, name, turn, steps, precision, step_flops, warmup_seconds=warm.warmup_seconds)

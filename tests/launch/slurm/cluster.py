@@ -11,6 +11,7 @@ import shutil
 import socket
 import subprocess
 import tempfile
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -72,11 +73,12 @@ StoragePass={password}
 class Cluster:
     def __init__(self, home):
         self.home, self.user, self.daemons = home, getpass.getuser(), []
-        self.environment = {
-            key: value for key, value in environment().items() if not key.startswith(("SLURM", "SBATCH"))
-        }
-        self.environment |= {"PATH": SEARCH_PATH, "SLURM_CONF": str(home / "slurm.conf")}
         self.join = []
+        self.read_environment()
+
+    def read_environment(self):
+        inherited = {key: value for key, value in environment().items() if not key.startswith(("SLURM", "SBATCH"))}
+        self.environment = inherited | {"PATH": SEARCH_PATH, "SLURM_CONF": str(self.home / "slurm.conf")}
 
     def popen(self, *arguments, **options):
         options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
@@ -95,7 +97,8 @@ class Cluster:
         return self.run("squeue", "--noheader", "--array", "--format=%i", *filters).stdout.split()
 
     def wait_until_empty(self, seconds=400):
-        wait_until(lambda: not self.jobs(), "the queue to empty", seconds)
+        # The pause spares the processor, since every poll starts two processes.
+        wait_until(lambda: not self.jobs() or time.sleep(0.4), "the queue to empty", seconds)
 
     def clear(self):
         self.run("scancel", f"--user={self.user}")

@@ -28,11 +28,7 @@ PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
 AWKWARD = 'it\'s a "$HOME" `dir` é #1'
 
 
-@pytest.fixture
-def cluster():
-    """Without sacct."""
-    with private_cluster(accounting=False) as running:
-        yield running
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture
@@ -136,12 +132,14 @@ def test_the_emitted_script_the_ready_one_and_a_list_of_checkpoints(cluster, tmp
     own = *flags(tmp_path, grid), "--results", "ready"
     cluster.run("sbatch", "--array=1", "--mem=2G", "--cpus-per-task=1", ROOT / "slurm" / "table1.sbatch", *own)
     (local,) = finished(tiny_plan(tmp_path / "local", "elle-a"))
-    shutil.copy(local.weights_file("best"), folder / "rival.safetensors")
+    shutil.copy(local.weights_file("best"), folder / "external.safetensors")
     listed = write(folder / "list.toml", 'protocol = "digits"\nmodel = "digits-cnn"\n[[checkpoint]]\nfile = "."')
     cluster.bench("evaluate", listed, *TINY_FLAGS[2:], "--cluster", "cluster.toml", "--results", "listed")
     cluster.wait_until_empty()
-    (rival,) = find_runs(tmp_path / "listed")
-    assert [rival.score(m).robust for m in rival.requested()] == [local.score(m).robust for m in local.requested()]
+    (external,) = find_runs(tmp_path / "listed")
+    assert [external.score(m).robust for m in external.requested()] == [
+        local.score(m).robust for m in local.requested()
+    ]
     assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", grid))
     assert_as_local(tmp_path / "ready", tiny_plan(tmp_path / "local", "elle-a"))
     for results, statuses in (("results", ["done", "done"]), ("ready", ["missing", "done"]), ("listed", ["done"])):
@@ -192,8 +190,15 @@ def test_the_doctor_as_one_job_on_a_node_without_its_gpu_and_in_a_full_partition
     assert failure["detail"].startswith("it can never start (Partition")
 
 
-def test_a_sweep_over_tables_is_one_array_of_which_one_table_can_be_cancelled(cluster, tmp_path):
+def test_a_sweep_is_one_array_that_can_be_paused_and_cancelled_for_one_experiment(cluster, tmp_path):
     arguments = *flags(tmp_path, "n-fgsm"), "--sweep", "threat.eps=0.1,0.3"
+    paused = cluster.bench("run", *arguments, "--stop-after", 1, "--wait")
+    assert (paused.stderr.count("Queued job"), "to score" in paused.stderr) == (2, False)
+    assert paused.stdout.count("n-fgsm seed 0: paused after epoch 1; loss ") == 2
+    cluster.wait_until_empty()
+    assert cluster.bench("status").stdout.count("1 paused") == 2
+    assert not any(run.is_trained() or run.score_files() for run in find_runs(tmp_path / "results"))
+
     cluster.run("scontrol", "update", "PartitionName=gpu", "State=DOWN")
     said = cluster.bench("run", *arguments).stderr
     assert (said.count("Queued job"), "2 tasks to train 2 runs" in said) == (3, True)
@@ -212,4 +217,5 @@ def test_a_sweep_over_tables_is_one_array_of_which_one_table_can_be_cancelled(cl
     cluster.wait_until_empty()
     for eps in ("0.1", "0.3"):
         assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", "n-fgsm", f"threat.eps={eps}"))
+    assert [len(run.training().slices) for run in find_runs(tmp_path / "results")] == [2, 2]
     assert [read_csv(file)[0]["status"] for file in tmp_path.glob("results/*/leaderboard.csv")] == ["done", "done"]

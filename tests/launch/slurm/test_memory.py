@@ -4,8 +4,7 @@ import re
 
 import pytest
 
-from bench.launch.memory_check import check_memory
-from bench.launch.slurm.memory import warn_of_streamed_data
+from bench.launch.memory_check import check_memory, warn_of_streamed_data
 from bench.launch.slurm.profile import Profile
 from bench.planning.planner import make_plan
 

@@ -103,7 +103,7 @@ def test_the_user_s_array_is_still_known_after_a_requeue(slurm, runs):
     assert has_live_job(runs[0])
 
 
-def test_one_call_of_sacct_explains_all_lost_jobs_but_no_stranger_s(slurm, runs, cli):
+def test_one_call_of_sacct_explains_all_lost_jobs_but_not_those_of_others(slurm, runs, cli):
     for run, job, name in zip(runs, ("7", "8"), (job_name(runs[0].table, "train"), "other\nwork"), strict=True):
         record(run, job)
         slurm.ended[job] = (job, "OUT_OF_MEMORY", "0:125", name)
@@ -130,7 +130,7 @@ def test_cancel_goes_on_past_a_torn_record(slurm, runs, cli):
     ("cluster", "listed_name", "is_held"),
     [("here", None, False), ("here", "mine", False), ("here", "other work", True), ("there", None, True)],
 )
-def test_only_a_claim_s_own_job_proves_it_dead(slurm, tmp_path, monkeypatch, cluster, listed_name, is_held):
+def test_only_a_lock_s_own_job_proves_it_dead(slurm, tmp_path, monkeypatch, cluster, listed_name, is_held):
     with monkeypatch.context() as job:
         job.setenv("SLURM_JOB_ID", "7")
         job.setenv("SLURM_JOB_NAME", "mine")

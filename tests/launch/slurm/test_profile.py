@@ -3,7 +3,7 @@
 import pytest
 
 from bench.core.errors import BadInput
-from bench.launch.slurm.manifest import flags
+from bench.launch.slurm.job_script import flags
 from bench.launch.slurm.profile import Profile, load_profile
 from tests.support import ROOT, TINY_FLAGS, write
 

@@ -5,11 +5,10 @@ import pytest
 
 from bench.core.errors import BadInput
 from bench.launch.prepare import missing_work
-from bench.launch.slurm.multi_task import with_tasks
+from bench.launch.slurm.job_script import with_tasks
 from bench.launch.slurm.profile import Profile
 from bench.launch.slurm.submit import preview
 from bench.records.run_folder import find_runs
-from tests.launch.slurm.cluster import private_cluster
 from tests.support import GATED_PLUGIN, ROOT, TINY_FLAGS, fingerprint, finished, tiny_plan, wait_until, write
 
 PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
@@ -56,12 +55,7 @@ def test_only_training_takes_several_tasks_and_nodes(tmp_path):
         preview(tmp_path, tasks, Profile(extra={"nodes": 3}))
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with private_cluster(accounting=False) as cluster:
-        yield cluster
-
-
+@pytest.mark.slow
 @pytest.mark.parametrize("emitted", [False, True])
 def test_each_task_sees_the_job_s_gpus_and_no_others_under_gpus_per_task(cluster, tmp_path, emitted):
     cluster.run("sbatch", "--gres=gpu:2", "--output=/dev/null", "--wrap=sleep 600")
@@ -79,6 +73,7 @@ def test_each_task_sees_the_job_s_gpus_and_no_others_under_gpus_per_task(cluster
     assert [(tmp_path / f"gpus-{rank}").read_text() for rank in (0, 1)] == ["2,3", "2,3"]
 
 
+@pytest.mark.slow
 def test_a_killed_task_is_reported_by_its_number(cluster, tmp_path):
     gate = write(tmp_path / "gate", "")
     plugin = write(tmp_path / "gated.py", GATED_PLUGIN.format(gate=str(gate)))
@@ -98,6 +93,7 @@ def test_a_killed_task_is_reported_by_its_number(cluster, tmp_path):
     assert "process 2 of the run died, since the task that had started it was killed" in cause
 
 
+@pytest.mark.slow
 def test_a_two_task_run_is_requeued_and_ends_with_an_undisturbed_run_s_weights(cluster, tmp_path, monkeypatch):
     gate = write(tmp_path / "gate", "")
     plugin = write(tmp_path / "gated.py", GATED_PLUGIN.format(gate=str(gate)))

@@ -8,8 +8,8 @@ from bench.core import slurm_queue
 from bench.core.errors import BadInput
 from bench.launch.prepare import context_of, prepare
 from bench.launch.slurm import array_job
+from bench.launch.slurm.array_job import Manifest
 from bench.launch.slurm.arrays import plan_arrays
-from bench.launch.slurm.manifest import Manifest
 from bench.launch.status import record_lost_jobs
 from bench.records.progress import Submitted
 from bench.training import stage
