@@ -72,6 +72,7 @@ def test_restarts_only_ever_break_more(scene):
     assert often.sum() < once.sum()
 
 
+@pytest.mark.slow
 def test_aa_is_the_stock_ensemble(scene):
     model, images, labels = scene
     images, labels = images[:16], labels[:16]

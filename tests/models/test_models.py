@@ -36,7 +36,9 @@ def small():
     ],
 )
 def test_sizes_are_the_field_s(name, shape, parameters):
-    assert sum(weight.numel() for weight in build_model(Model(name=name), shape, 10).parameters()) == parameters
+    with torch.device("meta"):
+        model = build_model(Model(name=name), shape, 10)
+    assert sum(weight.numel() for weight in model.parameters()) == parameters
 
 
 @pytest.mark.parametrize("name", NAMES)

@@ -59,6 +59,7 @@ def test_the_eigenvalue_of_a_vit_is_that_of_its_whole_hessian(make):
     assert dominant_eigenvalues(Target(model, images), images, labels).item() == pytest.approx(expected, rel=0.01)
 
 
+@pytest.mark.slow
 def test_attacks_and_analyses_run_on_a_vit(cli, tmp_path):
     file = write(tmp_path / "vit.py", SMALL)
     settings = "eval.attacks=pgd10,fgsm,apgd", "eval.diagnostics=eigenvalue,sparsity", "eval.diagnostic_size=2"

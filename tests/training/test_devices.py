@@ -38,8 +38,8 @@ def test_a_step_never_reads_a_value_or_makes_a_stray_tensor(row):
 @pytest.mark.parametrize(
     ("model", "shape"),
     [
-        ("resnet18", (3, 32, 32)),
-        ("preact-resnet18", (3, 64, 64)),
+        pytest.param("resnet18", (3, 32, 32), marks=pytest.mark.slow),
+        pytest.param("preact-resnet18", (3, 64, 64), marks=pytest.mark.slow),
         ("wrn-10-1", (1, 28, 28)),
         ("small-cnn", (1, 28, 28)),
         ("fast-mnist", (3, 32, 32)),
@@ -91,6 +91,7 @@ def test_bf16_leaves_elle_s_linearity_error_alone(monkeypatch):
     assert first_error("bf16") != pytest.approx(expected, rel=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("row", [*METHODS, "n-fgsm+qub-static"])
 def test_compiled_steps_match_eager_ones(monkeypatch, row):
     if row != "n-fgsm+qub-static":  # the same graphs, without the time that generating code takes
@@ -130,18 +131,19 @@ def test_no_step_waits_for_the_gpu(row):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("search", ["fp32", "fast"])
-def test_a_gpu_run_resumes_learns_and_is_scored(monkeypatch, tmp_path, search):
+def test_a_gpu_run_resumes_learns_and_is_scored(monkeypatch, tmp_path):
     if cuda_stand_in.is_active():
         monkeypatch.setattr(Budget, "apply", Budget(iterations=20, targets=2, queries=50).apply)
     settings = "train.epochs=8", "data.train_size=none", "train.precision=auto", "eval.attacks=pgd20,aa"
-    plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}")
+    plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings)
     with pytest.raises(Stopped):
         work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=CUDA)
-    (run,) = finished(plan, device=CUDA)
-    clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
-    assert clean > 70
-    assert 10 < aa <= pgd + 2.5
+    for search in ("fp32", "fast"):
+        plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}")
+        (run,) = finished(plan, device=CUDA)
+        clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
+        assert clean > 70
+        assert 10 < aa <= pgd + 2.5
 
 
 class Learning(Method):

@@ -63,6 +63,13 @@ print(total.tolist())
 cuda_trainer = partial(trainer_for, device=CUDA)
 
 
+def two_passes(row):
+    """The options for two passes over the data. Free-AT replays each batch twice, where its default is eight times."""
+    if row.startswith("free-at"):
+        return {"epochs": 4, "method": ROWS[row].entry.method(replays=2)}
+    return {"epochs": 2}
+
+
 def everything(trainer, batches):
     for _ in range(batches):
         trainer.advance()
@@ -80,12 +87,12 @@ def test_all_methods_but_two_allow_graphs():
 def test_a_graphed_row_equals_eager_training_bit_for_bit(replays, number, row):
     # Each method meets every schedule, in one of its three rows.
     recipe = {"schedule": ("step", "one-cycle", "triangular")[number % 3], "milestones": (0.3, 0.7), **SIZES}
-    recipe |= {"epochs": 16 if row.startswith("free-at") else 2, "weight_averaging": 0.9, "label_smoothing": 0.1}
-    eager = shortened(cuda_trainer(row, **recipe))
+    recipe |= {"weight_averaging": 0.9, "label_smoothing": 0.1}
+    eager = shortened(cuda_trainer(row, **recipe, **two_passes(row)))
     eager.fuse_optimizers(True)
     expected = everything(eager, eager.length)
 
-    graphed = shortened(cuda_trainer(row, **recipe))
+    graphed = shortened(cuda_trainer(row, **recipe, **two_passes(row)))
     assert try_graphs(graphed, allowed=True) is None
     replays.clear()
     assert everything(graphed, graphed.length) == expected
@@ -268,10 +275,10 @@ def test_a_capture_finds_room_on_a_card_that_is_full_of_cached_memory():
 @pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("row", GRAPHED_ROWS)
 def test_graphs_follow_eager_training_in_bf16_on_colour_images(row):
-    recipe = {"epochs": 16 if row.startswith("free-at") else 2, "schedule": "one-cycle", **SIZES}
+    recipe = {"schedule": "one-cycle", **SIZES}
     outcomes = []
     for graphs in (False, True):
-        trainer = shortened(trainer_for(row, CUDA_MODEL, (3, 32, 32), CUDA, "bf16", **recipe))
+        trainer = shortened(trainer_for(row, CUDA_MODEL, (3, 32, 32), CUDA, "bf16", **recipe, **two_passes(row)))
         run_every_batch_shape(trainer)
         if graphs:
             assert try_graphs(trainer, allowed=True) is None

@@ -51,6 +51,7 @@ def without_text(state):
 
 
 # One test, so that the processes start once however the tests are shared among workers.
+@pytest.mark.slow
 def test_a_process_group(by_rank, subtests):
     first, other = by_rank[0], by_rank[-1]
     alone = split_trials.equal_trials(None)
