@@ -44,7 +44,7 @@ def parser() -> argparse.ArgumentParser:
         for name, about in ANALYSES.items()
     }
     for name in ("landscape", "eigenvalue", "sparsity", "transfer"):
-        sub[name].add_argument("subjects", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
+        sub[name].add_argument("names", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
         add_model_flags(sub[name])
     sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
     for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
@@ -106,7 +106,7 @@ def main() -> int:
     if any(path.is_file() for path in (out, *out.parents)):
         raise BadInput(f"{out} is not a folder: choose another --out")
     from bench.data.sources import DataSource
-    from bench.evaluation.external.loaded_model import load_named_models
+    from bench.evaluation.external.named_model import ModelOptions, load_named_models
     from bench.tools.analysis import comparison, landscape, tightness, transfer
 
     if args.analysis == "tradeoff":
@@ -116,15 +116,15 @@ def main() -> int:
         source.fetch()
         tightness.tightness(source.load(), args.lambdas, args.epochs, out)
         return 0
-    subjects = load_named_models(args.subjects, args)
-    if args.analysis in ("landscape", "sparsity") and subjects[0].threat.norm != "linf":
+    models, setup = load_named_models(args.names, ModelOptions.model_validate(vars(args)))
+    if args.analysis in ("landscape", "sparsity") and setup.threat.norm != "linf":
         raise BadInput(f"{args.analysis} is defined for L-infinity only: add --norm linf")
     if args.analysis == "landscape":
-        landscape.landscape(subjects, args.image, out)
+        landscape.landscape(models, setup, args.image, out)
     elif args.analysis == "transfer":
-        transfer.transfer(subjects, args.size, args.steps, out)
+        transfer.transfer(models, setup, args.size, args.steps, out)
     else:
-        comparison.compare(args.analysis, subjects, args.size, out)
+        comparison.compare(args.analysis, models, setup, args.size, out)
     return 0
 
 

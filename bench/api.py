@@ -14,7 +14,7 @@ from bench.core.formatting import as_typed
 from bench.core.parsing import validate
 from bench.core.seeding import fork_all_rngs
 from bench.data.sources import DataSource
-from bench.evaluation.external.scores import as_json, score_model
+from bench.evaluation.external.scores import score_model
 from bench.launch.launcher import Options, launch
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
@@ -26,8 +26,8 @@ from bench.planning.planner import make_plan, with_data
 from bench.records.history import Validation
 from bench.records.run_folder import RunFolder
 from bench.reporting.leaderboard import export, write
-from bench.reporting.leaderboard import export as frames
 from bench.reporting.leaderboard.board import Board
+from bench.reporting.model_scores import as_json
 
 __all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
 
@@ -103,7 +103,7 @@ def runs(*results: str | Path) -> pd.DataFrame:
         `train_seconds`, `timed_on`, `cost`, `best_epoch`, `collapse_epoch`, `stopped_early` and `failure`. `method`,
         `objective`, and each setting by the key that `--set` takes, as in `threat.eps` and `methods.trades.beta`.
     """
-    return pd.DataFrame(frames.run_lines(_boards(results)))
+    return pd.DataFrame(export.run_lines(_boards(results)))
 
 
 def histories(*results: str | Path) -> pd.DataFrame:
@@ -114,11 +114,11 @@ def histories(*results: str | Path) -> pd.DataFrame:
 
     Returns:
         `table`, `row`, `title`, `seed` and `run`, as in `runs`. `epoch`, `loss`, `lr`, and `train_seconds` so far. The
-        probe's `clean`, `fgsm` and `robust` in percent, `gradient_norm` and `gradient_alignment`, which are NaN after
-        an epoch with no probe. Each value that the method logs, and each setting in which the tables differ.
+        validation pass's `clean`, `fgsm` and `robust` in percent, `gradient_norm` and `gradient_alignment`, which are
+        NaN after an epoch without one. Each value that the method logs, and each setting in which the tables differ.
     """
-    lines = frames.history_lines(_boards(results))
-    columns = dict.fromkeys([*frames.HISTORY_COLUMNS, *(key for line in lines for key in line)])
+    lines = export.history_lines(_boards(results))
+    columns = dict.fromkeys([*export.HISTORY_COLUMNS, *(key for line in lines for key in line)])
     return pd.DataFrame(lines, columns=list(columns)).astype(dict.fromkeys(Validation._fields, float))
 
 
@@ -168,8 +168,8 @@ def evaluate(
 
     Returns:
         What `bench.evaluate --json` prints. Accuracies are in percent: "sa" is the clean one, each attack has its own
-        key, such as "pgd50_10", and "worst" counts the images that survive every attack. "alarms" lists reasons to
-        doubt them.
+        key, such as "pgd50_10", and "worst" counts the images that are robust to every attack. "alarms" lists the
+        warnings.
 
     Raises:
         BadInput: An argument cannot be used, or the model does not fit the data.

@@ -1,4 +1,4 @@
-"""Score a run, a foreign checkpoint or a RobustBench model, or a list of checkpoints into a leaderboard."""
+"""Score a run, an external checkpoint or a RobustBench model, or a list of checkpoints into a leaderboard."""
 
 import argparse
 import json
@@ -22,12 +22,12 @@ from bench.core.limits import MAX_IMAGES
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
 LIST_FLAGS = {"set", "results", "no_figures", "launcher", "cluster", "wait", "workers", "dry_run", "emit_sbatch"}
-COMMON_FLAGS = {"subject", "data", "model_dir"}
+COMMON_FLAGS = {"name", "data", "model_dir"}
 
 
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("evaluate", __doc__)
-    parser.add_argument("subject", metavar="CHECKPOINT", help=f"{MODEL_HELP}; or LIST.toml")
+    parser.add_argument("name", metavar="CHECKPOINT", help=f"{MODEL_HELP}; or LIST.toml")
     add_model_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
     parser.add_argument("--size", type=up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
@@ -56,7 +56,7 @@ def main() -> int:
     args = flags.parse_args()
     defaults = vars(flags.parse_args(["CHECKPOINT"]))
     given = {key for key, value in vars(args).items() if value != defaults[key]} - COMMON_FLAGS
-    if args.subject.lower().endswith(".toml"):
+    if args.name.lower().endswith(".toml"):
         if misplaced := given - LIST_FLAGS:
             raise BadInput(
                 f"{_flag(min(misplaced))} is for one model. A list describes its own checkpoints, and is scored as its "
@@ -79,7 +79,7 @@ def score_list(args: argparse.Namespace) -> int:
     from bench.planning.list_plan import plan_list
     from bench.planning.planner import with_data
 
-    listed = read_list(user_path(args.subject), args.model_dir)
+    listed = read_list(user_path(args.name), args.model_dir)
     options = launcher.options_from(args)
     make = partial(plan_list, listed, args.set, args.data, args.results, cache=not args.dry_run)
     with redirect_stdout(sys.stderr):  # a model may print
@@ -101,62 +101,62 @@ def score_one(args: argparse.Namespace) -> int:
 
     from bench.core.config import Eval
     from bench.core.parsing import validate
-    from bench.evaluation.external import scores
-    from bench.evaluation.external.cache import work_folder
-    from bench.evaluation.external.loaded_model import describing, examined, load_named_model
+    from bench.evaluation.external.named_model import ModelOptions, load_named_model
+    from bench.evaluation.external.sanity_checks import properties_of, with_warnings
+    from bench.evaluation.external.scores import as_launched, score_model, work_folder
     from bench.evaluation.model_checks import needs_gradient
-    from bench.launch import add_to
+    from bench.launch.add_to import AddTo
+    from bench.models.checkpoints.reference import CheckpointFile, RunCheckpoint
     from bench.planning.inputs import check_corruptions
     from bench.planning.measurements import plan_measurements
     from bench.records.columns import column_title
-    from bench.reporting.model_scores import score_table
+    from bench.reporting.model_scores import as_json, score_table
     from bench.reporting.render.formats import show
     from bench.tools.export import robustbench_entry
 
     settings = validate(Eval, given, "--")
-    board = add_to.open_board(args.add_to) if args.add_to else None
-    if board:
-        args.dataset = args.dataset or board.spec.shared.data.name
-        args.resize = args.resize or board.spec.shared.data.resize
-        args.norm = args.norm or board.spec.shared.threat.norm
-        args.eps = args.eps or board.spec.shared.threat.eps
+    options = ModelOptions.model_validate(vars(args))
+    add_to = AddTo.open(args.add_to) if args.add_to else None
     with redirect_stdout(sys.stderr):  # a model may print
-        subject = load_named_model(args.subject, args)
-    if describing(args) and not subject.foreign:
-        raise BadInput(f"{subject.title} comes with its model: leave out --model, --weights, --mean and --std")
-    if args.which and not subject.run:
-        raise BadInput(f"--checkpoint chooses among a run's weights, and {subject.title} is not a run: leave it out")
-    if subject.run:
-        settings = validate(Eval, scores.as_launched(subject.run, subject.threat) | given, "--")
-    if board and not args.attacks:
+        loaded, setup = load_named_model(args.name, options.with_defaults_of(add_to.board.spec) if add_to else options)
+    origin, dataset = loaded.origin, setup.dataset
+    title = args.title or origin.title
+    if options.file_keys and not isinstance(origin, CheckpointFile):
+        raise BadInput(f"{origin.title} comes with its model: leave out --model, --weights, --mean and --std")
+    if isinstance(origin, RunCheckpoint):
+        settings = validate(Eval, as_launched(origin.run, setup.threat) | given, "--")
+    elif options.which:
+        raise BadInput(f"--checkpoint chooses among a run's weights, and {origin.title} is not a run: leave it out")
+    if add_to and not args.attacks:
         settings = settings.model_copy(update={"attacks": ()})
-    measurements, files = plan_measurements(
-        settings, subject.threat, len(subject.dataset.test), subject.dataset.classes
-    )
-    check_corruptions(subject.dataset, measurements)
-    if board:
-        measurements = add_to.board_measurements(board, subject, measurements if args.attacks else None)
+    measurements, files = plan_measurements(settings, setup.threat, len(dataset.test), dataset.classes)
+    check_corruptions(dataset, measurements)
+    if add_to:
+        measurements = add_to.measurements(setup, measurements if args.attacks else None)
     if args.export:
-        robustbench_entry.check_export(subject, args.export)
+        robustbench_entry.check_export(loaded, args.export)
 
     with redirect_stdout(sys.stderr):
-        subject = examined(subject, max(measurement.size for measurement in measurements))
-        refused = list(filter(needs_gradient, measurements)) if subject.traits.without_gradient else []
-        measurements = [measurement for measurement in measurements if measurement not in refused]
-        folder = work_folder(subject, args.work)
-        found = scores.score_model(subject.model, subject.dataset, measurements, files, folder)
-    found = scores.with_findings(found, subject)
+        properties = properties_of(loaded, dataset)
+        refused = list(filter(needs_gradient, measurements)) if properties.without_gradient else []
+        measurements = [each for each in measurements if each not in refused]
+        spec, scores = add_to.find_row(loaded, title, setup) if add_to else (None, {})
+        if missing := [each for each in measurements if each.name not in scores]:
+            folder = work_folder(loaded, dataset, args.work)
+            loaded = with_warnings(loaded, dataset, setup.source.name, setup.threat, max(m.size for m in missing))
+            scores |= score_model(loaded.model, dataset, missing, files, folder, loaded.notes, loaded.warnings)
+    scores = {each.name: scores[each.name] for each in measurements}
     if args.json:
-        print(json.dumps(scores.as_json(found)))
+        print(json.dumps(as_json(scores)))
     else:
-        show(score_table(args.title or subject.title, found))
-    if board:
-        add_to.add_row(args.add_to, board, subject, args.title or subject.title, found)
+        show(score_table(title, scores))
+    if add_to and spec:
+        add_to.save_row(spec, scores)
         say(f"Added to {args.add_to / 'leaderboard.md'}")
     if refused:
-        subject.traits.refuse_without_gradient(column_title(refused[0].name))
+        properties.refuse_without_gradient(column_title(refused[0].name))
     if args.export:
-        robustbench_entry.export(subject, found, args.export)
+        robustbench_entry.export(loaded, setup, scores, args.export)
         say(f"Exported to {args.export}")
     return 0
 

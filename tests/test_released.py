@@ -12,9 +12,11 @@ from bench import api
 from bench.core.config import Recipe, Train
 from bench.core.migrate import FORMAT, RECIPE_BASELINE
 from bench.core.parsing import flattened, keys_of
+from bench.launch import add_to, launcher
 from bench.records.scores import Request, Score
 from bench.records.specs import Spec, Training
-from tests.support import ROOT, read_csv
+from bench.reporting.leaderboard.write import refresh
+from tests.support import ROOT, in_this_process, read_csv, write
 
 RELEASED = ROOT / "tests" / "released"
 FIRST = RELEASED / "1a09571"
@@ -61,6 +63,11 @@ def undisturbed(table):
             release / "results" / run.relative_to(results) / "requests", run / "requests", dirs_exist_ok=True
         )
     return results
+
+
+@pytest.fixture(autouse=True)
+def _workers_in_this_process(monkeypatch):
+    monkeypatch.setattr(launcher, "run_locally", in_this_process)
 
 
 def launch(cli, table, rows, *flags):
@@ -135,17 +142,58 @@ def test_a_list_of_checkpoints_is_not_scored_again(cli):
     assert (stored_work(), run_folders()) == before
 
 
-def test_a_checkpoint_that_is_added_again_keeps_its_row_and_its_numbers(cli):
-    """`--add-to` scores every time, unless the user's cache has the scores of this very code."""
-    folder = restore("averaged")
-    folders = run_folders()
-    model = "--model", f"{SECOND_FILES / 'network.py'}:network"
-    status, _, err = cli(
-        "evaluate", SECOND_FILES / "rivals" / "jones.pt", *model, "--add-to", folder, "--title", "Jones"
-    )
+def evaluate_jones(cli, route):
+    """Evaluate the copy in files/ of the checkpoint that the release added with `--add-to`."""
+    if route == "list":
+        top = 'protocol = "averaged.toml"\nmodel = "theirs/network.py:network"\n'
+        listed = write(Path("files/jones.toml"), top + '[[checkpoint]]\nfile = "rivals/jones.pt"\ntitle = "Jones"')
+        arguments = listed, "--launcher", "local", "--no-figures"
+    else:
+        model = "--model", "files/theirs/network.py:network"
+        arguments = "files/rivals/jones.pt", *model, "--add-to", "results/averaged", "--title", "Jones"
+    status, _, err = cli("evaluate", *arguments)
     assert status == 0, err
-    assert run_folders() == folders
-    check_table("averaged", folder)
+    return err
+
+
+@pytest.fixture
+def jones(monkeypatch):
+    """The folder of the row that the release added with `--add-to`."""
+    monkeypatch.setattr(add_to, "refresh", lambda folder, figures: refresh(folder, figures=False))
+    shutil.copytree(SECOND_FILES, "files")
+    shutil.copytree(SECOND_FILES, "files/theirs")  # so that a test can edit the model, and not the protocol's
+    return next(restore("averaged").glob("runs/external_jones-*"))
+
+
+@pytest.mark.parametrize("route", ["add-to", "list"])
+def test_a_row_from_add_to_is_not_scored_again(cli, jones, route):
+    before = stored_work(), run_folders()
+    evaluate_jones(cli, route)
+    assert (stored_work(), run_folders()) == before
+    check_table("averaged", jones.parent.parent)
+
+
+def test_a_row_from_a_list_is_not_scored_again_by_add_to(cli, jones):
+    before = stored_work(), run_folders()
+    flags = "--model", "files/network.py:network", "--mean", 0.1, "--std", 0.9, "--title", "Smith et al."
+    assert cli("evaluate", "files/rivals/smith.pt", *flags, "--add-to", "results/averaged").status == 0
+    assert (stored_work(), run_folders()) == before
+
+
+@pytest.mark.parametrize("route", ["add-to", "list"])
+def test_a_row_from_add_to_is_superseded_if_the_same_tensors_are_in_another_network(cli, jones, route):
+    file = Path("files/theirs/network.py")
+    file.write_text(file.read_text().replace("nn.Flatten()", "nn.Sequential(nn.Flatten(), nn.Threshold(1e9, 0))"))
+    assert "not the model" in evaluate_jones(cli, route)
+    assert not jones.exists()
+
+
+def test_a_row_from_add_to_that_mixes_two_networks_is_superseded(cli, jones):
+    (file,) = jones.glob("scores/pgd10-*")
+    score = Score.read(file)
+    score.model_copy(update={"correct": "1" * len(score.correct)}).write(file)
+    assert "not the model" in evaluate_jones(cli, "add-to")
+    assert not jones.exists()
 
 
 def test_a_model_in_several_files_is_rebuilt_from_its_run():

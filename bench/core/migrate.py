@@ -4,6 +4,7 @@ An old record is turned into today's as it is read, and no stored file is rewrit
 release 1a09571, and format 2 that of fbd673c. tests/released/ has a results folder of each.
 """
 
+import hashlib
 import json
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -92,3 +93,14 @@ def upgrade_resume_state(state: Json) -> None:
 def is_users_svhn(name: str, folders: list[Path]) -> bool:
     """Return whether `data.name=svhn` means the user's own class folders, as it did before SVHN was packaged."""
     return name == "svhn" and any(next(folder.glob("train/*/*"), None) for folder in folders)
+
+
+def old_external_identity(model: Any) -> str:
+    """Return the identity that `--add-to` gave a torch module in formats 1 and 2: a hash of its tensors alone.
+
+    Networks that differ only in their code share it, so it does not show which of them a row was scored with.
+    """
+    content = hashlib.sha256()
+    for tensor in (*model.parameters(), *model.buffers()):
+        content.update(tensor.detach().cpu().double().numpy().tobytes())
+    return content.hexdigest()[:16]

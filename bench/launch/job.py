@@ -12,12 +12,12 @@ from bench.core.errors import BadInput, summary
 from bench.core.worker_context import Restart, WorkerContext
 from bench.data.dataset import Dataset
 from bench.data.sources import DataSource, load_matching, with_matching_extra
-from bench.evaluation.external.listed import as_guest
 from bench.evaluation.stage import MeasurementFailed, score_run
 from bench.launch.distributed.leader import gathered
 from bench.launch.distributed.rendezvous import JobRendezvous
 from bench.launch.tasks import Context, Task
 from bench.models.checkpoints.initial_weights import keep_for
+from bench.models.checkpoints.loader import load_as_launched
 from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import load, register_source
 from bench.plugins.registry import load_methods
@@ -30,16 +30,16 @@ from methods.core.registry import Entry
 def run_task(
     task: Task,
     context: Context,
-    place: WorkerContext,
+    worker: WorkerContext,
     while_waiting: Callable[[], None],
-    hall: JobRendezvous | None = None,
+    rendezvous: JobRendezvous | None = None,
 ) -> str | None:
     """Do what is missing of a task, and return the cause if that fails. Raises Stopped, after saving, on request.
 
-    A run that is split finds its further processes in the `hall`, or without one starts them on this machine.
+    A run that is split finds its other ranks through `rendezvous`, or else starts them on this machine.
     """
     run = task.folder
-    place = replace(place, execution=context.execution)
+    worker = replace(worker, execution=context.execution)
     for stage in task.stages:
         name = stage if stage == "train" else f"score-{task.part + 1}of{task.parts}"
         try:
@@ -47,8 +47,8 @@ def run_task(
                 while stage == "score" and _is_split_otherwise(task):
                     while_waiting()
                     time.sleep(RETRY_SECONDS)
-                with suppress(LockLost), Lock.wait_for(run.claims, name, while_waiting) as claim:
-                    _perform_stage(task, stage, context, place, claim, hall)
+                with suppress(LockLost), Lock.wait_for(run.claims, name, while_waiting) as lock:
+                    _perform_stage(task, stage, context, worker, lock, rendezvous)
                     break
         except (Exception, SystemExit) as error:
             return _record_failure(task, stage, error)
@@ -80,24 +80,24 @@ def _is_missing(task: Task, stage: Stage) -> bool:
 
 
 def _perform_stage(
-    task: Task, stage: Stage, context: Context, place: WorkerContext, claim: Lock, hall: JobRendezvous | None
+    task: Task, stage: Stage, context: Context, worker: WorkerContext, lock: Lock, rendezvous: JobRendezvous | None
 ) -> None:
     run = task.folder
     if not _is_missing(task, stage):  # the worker that was waited for has done it
         return
     if has_open_group():  # of an earlier run or stage
         raise Restart
-    say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {place.device}")
+    say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {worker.device}")
     dataset = load_inputs(task, stage, context)
     if stage == "train":
         if context.weights_path:
             keep_for(run, context.weights_path)
         entry, code = method_of(task, context)
-        with gathered(task, context, place, hall) as together:
-            TrainingStage(run, entry, code, dataset, together, claim, context.save_every).train(task.stop_after)
+        with gathered(task, context, worker, rendezvous) as rank_0:
+            TrainingStage(run, entry, code, dataset, rank_0, lock, context.save_every).train(task.stop_after)
     else:
-        guest = as_guest(task.entrant, run, dataset) if task.entrant else None
-        score_run(run, dataset, place, claim, task.measurements, context.attack_files, task.part, task.parts, guest)
+        loaded = load_as_launched(task.checkpoint, run) if task.checkpoint else None
+        score_run(run, dataset, worker, lock, task.measurements, context.attack_files, task.part, task.parts, loaded)
 
 
 def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
@@ -106,7 +106,7 @@ def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
     dataset = load_matching(
         DataSource(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data
     )
-    if context.model and not task.entrant:
+    if context.model and not task.checkpoint:
         context.model.check_unchanged()
         register_source(run.model_file, context.model.code)
         load(context.model.code)  # before the run's seed is set, since an import may set its own

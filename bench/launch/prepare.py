@@ -1,5 +1,6 @@
-"""Finding the work that a plan still needs, and laying out its run folders."""
+"""Finding the work that a plan still needs, and creating its run folders."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.launch.status import has_live_job
 from bench.launch.tasks import Context, Task
+from bench.models.checkpoints.reference import CheckpointRef
 from bench.planning.list_plan import ListPlan
 from bench.planning.planner import Plan
 from bench.records.damage import (
@@ -42,7 +44,7 @@ def context_of(plan: Plan, save_every: float) -> Context:
 
 
 def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
-    """Return what `prepare` would, with nothing written."""
+    """Return the tasks that `prepare` would return, without writing anything."""
     tasks = (_task(plan, spec, damaged_files(plan.folder(spec)), redo) for spec in plan.specs)
     return list(filter(None, tasks))
 
@@ -50,14 +52,13 @@ def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
 def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | None:
     """Return what one run lacks, if anything. Its `damaged` files count as missing."""
     run = plan.folder(spec)
-    unscored = [m for m in _wanted(plan, spec) if run.score_file(m) in damaged or run.unscored([m])]
-    if isinstance(plan, ListPlan):
-        task = Task(run=run.path, stages=["score"], measurements=unscored, entrant=plan.entrants[spec.id])
-        return task if unscored else None
+    checkpoint, wanted = _scoring_of(plan, spec)
+    unscored = [m for m in wanted if run.score_file(m) in damaged or run.unscored([m])]
     code = plan.code(spec)
     afresh = not run.training_file.exists() or needs_training_again(run, damaged)
-    if not (afresh or (redo and _is_outdated(run, code))):
-        return Task(run=run.path, stages=["score"], measurements=unscored, code=code) if unscored else None
+    if checkpoint or not (afresh or (redo and _is_outdated(run, code))):
+        task = Task(run=run.path, stages=["score"], measurements=unscored, code=code or None, checkpoint=checkpoint)
+        return task if unscored else None
     pause = plan.pause_epoch(spec)
     if pause and not damaged and not _is_outdated(run, code) and run.paused_after() >= pause:
         return None
@@ -71,20 +72,19 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
     )
 
 
-def _wanted(plan: Plan, spec: Spec) -> list[Measurement]:
-    return plan.measurements_of(spec) if isinstance(plan, ListPlan) else plan.measurements
+def _scoring_of(plan: Plan, spec: Spec) -> tuple[CheckpointRef | None, list[Measurement]]:
+    return plan.scoring_of(spec) if isinstance(plan, ListPlan) else (None, plan.measurements)
 
 
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
-    """Write each run's spec and request, clear the way for another try of those that failed, and return the work."""
+    """Write each run's spec and request, clear failures so that they are retried, and return the work."""
     slurm_queue.forget()
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, spec in runs:
         set_aside_damage(run)
         if not spec.external:
-            _set_aside_orphans(run)
-    if isinstance(plan, ListPlan):
-        _replace_namesakes(plan)
+            _supersede_scores_without_training(run)
+    supersede_replaced_rows(plan.table, plan.specs)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
@@ -96,7 +96,7 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
             spec.write(run.spec_file)
         else:
             _rename(run, spec.row)
-        run.request(_wanted(plan, spec))
+        run.request(_scoring_of(plan, spec)[1])
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
@@ -104,16 +104,17 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     return list(filter(None, (_task(plan, spec, damaged=[], redo=False) for spec in plan.specs)))
 
 
-def _replace_namesakes(plan: ListPlan) -> None:
-    """Set aside each external row whose name the list now gives to another checkpoint, or to one read otherwise."""
-    names = {spec.row.name for spec in plan.specs}
+def supersede_replaced_rows(experiment_dir: Path, specs: Sequence[Spec]) -> None:
+    """Move each external row to superseded/ whose name one of `specs` gives to another model."""
+    names = {spec.row.name for spec in specs if spec.external}
+    ids = {spec.id for spec in specs}
     replaced = []
-    for run in find_runs(plan.table):
+    for run in find_runs(experiment_dir) if names else ():
         with suppress(Unreadable):  # no table shows it
-            if run.spec.external and run.spec.row.name in names and run.spec.id not in plan.entrants:
+            if run.spec.row.name in names and run.spec.id not in ids:
                 replaced.append(run)
     for run in replaced:
-        if held_locks(run.claims) or has_live_job(run):
+        if _is_busy(run):
             raise BadInput(
                 f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
             )
@@ -123,23 +124,27 @@ def _replace_namesakes(plan: ListPlan) -> None:
 
 
 def _rename(run: RunFolder, row: Row) -> None:
-    """Call a run's row what it is called now, as after its settings have moved from `--grid` into the protocol."""
+    """Update the name of a run's row, as after its settings have moved from `--grid` into the protocol."""
     keys = "name", "title", "own", "base"
     renamed = row if run.spec.external else run.spec.row.model_copy(update={key: getattr(row, key) for key in keys})
     if renamed != run.spec.row:
         run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
 
 
-def _set_aside_orphans(run: RunFolder) -> None:
+def _supersede_scores_without_training(run: RunFolder) -> None:
     """Scores without their train.json belong to weights that the next training will replace."""
     has_scores = any(any(run.path.glob(f"{folder}/**/*.json")) for folder in ("scores", "shards", "stages"))
     if has_scores and not run.training_file.exists():
-        say(f"warning: {run.path} has scores but no train.json: it is set aside in superseded/, and trained again")
+        say(f"warning: {run.path} has scores but no train.json: it is moved to superseded/, and trained again")
         run.supersede()
 
 
+def _is_busy(run: RunFolder) -> bool:
+    return bool(held_locks(run.claims)) or has_live_job(run)
+
+
 def _is_unstarted(run: RunFolder) -> bool:
-    return not (run.training_file.exists() or run.resume_file.exists() or held_locks(run.claims) or has_live_job(run))
+    return not (run.training_file.exists() or run.resume_file.exists() or _is_busy(run))
 
 
 def _is_outdated(run: RunFolder, todays_code: str) -> bool:
@@ -157,7 +162,7 @@ def _is_outdated(run: RunFolder, todays_code: str) -> bool:
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
     kept = []
     for run, spec in outdated:
-        busy = held_locks(run.claims) or has_live_job(run)
+        busy = _is_busy(run)
         if busy and redo:
             raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
         if busy or (run.training_file.exists() and not redo):

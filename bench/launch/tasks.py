@@ -1,9 +1,9 @@
-"""What a worker is handed: small, plain and the same under every launcher. Nothing here imports torch."""
+"""The description of work that every launcher passes to its workers. Nothing here imports torch."""
 
 from collections.abc import Iterable
 from pathlib import Path
 
-from pydantic import BaseModel
+from pydantic import AliasChoices, BaseModel, Field
 
 from bench.core.config import Execution
 from bench.models.checkpoints.reference import CheckpointRef
@@ -15,7 +15,7 @@ from bench.records.specs import Stage
 
 
 class Context(BaseModel):
-    """What all tasks of one table share. It holds the user's code as it was at launch, and unlike a record, paths."""
+    """What all tasks of one experiment share. It holds paths, and the user's code as it was at launch."""
 
     data_name: str
     data_path: Path
@@ -28,7 +28,7 @@ class Context(BaseModel):
     execution: Execution = Execution()
 
 
-# The context of each table that a launch works in, by its folder.
+# The context of each experiment that a launch works in, by its folder.
 Contexts = dict[Path, Context]
 
 
@@ -39,7 +39,8 @@ class Task(BaseModel):
     stages: list[Stage]
     measurements: list[Measurement]
     code: str | None = None  # the hash of the method's code at launch
-    entrant: CheckpointRef | None = None  # the checkpoint of an external row
+    # Of an external row. A manifest that is already on disk may have it under the second name.
+    checkpoint: CheckpointRef | None = Field(default=None, validation_alias=AliasChoices("checkpoint", "entrant"))
     part: int = 0  # of the shards
     parts: int = 1
     processes: int = 1  # that its training is split among

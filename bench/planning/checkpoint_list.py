@@ -1,4 +1,4 @@
-"""Reading a TOML file that lists foreign checkpoints. Its paths start from its own folder."""
+"""Reading a TOML file that lists external checkpoints. Its paths start from its own folder."""
 
 import glob
 import os
@@ -16,11 +16,11 @@ from bench.core.references import is_file_reference
 from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, ZooModel
 from bench.planning.protocol import anchored, locate
 
-# What is taken from a folder. A pattern takes any file.
+# The files that a folder contributes. A pattern matches files with any suffix.
 SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin")
 
 
-class Reading(Settings):
+class FileKeys(Settings):
     """The keys that say how to read a file. At the top of the list they hold for all files."""
 
     model: str | None = None
@@ -29,14 +29,14 @@ class Reading(Settings):
     weights: str | None = None
 
 
-class Top(Reading):
+class Top(FileKeys):
     protocol: str
     set: dict[str, Any] = {}  # noqa: RUF012 (pydantic copies it)
     plugins: Listed[str] = ()
     checkpoint: Any = None  # its sections are checked one by one, so that an error names its own
 
 
-class Section(Reading):
+class Section(FileKeys):
     """One [[checkpoint]]."""
 
     file: str  # or a folder, a pattern, or robustbench:NAME
@@ -100,7 +100,7 @@ def read_list(file: Path, zoo_cache: Path) -> CheckpointList:
 def _matches(sections: list[dict[str, Any]], folder: Path) -> tuple[list[_Match], list[str]]:
     """Return the checkpoints that the sections name, and the faults of the sections.
 
-    A section for one file takes that file's place in any folder or pattern, and its keys go over theirs.
+    A section for one file takes that file's place in any folder or pattern, and its keys override theirs.
     """
     grouped: dict[str, dict[str, Any]] = {}
     named = []
@@ -121,7 +121,7 @@ def _matches(sections: list[dict[str, Any]], folder: Path) -> tuple[list[_Match]
     matches = [_Match(name, keys) for name, keys in grouped.items() if name not in singled_out]
     for match in named:
         inherited = grouped.get(match.name, {}) | {"skip": False}
-        matches.append(_Match(match.name, {"title": _usual_title(match.name)} | inherited | match.keys))
+        matches.append(_Match(match.name, {"title": _default_title(match.name)} | inherited | match.keys))
     return [match for match in matches if not match.keys.get("skip")], problems
 
 
@@ -131,7 +131,7 @@ def _single(section: Section, folder: Path, keys: dict[str, Any]) -> _Match:
 
 
 def _group(section: Section, folder: Path) -> dict[str, str]:
-    """Return the files of a folder or a pattern with their usual titles, or nothing if the section names one."""
+    """Return the files of a folder or a pattern with their default titles, or nothing if the section names one."""
     path = _path(section.file, folder)
     if path.is_dir():
         found = [file for file in path.iterdir() if file.name.lower().endswith(SUFFIXES) and file.name[0] != "."]
@@ -155,19 +155,19 @@ def _path(name: str, folder: Path) -> Path:
     return folder / os.path.expanduser(name)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
 
 
-def _usual_title(name: str) -> str:
+def _default_title(name: str) -> str:
     return name.removeprefix(ZOO_PREFIX) if name.startswith(ZOO_PREFIX) else Path(name).stem
 
 
 def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> CheckpointFile | ZooModel:
     if not match.keys["title"].strip():
         raise BadInput("its title is empty: give one, or leave the key out")
-    own = {key: value for key, value in match.keys.items() if key in Reading.model_fields}
+    own = {key: value for key, value in match.keys.items() if key in FileKeys.model_fields}
     if match.name.startswith(ZOO_PREFIX):
         if own:
             raise BadInput(f"it comes with its model: leave out {', '.join(own)}")
         return ZooModel(name=match.name.removeprefix(ZOO_PREFIX), cache=zoo_cache.absolute())
-    keys = top.model_dump(include=set(Reading.model_fields), exclude_none=True) | own
+    keys = top.model_dump(include=set(FileKeys.model_fields), exclude_none=True) | own
     if is_file_reference(keys.get("model", "")):
         keys["model"] = str(_path(keys["model"], folder))
     return validate(CheckpointFile, {"file": match.name} | keys)

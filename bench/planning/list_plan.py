@@ -1,52 +1,42 @@
-"""From a list of foreign checkpoints to a plan, whose runs are external rows that need only scoring."""
+"""From a list of external checkpoints to a plan, whose rows need only scoring."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import torch
+
 from bench.core.cli import say
 from bench.core.errors import BadInput
 from bench.core.formatting import count
-from bench.evaluation.external.listed import enter
-from bench.evaluation.model_checks import needs_gradient
+from bench.data.dataset import Dataset
+from bench.evaluation.external.rows import external_spec, row_name
+from bench.evaluation.model_checks import inspect_model, needs_gradient
+from bench.models.checkpoints.loader import load_checkpoint
 from bench.models.checkpoints.reference import CheckpointRef
 from bench.planning.checkpoint_list import CheckpointList, Item
 from bench.planning.planner import Plan, make_plan
 from bench.plugins.importer import refuse_clashes
 from bench.records.columns import column_title
 from bench.records.scores import Measurement
-from bench.records.specs import Row, Spec, slug
-from methods.core.objectives import PLAIN
+from bench.records.specs import Spec
 
-AFTER_ALL_METHODS = 2000  # an external row's place in the order of rows
-ANY_ROW = "no-at"  # whose plan gives the table and its columns, under any protocol
+ANY_ROW = "no-at"  # its plan gives the experiment's folder and columns, under any protocol
 
 
 @dataclass(frozen=True)
 class ListPlan(Plan):
     """A plan that trains nothing."""
 
-    entrants: dict[str, CheckpointRef]  # by the ID of the run
+    # By the ID of the run: its checkpoint, and the measurements that can be taken of it.
+    external: dict[str, tuple[CheckpointRef, list[Measurement]]]
 
     def code(self, spec: Spec) -> str:
         return ""
 
-    def measurements_of(self, spec: Spec) -> list[Measurement]:
-        """Return those of the plan's measurements that can be taken of a run."""
-        has_gradient = self.entrants[spec.id].has_gradient
-        return [each for each in self.measurements if has_gradient or not needs_gradient(each)]
-
-
-def external_spec(sibling: Spec, title: str, architecture: str, identity: str) -> Spec:
-    """Return the spec of an external row in the table of `sibling`."""
-    name = row_name(title)
-    row = Row(name=name, title=title, method=name, objective=PLAIN, order=(AFTER_ALL_METHODS, 0), source=architecture)
-    return sibling.model_copy(update={"row": row, "seed": 0, "published_in": None, "external": identity})
-
-
-def row_name(title: str) -> str:
-    """Return the name of the external row that has this title."""
-    return f"external:{slug(title).lower()}"
+    def scoring_of(self, spec: Spec) -> tuple[CheckpointRef | None, list[Measurement]]:
+        """Return a run's external checkpoint, and what to measure of it."""
+        return self.external[spec.id]
 
 
 def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, results: Path, cache: bool) -> ListPlan:
@@ -65,54 +55,59 @@ def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, re
         cache=cache,
     )
     if base.protocol.settings.eval.split != "test":
-        raise BadInput("a foreign checkpoint may have been trained on the held-out images: set eval.split to test")
-    problems = [*listed.problems, *_namesakes(listed.items)]
+        raise BadInput("an external checkpoint may have been trained on the held-out images: set eval.split to test")
+    problems = [*listed.problems, *_name_clashes(listed.items)]
+    dataset = base.source.load(cache=cache) if base.source.is_present else None
     specs = []
-    entrants = {}
+    external = {}
     labels: dict[str, str] = {}
     for item in listed.items:
         try:
-            entrant = _checked(item, base)
+            spec, ref, measurements = _plan_row(item, base, dataset)
         except (BadInput, OSError) as error:
             problems.append(f"{item.label}: {error}")
             continue
-        spec = external_spec(base.specs[0], item.title, entrant.architecture, entrant.identity)
         if spec.id in labels:
             problems.append(f"{item.label}: it is {labels[spec.id]} again, read in the same way: give one skip = true")
         labels.setdefault(spec.id, item.label)
-        entrants[spec.id] = entrant
+        external[spec.id] = ref, measurements
         specs.append(spec)
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
         raise BadInput(f"{listed.file} has {count(len(problems), 'fault')}, so nothing was started:{lines}")
-    return ListPlan(**vars(replace(base, specs=specs)), entrants=entrants)
+    return ListPlan(**vars(replace(base, specs=specs)), external=external)
 
 
-def _checked(item: Item, base: Plan) -> CheckpointRef:
-    """Return the item as an entrant, and say at once what its row will have to say."""
-    entrant, alarms = enter(item.origin, base.specs[0])
-    if entrant.code:
-        refuse_clashes([entrant.code, *(attack.code for attack in base.attack_files.values())])
-    for alarm in alarms:
-        say(f"warning: {item.title}: {alarm}.")
-    refused = [column_title(each.name) for each in base.measurements if needs_gradient(each)]
-    if refused and not entrant.has_gradient:
+def _plan_row(item: Item, base: Plan, dataset: Dataset | None) -> tuple[Spec, CheckpointRef, list[Measurement]]:
+    """Load a checkpoint, print its warnings, and return its spec, its reference and what can be measured of it."""
+    sibling = base.specs[0]
+    loaded = load_checkpoint(item.origin, sibling.data, base.source.name, sibling.shared.threat.norm)
+    if loaded.ref.code:
+        refuse_clashes([loaded.ref.code, *(attack.code for attack in base.attack_files.values())])
+    for warning in loaded.warnings:
+        say(f"warning: {item.title}: {warning}.")
+    # Random images, since a dry run may not have the data.
+    images = torch.rand(2, *sibling.data.shape, generator=torch.Generator().manual_seed(0))
+    has_gradient = not inspect_model(loaded.model, images).without_gradient
+    measurements = [each for each in base.measurements if has_gradient or not needs_gradient(each)]
+    if refused := [column_title(each.name) for each in base.measurements if each not in measurements]:
         say(
             f"warning: {item.title} gives no gradient, so it gets no score for {', '.join(refused)}. "
             "Only Square needs none: add square to eval.attacks."
         )
-    return entrant
+    spec = external_spec(loaded, item.title, sibling, base.folder, dataset)
+    return spec, loaded.ref, measurements
 
 
-def _namesakes(items: Sequence[Item]) -> list[str]:
+def _name_clashes(items: Sequence[Item]) -> list[str]:
     """Return a problem for each item whose row would have the name of an earlier one's."""
-    holders: dict[str, Item] = {}
+    first_with: dict[str, Item] = {}
     problems = []
     for item in items:
         name = row_name(item.title)
-        if (holder := holders.setdefault(name, item)) is not item:
+        if (first := first_with.setdefault(name, item)) is not item:
             problems.append(
-                f"{item.label}: its row would be {name}, like that of {holder.label}: give one a title that differs "
+                f"{item.label}: its row would be {name}, like that of {first.label}: give one a title that differs "
                 "in its digits or its letters a to z"
             )
     return problems

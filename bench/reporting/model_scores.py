@@ -1,12 +1,13 @@
-"""The table that `bench.evaluate` prints for one model."""
+"""The table and the JSON that `bench.evaluate` prints for one model."""
 
 from collections.abc import Mapping
+from typing import Any
 
 from bench.core.formatting import show_eps
-from bench.evaluation.external.scores import as_json, shown_value
-from bench.records.columns import CLEAN, title_for_scores
-from bench.records.score_warnings import worst_case
-from bench.records.scores import Score
+from bench.evaluation.external.scores import score_value, shown_value
+from bench.records.columns import CLEAN, column_key, title_for_scores
+from bench.records.score_warnings import score_warnings, worst_accuracy, worst_case
+from bench.records.scores import AUDITED, Score
 from bench.reporting.render.table import Cell, Table
 
 
@@ -31,5 +32,41 @@ def score_table(title: str, scores: Mapping[str, Score]) -> Table:
         images = len(worst_case(scores.values()))
         table.rows.append([Cell("Worst case"), Cell(f"{summary['worst']:.2f}"), Cell(f"{images:,}"), Cell("-")])
     table.note(summary["notes"])
-    table.note(f"Alarm: {alarm.rstrip('.')}." for alarm in summary["alarms"])
+    table.note(f"Warning: {warning.rstrip('.')}." for warning in summary["alarms"])
     return table
+
+
+def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
+    """Return what `--json` prints."""
+    measurements = [score.measurement for score in scores.values()]
+    reduced = {search for score in scores.values() for search in score.searches} - {"fp32"}
+    summary = {column_key(name): score_value(score) for name, score in scores.items()}
+    if audited := scores.get(AUDITED):
+        summary[f"{column_key(AUDITED)}_bound"] = audited.audit_bound
+        if audited.is_full_aa:
+            summary.setdefault("aa", audited.accuracy)
+    return summary | {
+        "worst": worst_accuracy(scores.values()),
+        "norm": scores[CLEAN].measurement.norm,
+        "eps": scores[CLEAN].measurement.eps,
+        "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
+        "images": {column_key(name): score.measurement.size for name, score in scores.items()},
+        "passes": {column_key(name): score.passes for name, score in scores.items()},
+        "search": min(reduced, default="fp32"),
+        "alarms": score_warnings(scores),
+        "notes": _notes(scores),
+    }
+
+
+def _notes(scores: Mapping[str, Score]) -> list[str]:
+    notes = [note for score in scores.values() for note in score.notes]
+    for score in scores.values():
+        if score.audit and score.audit.escalated:
+            notes.append(f"The audit went on to full AutoAttack, since {score.audit.escalated}.")
+        elif score.audit:
+            notes.append(
+                f"FAB and Square broke none of {score.audit.sampled:,} images sampled from the "
+                f"{score.audit.survivors:,} that are robust to APGD. With 95% confidence, AA is at most "
+                f"{score.audit_bound:.2f} points lower."
+            )
+    return list(dict.fromkeys(notes))

@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.models.checkpoints.loader import load_foreign
+from bench.models.checkpoints.loader import load_file
 from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.zoo import build_model
 from tests.support import write
@@ -42,11 +42,11 @@ def behind(prefix, model):
 def opened(content=None, model="digits-cnn", **keys):
     if content is not None:
         torch.save(content, FILE)
-    return load_foreign(CheckpointFile(file=FILE, model=model, **keys), GREY, 10)
+    return load_file(CheckpointFile(file=FILE, model=model, **keys), GREY, 10)
 
 
-def assert_computes(foreign, model):
-    torch.testing.assert_close(foreign.model.eval()(IMAGES), model(IMAGES))
+def assert_computes(loaded, model):
+    torch.testing.assert_close(loaded.model.eval()(IMAGES), model(IMAGES))
 
 
 class Options(dict):
@@ -92,7 +92,7 @@ CLUTTER = {
     "history": [collections.defaultdict(list, loss=[0.5]), collections.deque([1, 2]), AttributeDict(a=1), Options(a=1)],
     "others": [Node(), functools.partial(max, 1), np.random.default_rng(0), b"bytes", None, np.array([{}, 1])],
 }
-WAYS = [
+LAYOUTS = [
     lambda model: {"anything": {"deep": [None, (model.state_dict(), 3)]}},
     lambda model: behind("module.backbone._orig_mod.", model) | {"criterion.weight": torch.ones(10)},
     lambda model: {"twice": model.state_dict(), "again": behind("module.", model)},
@@ -106,12 +106,12 @@ WAYS = [
 ]
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_weights_are_found_by_what_fits(way):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_weights_are_found_by_what_fits(layout):
     model = network()
-    foreign = opened(way(model))
-    assert_computes(foreign, model)
-    assert foreign.alarms == foreign.notes == []
+    loaded = opened(layout(model))
+    assert_computes(loaded, model)
+    assert loaded.warnings == loaded.notes == []
 
 
 def test_the_format_is_known_by_content():
@@ -129,8 +129,8 @@ def test_the_format_is_known_by_content():
 def test_the_model_may_wrap_the_network_that_was_saved():
     source = "from torch import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Sequential(nn.Linear(64, 10)))"
     inner = nn.Sequential(nn.Linear(64, 10))
-    foreign = opened(inner.state_dict(), f"{write(Path('net.py'), source)}:make")
-    assert_computes(foreign, nn.Sequential(nn.Flatten(), inner))
+    loaded = opened(inner.state_dict(), f"{write(Path('net.py'), source)}:make")
+    assert_computes(loaded, nn.Sequential(nn.Flatten(), inner))
 
 
 class Touches:
@@ -169,22 +169,22 @@ def test_different_copies_are_all_named_and_a_flag_chooses():
         lambda model: model,
     ],
 )
-def test_the_usual_key_is_scored_with_an_alarm_about_an_average(kept):
+def test_the_usual_key_is_scored_with_a_warning_about_an_average(kept):
     raw, average = network(), network()
     for weight in average.parameters():
         weight.data *= 1.5
-    foreign = opened({"ema": kept(average), "state_dict": raw.state_dict()})
-    assert_computes(foreign, raw)
-    assert "(ema" in foreign.alarms[0] or ", ema" in foreign.alarms[0]
+    loaded = opened({"ema": kept(average), "state_dict": raw.state_dict()})
+    assert_computes(loaded, raw)
+    assert "(ema" in loaded.warnings[0] or ", ema" in loaded.warnings[0]
     chosen = opened(weights="ema")
     assert_computes(chosen, average)
-    assert chosen.alarms == []
+    assert chosen.warnings == []
 
 
-def test_an_average_that_cannot_be_read_is_an_alarm():
+def test_an_average_that_cannot_be_read_is_a_warning():
     model = network()
     flat = nn.utils.parameters_to_vector(model.parameters())
-    assert "include model_ema.flat," in opened({"model": model.state_dict(), "model_ema": {"flat": flat}}).alarms[0]
+    assert "include model_ema.flat," in opened({"model": model.state_dict(), "model_ema": {"flat": flat}}).warnings[0]
 
 
 def test_lazy_layers_take_their_weights():
@@ -197,18 +197,18 @@ def test_a_layer_that_the_model_lacks_is_never_passed_over():
     model = network()
     with pytest.raises(BadInput, match="has the extra temperature"):
         opened(behind("net.", model) | {"net.temperature": torch.tensor(2.0)})
-    (alarm,) = opened(nn.Sequential(nn.Conv2d(1, 1, 1), model).state_dict()).alarms
-    assert "0.weight, 0.bias, which the model does not use" in alarm
+    (warning,) = opened(nn.Sequential(nn.Conv2d(1, 1, 1), model).state_dict()).warnings
+    assert "0.weight, 0.bias, which the model does not use" in warning
 
 
 @pytest.mark.parametrize("names", [("mean", "std"), ("mu", "sigma"), ("new_mean", "new_std")])
 def test_a_stored_normaliser_is_applied(names):
     whole = nn.Sequential(Scaled(names=names), network())
-    foreign = opened({"model": behind("module.", whole) | behind("module.attacker.", whole)})
-    assert_computes(foreign, whole)
-    assert (foreign.alarms, "--mean 0.3 --std 0.4" in foreign.notes[0]) == ([], True)
-    assert "give --mean 0.3 --std 0.4" in opened(mean=0.5, std=0.5).alarms[0]
-    assert opened(mean=0, std=1).alarms == opened(mean=0.3, std=0.4).alarms == []
+    loaded = opened({"model": behind("module.", whole) | behind("module.attacker.", whole)})
+    assert_computes(loaded, whole)
+    assert (loaded.warnings, "--mean 0.3 --std 0.4" in loaded.notes[0]) == ([], True)
+    assert "give --mean 0.3 --std 0.4" in opened(mean=0.5, std=0.5).warnings[0]
+    assert opened(mean=0, std=1).warnings == opened(mean=0.3, std=0.4).warnings == []
 
 
 def test_a_normaliser_for_bytes_is_scaled():
@@ -216,10 +216,10 @@ def test_a_normaliser_for_bytes_is_scaled():
     assert_computes(opened(whole.state_dict()), lambda images: whole(255 * images))
 
 
-def test_a_standardisation_among_the_settings_is_an_alarm_until_it_is_given():
+def test_a_standardisation_among_the_settings_is_a_warning_until_it_is_given():
     content = {"net": network().state_dict(), "args": argparse.Namespace(mean=[0.3], std=[0.4])}
-    assert "(args.mean): give --mean 0.3 --std 0.4" in opened(content).alarms[0]
-    assert opened(mean=0.3, std=0.4).alarms == []
+    assert "(args.mean): give --mean 0.3 --std 0.4" in opened(content).warnings[0]
+    assert opened(mean=0.3, std=0.4).warnings == []
 
 
 def test_only_accuracies_that_may_be_clean_and_of_unseen_images_are_read():
@@ -233,11 +233,11 @@ def test_only_accuracies_that_may_be_clean_and_of_unseen_images_are_read():
 def test_colour_weights_get_grey_images_three_times():
     model = network(shape=(3, 8, 8))
     mean, std = torch.tensor([[0.1, 0.2, 0.3], [0.5, 0.6, 0.7]])[..., None, None]
-    foreign = opened(model.state_dict())
-    assert_computes(foreign, lambda images: model(images.repeat(1, 3, 1, 1)))
-    assert "grey" in foreign.notes[0]
-    foreign = opened(mean="0.1,0.2,0.3", std="0.5,0.6,0.7")
-    assert_computes(foreign, lambda images: model((images.repeat(1, 3, 1, 1) - mean) / std))
+    loaded = opened(model.state_dict())
+    assert_computes(loaded, lambda images: model(images.repeat(1, 3, 1, 1)))
+    assert "grey" in loaded.notes[0]
+    loaded = opened(mean="0.1,0.2,0.3", std="0.5,0.6,0.7")
+    assert_computes(loaded, lambda images: model((images.repeat(1, 3, 1, 1) - mean) / std))
 
 
 def test_a_mismatch_names_the_models_that_would_fit():

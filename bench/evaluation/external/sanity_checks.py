@@ -13,20 +13,23 @@ from typing import Any
 
 import torch
 from scipy.optimize import linear_sum_assignment
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from bench.core.cli import say
 from bench.core.config import Model, Threat
 from bench.core.device import default_device
 from bench.core.references import is_file_reference
 from bench.data.dataset import Dataset, Images, to_unit_range
 from bench.evaluation.attacks.pgd import ball_of, pgd
-from bench.evaluation.model_checks import ModelProperties
+from bench.evaluation.model_checks import ModelProperties, inspect_model
+from bench.evaluation.scorer import WITNESSES
 from bench.evaluation.target import Target, margin
 from bench.models.checkpoints.key_matching import some
-from bench.models.checkpoints.loader import Foreign
+from bench.models.checkpoints.loader import LoadedModel
 from bench.models.checkpoints.metadata import Standardisation
+from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.execution import forward_flops
 from bench.models.zoo import COLOURS, PREACT_FORMS, Normalized, build_network, unwrapped
 from methods.core.threat import Ball
@@ -56,7 +59,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 MIN_IMAGES = 300
 MAX_IMAGES = 3000
 TRIAL_FLOPS = 1e10
-# Every other choice is tried on this many of the mistakes, and those that mend most go on to all the images.
+# Every other choice is tried on this many of the mistakes, and those that correct most go on to all the images.
 SCREENED = 50
 FINALISTS = 3
 RUNNER_UP_POINTS = 3  # a choice that is further behind the best is not worth naming
@@ -101,7 +104,7 @@ class Choice:
         return self.predictions(images) == images.labels
 
     def robust(self, images: Images, ball: Ball) -> Tensor:
-        """Return whether each image survives a few steps of PGD. Only the standardisation is applied."""
+        """Return whether each image is robust to a few steps of PGD. Only the standardisation is applied."""
         pixels, labels = images.floats(default_device())
         mean = self.standardisation.mean * (self.channels // len(self.standardisation.mean))
         target = Target(Normalized(self.network.model, mean, self.standardisation.std), pixels)
@@ -136,15 +139,15 @@ class Choice:
         return " ".join(flags)
 
 
-def other_choices(given: Choice, foreign: Foreign, name: str, dataset: Dataset, example: Tensor) -> Iterator[Choice]:
+def other_choices(given: Choice, loaded: LoadedModel, name: str, dataset: Dataset) -> Iterator[Choice]:
     """Yield each choice that is worth trying in place of the given one, on the data set with this `name`."""
     networks = {given.form: given.network}
-    weights = unwrapped(foreign.model).state_dict()
+    weights = unwrapped(loaded.model).state_dict()
     for form in PREACT_FORMS if given.form in PREACT_FORMS else ():
         if form != given.form and PREACT_FORMS[form].get("final_bn") == PREACT_FORMS[given.form].get("final_bn"):
-            network = build_network(Model(name=form), foreign.shape, dataset.classes)
+            network = build_network(Model(name=form), loaded.shape, dataset.classes)
             network.load_state_dict(weights)
-            networks[form] = Target(network, example)
+            networks[form] = _target(network, dataset, given.channels)
     usual = [*(USUAL.get(name) or [_measured(dataset)]), *ON_ANY_DATA]
     if given.channels == COLOURS:
         usual.append(IMAGENET)
@@ -164,57 +167,91 @@ def _measured(dataset: Dataset) -> Standardisation:
     return Standardisation(tuple(mean.tolist()), tuple(std.clamp(min=1e-3).tolist()))
 
 
-def findings(
-    foreign: Foreign | None, data_name: str, dataset: Dataset, threat: Threat, traits: ModelProperties, scored: int
-) -> tuple[list[str], list[str]]:
-    """Return the notes and the alarms that belong beside a model's scores on `scored` test images."""
-    if foreign is None:
-        return list(dataset.notes), []
-    notes, alarms = _doubts(foreign, data_name, dataset, threat, traits, scored)
-    return [*dataset.notes, *foreign.notes, *notes], [*foreign.alarms, *alarms]
+def _target(network: nn.Module, dataset: Dataset, channels: int) -> Target:
+    example, _ = dataset.train[:2].floats(default_device())
+    return Target(network, example.expand(-1, channels, -1, -1))
 
 
-def _doubts(
-    foreign: Foreign, data_name: str, dataset: Dataset, threat: Threat, traits: ModelProperties, scored: int
+def properties_of(loaded: LoadedModel, dataset: Dataset) -> ModelProperties:
+    """Return what about the model would mislead an attack."""
+    return inspect_model(loaded.model, dataset.test[:WITNESSES].floats(default_device())[0])
+
+
+def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, size: int = 0) -> LoadedModel:
+    """Return the model with all notes and warnings that belong beside its scores on `size` test images.
+
+    The warnings are also printed at once, so that nobody waits for attacks on the wrong model.
+    """
+    properties = properties_of(loaded, dataset)
+    notes, warnings = [], []
+    if isinstance(loaded.origin, CheckpointFile):
+        notes, warnings = _check_file(loaded, dataset, data_name, threat, properties, size)
+    loaded = replace(loaded, notes=[*dataset.notes, *loaded.notes, *notes], warnings=[*loaded.warnings, *warnings])
+    for warning in (*loaded.warnings, *properties.alarms):
+        say(f"warning: {loaded.origin.title}: {warning}.")
+    return loaded
+
+
+def _trial(loaded: LoadedModel, dataset: Dataset, data_name: str) -> tuple[Choice, list[Choice], Images]:
+    """Return how a file was loaded, the other choices, and the training images to compare them on."""
+    assert isinstance(loaded.origin, CheckpointFile)
+    network = unwrapped(loaded.model)
+    affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, loaded.shape)))
+    images = dataset.train[: min(max(affordable, MIN_IMAGES), MAX_IMAGES)]
+    channels = loaded.shape[0]
+    given = Choice(loaded.origin.model, _target(network, dataset, channels), channels, loaded.standardisation)
+    return given, list(other_choices(given, loaded, data_name, dataset)), images
+
+
+def _check_file(
+    loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, properties: ModelProperties, size: int
 ) -> tuple[list[str], list[str]]:
-    """Return notes and alarms about how the checkpoint was read."""
-    network = unwrapped(foreign.model)
-    affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, foreign.shape)))
-    size = min(max(affordable, MIN_IMAGES), MAX_IMAGES)
-    images = dataset.train[:size]
-    example = images[:2].floats(default_device())[0].expand(-1, foreign.shape[0], -1, -1)
-    given = Choice(foreign.described.model, Target(network, example), foreign.shape[0], foreign.standardisation)
+    """Return notes and warnings about how a file of weights was loaded."""
+    given, choices, images = _trial(loaded, dataset, data_name)
     predictions = given.predictions(images)
     right = predictions == images.labels
-    accuracy = _percent(right)
     near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
-
-    # On its own mistakes, any other draw or batch would seem to mend some.
-    is_steady = not (traits.is_random or traits.mixes_images)
-    notes = [] if is_steady else [NOT_COMPARED]
-    alarms = []
-    choices = list(other_choices(given, foreign, data_name, dataset, example))
-    if is_steady and (better := _clearly_better(right, images, choices)):
-        others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
-        evidence = f"On {len(images):,} clean training images the weights get {accuracy:.1f}% as scored, but {others}"
-        gain = better[0][0] - accuracy
-        is_large = gain >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
-        if is_large or any(choice.form != given.form for _, choice in better):
-            alarms.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
+    is_repeatable = _is_repeatable(properties)
+    notes = [] if is_repeatable else [NOT_COMPARED]
+    warnings = []
+    if is_repeatable and (better := _clearly_better(right, images, choices)):
+        evidence = _evidence(given, right, better)
+        if _is_large_gain(right, better) or any(choice.form != given.form for _, choice in better):
+            warnings.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
         else:
             notes.append(f"{evidence}. Check the authors' code.")
-    elif accuracy < near_chance and _percent(given.right(dataset.test[:size])) < near_chance:
-        alarms.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
-    alarms += _other_order(predictions, images.labels, dataset.classes)
-    if is_steady and not (alarms or traits.alarms):
-        alarms += _more_robust(given, choices, images[:BATCH], threat)
-    if is_steady and foreign.accuracies:
-        alarms += _disagreement(foreign.accuracies, given.right(dataset.test[: max(size, scored)]), len(dataset.test))
-    return notes, alarms
+    elif _percent(right) < near_chance and _percent(given.right(dataset.test[: len(images)])) < near_chance:
+        warnings.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
+    warnings += _other_order(predictions, images.labels, dataset.classes)
+    if is_repeatable and not (warnings or properties.alarms):
+        warnings += _more_robust(given, choices, images[:BATCH], threat)
+    if is_repeatable and loaded.accuracies:
+        right_on_test = given.right(dataset.test[: max(len(images), size)])
+        warnings += _disagreement(loaded.accuracies, right_on_test, len(dataset.test))
+    return notes, warnings
+
+
+def _is_repeatable(properties: ModelProperties) -> bool:
+    """Return whether choices can be compared. Another draw or batch alone would seem to correct some mistakes."""
+    return not (properties.is_random or properties.mixes_images)
+
+
+def _evidence(given: Choice, right: Tensor, better: Sequence[tuple[float, Choice]]) -> str:
+    others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
+    return f"On {len(right):,} clean training images the weights get {_percent(right):.1f}% as loaded, but {others}"
+
+
+def _is_large_gain(right: Tensor, better: Sequence[tuple[float, Choice]]) -> bool:
+    accuracy = _percent(right)
+    return better[0][0] - accuracy >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
+
+
+def _other_standardisations(given: Choice, choices: Sequence[Choice]) -> list[Choice]:
+    return [each for each in choices if replace(each, standardisation=given.standardisation) == given]
 
 
 def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) -> list[tuple[float, Choice]]:
-    """Return the choices that mend clearly more images than they spoil, best first and with their accuracies."""
+    """Return the choices that are clearly more accurate than the given one, best first and with their accuracies."""
     mistakes = images[~right]
     successes = images[right]
     if not _is_clear(len(mistakes), 0):
@@ -222,19 +259,19 @@ def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) ->
     ranked = sorted(choices, key=lambda choice: -int(choice.right(mistakes[:SCREENED]).sum()))
     better = []
     for choice in ranked[:FINALISTS]:
-        mended = int(choice.right(mistakes).sum())
-        spoilt = 0
+        corrected = int(choice.right(mistakes).sum())
+        broken = 0
         for start in range(0, len(successes), BATCH):
-            if _is_clear(mended, spoilt):
-                spoilt += int((~choice.right(successes[start : start + BATCH])).sum())
-        if _is_clear(mended, spoilt):
-            better.append((100 * (len(successes) + mended - spoilt) / len(images), choice))
+            if _is_clear(corrected, broken):
+                broken += int((~choice.right(successes[start : start + BATCH])).sum())
+        if _is_clear(corrected, broken):
+            better.append((100 * (len(successes) + corrected - broken) / len(images), choice))
     better.sort(key=lambda found: -found[0])
     return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
 
 
 def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
-    """Return an alarm if the model is clearly more accurate with its classes in another order.
+    """Return a warning if the model is clearly more accurate with its classes in another order.
 
     The order is found on half of the images and judged on the rest, since among so many one fits by chance.
     """
@@ -255,10 +292,9 @@ def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]
 
 
 def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> list[str]:
-    """Return an alarm if another standardisation is as accurate and far more robust, as can be so on MNIST."""
+    """Return a warning if another standardisation is as accurate and far more robust, as can be so on MNIST."""
     floor = _percent(given.right(images)) - RUNNER_UP_POINTS
-    standardised = [each for each in choices if replace(each, standardisation=given.standardisation) == given]
-    as_accurate = [each for each in standardised if _percent(each.right(images)) >= floor]
+    as_accurate = [each for each in _other_standardisations(given, choices) if _percent(each.right(images)) >= floor]
     if not as_accurate:
         return []
     ball = ball_of(threat)
@@ -269,17 +305,17 @@ def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threa
         return []
     return [
         f"this may not be the authors' standardisation. Under a short attack on {len(images)} training images the "
-        f"weights keep {own:.0f}% as scored, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
+        f"weights keep {own:.0f}% as loaded, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
     ]
 
 
-def _is_clear(mended: int, spoilt: int) -> bool:
+def _is_clear(corrected: int, broken: int) -> bool:
     """Return whether McNemar's test for paired outcomes finds a gain."""
-    return mended - spoilt > STANDARD_ERRORS * math.sqrt(mended + spoilt)
+    return corrected - broken > STANDARD_ERRORS * math.sqrt(corrected + broken)
 
 
 def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[str]:
-    """Return an alarm unless a stored accuracy explains that on the first of `total` test images."""
+    """Return a warning unless a stored accuracy explains that on the first of `total` test images."""
     measured = _percent(right)
     of_test = {name: percent for name, percent in stored.items() if re.search("^(?!.*best).*(?<!la)test", name.lower())}
     stored = of_test or stored
@@ -290,13 +326,13 @@ def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[s
             return []
     # A bare "acc" or "best_acc" is often a robust accuracy, and so lower.
     clean = re.compile("test|clean|nat|std|standard", re.IGNORECASE)
-    claims = [
+    figures = [
         f"{name} = {percent:.2f}%" for name, percent in stored.items() if percent > measured or clean.search(name)
     ]
-    if not claims:
+    if not figures:
         return []
     return [
-        f"the file stores {', '.join(claims)}, but clean accuracy is {measured:.2f}% on {len(right):,} test images: "
+        f"the file stores {', '.join(figures)}, but clean accuracy is {measured:.2f}% on {len(right):,} test images: "
         "check --model, --weights, --mean and --std"
     ]
 

@@ -1,8 +1,10 @@
-"""Scoring a model in this process."""
+"""Scoring a model in this process, with finished work kept in a cache so that the same command resumes."""
 
+import hashlib
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, TemporaryFile
 from typing import Any
 
 import torch
@@ -10,21 +12,27 @@ from torch import nn
 
 from bench.core.cli import say
 from bench.core.config import Threat
-from bench.core.device import default_device
+from bench.core.device import default_device, deterministic_kernels, device_name
 from bench.core.formatting import show_duration
+from bench.core.hashing import digest
+from bench.core.precision import tf32
+from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
-from bench.evaluation.external.loaded_model import LoadedModel
-from bench.evaluation.scorer import Scorer
-from bench.evaluation.shards import join_if_whole, take_shard
+from bench.evaluation.external.sanity_checks import properties_of
+from bench.evaluation.scorer import WITNESSES
+from bench.evaluation.stage import AnnotatingScorer, MeasurementFailed, score_shards
+from bench.evaluation.target import Target
+from bench.models.checkpoints.loader import LoadedModel
 from bench.plugins.importer import UserFunction
-from bench.records.columns import CLEAN, DIAGNOSTICS, column_key, column_title, is_attack, title_for_scores
+from bench.records.columns import DIAGNOSTICS, is_attack, title_for_scores
 from bench.records.damage import set_aside_damage
+from bench.records.progress import Progress
 from bench.records.run_folder import RunFolder, leaderboard_name
-from bench.records.score_warnings import score_warnings, worst_accuracy
-from bench.records.scores import AUDITED, Measurement, Score
+from bench.records.scores import Measurement, Score
+from bench.records.versions import versions
 
-SLOW_SECONDS = 5
+SLOW_SECONDS = 30  # progress is printed while more than this is left
 
 
 def as_launched(run: RunFolder, threat: Threat) -> dict[str, Any]:
@@ -48,78 +56,35 @@ def score_model(
     measurements: Sequence[Measurement],
     attack_files: Mapping[str, UserFunction],
     folder: Path | None = None,
+    notes: Sequence[str] = (),
+    warnings: Sequence[str] = (),
 ) -> dict[str, Score]:
-    """Return the model's scores on the test images, by name. `folder` holds the work that is done of this model."""
+    """Return the model's scores on the test images, by name. The clean one has the `notes` and `warnings`.
+
+    Finished work is kept in `folder`, which must belong to this model alone.
+    """
     if folder is None:
         with TemporaryDirectory() as temporary:
-            return score_model(model, dataset, measurements, attack_files, Path(temporary))
-    place = WorkerContext(default_device(), torch.get_num_threads())
-    scorer = Scorer(model, dataset.test, RunFolder(folder), place, attack_files)
-    set_aside_damage(scorer.folder)
+            return score_model(model, dataset, measurements, attack_files, Path(temporary), notes, warnings)
+    run = RunFolder(folder)
+    worker = WorkerContext(default_device(), torch.get_num_threads())
+    scorer = AnnotatingScorer(model, dataset.test, run, worker, attack_files, notes=notes, warnings=warnings)
+    set_aside_damage(run)
     scores = {}
     for measurement in measurements:
-        score = _scored(scorer, measurement)
+        while not (score := run.score(measurement)):  # another process may be scoring the same model
+            try:
+                score_shards(run, lambda *_: scorer, [measurement], _print_progress)
+            except MeasurementFailed as error:
+                raise error.__cause__ or error from None
         scores[measurement.name] = score
         say(f"{title_for_scores(measurement.name, [score], ())}: {shown_value(score)}")
     return scores
 
 
-def with_findings(scores: Mapping[str, Score], subject: LoadedModel) -> dict[str, Score]:
-    """Return the scores with the subject's notes and alarms in the clean one, from where they reach every table."""
-    clean = scores[CLEAN]
-    findings = {"notes": [*clean.notes, *subject.notes], "alarms": [*subject.alarms, *clean.alarms]}
-    return {**scores, CLEAN: clean.model_copy(update=findings)}
-
-
-def _scored(scorer: Scorer, measurement: Measurement) -> Score:
-    """Return a measurement's score, after taking any of its shards that the scorer's folder lacks."""
-    total = len(measurement.shards)
-    while not (score := scorer.folder.score(measurement)):
-        for index in range(total):
-            if scorer.folder.shard_file(measurement, index).exists():
-                continue
-            seconds = take_shard(scorer, measurement, index).seconds
-            if seconds > SLOW_SECONDS and index + 1 < total:
-                left = show_duration(seconds * (total - index - 1))
-                say(f"{column_title(measurement.name)}: shard {index + 1}/{total}, about {left} left")
-        join_if_whole(scorer, measurement)
-    return score
-
-
-def as_json(scores: Mapping[str, Score]) -> dict[str, Any]:
-    """Return what `--json` prints."""
-    measurements = [score.measurement for score in scores.values()]
-    reduced = {search for score in scores.values() for search in score.searches} - {"fp32"}
-    summary = {column_key(name): score_value(score) for name, score in scores.items()}
-    if audited := scores.get(AUDITED):
-        summary[f"{column_key(AUDITED)}_bound"] = audited.audit_bound
-        if audited.is_full_aa:
-            summary.setdefault("aa", audited.accuracy)
-    return summary | {
-        "worst": worst_accuracy(scores.values()),
-        "norm": scores[CLEAN].measurement.norm,
-        "eps": scores[CLEAN].measurement.eps,
-        "pgd_step": next((m.pgd_step * m.eps for m in measurements if m.pgd_step), None),
-        "images": {column_key(name): score.measurement.size for name, score in scores.items()},
-        "passes": {column_key(name): score.passes for name, score in scores.items()},
-        "search": min(reduced, default="fp32"),
-        "alarms": score_warnings(scores),
-        "notes": _notes(scores),
-    }
-
-
-def _notes(scores: Mapping[str, Score]) -> list[str]:
-    notes = [note for score in scores.values() for note in score.notes]
-    for score in scores.values():
-        if score.audit and score.audit.escalated:
-            notes.append(f"The audit went on to full AutoAttack, since {score.audit.escalated}.")
-        elif score.audit:
-            notes.append(
-                f"FAB and Square broke none of {score.audit.sampled:,} images sampled from APGD's "
-                f"{score.audit.survivors:,} survivors. With 95% confidence, AA is at most {score.audit_bound:.2f} "
-                "points lower."
-            )
-    return list(dict.fromkeys(notes))
+def _print_progress(progress: Progress) -> None:
+    if progress.seconds_left and progress.seconds_left > SLOW_SECONDS:
+        say(f"{progress.detail}, about {show_duration(progress.seconds_left)} left")
 
 
 def score_value(score: Score) -> float | None:
@@ -129,3 +94,34 @@ def score_value(score: Score) -> float | None:
 def shown_value(score: Score) -> str:
     value = score_value(score)
     return "-" if value is None else f"{value:.2f}"
+
+
+def work_folder(loaded: LoadedModel, dataset: Dataset, root: Path | None) -> Path | None:
+    """Return the model's own folder under `root` or the user's cache, or None if it cannot be written."""
+    if root is None:
+        cache = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+        root = Path(cache) / "fatbench"
+    folder = root / _cache_key(loaded, dataset)
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        TemporaryFile(dir=folder).close()
+    except OSError as error:
+        say(f"warning: {root} cannot be written ({error.strerror}), so this cannot be resumed. Choose another --work.")
+        return None
+    if any(folder.iterdir()):
+        say(f"Finished work is taken from {folder}")
+    return folder
+
+
+def _cache_key(loaded: LoadedModel, dataset: Dataset) -> str:
+    """Return a hash of all that scores depend on. Logits and gradients cover the code of installed libraries."""
+    device = default_device()
+    images, labels = dataset.test[:WITNESSES].floats(device)
+    has_gradient = not properties_of(loaded, dataset).without_gradient
+    with fork_all_rngs(uses_gpu=True), deterministic_kernels(), tf32(False):
+        seed_globals(0)  # the model may be random
+        target = Target(loaded.model, images, has_gradient=has_gradient).exact()
+        outputs = torch.cat([target(images).flatten(), target.loss_gradient(images, labels).flatten()])
+    content = hashlib.sha256(outputs.detach().cpu().double().numpy().tobytes()).hexdigest()
+    software = versions("score", "torch", "pyautoattack", "foolbox")
+    return digest([loaded.ref.identity, content, dataset.facts.fingerprint, device_name(device), software], 16)

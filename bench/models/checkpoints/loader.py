@@ -1,23 +1,46 @@
-"""The model that a file of weights from elsewhere makes."""
+"""Loading a checkpoint as a model: a file of weights, a model of RobustBench's zoo or a run."""
 
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from bench.core.config import Model
+from bench.core.config import Model, Norm
 from bench.core.errors import BadInput, unknown
+from bench.core.references import is_file_reference, split_reference
 from bench.models.checkpoints.key_matching import Copy, bare, find_copies, some
 from bench.models.checkpoints.metadata import Standardisation, accuracies, standardisations
 from bench.models.checkpoints.reader import SAVE_AGAIN, CheckpointItem, classes_named, read_entries
-from bench.models.checkpoints.reference import CheckpointFile
+from bench.models.checkpoints.reference import (
+    CheckpointFile,
+    CheckpointRef,
+    Origin,
+    RunCheckpoint,
+    ZooModel,
+    content_hash,
+)
+from bench.models.checkpoints.robustbench import load_zoo_model
 from bench.models.small import Shape
-from bench.models.weights import load_copy
-from bench.models.zoo import COLOURS, LIBRARIES, RESNETS, SMALL_NETWORKS, adapted, build_network, needs_colour
+from bench.models.weights import load_copy, trained_model
+from bench.models.zoo import (
+    COLOURS,
+    LIBRARIES,
+    RESNETS,
+    SMALL_NETWORKS,
+    adapted,
+    build_network,
+    check_model,
+    needs_colour,
+)
+from bench.plugins.importer import UserFunction, opened_on_import, register_source
+from bench.plugins.opened_files import files_opened
+from bench.records.run_folder import RunFolder
+from bench.records.specs import DataInfo
 
 # Of several copies, one under these keys or under none is scored unless another is chosen.
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")
@@ -32,39 +55,78 @@ LIBRARY_NOTE = (
 
 
 @dataclass(frozen=True)
-class Foreign:
-    """A loaded checkpoint, with all that is needed to question how it was read."""
+class LoadedModel:
+    """A checkpoint's model, with the notes and warnings that belong beside its scores."""
 
-    described: CheckpointFile
+    origin: Origin
     model: nn.Module  # it takes the data's images, in [0, 1]
-    shape: Shape  # of what the network within it takes
-    standardisation: Standardisation
-    accuracies: dict[str, float]  # those that the file stores
-    notes: list[str]
-    alarms: list[str]
+    shape: Shape  # of the input of the network within it
+    standardisation: Standardisation = field(default_factory=Standardisation)
+    accuracies: dict[str, float] = field(default_factory=dict)  # those that the file stores
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    files: set[Path] = field(default_factory=set)  # that were read to load it
+
+    @cached_property
+    def ref(self) -> CheckpointRef:
+        """Its code and the hashes of its files, which identify it and let a worker load the same model."""
+        code = None
+        if isinstance(self.origin, CheckpointFile) and is_file_reference(self.origin.model):
+            code = UserFunction.read(self.origin.model).code
+        files = self.files | opened_on_import(code) if code else self.files
+        return CheckpointRef(
+            origin=self.origin, code=code, contents={file: content_hash(file) for file in sorted(files)}
+        )
 
 
-def load_foreign(described: CheckpointFile, shape: Shape, classes: int) -> Foreign:
-    """Return the checkpoint as a model for images of `shape`, or raise BadInput with what would fit instead."""
-    entries = read_entries(described.file)
-    network, copies = _fitted(described, entries, shape, classes)
-    copy, alarms = _chosen(described, copies)
+def load_checkpoint(origin: Origin, data: DataInfo, data_name: str, norm: Norm) -> LoadedModel:
+    """Return the checkpoint as a model that fits the data, or raise BadInput. The zoo is by `data_name` and `norm`."""
+    with files_opened() as files:
+        if isinstance(origin, ZooModel):
+            loaded = LoadedModel(origin, load_zoo_model(origin.name, data_name, norm, origin.cache), data.shape)
+        elif isinstance(origin, RunCheckpoint):
+            files.add(origin.run.weights_file(origin.checkpoint))
+            model = trained_model(origin.run, origin.checkpoint)
+            notes = [GREY_NOTE] if needs_colour(model, data.shape) else []
+            loaded = LoadedModel(origin, adapted(model, data.shape), data.shape, notes=notes)
+        else:
+            files.add(origin.file)
+            loaded = load_file(origin, data.shape, data.classes)
+        check_model(loaded.model, origin.architecture, data.shape, data.classes)
+    return replace(loaded, files=files)
+
+
+def load_as_launched(ref: CheckpointRef, run: RunFolder) -> LoadedModel:
+    """Load the checkpoint of an external row in a worker, from the code that was read at launch."""
+    ref.check_unchanged()
+    origin = ref.origin
+    if isinstance(origin, CheckpointFile) and ref.code:
+        register_source(run.model_file, ref.code)
+        origin = origin.model_copy(update={"model": f"{run.model_file}:{split_reference(origin.model)[1]}"})
+    return load_checkpoint(origin, run.spec.data, run.spec.shared.data.name, run.spec.shared.threat.norm)
+
+
+def load_file(origin: CheckpointFile, shape: Shape, classes: int) -> LoadedModel:
+    """Return a file of weights as a model for images of `shape`, or raise BadInput with what would fit instead."""
+    entries = read_entries(origin.file)
+    network, copies = _network_and_copies(origin, entries, shape, classes)
+    copy, warnings = _choose_copy(origin, copies)
     load_copy(network, copy)
     network.eval()
     if unused := copy.beside or _unread_average(copies, entries):
-        alarms.append(f"the file's weights include {some(unused)}, which the model does not use")
-    if layers := _other_layers(described.file, network):
-        alarms.append(
+        warnings.append(f"the file's weights include {some(unused)}, which the model does not use")
+    if layers := _other_layers(origin.file, network):
+        warnings.append(
             f"the file is of a network with {some(layers)} layers, which the model does not have: check --model"
         )
-    used, notes, more = _standardisation(described, network, copy, entries)
+    used, notes, more = _standardisation(origin, network, copy, entries)
     model = adapted(network, shape, used.mean, used.std) if used else adapted(network, shape)
     if needs_colour(network, shape):
         notes.append(GREY_NOTE)
         shape = (COLOURS, *shape[1:])
-    if described.model.partition(":")[0] in LIBRARIES:
+    if origin.model.partition(":")[0] in LIBRARIES:
         notes.append(LIBRARY_NOTE)
-    return Foreign(described, model, shape, used or Standardisation(), accuracies(entries), notes, alarms + more)
+    return LoadedModel(origin, model, shape, used or Standardisation(), accuracies(entries), notes, warnings + more)
 
 
 def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -> list[str]:
@@ -78,26 +140,26 @@ def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -
 
 
 def _standardisation(
-    described: CheckpointFile, network: nn.Module, copy: Copy, entries: Sequence[CheckpointItem]
+    origin: CheckpointFile, network: nn.Module, copy: Copy, entries: Sequence[CheckpointItem]
 ) -> tuple[Standardisation | None, list[str], list[str]]:
-    """Return what goes in front of the network, with notes and alarms about any that the file stores."""
+    """Return what goes in front of the network, with notes and warnings about any that the file stores."""
     own = standardisations(_constants(network))
     stored = [each for each in standardisations(entries) if not any(map(each.is_close, own))]
     layers = [each for each in stored if each.entries[0].holder in copy.holders]
-    used = Standardisation(described.mean, described.std) if described.mean else None
+    used = Standardisation(origin.mean, origin.std) if origin.mean else None
     if used == Standardisation():
         return used, [], []
     notes = []
     if layers and not used and not own:
         used = layers[0]
         notes.append(f"Images are standardised by the normaliser that the file stores: {used.flags}.")
-    alarms = [
+    warnings = [
         f"the file stores a standardisation that was not applied ({each.entries[0].name}): "
         f"give {each.flags}, or {Standardisation().flags} if the model needs none from outside"
         for each in stored
         if not each.is_close(used or Standardisation())
     ]
-    return used, notes, alarms[:1]
+    return used, notes, warnings[:1]
 
 
 def _constants(network: nn.Module) -> list[CheckpointItem]:
@@ -113,22 +175,22 @@ def _other_layers(file: Path, network: nn.Module) -> list[str]:
     """Return the kinds of activation and pooling that a network which was pickled whole has, and `network` lacks."""
     own = {type(layer) for layer in network.modules()}
     # A network that has no layer for these calls their functions.
-    taken_for_granted = {"ReLU", "Softmax", "LogSoftmax", "AdaptiveAvgPool2d"}
+    functional = {"ReLU", "Softmax", "LogSoftmax", "AdaptiveAvgPool2d"}
     if not any(kind.__module__.endswith(".pooling") for kind in own):
-        taken_for_granted.add("AvgPool2d")
+        functional.add("AvgPool2d")
     stored = {found[1] for name in classes_named(file) if (found := WEIGHTLESS_LAYER.fullmatch(name))}
-    return sorted(stored - taken_for_granted - {kind.__name__ for kind in own})
+    return sorted(stored - functional - {kind.__name__ for kind in own})
 
 
-def _fitted(
-    described: CheckpointFile, entries: Sequence[CheckpointItem], shape: Shape, classes: int
+def _network_and_copies(
+    origin: CheckpointFile, entries: Sequence[CheckpointItem], shape: Shape, classes: int
 ) -> tuple[nn.Module, list[Copy]]:
     """Return the network, and the copies of its weights in the file."""
     if not any(isinstance(entry.value, Tensor) for entry in entries):
-        raise BadInput(f"{described.file} holds no weights, and pickled code is never run: {SAVE_AGAIN}")
+        raise BadInput(f"{origin.file} holds no weights, and pickled code is never run: {SAVE_AGAIN}")
     misses = []
     for each in _shapes(shape):
-        network = build_network(Model(name=described.model), each, classes, starting_weights=False)
+        network = build_network(Model(name=origin.model), each, classes, starting_weights=False)
         copies = find_copies(network, entries)
         if not copies[0].problems:
             return network, copies
@@ -136,7 +198,7 @@ def _fitted(
     fix = "Check --model and --dataset, or give the authors' own network as --model FILE.py:FACTORY"
     if others := list(_models_that_fit(entries, shape, classes)):
         fix = f"Its names fit --model {' and '.join(others)}. Any other network is given as --model FILE.py:FACTORY"
-    raise BadInput(f"{described.file} does not fit the model: it {'; it '.join(misses[0].problems)}. {fix}.")
+    raise BadInput(f"{origin.file} does not fit the model: it {'; it '.join(misses[0].problems)}. {fix}.")
 
 
 def _shapes(shape: Shape) -> list[Shape]:
@@ -153,9 +215,9 @@ def _models_that_fit(entries: Sequence[CheckpointItem], shape: Shape, classes: i
                 yield name
 
 
-def _chosen(described: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
-    """Return the copy to score, and an alarm if that was a choice which the user has not made."""
-    if choice := described.weights:
+def _choose_copy(origin: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
+    """Return the copy to score, and a warning if that was a choice which the user has not made."""
+    if choice := origin.weights:
         exact = [copy for copy in copies if copy.name == choice]
         within = [copy for copy in copies if f".{choice}." in f".{copy.name}."]
         if not within:
@@ -166,5 +228,5 @@ def _chosen(described: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, li
     listed = f"different copies of the weights ({', '.join(copy.name for copy in copies)})"
     usual = [copy for key in USUAL_KEYS for copy in copies if bare(copy.prefix).strip(".") in (key, f"0.{key}")]
     if choice or not usual:
-        raise BadInput(f"{described.file} holds {listed}: choose one with --weights NAME")
+        raise BadInput(f"{origin.file} holds {listed}: choose one with --weights NAME")
     return usual[0], [f"the file holds {listed}, and {usual[0].name} was scored: choose with --weights NAME"]

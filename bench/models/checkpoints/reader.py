@@ -47,7 +47,7 @@ MODULE_PARTS = ("_parameters", "_buffers", "_modules")
 
 
 class Inert(list[Any]):
-    """Stands in for any class or function that a file names, and only keeps the attributes that it is given."""
+    """A placeholder for any class or function that a file names, and only keeps the attributes that it is given."""
 
     def __init__(self, *_: object) -> None:
         pass
@@ -58,7 +58,7 @@ class Inert(list[Any]):
 
 
 class _NumpyType:
-    """Stands in for a dtype. NumPy's own builders are not called, as they can be made to read any memory."""
+    """A placeholder for a dtype. NumPy's own builders are not called, as they can be made to read any memory."""
 
     def __init__(self, code: str, *_: object) -> None:
         self.code = code
@@ -88,20 +88,20 @@ def _numpy_scalar(dtype: _NumpyType, content: object) -> Tensor | None:
 
 
 class InertMapping:
-    """Stands in for any kind of dictionary. Torch's reader fills only the plain kinds."""
+    """A placeholder for any kind of dictionary. Torch's reader fills only the plain kinds."""
 
     def __new__(cls, *_: object) -> Any:
         return OrderedDict()
 
 
 class _InertQueue:
-    """Stands in for a deque. In torch 2.11 the reader appends only to plain lists."""
+    """A placeholder for a deque. In torch 2.11 the reader appends only to plain lists."""
 
     def __new__(cls, *_: object) -> Any:
         return []
 
 
-def stand_in(name: str, own_classes: type) -> Any:
+def placeholder(name: str, own_classes: type) -> Any:
     """Return what is called in place of something that the file names."""
     package = name.partition(".")[0]
     if package == "numpy":
@@ -161,7 +161,7 @@ def _content(path: Path) -> object:
 
 
 def _unpickled(path: Path, named: set[str], own_classes: type) -> object:
-    allowed = torch.serialization.safe_globals([(stand_in(name, own_classes), name) for name in named])
+    allowed = torch.serialization.safe_globals([(placeholder(name, own_classes), name) for name in named])
     with allowed, warnings.catch_warnings(action="ignore"), path.open("rb") as file:
         return torch.load(file, map_location="cpu", weights_only=True)
 

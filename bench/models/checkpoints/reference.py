@@ -1,20 +1,20 @@
-"""How a foreign checkpoint is described, by the user and to a worker. Nothing here imports torch."""
+"""Where a checkpoint is, how to read it, and the hash that identifies it. Nothing here imports torch."""
 
 import hashlib
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from pydantic import BaseModel, PositiveFloat, model_validator
 
-from bench.core.config import Model
+from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
 from bench.core.hashing import digest
 from bench.core.parsing import Listed, Settings
 from bench.core.references import without_folder
 from bench.plugins.sources import UserCode
+from bench.records.run_folder import RunFolder
 
 ZOO_PREFIX = "robustbench:"
-ZOO_ARCHITECTURE = "RobustBench"
 
 
 class CheckpointFile(Settings):
@@ -32,25 +32,51 @@ class CheckpointFile(Settings):
             raise ValueError("give both mean and std, or neither")
         return self
 
+    @property
+    def title(self) -> str:
+        return self.file.stem
+
+    @property
+    def architecture(self) -> str:
+        return without_folder(self.model)
+
 
 class ZooModel(BaseModel):
     """A model of RobustBench's zoo."""
 
     name: str
     cache: Path
+    architecture: ClassVar[str] = "RobustBench"
+
+    @property
+    def title(self) -> str:
+        return self.name
 
 
-class CheckpointRef(BaseModel):
-    """A foreign checkpoint as it was at launch. Unlike a record, it holds paths."""
+class RunCheckpoint(BaseModel):
+    """The best or last weights of a run."""
 
-    origin: CheckpointFile | ZooModel
-    code: UserCode | None  # of its model, if that is the user's
-    contents: dict[Path, str]  # a hash of the checkpoint, and of each file that its model reads
-    has_gradient: bool
+    run: RunFolder
+    checkpoint: Checkpoint
+
+    @property
+    def title(self) -> str:
+        return self.run.spec.row.title + (" (last)" if self.checkpoint == "last" else "")
 
     @property
     def architecture(self) -> str:
-        return without_folder(self.origin.model) if isinstance(self.origin, CheckpointFile) else ZOO_ARCHITECTURE
+        return self.run.spec.shared.model.name
+
+
+Origin = CheckpointFile | ZooModel | RunCheckpoint
+
+
+class CheckpointRef(BaseModel):
+    """A checkpoint's code and files as they were when it was loaded. Unlike a record, it holds paths."""
+
+    origin: Origin
+    code: UserCode | None  # of its model, if that is the user's
+    contents: dict[Path, str]  # a hash of the checkpoint, and of each file that its model reads
 
     @property
     def identity(self) -> str:
@@ -59,6 +85,8 @@ class CheckpointRef(BaseModel):
         contents = sorted(set(self.contents.values()))
         if isinstance(origin, ZooModel):
             return digest([contents, origin.name], 16)
+        if isinstance(origin, RunCheckpoint):
+            return digest([contents, origin.run.spec.id], 16)
         model = [self.code.hash, origin.model.rpartition(":")[2]] if self.code else origin.model
         return digest([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
 

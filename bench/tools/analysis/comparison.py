@@ -8,13 +8,14 @@ from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from bench.core.config import Eval
 from bench.core.formatting import show_eps
-from bench.evaluation.external.loaded_model import LoadedModel
+from bench.evaluation.external.named_model import EvalSetup
 from bench.evaluation.external.scores import score_model
+from bench.models.checkpoints.loader import LoadedModel
 from bench.records.scores import Measurement, Score
 from bench.reporting.leaderboard.board import Summary
 from bench.reporting.render.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import distinct_titles, note_findings, publish
+from bench.tools.analysis.output import add_footnotes, distinct_titles, publish
 
 # Each diagnostic's title, and how to read it.
 ABOUT = {
@@ -26,21 +27,22 @@ ABOUT = {
 }
 
 
-def compare(name: str, subjects: Sequence[LoadedModel], size: int, out: Path) -> None:
+def compare(name: str, models: Sequence[LoadedModel], setup: EvalSetup, size: int, out: Path) -> None:
     """Measure a diagnostic on each model, and write the table, the values and a box plot into `out`.
 
     Args:
         name: "eigenvalue" or "sparsity".
-        subjects: The models, which share their data and eps.
+        models: The models to compare.
+        setup: Their data and threat model.
         size: How many test images to use, from the first.
         out: The folder to write in.
     """
-    dataset = subjects[0].dataset
-    eps = subjects[0].eps
+    dataset = setup.dataset
+    eps = setup.threat.eps
     measurement = Measurement(name=name, eps=eps, size=min(size, len(dataset.test)), shard=Eval().shard)
     scores = {
-        title: score_model(subject.model, dataset, [measurement], {})[name]
-        for title, subject in zip(distinct_titles(subjects), subjects, strict=True)
+        title: score_model(loaded.model, dataset, [measurement], {})[name]
+        for title, loaded in zip(distinct_titles(models), models, strict=True)
     }
     values = {title: [value for value in score.values if value is not None] for title, score in scores.items()}
 
@@ -60,7 +62,7 @@ def compare(name: str, subjects: Sequence[LoadedModel], size: int, out: Path) ->
         table.rows.append([Cell(text) for text in texts])
         numbers += _lines(title, score)
     _draw(values, what, logarithmic=name == "eigenvalue", stem=out / name)
-    note_findings(table, subjects)
+    add_footnotes(table, models)
     publish(out / name, table, numbers)
 
 

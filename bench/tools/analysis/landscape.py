@@ -17,11 +17,12 @@ from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.formatting import show_eps
 from bench.core.precision import tf32
-from bench.evaluation.external.loaded_model import LoadedModel
+from bench.evaluation.external.named_model import EvalSetup
 from bench.evaluation.target import Target
+from bench.models.checkpoints.loader import LoadedModel
 from bench.reporting.render.plotting import ORANGE, SKY, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import distinct_titles, losses, note_findings, publish, target_of
+from bench.tools.analysis.output import add_footnotes, distinct_titles, losses, publish, target_of
 
 POINTS = 51
 MAX_MODELS = 8
@@ -52,21 +53,21 @@ def surface(target: Target, image: Tensor, label: Tensor, eps: float, random: Te
     return torch.stack(loss).cpu(), torch.stack(right).cpu()
 
 
-def landscape(subjects: Sequence[LoadedModel], index: int, out: Path) -> None:
+def landscape(models: Sequence[LoadedModel], setup: EvalSetup, index: int, out: Path) -> None:
     """Write each model's loss surface around test image `index` into `out`, as a table, numbers and a figure."""
-    images = subjects[0].dataset.test
-    eps = subjects[0].eps
+    images = setup.dataset.test
+    eps = setup.threat.eps
     if not 0 <= index < len(images):
         raise BadInput(f"there is no test image {index}: choose from 0 to {len(images) - 1}")
-    if len(subjects) > MAX_MODELS:
+    if len(models) > MAX_MODELS:
         raise BadInput(f"a landscape figure holds at most {MAX_MODELS} models: give fewer")
     image, label = images[index : index + 1].floats(default_device())
     generator = torch.Generator().manual_seed(0)
     is_positive = torch.rand(image.shape, generator=generator) >= 0.5
     random = torch.where(is_positive, 1.0, -1.0).to(image)
     surfaces = {
-        title: tuple(part.numpy() for part in surface(target_of(subject), image, label, eps, random))
-        for title, subject in zip(distinct_titles(subjects), subjects, strict=True)
+        title: tuple(part.numpy() for part in surface(target_of(loaded, setup.dataset), image, label, eps, random))
+        for title, loaded in zip(distinct_titles(models), models, strict=True)
     }
     sizes = np.linspace(0, eps, POINTS)
     _draw(surfaces, sizes, out / "landscape")
@@ -87,7 +88,7 @@ def landscape(subjects: Sequence[LoadedModel], index: int, out: Path) -> None:
         for title, (loss, right) in surfaces.items()
         for i, j in np.ndindex(loss.shape)
     ]
-    note_findings(table, subjects)
+    add_footnotes(table, models)
     publish(out / "landscape", table, numbers)
 
 

@@ -1,4 +1,4 @@
-"""What every analysis leaves behind: its numbers as CSV, and a Markdown page with its table and figure."""
+"""The output of every analysis: its numbers as CSV, and a Markdown page with its table and figure."""
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -10,8 +10,11 @@ from torch import Tensor
 from bench.core.cli import say
 from bench.core.device import default_device
 from bench.core.files import write_text
-from bench.evaluation.external.loaded_model import LoadedModel
+from bench.data.dataset import Dataset
+from bench.evaluation.external.sanity_checks import properties_of
 from bench.evaluation.target import Target
+from bench.models.checkpoints.loader import LoadedModel
+from bench.models.checkpoints.reference import RunCheckpoint
 from bench.reporting.render import formats
 from bench.reporting.render.table import Table
 
@@ -24,13 +27,13 @@ def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> N
     say(f"Written to {stem}.md, .csv, .png and .pdf")
 
 
-def distinct_titles(subjects: Sequence[LoadedModel]) -> list[str]:
+def distinct_titles(models: Sequence[LoadedModel]) -> list[str]:
     """Return the models' titles, with the seed added, or failing that a number, where two models have one title."""
-    titles = [subject.title for subject in subjects]
+    titles = [loaded.origin.title for loaded in models]
     with_seeds = []
-    for title, subject in zip(titles, subjects, strict=True):
-        if titles.count(title) > 1 and subject.run:
-            title += f", seed {subject.run.spec.seed}"
+    for title, loaded in zip(titles, models, strict=True):
+        if titles.count(title) > 1 and isinstance(loaded.origin, RunCheckpoint):
+            title += f", seed {loaded.origin.run.spec.seed}"
         with_seeds.append(title)
     distinct = []
     for number, title in enumerate(with_seeds, 1):
@@ -40,17 +43,17 @@ def distinct_titles(subjects: Sequence[LoadedModel]) -> list[str]:
     return distinct
 
 
-def note_findings(table: Table, subjects: Sequence[LoadedModel]) -> None:
-    """Add each model's notes and alarms to the table's footnotes."""
-    for title, subject in zip(distinct_titles(subjects), subjects, strict=True):
-        table.note(f"{title}: {note}" for note in subject.notes)
-        table.note(f"Alarm for {title}: {alarm}." for alarm in subject.alarms)
+def add_footnotes(table: Table, models: Sequence[LoadedModel]) -> None:
+    """Add each model's notes and warnings to the table's footnotes."""
+    for title, loaded in zip(distinct_titles(models), models, strict=True):
+        table.note(f"{title}: {note}" for note in loaded.notes)
+        table.note(f"Warning for {title}: {warning}." for warning in loaded.warnings)
 
 
-def target_of(subject: LoadedModel) -> Target:
-    """Return the subject's model, ready to be attacked on the default device."""
-    example, _ = subject.dataset.test[:2].floats(default_device())
-    return Target(subject.model, example, has_gradient=not subject.traits.without_gradient)
+def target_of(loaded: LoadedModel, dataset: Dataset) -> Target:
+    """Return the model, ready to be attacked on the default device."""
+    example, _ = dataset.test[:2].floats(default_device())
+    return Target(loaded.model, example, has_gradient=not properties_of(loaded, dataset).without_gradient)
 
 
 @torch.no_grad()

@@ -10,12 +10,13 @@ from bench.core.device import default_device
 from bench.core.precision import tf32
 from bench.data.dataset import Images
 from bench.evaluation.attacks.pgd import ascend, ball_of, random_starts
-from bench.evaluation.external.loaded_model import LoadedModel
+from bench.evaluation.external.named_model import EvalSetup
 from bench.evaluation.target import Target
+from bench.models.checkpoints.loader import LoadedModel
 from bench.records.columns import DEFAULT_PGD_STEP
 from bench.reporting.render.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import distinct_titles, losses, note_findings, publish, target_of
+from bench.tools.analysis.output import add_footnotes, distinct_titles, losses, publish, target_of
 from methods.core.threat import Ball
 
 
@@ -26,7 +27,7 @@ def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps
     Every model is both a source and a target. As in scoring, an image that is wrong when clean counts as an error.
     """
     shape = (len(targets), len(targets))
-    survivors = np.zeros(shape)
+    robust = np.zeros(shape)
     total_loss = np.zeros(shape)
     shard = Eval().shard
     for seed, first in enumerate(range(0, len(images), shard)):
@@ -36,18 +37,20 @@ def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps
         for row, source in enumerate(targets):
             found = ascend(source, clean, labels, ball, start, steps, DEFAULT_PGD_STEP)
             for column, target in enumerate(targets):
-                survived = correct[column] & (target.judge(found) == labels)
-                survivors[row, column] += int(survived.sum())
+                is_robust = correct[column] & (target.judge(found) == labels)
+                robust[row, column] += int(is_robust.sum())
                 total_loss[row, column] += float(losses(target, found, labels).sum())
-    return 100 * survivors / len(images), total_loss / len(images)
+    return 100 * robust / len(images), total_loss / len(images)
 
 
-def transfer(subjects: Sequence[LoadedModel], size: int, steps: int, out: Path) -> None:
+def transfer(models: Sequence[LoadedModel], setup: EvalSetup, size: int, steps: int, out: Path) -> None:
     """Write the transfer matrix into `out`, for the first `size` test images and `steps` steps of PGD."""
-    images = subjects[0].dataset.test[:size]
-    threat = subjects[0].threat
-    titles = distinct_titles(subjects)
-    accuracy, loss = transfer_matrix([target_of(subject) for subject in subjects], images, ball_of(threat), steps)
+    images = setup.dataset.test[:size]
+    threat = setup.threat
+    titles = distinct_titles(models)
+    accuracy, loss = transfer_matrix(
+        [target_of(loaded, setup.dataset) for loaded in models], images, ball_of(threat), steps
+    )
     caption = (
         f"The target's accuracy in percent (and its mean cross-entropy) on PGD{steps} images made on the source, at "
         f"{threat.shown}, for the first {len(images):,} test images. The diagonal is the white-box attack."
@@ -61,7 +64,7 @@ def transfer(subjects: Sequence[LoadedModel], size: int, steps: int, out: Path) 
         for i, j in np.ndindex(accuracy.shape)
     ]
     _draw(titles, accuracy, loss, out / "transfer")
-    note_findings(table, subjects)
+    add_footnotes(table, models)
     publish(out / "transfer", table, numbers)
 
 

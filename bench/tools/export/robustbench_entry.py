@@ -15,7 +15,9 @@ from bench.core.failures import raise_if_device_failure
 from bench.core.files import atomic_write, write_text
 from bench.core.formatting import show_eps
 from bench.core.references import is_file_reference
-from bench.evaluation.external.loaded_model import LoadedModel
+from bench.evaluation.external.named_model import EvalSetup
+from bench.models.checkpoints.loader import LoadedModel
+from bench.models.checkpoints.reference import RunCheckpoint
 from bench.models.weights import copy_weights, model_settings, new_model
 from bench.models.zoo import Normalized, constructor
 from bench.plugins.importer import UserFunction, opened_on_import
@@ -27,7 +29,7 @@ from bench.records.scores import Score
 from bench.tools.export import traced
 
 FILES = ("model.py", "weights.pt", "entry.json", traced.PROGRAM_FILE)
-WITNESSES = 5  # test images on which a trace is compared with its model
+CHECKED_IMAGES = 5  # test images on which a trace is compared with its model
 LOADER = '''
 
 def load_model():
@@ -46,34 +48,35 @@ def load_model():
 '''
 
 
-def check_export(subject: LoadedModel, folder: Path) -> None:
-    """Raise BadInput unless the subject is a run that can be exported to `folder` without overwriting a file."""
-    if subject.run is None:
+def check_export(loaded: LoadedModel, folder: Path) -> None:
+    """Raise BadInput unless the model is of a run that can be exported to `folder` without overwriting a file."""
+    if not isinstance(loaded.origin, RunCheckpoint):
         raise BadInput("--export takes a run of this harness: give the run's folder")
-    helpers = _helpers(subject.run)
+    helpers = _helpers(loaded.origin.run)
     if Path("model.py") in helpers:
         raise BadInput("the model imports a file model.py, which is the name of the exported one: rename it")
     if taken := [name for name in (*map(Path, FILES), *helpers) if (folder / name).exists()]:
         raise BadInput(f"{folder / taken[0]} exists: export to a new folder")
 
 
-def export(subject: LoadedModel, scores: Mapping[str, Score], folder: Path) -> None:
+def export(loaded: LoadedModel, setup: EvalSetup, scores: Mapping[str, Score], folder: Path) -> None:
     """Write the run's code, weights and RobustBench entry into `folder`. `check_export` must have passed."""
-    assert subject.run
-    if program := _program(subject, subject.run):
+    assert isinstance(loaded.origin, RunCheckpoint)
+    run = loaded.origin.run
+    if program := _program(loaded, setup, run):
         write_text(folder / "model.py", traced.SOURCE)
         with atomic_write(folder / traced.PROGRAM_FILE) as file:
             file.write(program)
     else:
-        write_text(folder / "model.py", _standalone_source(subject, subject.run))
-        for name, text in _helpers(subject.run).items():
+        write_text(folder / "model.py", _standalone_source(loaded, run))
+        for name, text in _helpers(run).items():
             write_text(folder / name, text)
     with atomic_write(folder / "weights.pt") as file:
-        torch.save(copy_weights(subject.model), file)
-    write_text(folder / "entry.json", json.dumps(_entry(subject, scores), indent=2) + "\n")
+        torch.save(copy_weights(loaded.model), file)
+    write_text(folder / "entry.json", json.dumps(_entry(loaded.origin, setup, scores), indent=2) + "\n")
 
 
-def _program(subject: LoadedModel, run: RunFolder) -> bytes | None:
+def _program(loaded: LoadedModel, setup: EvalSetup, run: RunFolder) -> bytes | None:
     """Return the model as a trace if its code reads files, such as starting weights, that its readers will not have."""
     if run.spec.model_code is None:
         return None
@@ -83,10 +86,10 @@ def _program(subject: LoadedModel, run: RunFolder) -> bytes | None:
     needed = sorted(file.name for file in files if file.parent != run.path)
     if not needed:
         return None
-    images, _ = subject.dataset.test[:WITNESSES].floats(torch.device("cpu"))
+    images, _ = setup.dataset.test[:CHECKED_IMAGES].floats(torch.device("cpu"))
     try:
-        return traced.traced_program(subject.model, images)
-    except Exception as error:  # tracing runs the model's own code on stand-ins for tensors
+        return traced.traced_program(loaded.model, images)
+    except Exception as error:  # tracing runs the model's own code on placeholder tensors
         raise_if_device_failure(error)
         say(f"warning: the exported code still reads {', '.join(needed)}, as it cannot be traced ({summary(error)}).")
         return None
@@ -112,7 +115,7 @@ def _network_source(run: RunFolder, factory: Callable[..., Any]) -> str:
     return code.modules[code.main].text
 
 
-def _standalone_source(subject: LoadedModel, run: RunFolder) -> str:
+def _standalone_source(loaded: LoadedModel, run: RunFolder) -> str:
     """Return the text of model.py: the network's source, and a `load_model` that needs nothing of the harness."""
     settings = model_settings(run)
     facts = run.spec.data
@@ -121,44 +124,44 @@ def _standalone_source(subject: LoadedModel, run: RunFolder) -> str:
     source = _network_source(run, make.func)
     arguments = [*map(repr, make.args), *(f"{key}={value!r}" for key, value in make.keywords.items())]
     call = f"{factory_name}({', '.join(arguments)})"
-    if not isinstance(subject.model, Normalized):
+    if not isinstance(loaded.model, Normalized):
         return source + LOADER.format(call=call, wrapping="")
     imports = "\n\nfrom collections.abc import Sequence\n\nimport torch\nfrom torch import Tensor, nn\n\n\n"
-    mean, std = (values.flatten().tolist() for values in (subject.model.mean, subject.model.std))
+    mean, std = (values.flatten().tolist() for values in (loaded.model.mean, loaded.model.std))
     wrapping = f"    model = Normalized(model, {mean}, {std})\n"
     return source + imports + inspect.getsource(Normalized) + LOADER.format(call=call, wrapping=wrapping)
 
 
-def _entry(subject: LoadedModel, scores: Mapping[str, Score]) -> dict[str, object]:
+def _entry(origin: RunCheckpoint, setup: EvalSetup, scores: Mapping[str, Score]) -> dict[str, object]:
     """Return the fields of robustbench.utils.ModelInfo. Those that only the authors know are left empty."""
-    total = len(subject.dataset.test)
+    total = len(setup.dataset.test)
     reported = {CLEAN: scores[CLEAN]}
     if full := [score for score in scores.values() if score.is_full_aa]:
         reported["aa"] = full[-1]
     percent = {name: f"{score.accuracy:.2f}" for name, score in reported.items()}
-    caveats = [
+    footnotes = [
         f"{name} on {score.measurement.size:,} of {total:,} test images"
         for name, score in reported.items()
         if score.measurement.size < total
     ]
     if "aa" in reported and reported["aa"].searches != {"fp32"}:
-        caveats.append("aa with reduced-precision search")
-    spec = subject.run.spec if subject.run else None
-    start = spec.shared.model.weights if spec else None
+        footnotes.append("aa with reduced-precision search")
+    spec = origin.run.spec
+    start = spec.shared.model.weights
     if start:
-        caveats.append("fine-tuned from other weights")
+        footnotes.append("fine-tuned from other weights")
     return {
         "link": "",
-        "name": subject.title,
+        "name": origin.title,
         "authors": "",
-        "additional_data": bool(spec and spec.extra) or start == PRETRAINED,
+        "additional_data": bool(spec.extra) or start == PRETRAINED,
         "number_forward_passes": 1,
-        "dataset": subject.source.name.removeprefix("./"),
+        "dataset": setup.source.name.removeprefix("./"),
         "venue": "",
-        "architecture": subject.architecture,
-        "eps": show_eps(subject.eps),
+        "architecture": origin.architecture,
+        "eps": show_eps(setup.threat.eps),
         "clean_acc": percent[CLEAN],
         "reported": percent.get("aa"),
         "autoattack_acc": percent.get("aa"),
-        "footnote": "; ".join(caveats) or None,
+        "footnote": "; ".join(footnotes) or None,
     }

@@ -12,9 +12,10 @@ import torch
 
 from bench import api
 from bench.data.standard import read_digits
-from bench.launch import launcher
+from bench.launch import add_to, launcher
 from bench.records.locks import Lock
 from bench.records.run_folder import find_runs
+from bench.reporting.leaderboard.write import refresh
 from tests.support import CPU, TINY_FLAGS, in_this_process, read_csv, require, write
 
 TOP = """protocol = "digits"
@@ -117,7 +118,7 @@ def test_whatever_changes_the_model_is_scored_afresh_and_a_title_or_a_path_is_no
     assert score(model=wrapper("own", "x")) == (clean(models["a"]), True)
     assert score(model=wrapper("own", "x.flip(2)")) == (clean(models["a"], IMAGES.flip(2)), True)
     assert (
-        "Alarm: clean accuracy is near chance"
+        "Warning: clean accuracy is near chance"
         in launch(section("nets/a.pt", title="Rival", model=wrapper("own", "0 * x"))).out
     )
     shutil.copy("lab/nets/b.pt", "lab/nets/a.pt")
@@ -175,15 +176,49 @@ def test_a_file_that_changes_after_the_launch_fails_alone_and_damage_is_mended(c
     assert rows()["a"]["pgd10"] == rows()["b"]["pgd10"] != ""
 
 
-def test_a_row_from_add_to_stays_until_a_list_takes_its_name(cli, launch):
-    launch(section("nets"), section("nets/b.pt", skip=True))
-    flags = "--model", "digits-cnn", "--add-to", "results/digits", "--title", "Old"
-    assert cli("evaluate", "lab/nets/b.pt", *flags).status == 0
+@pytest.fixture
+def add(cli, launch, monkeypatch):
+    """`--add-to` on a leaderboard that has one row."""
+    monkeypatch.setattr(add_to, "refresh", lambda folder, figures: refresh(folder, figures=False))
     launch(section("nets/a.pt"))
-    before = rows()
-    launch(section("nets/b.pt", title="Old"))
-    assert rows() == before
-    assert list(before) == ["a", "Old"]
+
+    def call(*flags, file="lab/nets/b.pt", model="digits-cnn", status=0):
+        done = cli("evaluate", file, "--model", model, "--add-to", "results/digits", "--json", *flags)
+        assert done.status == status, done.err
+        return done
+
+    return call
+
+
+def stored_scores():
+    return {file: file.stat().st_mtime_ns for file in Path("results").glob("*/*/*/scores/*")}
+
+
+@pytest.mark.parametrize("own_model", [False, True])
+def test_add_to_and_a_list_share_a_row_and_neither_scores_it_again(add, launch, own_model):
+    model = wrapper("own", "x") if own_model else "digits-cnn"
+    flags = "--mean", 0.01, "--std", 1, "--title", "Theirs"
+    first = add(*flags, model=f"lab/{model}" if own_model else model)
+    before = stored_scores()
+    launch(section("nets/a.pt"))
+    said = launch(section("nets/b.pt", model=model, mean=0.01, std=1, title="Theirs")).err
+    assert ("1 done, 0 to do" in said, "not the model" in said) == (True, False)
+    again = add(*flags, "--work", "unused", model=f"lab/{model}" if own_model else model)
+    assert (again.out, Path("unused").exists()) == (first.out, False)
+    assert (stored_scores(), list(rows())) == (before, ["a", "Theirs"])
+
+
+def test_add_to_never_leaves_another_network_s_scores_in_the_row(add, models):
+    add(model=f"lab/{wrapper('own', 'x.flip(3)')}")
+    assert float(rows()["b"]["sa"]) == clean(models["b"], IMAGES.flip(3))
+    model = f"lab/{wrapper('own', 'x')}"
+    assert "not the model" in add("--attacks", "sa", model=model).err
+    assert (float(rows()["b"]["sa"]), rows()["b"]["pgd10"]) == (clean(models["b"]), "")
+    assert len(list(Path("results/digits/superseded").iterdir())) == 1
+
+    before = stored_scores()
+    add(model=model)
+    assert (before.items() < stored_scores().items(), rows()["b"]["pgd10"] != "") == (True, True)
 
 
 def test_without_a_gradient_the_rest_is_still_scored(cli, launch, models):
@@ -191,7 +226,7 @@ def test_without_a_gradient_the_rest_is_still_scored(cli, launch, models):
     expected = clean(models["a"], (IMAGES > 0.5).float())
     assert "no score for PGD10" in launch(section("nets/a.pt", model=model), section("nets/b.pt")).err
     assert (float(rows()["a"]["sa"]), rows()["a"]["pgd10"]) == (expected, "")
-    assert "Alarm: the model gives no gradient" in page()
+    assert "Warning: the model gives no gradient" in page()
 
     flags = "--model", f"lab/{model}", "--dataset", "digits", "--size", 60, "--json"
     status, out, err = cli("evaluate", "lab/nets/a.pt", *flags)
@@ -204,8 +239,8 @@ def test_without_a_gradient_the_rest_is_still_scored(cli, launch, models):
 def test_a_random_or_batch_dependent_model_is_not_told_to_standardise(launch, models, expression):
     torch.save({"net": models["a"].state_dict(), "test_acc": 99.0}, "lab/nets/a.pt")
     launch(section("nets/a.pt", model=wrapper("odd", expression)), flags=["--set", "eval.attacks=sa"])
-    (alarm,) = {line.partition("Alarm: ")[2] for line in page().splitlines() if "Alarm: " in line}
-    assert ("was not compared" in page(), "random" in alarm or "its batch" in alarm) == (True, True)
+    (warning,) = {line.partition("Warning: ")[2] for line in page().splitlines() if "Warning: " in line}
+    assert ("was not compared" in page(), "random" in warning or "its batch" in warning) == (True, True)
 
 
 def test_a_zoo_model_ignores_the_defaults_and_follows_its_file(launch, real_data, monkeypatch):

@@ -1,4 +1,4 @@
-"""Weights that load but are run wrongly raise an alarm, and those that are run rightly raise none."""
+"""Weights that load but are run wrongly get a warning, and those that are run rightly get none."""
 
 import json
 import shutil
@@ -72,13 +72,13 @@ def test_each_form_is_the_function_that_its_name_says(name):
 
 
 @pytest.mark.usefixtures("narrow")
-def test_another_form_is_an_alarm_in_the_leaderboard_until_it_is_chosen(evaluate, trained, tmp_path):
+def test_another_form_is_a_warning_in_the_leaderboard_until_it_is_chosen(evaluate, trained, tmp_path):
     raw = "preact-resnet18-raw-shortcut"
     model = fitted(raw, 50)
     torch.save(model.state_dict(), "theirs.pt")
     table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
-    (alarm,) = evaluate("--model", "preact-resnet18", "--add-to", table)["alarms"]
-    assert f"% with --model {raw}" in alarm
+    (warning,) = evaluate("--model", "preact-resnet18", "--add-to", table)["alarms"]
+    assert f"% with --model {raw}" in warning
     assert raw in (table / "leaderboard.md").read_text()
 
     scores = evaluate("--model", raw)
@@ -88,7 +88,7 @@ def test_another_form_is_an_alarm_in_the_leaderboard_until_it_is_chosen(evaluate
     assert [row["title"] for row in read_csv(table / "leaderboard.csv")].count("theirs") == 1
 
 
-def test_a_standardisation_that_is_left_out_or_wrongly_given_is_an_alarm(cli, evaluate):
+def test_a_standardisation_that_is_left_out_or_wrongly_given_is_a_warning(cli, evaluate):
     model = fitted("digits-cnn", 60, mean=0.5, std=0.5)
     torch.save(model.model.state_dict(), "theirs.pt")
     assert "--mean 0.5 --std 0.5" in evaluate("--model", "digits-cnn")["alarms"][0]
@@ -97,14 +97,14 @@ def test_a_standardisation_that_is_left_out_or_wrongly_given_is_an_alarm(cli, ev
     assert (
         cli("analyze", "transfer", "theirs.pt", "--model", "digits-cnn", "--dataset", "digits", "--size", 4).status == 0
     )
-    assert "Alarm for theirs" in Path("results/analysis/transfer.md").read_text()
+    assert "Warning for theirs" in Path("results/analysis/transfer.md").read_text()
 
     torch.save(fitted("digits-cnn", 60).state_dict(), "theirs.pt")
     assert "--mean 0 --std 1" in evaluate("--model", "digits-cnn", "--mean", 0.9, "--std", 0.3)["alarms"][0]
 
 
 @pytest.mark.parametrize(
-    ("stored", "is_alarm"),
+    ("stored", "warns"),
     [
         ({"test_acc": 0}, False),
         ({"test_acc": 1}, True),
@@ -116,15 +116,15 @@ def test_a_standardisation_that_is_left_out_or_wrongly_given_is_an_alarm(cli, ev
         ({"best_acc": -40}, False),
     ],
 )
-def test_a_stored_accuracy_is_compared(evaluate, trained, stored, is_alarm):
+def test_a_stored_accuracy_is_compared(evaluate, trained, stored, warns):
     model = api.load_model(trained["n-fgsm"].path)
     figures = {name: (accuracy(model) + offset) / 100 for name, offset in stored.items()}
     torch.save({"state_dict": model.state_dict()} | figures, "theirs.pt")
     alarms = evaluate("--model", "digits-cnn", "--size", 10)["alarms"]
-    assert any(f"the file stores {next(iter(stored))} = " in alarm for alarm in alarms) == is_alarm
+    assert any(f"the file stores {next(iter(stored))} = " in warning for warning in alarms) == warns
 
 
-def test_another_activation_is_an_alarm(evaluate):
+def test_another_activation_is_a_warning(evaluate):
     def with_elu(model):
         return nn.Sequential(*(nn.ELU() if isinstance(layer, nn.ReLU) else layer for layer in model))
 
@@ -144,10 +144,10 @@ def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(evaluate, mislab
     scores = evaluate("--model", "net.py:make", "--dataset", "line.npz")
     (finding,) = scores["alarms"] + scores["notes"]
     assert scores[kind] == [finding]
-    assert f"{97 - mislabelled / 10}% as scored, but {100 - mislabelled / 10}% with --mean 0.5 --std 0.5" in finding
+    assert f"{97 - mislabelled / 10}% as loaded, but {100 - mislabelled / 10}% with --mean 0.5 --std 0.5" in finding
 
 
-def test_near_chance_only_a_foreign_file_is_asked_about_its_standardisation(cli, evaluate):
+def test_near_chance_only_an_external_file_is_asked_about_its_standardisation(cli, evaluate):
     (run,) = finished(tiny_plan("results", "no-at", "train.lr=1e-9", "train.epochs=1"))
     status, out, err = cli("evaluate", run.path, "--attacks", "sa", "--json")
     assert (status, json.loads(out)["sa"] < 25, "--mean" in out + err) == (0, True, False)
@@ -155,7 +155,7 @@ def test_near_chance_only_a_foreign_file_is_asked_about_its_standardisation(cli,
     assert "--mean" in evaluate("--model", "digits-cnn")["alarms"][0]
 
 
-def test_classes_in_another_order_are_an_alarm(evaluate):
+def test_classes_in_another_order_are_a_warning(evaluate):
     weights = fitted("digits-cnn", 60).state_dict()
     for name in list(weights)[-2:]:
         weights[name] = weights[name][[0, 2, 1, *range(3, 10)]]
@@ -163,7 +163,7 @@ def test_classes_in_another_order_are_an_alarm(evaluate):
     assert "if output 1 is class 2, 2 is class 1" in evaluate("--model", "digits-cnn")["alarms"][-1]
 
 
-def test_a_whole_network_with_other_layers_is_an_alarm(evaluate):
+def test_a_whole_network_with_other_layers_is_a_warning(evaluate):
     model = fitted("digits-cnn", 30)
     torch.save(model, "theirs.pt")
     assert not evaluate("--model", "digits-cnn")["alarms"]
@@ -171,7 +171,7 @@ def test_a_whole_network_with_other_layers_is_an_alarm(evaluate):
     assert "with Tanh layers" in evaluate("--model", "digits-cnn")["alarms"][0]
 
 
-def test_real_weights_for_blue_green_red_or_for_standardised_digits_are_an_alarm(cli, real_data):
+def test_real_weights_for_blue_green_red_or_for_standardised_digits_are_a_warning(cli, real_data):
     def alarms(*flags):
         return json.loads(
             cli("evaluate", "theirs.pt", *flags, "--data", real_data, "--attacks", "sa", "--size", 10, "--json").out

@@ -1,0 +1,116 @@
+"""Loading the model that a command names, with the data and the threat model to evaluate it on."""
+
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bench.core.config import Checkpoint, Data, Norm, Threat
+from bench.core.errors import BadInput
+from bench.core.parsing import validate
+from bench.data.catalog import CATALOG
+from bench.data.dataset import Dataset
+from bench.data.sources import DataSource
+from bench.evaluation.external.sanity_checks import with_warnings
+from bench.models.checkpoints.loader import LoadedModel, load_checkpoint
+from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, Origin, RunCheckpoint, ZooModel
+from bench.records.run_folder import RunFolder
+from bench.records.specs import Spec
+
+
+class ModelOptions(BaseModel):
+    """The values of the flags that `add_model_flags` adds."""
+
+    which: Checkpoint | None
+    model: str | None
+    weights: str | None
+    mean: str | None
+    std: str | None
+    dataset: str | None
+    resize: int | None
+    data: Path
+    norm: Norm | None
+    eps: str | float | None
+    model_dir: Path
+
+    @property
+    def file_keys(self) -> dict[str, str]:
+        """Those that were given to describe a file of weights."""
+        return self.model_dump(include=set(CheckpointFile.model_fields), exclude_none=True)
+
+    def with_defaults_of(self, spec: Spec) -> "ModelOptions":
+        """Return the options with the data and threat model of `spec` wherever none was given."""
+        data, threat = spec.shared.data, spec.shared.threat
+        defaults = {"dataset": data.name, "resize": data.resize, "norm": threat.norm, "eps": threat.eps}
+        return self.model_copy(update={key: getattr(self, key) or value for key, value in defaults.items()})
+
+
+@dataclass(frozen=True)
+class EvalSetup:
+    """The data and the threat model that a model is evaluated on."""
+
+    source: DataSource
+    dataset: Dataset
+    threat: Threat
+
+
+def load_named_model(name: str, options: ModelOptions) -> tuple[LoadedModel, EvalSetup]:
+    """Load a run's folder, a file of weights or robustbench:NAME. Only a file reads `options.file_keys`."""
+    origin = _origin(name, options)
+    spec = origin.run.spec if isinstance(origin, RunCheckpoint) else None
+    resize = validate(Data, {"resize": options.resize}, "--").resize or (spec.shared.data.resize if spec else None)
+    if spec and not options.dataset:
+        source = DataSource.recorded(spec.shared.data.name, options.data, resize)
+        if _fetch(source).facts.fingerprint != spec.data.fingerprint:
+            raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
+    else:
+        source = DataSource.find(options.dataset or "cifar10", options.data, resize)
+    threat = _threat(options, source, spec.shared.threat if spec else None)
+    # A bad checkpoint is refused before its data is downloaded.
+    data_info = _fetch(source).facts if source.is_present else source.expected_facts()
+    return load_checkpoint(origin, data_info, source.name, threat.norm), EvalSetup(source, _fetch(source), threat)
+
+
+def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[LoadedModel], EvalSetup]:
+    """Load and check models to compare. They must share their data and threat model."""
+    models, setups = zip(*(load_named_model(name, options) for name in names), strict=True)
+    if options.which and not any(isinstance(loaded.origin, RunCheckpoint) for loaded in models):
+        raise BadInput("--checkpoint chooses among a run's weights, and none of these is a run: leave it out")
+    first = setups[0]
+    for loaded, setup in zip(models, setups, strict=True):
+        both = f"{loaded.origin.title} and {models[0].origin.title}"
+        if setup.dataset.facts != first.dataset.facts:
+            raise BadInput(f"{both} are on different data: give --dataset")
+        if setup.threat != first.threat:
+            raise BadInput(f"{both} have different eps or norms: give --eps and --norm")
+    return [with_warnings(loaded, first.dataset, first.source.name, first.threat) for loaded in models], first
+
+
+def _origin(name: str, options: ModelOptions) -> Origin:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        return RunCheckpoint(run=RunFolder(path.absolute()), checkpoint=options.which or "best")
+    run = RunFolder(path.absolute().parent)
+    for checkpoint in ("best", "last"):
+        if run.spec_file.exists() and path.absolute() == run.weights_file(checkpoint):
+            return RunCheckpoint(run=run, checkpoint=options.which or checkpoint)
+    if name.startswith(ZOO_PREFIX):
+        return ZooModel(name=name.removeprefix(ZOO_PREFIX), cache=options.model_dir)
+    return validate(CheckpointFile, {"file": path} | options.file_keys, "--")
+
+
+def _threat(options: ModelOptions, source: DataSource, own: Threat | None) -> Threat:
+    """Return the threat model that the options give. The rest is a run's `own`, or else usual for the data."""
+    norm = options.norm or (own or Threat()).norm
+    radii = CATALOG[source.name].eps if source.name in CATALOG else {"linf": Threat().eps}
+    eps = options.eps or (own.eps if own and own.norm == norm else radii.get(norm))
+    if eps is None:
+        raise BadInput(f"{source.name} has no usual radius for --norm {norm}: give --eps")
+    return validate(Threat, {"norm": norm, "eps": eps}, "--")
+
+
+@cache
+def _fetch(source: DataSource) -> Dataset:
+    source.fetch()
+    return source.load()
