@@ -129,9 +129,8 @@ def _first_difference(first: list[_Activation], second: list[_Activation], image
 
     if not differ(first[-1], second[-1]):
         return None
-    return next(
-        (one.location for one, other in zip(first, second, strict=False) if differ(one, other)), first[-1].location
-    )
+    locations = (one.location for one, other in zip(first, second, strict=False) if differ(one, other))
+    return next(locations, first[-1].location)
 
 
 def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str | None]:

@@ -51,22 +51,22 @@ class Scorer:
         name = measurement.name
         shard = measurement.shards[index]
         if needs_gradient(measurement):
-            self.traits.refuse_without_gradient(column_title(name))
+            self.properties.refuse_without_gradient(column_title(name))
         target = self.target_for(measurement)
         what = find_attack(measurement, self.attack_files) if is_attack(name) else name
         if isinstance(what, Ensemble):
-            is_random = self.traits.is_random and name in ENSEMBLES
+            is_random = self.properties.is_random and name in ENSEMBLES
             outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else what.attacks, shard, index)
         else:
             images = corrupted_images(self.images, name) if name in CORRUPTIONS else self.images
             outcome = measure(target, images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
-        messages = {"alarms": [*self.traits.alarms, *outcome.alarms]}
-        if target.search != resolve_search(measurement.search, self.worker.device) and not self.traits.alarms:
+        messages = {"alarms": [*self.properties.alarms, *outcome.alarms]}
+        if target.search != resolve_search(measurement.search, self.worker.device) and not self.properties.alarms:
             messages["notes"] = [FELL_BACK]
         return outcome.model_copy(update=messages)
 
     @cached_property
-    def traits(self) -> ModelProperties:
+    def properties(self) -> ModelProperties:
         return inspect_model(self.model, self.images[:WITNESSES].floats(self.worker.device)[0])
 
     def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
@@ -77,7 +77,7 @@ class Scorer:
         accuracies = {}
         for name in attacks:
             if remaining:
-                attack = Ensemble([name], self.budget, "rand" if self.traits.is_random else "standard")
+                attack = Ensemble([name], self.budget, "rand" if self.properties.is_random else "standard")
                 outcomes.append(self._attack(measurement, target, name, attack, remaining, seed))
                 remaining = robust_indices(remaining, outcomes[-1])
                 accuracies[name] = len(remaining) / len(images)
@@ -88,14 +88,14 @@ class Scorer:
             robust=bits(image in robust for image in images),
             alarms=list(dict.fromkeys(warnings)),
             searched=[target.search],
-            averaged=self.traits.is_random,
+            averaged=self.properties.is_random,
             **total_cost(outcomes),
         )
 
     def target_for(self, measurement: Measurement) -> Target:
         """Return the target in the measurement's precision, or in fp32 if that breaks more of the first shard."""
         search = resolve_search(measurement.search, self.worker.device)
-        if self.traits.is_random or self.traits.without_gradient:
+        if self.properties.is_random or self.properties.without_gradient:
             return self._target("fp32")  # TRIAL would be meaningless
         if search != "fp32" and self.tries_search:
             sample = list(measurement.shards[0])
@@ -114,8 +114,8 @@ class Scorer:
             if search == "fast" and (warning := emulation_warning("the fast search", self.worker.device)):
                 say(warning)
             example, _ = self.images[:2].floats(self.worker.device)
-            draws = DRAWS if self.traits.is_random else 1
-            has_gradient = not self.traits.without_gradient
+            draws = DRAWS if self.properties.is_random else 1
+            has_gradient = not self.properties.without_gradient
             self._targets[search] = Target(self.model, example, search, self.worker, draws, has_gradient)
         return self._targets[search]
 
