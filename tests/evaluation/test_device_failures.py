@@ -14,6 +14,7 @@ from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.core.worker_context import WorkerContext
 from bench.data import standard
+from bench.data.catalog import CATALOG
 from bench.evaluation.target import Target
 from bench.evaluation.validation import validate_model
 from bench.launch.estimate import count_batch
@@ -165,13 +166,13 @@ def test_a_model_is_not_blamed_for_a_lack_of_memory(tmp_path, place):
 def test_files_are_not_called_damaged_for_a_lack_of_memory(tmp_path, monkeypatch):
     torch.save({"weight": torch.ones(3)}, tmp_path / "weights.pt")
     monkeypatch.setattr(torch, "load", exhaust_memory)
-    monkeypatch.setattr(standard, "_reader", lambda _: exhaust_memory)
+    monkeypatch.setattr(standard, "_torchvision", lambda _: exhaust_memory)
     with pytest.raises(RuntimeError, match="memory"):
         reader.read_entries(tmp_path / "weights.pt")
     with pytest.raises(RuntimeError, match="memory"):
-        standard.read_torchvision("cifar10", tmp_path)
+        standard.Cifar(CATALOG["cifar10"], tmp_path).read()
     with pytest.raises(RuntimeError, match="memory"):
-        standard.read_svhn(tmp_path)
+        standard.Svhn(CATALOG["svhn"], tmp_path).read()
 
 
 def test_a_saved_state_is_renamed_only_if_the_file_itself_is_bad(tmp_path, monkeypatch):

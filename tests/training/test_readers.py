@@ -57,10 +57,8 @@ def test_local_workers_share_the_cores_whatever_their_threads(tmp_path, monkeypa
     plan = tiny_plan(tmp_path, "fgsm,n-fgsm,fgsm-rs", "train.threads=1")
     tasks = prepare(plan, redo=False)
     context = context_of(plan, 60)
-    orders = []
+    cores = []
     monkeypatch.setattr(local, "usable_cores", lambda: 12)
-    monkeypatch.setattr(local, "_start", lambda *_: None)
-    monkeypatch.setattr(local.Worker, "_send", lambda _, line: orders.append(local.Order.model_validate_json(line)))
-    monkeypatch.setattr(local.Worker, "outcome", lambda *_: None)
+    monkeypatch.setattr(local.ChildProcess, "call", lambda *arguments: cores.append(arguments[-1].cores))
     local.run_locally([plan], tasks, {plan.table: context}, 3)
-    assert [order.cores for order in orders] == [4, 4, 4]
+    assert cores == [4, 4, 4]

@@ -98,13 +98,14 @@ def test_a_run_can_be_watched_and_its_history_is_kept_after_a_stop(falling, cli,
     assert "fgsm-rs seed 0: epoch 2/6: loss " in log
     assert "has overfit catastrophically at epoch 3" in log
     assert "running" in status
-    assert f"loss {so_far.loss[2]:.5g}; after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0; COLLAPSED at epoch 3" in status
+    accuracies = "after epoch 3: clean 90.0, FGSM 95.0, PGD10 1.0"
+    assert f"loss {so_far.loss[2]:.5g}; {accuracies}; CATASTROPHIC OVERFITTING at epoch 3" in status
     assert so_far[["epoch", "fgsm", "robust"]].to_numpy().tolist() == [[1, 45, 40], [2, 50, 45], [3, 95, 1]]
-    assert "COLLAPSED at epoch 3" in cli("status").out
+    assert "CATASTROPHIC OVERFITTING at epoch 3" in cli("status").out
 
     finished(plan)
     assert not run.history_file.exists()
-    assert "done     COLLAPSED at epoch 3" in cli("status").out
+    assert "done     CATASTROPHIC OVERFITTING at epoch 3" in cli("status").out
     events = EventAccumulator(str(run.tensorboard_folder)).Reload()
     assert [(event.step, event.value) for event in events.Scalars("robust")] == [
         (epoch, each.robust) for epoch, each in enumerate(FALLING, 1)
@@ -121,8 +122,8 @@ def test_an_overfit_run_stops_early_and_the_table_says_so(falling, cli):
     training = run.training()
     assert (len(training.history), training.best_epoch, training.cost) == (4, 2, 5)
     shown = cli("report", "--no-figures").out
-    assert "A run stops once it has been collapsed for 2 probes." in shown
+    assert "A run stops after 2 validations with catastrophic overfitting." in shown
     assert "make this time too short" in shown
     (line,) = read_csv(run.table / "leaderboard.csv")
-    assert "collapsed, at epoch 3. 1 stopped early for that reason, after epoch 4." in line["notes"]
+    assert "overfit catastrophically, at epoch 3. 1 stopped early for that reason, after epoch 4." in line["notes"]
     assert "was stopped after epoch 4" in cli("status").out
