@@ -15,8 +15,8 @@ def main() -> int:
     from bench.reporting.paper.build import build
 
     results = args.results or [user_path("results")]
-    is_whole = build(args.file, results, args.data, args.out or args.file.parent / "generated", draft=args.draft)
-    return 0 if is_whole or args.draft else 1
+    is_complete = build(args.file, results, args.data, args.out or args.file.parent / "generated", draft=args.draft)
+    return 0 if is_complete or args.draft else 1
 
 
 if __name__ == "__main__":

@@ -13,10 +13,10 @@ def main() -> int:
     )
     parser.add_argument("--out", type=user_path, metavar="DIR", help="where to write; default: the first --results")
     parser.add_argument("--no-figures", action="store_true", help="write the tables only")
-    paper = parser.add_argument_group("a paper's main table")
+    paper = parser.add_argument_group("leaderboards side by side")
     paper.add_argument("--paper", metavar="A,B", help="write paper.* with these leaderboards side by side")
     paper.add_argument("--rows", metavar="GRID", help="names and globs, in the order wanted; default: all")
-    paper.add_argument("--columns", metavar="sa,aa", help="default: SA and the strongest attack")
+    paper.add_argument("--columns", metavar="sa,aa", help="default: clean accuracy and the strongest attack")
     args = parser.parse_args()
     if (args.rows or args.columns) and not args.paper:
         raise BadInput("--rows and --columns shape the table of --paper: add it, as in --paper cifar10,cifar100")

@@ -6,7 +6,7 @@ from bench.records.specs import Slice, Training
 
 
 def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50), device=lambda spec: "H100"):
-    """`percent` gives each score, or None to leave it out. The first images are the ones that survive."""
+    """`percent` gives each score, or None to leave it out. The first images are the robust ones."""
     for spec in plan.specs:
         run, seconds = plan.folder(spec), 10.0 if spec.row.base is None else 16.0
         spec.write(run.spec_file, durable=False)

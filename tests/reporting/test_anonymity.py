@@ -1,6 +1,6 @@
 import pytest
 
-from bench.reporting.paper.anonymity import giveaways
+from bench.reporting.paper.supplement import find_identifying_text
 
 
 @pytest.mark.parametrize(
@@ -18,6 +18,6 @@ from bench.reporting.paper.anonymity import giveaways
         ('model.name = "../nets/vit.py:make"', False),
     ],
 )
-def test_what_gives_an_author_away(line, is_found):
-    assert any(giveaways({"file.py": line}, [], [])) == is_found
-    assert not any(giveaways({"file.py": line}, [], [line]))
+def test_text_that_identifies_an_author_is_found(line, is_found):
+    assert any(find_identifying_text({"file.py": line}, [], [])) == is_found
+    assert not any(find_identifying_text({"file.py": line}, [], [line]))

@@ -4,7 +4,7 @@ import subprocess
 import pytest
 
 from bench.reporting.render.formats import latex
-from bench.reporting.render.latex_text import beyond_pdflatex, latex_text
+from bench.reporting.render.latex_text import latex_text, unsupported_symbols
 from bench.reporting.render.table import Cell, Table
 from tests.support import require, write
 
@@ -22,10 +22,11 @@ def test_greek_letters_and_signs(text, expected):
     assert latex_text(text) == expected
 
 
+@pytest.mark.slow
 def test_all_that_gets_no_warning_compiles(tmp_path):
     require(shutil.which("pdflatex"), "pdflatex is not installed")
     escaped = [latex_text(chr(code)) for code in range(0x3000)]
-    passed = [text for text in escaped if not beyond_pdflatex(text)]
+    passed = [text for text in escaped if not unsupported_symbols(text)]
     assert len(passed) > 330
     body = "\n\n".join(rf"x{text}{text} \textbf{{{text}}}" for text in passed)
     write(tmp_path / "main.tex", rf"\documentclass{{article}}\begin{{document}}{body}\end{{document}}")
@@ -34,7 +35,7 @@ def test_all_that_gets_no_warning_compiles(tmp_path):
 
 
 def test_other_scripts_are_named():
-    assert beyond_pdflatex(latex_text("Müller's 方法 方 ð")) == "方法ð"
+    assert unsupported_symbols(latex_text("Müller's 方法 方 ð")) == "方法ð"
 
 
 def test_a_table_that_is_longer_than_a_page_is_continued():

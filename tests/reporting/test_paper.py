@@ -1,6 +1,7 @@
 """`bench.paper` on made-up records with known outcomes."""
 
 import json
+import re
 import shlex
 import shutil
 import zipfile
@@ -160,11 +161,19 @@ def test_figures_draw_the_records(paper):
     assert status == 0, err
     band = [(float(line["mean"]), float(line["sd"])) for line in read_csv("generated/figure-band.csv")]
     assert band == [(20, 10), (35, 5)]
-    assert "GAT: 1 of 3 collapsed, at epoch 3." in err
+    assert "GAT: 1 of 3 overfit catastrophically, at epoch 3." in err
     drawn = {(line["row"], line["x"]): float(line["mean"]) for line in read_csv("generated/figure-noise.csv")}
     assert drawn == {("gat", "0"): 45, ("gat", "2"): 45, ("ours", "0"): 4, ("ours", "2"): np.mean(SCORES["mine"])}
     figure = Path("generated/figure-radius.pdf").read_bytes()
     assert (b"/Subtype /Image" in figure, b"/Type3" in figure, b"[ 0 0 234 " in figure) == (False, False, True)
+
+
+def test_the_latex_has_none_of_the_harness_s_own_terms(paper):
+    records("gat,mine", "eval.attacks=pgd3", probes=lambda _: (30, 45, 2, 0))
+    assert paper('[tables.main]\nexperiments = "small"\nrows = ["ours", "gat"]\ncolumns = ["pgd3", "time"]').status == 0
+    text = generated("table-main.tex") + generated("settings.tex")
+    assert ("overfit catastrophically" in text, "Warning: PGD3" in text, "checked every" in text) == (True, True, True)
+    assert re.findall(r"(?i)\b(?:alarm|probe|rows?\b|collaps|surviv)", text) == []
 
 
 def test_missing_runs_give_commands_that_do_just_those(paper, cli):
@@ -224,7 +233,7 @@ def test_a_supplement_that_would_name_its_author_is_refused(paper):
         (MAIN + 'baseline = "gat"', "give both"),
         (MAIN.replace("[tables.main]", '[tables."../x"]'), "cannot name a file"),
         (MAIN.replace("[tables.main]", "[tables]"), "must be a section"),
-        (MAIN.replace('"gat"', '"external:rival"'), "--add-to"),
+        (MAIN.replace('"gat"', '"external:theirs"'), "--add-to"),
         (MAIN + '[rows.gat]\ntitle = "Ours_1"', "give each a title of its own"),
         (MAIN.replace('"aa"', '"pgd20"') + '[headings]\npgd20 = "AA"', "cannot be headed AA"),
         ('[figures.f]\nkind = "curve"\nrows = "gat"', "did you mean 'curves'"),
@@ -278,19 +287,19 @@ def test_data_files_of_one_name_are_told_apart_here_and_in_the_supplement(paper,
 
 
 @pytest.mark.usefixtures("recorded")
-def test_an_external_checkpoint_stands_against_every_seed(paper):
+def test_an_external_checkpoint_is_paired_with_every_seed(paper):
     run = next(run for run in find_runs(Path("results/digits")) if run.spec.label == "gat seed 1")
-    row = Row(name="external:rival", title="Rival", method="external:rival", objective="plain", order=(9, 0))
-    rival = RunFolder(Path(shutil.copytree(run.path, run.path.with_name("rival"))))
-    run.spec.model_copy(update={"row": row, "seed": 0, "external": "abc"}).write(rival.spec_file)
-    rival.training_file.unlink()
-    items = '[tables.gain]\nexperiments = "small"\nrows = "gat"\nbaseline = "external:rival"\ndifferences = "aa"'
+    row = Row(name="external:theirs", title="Theirs", method="external:theirs", objective="plain", order=(9, 0))
+    theirs = RunFolder(Path(shutil.copytree(run.path, run.path.with_name("theirs"))))
+    run.spec.model_copy(update={"row": row, "seed": 0, "external": "abc"}).write(theirs.spec_file)
+    theirs.training_file.unlink()
+    items = '[tables.gain]\nexperiments = "small"\nrows = "gat"\nbaseline = "external:theirs"\ndifferences = "aa"'
     assert paper(items).status == 0
     (line,) = read_csv("generated/table-gain.csv")
     expected = stats.ttest_1samp(np.subtract(SCORES["gat"], 44), 0).confidence_interval()
     assert (float(line["low"]), float(line["high"])) == pytest.approx(tuple(expected))
     with zipfile.ZipFile("generated/supplement.zip") as archive:
-        assert "supplement/external/digits/runs/rival/spec.json" in archive.namelist()
+        assert "supplement/external/digits/runs/theirs/spec.json" in archive.namelist()
 
 
 def test_starting_weights_are_known_by_their_content(paper):

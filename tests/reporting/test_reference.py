@@ -54,8 +54,8 @@ def test_the_readme_quotes_the_leaderboard():
     quoted = [row.strip("| ").split(" | ") for row in (ROOT / "README.md").read_text("utf-8").splitlines()]
     quoted = [cells for cells in quoted if cells[0] in lines]
     assert quoted
-    for title, *cells, collapsed, cost in quoted:
+    for title, *cells, overfit, cost in quoted:
         line = lines[title]
         figures = [(float(line[key]), float(line[f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
         assert cells == [f"{mean:.1f} ± {sd:.1f}" for mean, sd in figures]
-        assert (collapsed, float(cost)) == (f"{line['collapsed']} of 3", float(line["cost"]))
+        assert (overfit, float(cost)) == (f"{line['collapsed']} of 3", float(line["cost"]))

@@ -14,13 +14,13 @@ from scipy import stats
 from bench import api
 from bench.planning.planner import make_plan
 from bench.records.run_folder import find_runs
-from bench.reporting.leaderboard.overfitting_figure import draw_probes
+from bench.reporting.leaderboard.figures import draw_validation
 from bench.reporting.leaderboard.write import read
 from tests.reporting.records import fabricate
 from tests.support import ROOT, finished, read_csv, require, tiny_plan, work_here, write
 
 PAIR = "n-fgsm,n-fgsm+qub-static"
-NASTY = "=SUM(1|2) <b>50%_of</b> $x$ & #1 [a](b) *c* \\d {e} ^~"
+ODD_TITLE = "=SUM(1|2) <b>50%_of</b> $x$ & #1 [a](b) *c* \\d {e} ^~"
 
 
 def plan_for(grid=PAIR, *settings, protocol="digits", results="results", **options):
@@ -82,27 +82,27 @@ def test_other_protocols_are_not_compared_with_the_paper(report):
     assert "published" not in report(fabricate(plan_for(PAIR, "train.epochs=30", protocol="cifar10")))[0].lower()
 
 
-def test_collapse_is_shown_not_averaged_away(report):
+def test_catastrophic_overfitting_is_shown_not_averaged_away(report):
     curves = [(30, 45, 2, 0), (30, 4, 44, 45), (9, 8, 1, 1)]
     text, rows, _ = report(fabricate(plan_for("fgsm-rs,no-at", "seeds=0,1,2"), probes=lambda spec: curves[spec.seed]))
-    assert "1 of 3 collapsed, at epoch 3." in text
+    assert "1 of 3 overfit catastrophically, at epoch 3." in text
     assert "| 1 of 3 | 3 |" in text
     assert [row["collapsed"] for row in rows] == [0, 1]
 
 
-@pytest.mark.parametrize(("probes", "is_drawn"), [((30, 45, 2, 0), True), ((30, 45, 44, 46), False)])
-def test_fgsm_is_drawn_against_pgd_once_a_run_has_collapsed(cli, probes, is_drawn):
-    table = fabricate(plan_for("fgsm-rs"), probes=lambda spec: probes)
+@pytest.mark.parametrize(("robust", "is_drawn"), [((30, 45, 2, 0), True), ((30, 45, 44, 46), False)])
+def test_fgsm_is_drawn_against_pgd_once_a_run_has_overfit(cli, robust, is_drawn):
+    table = fabricate(plan_for("fgsm-rs"), probes=lambda spec: robust)
     assert cli("report", "--results", table).status == 0
     assert (table / "figures" / "overfitting.png").exists() == is_drawn
     assert ("figures/overfitting.png" in (table / "leaderboard.md").read_text("utf-8")) == is_drawn
 
 
-def test_a_run_with_one_probe_leaves_a_mark():
+def test_a_run_with_one_validation_pass_leaves_a_mark():
     (board,) = read([fabricate(plan_for("free-at"), probes=lambda spec: (40,))])
     figure = Figure()
     axes = figure.add_subplot()
-    draw_probes(axes, board.entries[0])
+    draw_validation(axes, board.rows[0])
     axes.set_axis_off()
     canvas = FigureCanvasAgg(figure)
     canvas.draw()
@@ -171,15 +171,15 @@ def test_several_folders_read_as_one_and_conflicts_are_named(report):
     assert "under other settings" in err
 
 
-def test_torn_and_foreign_files_are_skipped_and_newer_ones_refused(cli, report):
+def test_damaged_and_unrelated_files_are_skipped_and_newer_ones_refused(cli, report):
     table = fabricate(plan_for("no-at,gat,nuat"))
     gat, no_at, nuat = find_runs(table)
     gat.spec_file.write_text('{"format": 1, "prot')
-    foreign = write(nuat.path / "scores" / "notes.json", "[1, 2]")
+    unrelated = write(nuat.path / "scores" / "notes.json", "[1, 2]")
     _, rows, err = report(table)
     assert [row["row"] for row in rows] == ["no-at", "nuat"]
     assert "spec.json is damaged" in err
-    assert foreign.name in err
+    assert unrelated.name in err
     assert cli("status").status == 0
     no_at.training_file.write_text('{"format": 99}')
     status, _, err = cli("report")
@@ -188,24 +188,24 @@ def test_torn_and_foreign_files_are_skipped_and_newer_ones_refused(cli, report):
 
 
 @pytest.fixture
-def nasty(tmp_path):
+def odd_title(tmp_path):
     imports = "from methods import register\nfrom methods.n_fgsm import NFGSM\n"
-    source = f"{imports}@register('odd', title={NASTY!r})\nclass Odd(NFGSM): pass"
+    source = f"{imports}@register('odd', title={ODD_TITLE!r})\nclass Odd(NFGSM): pass"
     plugins = [write(tmp_path / "odd.py", source)]
     fabricate(plan_for("odd*,gat", "seeds=0,508", "eval.size=10000", protocol="cifar10", plugins=plugins))
     return fabricate(plan_for("odd*,no-at", plugins=plugins))
 
 
-def test_a_title_stays_text(cli, nasty):
+def test_a_title_stays_text(cli, odd_title):
     status, out, _ = cli("report")
-    assert (status, NASTY in out) == (0, True)
-    tokens = MarkdownIt().enable("table").parse((nasty / "leaderboard.md").read_text())
-    assert [NASTY] in ([child.content for child in token.children] for token in tokens if token.children)
-    assert read_csv(nasty / "leaderboard.csv")[1]["title"] == f"'{NASTY}"
-    assert (nasty / "figures" / "cost.pdf").read_bytes().startswith(b"%PDF")
+    assert (status, ODD_TITLE in out) == (0, True)
+    tokens = MarkdownIt().enable("table").parse((odd_title / "leaderboard.md").read_text())
+    assert [ODD_TITLE] in ([child.content for child in token.children] for token in tokens if token.children)
+    assert read_csv(odd_title / "leaderboard.csv")[1]["title"] == f"'{ODD_TITLE}"
+    assert (odd_title / "figures" / "cost.pdf").read_bytes().startswith(b"%PDF")
 
 
-def test_the_paper_table(cli, nasty, tmp_path):
+def test_the_paper_table(cli, odd_title, tmp_path):
     assert cli("report", "--paper", "cifar10,digits", "--rows", "gat,odd+*", "--columns", "sa,aa").status == 0
     lines = read_csv(tmp_path / "results" / "paper.csv")
     assert [(line["row"], line["cifar10.aa"], line["digits.aa"]) for line in lines] == [
@@ -217,7 +217,8 @@ def test_the_paper_table(cli, nasty, tmp_path):
     assert "did you mean 'digits'" in cli("report", "--paper", "digit").err
 
 
-def test_latex_compiles(cli, nasty, tmp_path):
+@pytest.mark.slow
+def test_latex_compiles(cli, odd_title, tmp_path):
     require(shutil.which("pdflatex"), "pdflatex is not installed")
     cli("report", "--no-figures")
     cli("report", "--paper", "cifar10,digits")
@@ -239,13 +240,13 @@ def test_a_row_with_fewer_seeds_says_so(report):
     assert [row["notes"] for row in rows] == ["", "Only seeds 1, 2.", "Only seed 0."]
 
 
-def test_a_dearer_attack_does_not_outrank_pgd(report):
+def test_a_costlier_attack_does_not_outrank_pgd(report):
     assert "Ranked by PGD20" in report(fabricate(plan_for(PAIR, "eval.attacks=pgd10,pgd20,cw")))[0]
 
 
-def test_a_pgd_that_cannot_reach_eps_raises_an_alarm(report):
+def test_a_pgd_that_cannot_reach_eps_gets_a_warning(report):
     _, (row,), _ = report(fabricate(plan_for("gat", "eval.attacks=pgd3,pgd4")))
-    assert row["notes"] == "Alarm: PGD3's steps add up to less than eps, so it overstates robustness."
+    assert row["notes"] == "Warning: PGD3's steps add up to less than eps, so it overstates robustness."
 
 
 def test_the_api_expands_the_home_folder(monkeypatch, tmp_path):
@@ -293,6 +294,6 @@ def test_an_attack_that_never_ran_has_not_failed(report, tmp_path):
 def test_marks_are_letters_and_a_note_on_a_whole_column_stands_once(report):
     table = fabricate(plan_for("n-fgsm*", "seeds=0,1"), lambda spec, _: 40 + spec.seed * (1 + spec.row.order[1]))
     text, _, _ = report(table)
-    assert "| SA change (a) | AA change (a) |" in text
+    assert "| Clean change (a) | AA change (a) |" in text
     assert text.count("(a)") == 3
     assert "^" not in (table / "leaderboard.tex").read_text()

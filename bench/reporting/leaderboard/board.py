@@ -1,6 +1,7 @@
 """A leaderboard in memory: rows, their runs, and each run's scores."""
 
 import statistics
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -20,7 +21,7 @@ WORST = "worst"
 
 @dataclass(frozen=True)
 class Summary:
-    """The mean and the spread of one figure over seeds."""
+    """The mean and the standard deviation of one value over seeds."""
 
     mean: float
     sd: float | None  # the sample standard deviation; None for one seed
@@ -51,13 +52,13 @@ class Result:
     training: Training | None
     failure: Failure | None
     scores: dict[str, Score]  # by column
-    attacks: tuple[str, ...]  # the table's, all of which the worst case needs
+    attacks: tuple[str, ...]  # the attacks that the worst case is taken over
 
     def value(self, column: str) -> float | None:
         """Return the accuracy in percent, or a diagnostic's mean, or None if the column is not scored."""
         if column == WORST:
-            whole = all(attack in self.scores for attack in self.attacks)
-            return worst_accuracy(self.scores[attack] for attack in self.attacks) if whole else None
+            is_complete = all(attack in self.scores for attack in self.attacks)
+            return worst_accuracy(self.scores[attack] for attack in self.attacks) if is_complete else None
         if column not in self.scores:
             return None
         return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy
@@ -71,16 +72,16 @@ class Result:
 
     @cached_property
     def conditions(self) -> str | None:
-        """What its time depends on. Times are comparable only where this is equal."""
+        """The device, precision and options that it was timed with. Only times with equal conditions compare."""
         if not self.training:
             return None
         compiled = ", compiled" if self.spec.recipe.train.compile else ""
-        places = dict.fromkeys(part.conditions for part in self.training.slices)
-        return f"{' then '.join(places)}, {self.training.precision}{compiled}"
+        devices = dict.fromkeys(part.conditions for part in self.training.slices)
+        return f"{' then '.join(devices)}, {self.training.precision}{compiled}"
 
     @cached_property
-    def collapse_epoch(self) -> int | None:
-        """The epoch at which the run collapsed for good, or None if it did not or is still training."""
+    def overfitting_epoch(self) -> int | None:
+        """The epoch of catastrophic overfitting, or None if there was none, it recovered or it is still training."""
         return self.spec.row.collapse_epoch(self.training.history) if self.training else None
 
 
@@ -88,13 +89,30 @@ class Result:
 class BoardRow:
     """One row of a leaderboard, with its runs."""
 
-    row: Row
+    config: Row
     results: list[Result]
 
     @property
+    def row(self) -> Row:  # TEMPORARY
+        return self.config
+
+    @property
+    def name(self) -> str:
+        return self.config.name
+
+    @property
+    def title(self) -> str:
+        return self.config.title
+
+    @property
+    def spec(self) -> Spec:
+        """The spec of its first run."""
+        return self.results[0].spec
+
+    @property
     def planned_name(self) -> str:
-        """The row's name before any settings were added to tell it from another."""
-        return self.results[0].spec.row.name
+        """The row's name without any suffix that distinguishes it from another row."""
+        return self.spec.row.name
 
     @property
     def seeds(self) -> list[int]:
@@ -113,13 +131,13 @@ class BoardRow:
         return Summary.of(training.train_seconds for training in self.trainings)
 
     @property
-    def collapse_epochs(self) -> list[int]:
-        """The epoch of each seed's collapse, for those that had one."""
-        return [result.collapse_epoch for result in self.results if result.collapse_epoch]
+    def overfitting_epochs(self) -> list[int]:
+        """The epoch of catastrophic overfitting, for each seed that has one."""
+        return [result.overfitting_epoch for result in self.results if result.overfitting_epoch]
 
     @property
     def stopped_early(self) -> list[Training]:
-        """The trainings that were cut short after a collapse. Their times say nothing of the method's speed."""
+        """The trainings that were stopped after overfitting. Their times say nothing of the method's speed."""
         return [training for training in self.trainings if training.stopped_early]
 
     @property
@@ -128,8 +146,7 @@ class BoardRow:
 
         The epochs are the protocol's, so that a row with a longer schedule of its own costs more.
         """
-        spec = self.results[0].spec
-        length = spec.recipe.train.epochs / spec.shared.train.epochs
+        length = self.spec.recipe.train.epochs / self.spec.shared.train.epochs
         return Summary.of(training.cost * length for training in self.trainings)
 
     def summary(self, column: str) -> Summary | None:
@@ -144,8 +161,12 @@ class Board:
     folder: str  # the protocol's name, with a hash if its settings were changed
     view: str  # the stem of its files: leaderboard, leaderboard-last and so on
     columns: dict[str, Measurement]
-    entries: list[BoardRow]
+    rows: list[BoardRow]
     timing: Timing | None
+
+    @property
+    def entries(self) -> list[BoardRow]:  # TEMPORARY
+        return self.rows
 
     @property
     def name(self) -> str:
@@ -154,11 +175,11 @@ class Board:
     @property
     def spec(self) -> Spec:
         """The spec of one of the runs, from which to read the settings that all share."""
-        return self.entries[0].results[0].spec
+        return self.rows[0].spec
 
     @cached_property
     def settings(self) -> dict[str, Any]:
-        """All that its rows share, by dotted key, and what they were scored at."""
+        """The training and scoring settings that all its rows share, by dotted key."""
         clean = self.columns[CLEAN]
         scoring = {"eval.eps": clean.eps, "eval.checkpoint": clean.checkpoint, "eval.split": clean.split}
         return shared_settings(self.spec) | scoring
@@ -174,54 +195,65 @@ class Board:
 
     @property
     def strongest(self) -> str:
-        """The column that stands for robustness."""
+        """The column of the strongest attack."""
         return strongest(self.attacks)
 
     @cached_property
     def seeds(self) -> list[int]:
         """The seeds that at least one row has."""
-        return sorted({seed for entry in self.entries for seed in entry.seeds})
+        return sorted({seed for row in self.rows for seed in row.seeds})
 
     def with_columns(self, names: Collection[str]) -> "Board":
-        """Return the board as a description of only these columns needs it. The worst case needs them all."""
+        """Return a copy with only the clean column and these. If the worst case is among them, all are kept."""
         kept = {name: each for name, each in self.columns.items() if name in (CLEAN, *names) or WORST in names}
         return replace(self, columns=kept)
 
+    @cached_property
+    def methods_with_mixed_code(self) -> set[str]:
+        """The methods whose runs were not all trained with the same code."""
+        versions = {(row.config.method, training.code) for row in self.rows for training in row.trainings}
+        return {method for method, number in Counter(method for method, _ in versions).items() if number > 1}
+
+    @property
+    def conditions(self) -> list[str]:
+        """The distinct conditions under which its runs were timed."""
+        return list(dict.fromkeys(conditions for row in self.rows for conditions in row.conditions))
+
     def scores(self, column: str) -> list[Score]:
         """Return every run's score in a column."""
-        return [result.scores[column] for entry in self.entries for result in entry.results if column in result.scores]
+        return [result.scores[column] for row in self.rows for result in row.results if column in result.scores]
 
     def title(self, column: str) -> str:
-        """Return what a column is headed."""
+        """Return a column's heading."""
         return "Worst" if column == WORST else title_for_scores(column, self.scores(column), self.columns)
 
-    def fair_seconds(self, entry: BoardRow) -> float | None:
-        """Return the row's fair time, if it was timed with the settings and the code that it was trained with."""
+    def fair_time(self, row: BoardRow) -> Summary | None:
+        """Return the row's seconds by `bench.speed`, if that timed the settings and code that it was trained with."""
         timing = self.timing
         if not timing:
             return None
-        identity = digest(entry.results[0].spec.row_identity)
+        identity = digest(row.spec.row_identity)
         names = [name for name, timed in timing.identities.items() if timed == identity]
         # A record without identities is matched by name.
-        name = names[0] if names else entry.row.name
+        name = names[0] if names else row.name
         if timing.identities.get(name, identity) != identity:
             return None
-        if any(training.code != timing.code.get(name) for training in entry.trainings):
+        if any(training.code != timing.code.get(name) for training in row.trainings):
             return None
-        return timing.train_seconds.get(name)
+        return Summary.of([timing.train_seconds.get(name)])
 
-    def base_of(self, entry: BoardRow) -> BoardRow | None:
+    def base_of(self, row: BoardRow) -> BoardRow | None:
         """Return the same row without QUB, or failing that the method's usual plain row.
 
-        The result is None if the entry is itself a plain row, or if the board has neither.
+        The result is None if the row is itself a plain row, or if the board has neither.
         """
-        if entry.row.base is None:
+        if row.config.base is None:
             return None
-        plain = self._plain_rows.get(entry.row.method, [])
+        plain = self._plain_rows.get(row.config.method, [])
         for base in plain:
-            if base.row.changes == entry.row.changes:
+            if base.config.changes == row.config.changes:
                 return base
-        for name in (entry.row.base, entry.row.method):
+        for name in (row.config.base, row.config.method):
             for base in plain:
                 if base.planned_name == name:
                     return base
@@ -231,7 +263,7 @@ class Board:
     def _plain_rows(self) -> dict[str, list[BoardRow]]:
         """The rows without QUB, by method."""
         rows: dict[str, list[BoardRow]] = {}
-        for entry in self.entries:
-            if entry.row.base is None:
-                rows.setdefault(entry.row.method, []).append(entry)
+        for row in self.rows:
+            if row.config.base is None:
+                rows.setdefault(row.config.method, []).append(row)
         return rows

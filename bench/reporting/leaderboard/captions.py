@@ -1,4 +1,4 @@
-"""What a reader needs in order to trust a leaderboard: the lines above it, and the footnotes to its rows."""
+"""The text around a leaderboard: its heading, and the footnotes to its rows."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable
@@ -17,6 +17,7 @@ NAMED_KEYS = {"model.name"} | {
     f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
 }
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
+SPLITS = {"test": "test", "val": "held-out training"}
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
@@ -39,12 +40,12 @@ class Heading(NamedTuple):
 def heading(board: Board) -> Heading:
     """Return the lines that say how the board's rows were trained, scored and timed."""
     scoring = _scoring(board) + _scoring_harnesses(board)
-    if all(entry.results[0].spec.external for entry in board.entries):
+    if all(row.spec.external for row in board.rows):
         return Heading(
             f"Data: {board.spec.shared.data.name.removeprefix('./')}. Scored at {board.columns[CLEAN].threat.shown}.",
-            "Recipe: none. Every row is an external checkpoint, with a model and a recipe of its own.",
+            "Recipe: none. All are external checkpoints, each with a model and a recipe of its own.",
             "Checkpoint: as given.",
-            "Seeds: one checkpoint for each row.",
+            "Seeds: one checkpoint for each model.",
             scoring,
             "Time and cost: unknown.",
         )
@@ -59,48 +60,28 @@ def heading(board: Board) -> Heading:
     )
 
 
-def all_conditions(board: Board) -> list[str]:
-    """Return, once each, the conditions under which the board's runs were timed, such as device and precision."""
-    return list(dict.fromkeys(conditions for entry in board.entries for conditions in entry.conditions))
-
-
-def mixed_code(board: Board) -> set[str]:
-    """Return the methods whose runs were not all trained with the same code."""
-    versions: dict[str, set[str]] = defaultdict(set)
-    for entry in board.entries:
-        versions[entry.row.method] |= {training.code for training in entry.trainings}
-    return {method for method, codes in versions.items() if len(codes) > 1}
-
-
-def row_notes(entry: BoardRow, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
-    """Return the footnotes to a row, some of which may repeat.
-
-    Args:
-        entry: The row.
-        board: Its leaderboard.
-        mixed: What `mixed_code` returns for the board.
-        shown: The columns that the reader sees, if not all. Nothing is said of the others.
-    """
+def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[str]:
+    """Return the footnotes to a row, some of which may repeat. With `shown`, they are about those columns only."""
     notes = []
-    if not entry.results[0].spec.external and entry.seeds != board.seeds:
-        noun = "seeds" if len(entry.seeds) > 1 else "seed"
-        notes.append(f"Only {noun} {_listed(entry.seeds)}.")
-    if given := {key: value for key, value in entry.row.changes.items() if key not in entry.row.own}:
-        notes.append(f"The protocol sets {show_settings(given)} for this row.")
-    return notes + warnings_about(entry, board, mixed, shown)
+    if not row.spec.external and row.seeds != board.seeds:
+        noun = "seeds" if len(row.seeds) > 1 else "seed"
+        notes.append(f"Only {noun} {_listed(row.seeds)}.")
+    if given := {key: value for key, value in row.config.changes.items() if key not in row.config.own}:
+        notes.append(f"The protocol sets {show_settings(given)} for this method.")
+    return notes + row_warnings(row, board, shown)
 
 
-def warnings_about(entry: BoardRow, board: Board, mixed: set[str], shown: Collection[str] | None = None) -> list[str]:
-    """Return those of `row_notes` without which a reader could mistake the row's scores."""
-    results = entry.results
+def row_warnings(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[str]:
+    """Return those of `row_notes` that bear on how far the row's scores can be trusted."""
+    results = row.results
     columns = [name for name in board.columns if shown is None or name in shown or WORST in shown]
     notes = []
     is_external = results[0].spec.external is not None
     if is_external:
-        notes.append(f"An external checkpoint ({entry.row.source}), trained elsewhere under a recipe of its own.")
-    if epochs := entry.collapse_epochs:
-        notes.append(f"{len(epochs)} of {len(entry.trainings)} collapsed, at epoch {_listed(epochs)}.")
-    if stopped := entry.stopped_early:
+        notes.append(f"An external checkpoint ({row.config.source}), trained elsewhere under a recipe of its own.")
+    if epochs := row.overfitting_epochs:
+        notes.append(f"{len(epochs)} of {len(row.trainings)} overfit catastrophically, at epoch {_listed(epochs)}.")
+    if stopped := row.stopped_early:
         last = _listed(training.history[-1].epoch for training in stopped)
         notes.append(f"{len(stopped)} stopped early for that reason, after epoch {last}.")
     unfinished = []
@@ -112,26 +93,26 @@ def warnings_about(entry: BoardRow, board: Board, mixed: set[str], shown: Collec
             unfinished.append(result.spec.seed)
     if unfinished:
         whose = "" if is_external else f" for seed {_listed(unfinished)}"
-        notes.append(f"Scores under these settings are missing{whose}.")
-    if entry.row.method in mixed:
-        codes = _listed(dict.fromkeys(training.code for training in entry.trainings))
-        notes.append(f"This method's runs mix versions of its code; this row has {codes or 'none yet'}.")
+        notes.append(f"Not yet scored in every column{whose}.")
+    if row.config.method in board.methods_with_mixed_code:
+        codes = _listed(dict.fromkeys(training.code for training in row.trainings))
+        notes.append(f"This method's runs mix versions of its code (here: {codes or 'none yet'}).")
     for result in results:
         notes += [note for name in columns if name in result.scores for note in result.scores[name].notes]
     if AUDITED in columns:
-        notes += _full_aa_notes(entry, board)
-    notes += [f"Alarm: {alarm.rstrip('.')}." for result in results for alarm in score_warnings(result.scores, columns)]
-    if entry.row.is_extension:
+        notes += _full_aa_notes(row, board)
+    notes += [f"Warning: {text.rstrip('.')}." for result in results for text in score_warnings(result.scores, columns)]
+    if row.config.is_extension:
         notes.append("This use of QUB is fatbench's extension, which no paper has published.")
-    return [*notes, *filter(None, [entry.row.caveat, entry.row.note])]
+    return [*notes, *filter(None, [row.config.caveat, row.config.note])]
 
 
-def time_notes(entry: BoardRow, *, conditions_differ: bool) -> list[str]:
+def time_notes(row: BoardRow, *, conditions_differ: bool) -> list[str]:
     """Return the footnotes to a row's time."""
-    notes = [f"Timed on {conditions}." for conditions in entry.conditions if conditions_differ]
-    if entry.stopped_early:
+    notes = [f"Timed on {conditions}." for conditions in row.conditions if conditions_differ]
+    if row.stopped_early:
         notes.append("Runs that were stopped early make this time too short for the whole schedule.")
-    if any(training.exact_cost for training in entry.trainings):
+    if any(training.exact_cost for training in row.trainings):
         notes.append(
             "Some of its passes need fp32 and get no help from bf16 or TF32, so its time is longer than its "
             "cost suggests."
@@ -150,19 +131,18 @@ def _listed(items: Iterable[object]) -> str:
 
 def _setting(spec: Spec) -> str:
     recipe = spec.shared
-    facts = spec.data
-    available = facts.train_images - recipe.select.held_out
+    available = spec.data.train_images - recipe.select.held_out
     images = f"{available:,}"
     if recipe.data.train_size:
-        which = "the first" if facts.subsets == "first" else "a seeded"
+        which = "the first" if spec.data.subsets == "first" else "a seeded"
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
-        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{more_about_data(spec)} "
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{data_details(spec)} "
         f"Model: {recipe.model.name}. Trained at {recipe.threat.shown}."
     )
 
 
-def more_about_data(spec: Spec) -> str:
+def data_details(spec: Spec) -> str:
     """Return a sentence on any resizing and one on any extra images, each after a space."""
     data = spec.shared.data
     words = ""
@@ -177,19 +157,21 @@ def more_about_data(spec: Spec) -> str:
 
 def _recipe(spec: Spec) -> str:
     train = spec.shared.train
-    line = (
-        f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, "
-        f"{OPTIMIZERS[train.optimizer]}, {train.schedule} schedule with rate {train.lr:g}"
+    others = other_recipe_settings(spec, NAMED_KEYS)
+    return (
+        f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, {OPTIMIZERS[train.optimizer]}, "
+        f"{train.schedule} schedule with rate {train.lr:g}{f'; {show_settings(others)}' if others else ''}."
     )
+
+
+def other_recipe_settings(spec: Spec, named: Collection[str]) -> dict[str, object]:
+    """Return the training and model settings that are neither at their defaults nor among the `named` keys."""
     changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
-    extras = {key.partition(".")[2]: value for key, value in changed.items() if key not in NAMED_KEYS}
-    if extras:
-        line += f"; {show_settings(extras)}"
-    return f"{line}."
+    return {key.partition(".")[2]: value for key, value in changed.items() if key not in named}
 
 
 def _training_harnesses(board: Board) -> str:
-    used = {harness for entry in board.entries for training in entry.trainings for harness in training.harnesses}
+    used = {harness for row in board.rows for training in row.trainings for harness in training.harnesses}
     return f" The runs were trained with {len(used)} versions of the harness." if len(used) > 1 else ""
 
 
@@ -199,9 +181,9 @@ def _scoring_harnesses(board: Board) -> str:
 
 
 def stopping_rule(spec: Spec) -> str:
-    """Return, after a space, a sentence on the rule that stops a collapsed run, if the protocol has one."""
+    """Return, after a space, a sentence on the rule that stops an overfit run, if the protocol has one."""
     patience = spec.shared.select.stop_collapsed
-    return f" A run stops once it has been collapsed for {count(patience, 'probe')}." if patience else ""
+    return f" A run stops after {count(patience, 'validation')} with catastrophic overfitting." if patience else ""
 
 
 def selection(board: Board) -> str:
@@ -212,16 +194,14 @@ def selection(board: Board) -> str:
     if "last" in (clean.checkpoint, select.rule):
         return "the last."
     size = select.held_out or min(select.size or spec.data.test_images, spec.data.test_images)
-    kind = "held-out training" if select.split == "val" else "test"
     period = count(select.every, "epoch").removeprefix("1 ")
-    rule = f"the best by PGD10 on {size:,} {kind} images, probed every {period}"
-    if select.split == clean.split:
-        data = "test" if select.split == "test" else "scored"
-        rule += f"; selected on the {data} data"
-        if select.rule == "paper":
-            rule += " (the paper's rule)"
-        rule += ", which flatters the scores"
-    return f"{rule}."
+    rule = f"the best by PGD10 on {size:,} {SPLITS[select.split]} images, checked every {period}"
+    if select.split != clean.split:
+        return f"{rule}."
+    if select.split == "val":
+        return f"{rule}. The scores are on the same images: use them to compare settings, and report test scores."
+    source = " (the paper's rule)" if select.rule == "paper" else ""
+    return f"{rule}; selected on the test data{source}, which biases the scores upwards."
 
 
 def _scoring(board: Board) -> str:
@@ -229,8 +209,7 @@ def _scoring(board: Board) -> str:
     by_size = defaultdict(list)
     for name, measurement in board.columns.items():
         by_size[measurement.size].append(board.title(name))
-    kind = "test" if clean.split == "test" else "held-out training"
-    sizes = "; ".join(f"{_listed(titles)} on {size:,} {kind} images" for size, titles in by_size.items())
+    sizes = "; ".join(f"{_listed(titles)} on {size:,} {SPLITS[clean.split]} images" for size, titles in by_size.items())
     line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
     steps = {
         column_title(name): measurement.pgd_step
@@ -238,11 +217,11 @@ def _scoring(board: Board) -> str:
         if measurement.pgd_step and measurement.pgd_step != DEFAULT_PGD_STEP
     }
     line += "".join(f" {title} steps by {step * clean.eps:.3g}." for title, step in steps.items())
-    return line + searches(board) + audits(board)
+    return line + search_precisions(board) + audit_sentence(board)
 
 
-def searches(board: Board) -> str:
-    """Say where attacks did search in reduced precision, whatever was asked for."""
+def search_precisions(board: Board) -> str:
+    """Return a sentence on the attacks that ran in reduced precision, according to their records."""
     line = ""
     for search, words in SEARCHES.items():
         columns = [name for name in board.columns if any(search in score.searches for score in board.scores(name))]
@@ -253,34 +232,34 @@ def searches(board: Board) -> str:
     return line
 
 
-def audits(board: Board) -> str:
-    """Say what an audited column is, and how far below it AA can be."""
+def audit_sentence(board: Board) -> str:
+    """Return a sentence on what an audited column is, and how far below it AA can be."""
     bounds = [score.audit_bound for score in board.scores(AUDITED) if not score.is_full_aa]
     if not bounds:
         return ""
     return (
         f" {board.title(AUDITED)} is APGD-CE and APGD-T on all images, where FAB and Square broke none of a sample of "
-        f"the survivors. For each run, with 95% confidence, AA is at most {max(bounds):.2f} points lower."
+        f"the robust examples. For each run, with 95% confidence, AA is at most {max(bounds):.2f} points lower."
     )
 
 
-def _full_aa_notes(entry: BoardRow, board: Board) -> list[str]:
+def _full_aa_notes(row: BoardRow, board: Board) -> list[str]:
     if board.title(AUDITED) == column_title("aa"):
         return []
-    audited = [result for result in entry.results if AUDITED in result.scores]
+    audited = [result for result in row.results if AUDITED in result.scores]
     full = [result.spec.seed for result in audited if result.scores[AUDITED].is_full_aa]
     return [f"{board.title(AUDITED)} is full AutoAttack for seed {_listed(full)}."] if full else []
 
 
 def _timing(board: Board) -> str:
-    conditions = all_conditions(board)
+    conditions = board.conditions
     if not conditions:
         where = "none yet"
     elif len(conditions) == 1:
         where = f"on {conditions[0]}"
     else:
-        where = "not comparable between rows with different notes"
+        where = "not comparable where the footnotes differ"
     line = f"Time: training steps only, {where}."
     if timing := board.timing:
-        line += f" Fair time: extrapolated from a few steps of every row on {timing.device}, {timing.precision}."
+        line += f" Fair time: extrapolated from a few steps of every method on {timing.device}, {timing.precision}."
     return f"{line} Cost: counted forward-equivalents per image and epoch."

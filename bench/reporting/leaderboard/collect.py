@@ -38,15 +38,15 @@ class Run:
         return max((request.time for request in self.requests.values()), default=0)
 
     def result(self, columns: dict[str, Measurement], attacks: tuple[str, ...]) -> Result:
-        """Return the run as a leaderboard with these columns has it."""
+        """Return the run with its scores in these columns."""
         scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, self.scores))}
         failure = self.failure if len(scores) < len(columns) else None
         return Result(self.folder, self.spec, self.training, failure, scores, attacks)
 
 
 @dataclass(frozen=True)
-class Runs:
-    """The runs of one table."""
+class ExperimentRuns:
+    """The runs in one experiment's folder."""
 
     name: str  # the protocol's, with a hash if its settings were changed
     runs: list[Run]
@@ -55,65 +55,66 @@ class Runs:
     def board(self, view: str, runs: list[Run], columns: dict[str, Measurement], worst_of: Iterable[str]) -> Board:
         """Return the leaderboard of some of the runs. Its worst case is over the attacks among `worst_of`."""
         attacks = tuple(filter(is_attack, worst_of))
-        rows: dict[str, list[Run]] = defaultdict(list)
+        by_row: dict[str, list[Run]] = defaultdict(list)
         for run in sorted(runs, key=lambda run: run.spec.seed):
-            rows[digest(run.spec.row_identity)].append(run)
+            by_row[digest(run.spec.row_identity)].append(run)
         # A row is called what its latest launch called it.
-        latest = {key: max(own, key=lambda run: run.launched) for key, own in rows.items()}
-        holders = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
-        entries = []
-        for key, own in rows.items():
+        latest = {key: max(own, key=lambda run: run.launched) for key, own in by_row.items()}
+        name_owners = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
+        rows = []
+        for key, own in by_row.items():
             spec = latest[key].spec
-            row = _told_from(spec, holders[spec.row.name])
-            entries.append(BoardRow(row, [run.result(columns, attacks) for run in own]))
-        entries.sort(key=lambda entry: _row_order(entry.row))
-        return Board(self.name, view, columns, entries, self.timing)
+            config = _disambiguated(spec, name_owners[spec.row.name])
+            rows.append(BoardRow(config, [run.result(columns, attacks) for run in own]))
+        rows.sort(key=lambda row: _row_order(row.config))
+        return Board(self.name, view, columns, rows, self.timing)
 
 
 def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
-    """Return the leaderboards of all runs in the folders. The arguments are those of `read_tables`."""
+    """Return the leaderboards of all runs in the folders. The arguments are those of `read_experiments`."""
     boards = []
-    for table in read_tables(folders, warn):
-        for view in sorted({view for run in table.runs for view in run.requests}):
-            in_view = [run for run in table.runs if view in run.requests]
+    for experiment in read_experiments(folders, warn):
+        for view in sorted({view for run in experiment.runs for view in run.requests}):
+            in_view = [run for run in experiment.runs if view in run.requests]
             columns = _columns(view, in_view)
-            boards.append(table.board(view, in_view, columns, columns))
+            boards.append(experiment.board(view, in_view, columns, columns))
     return boards
 
 
-def read_tables(folders: Sequence[Path], warn: Warn) -> list[Runs]:
-    """Return the runs in the folders, table by table.
+def read_experiments(folders: Sequence[Path], warn: Warn) -> list[ExperimentRuns]:
+    """Return the runs in the folders, grouped by experiment.
 
     Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict.
     """
-    tables: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
+    experiments: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
     for folder in folders:
         for found in find_runs(folder):
             run = _read_run(found, warn)
             if run is None:
                 continue
-            runs = tables[run.spec.protocol, run.spec.table_id]
+            runs = experiments[run.spec.protocol, run.spec.table_id]
             key = run.spec.id
             runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
     read = []
     taken: dict[str, Path] = {}
-    for (_, identity), by_key in tables.items():
+    for (_, identity), by_key in experiments.items():
         group = list(by_key.values())
-        place = group[0].folder.table.absolute()
-        name = place.name
-        if place.name in taken:
-            name = f"{place.name}-{identity}"
-            warn(f"conflict: {place} has runs under other settings than {taken[place.name]}; they are kept as {name}")
-        taken[name] = place
-        read.append(Runs(name, group, _first_timing(group, warn)))
+        experiment_dir = group[0].folder.table.absolute()
+        name = experiment_dir.name
+        if experiment_dir.name in taken:
+            name = f"{experiment_dir.name}-{identity}"
+            other = taken[experiment_dir.name]
+            warn(f"conflict: {experiment_dir} has runs under other settings than {other}; they are kept as {name}")
+        taken[name] = experiment_dir
+        read.append(ExperimentRuns(name, group, _first_timing(group, warn)))
     return read
 
 
 def _first_timing(runs: list[Run], warn: Warn) -> Timing | None:
     """Return the fair times from the first of the runs' protocol folders that has them."""
-    for table in dict.fromkeys(run.folder.table for run in runs):
-        if timing := _read(Timing, timing_file(table), warn):
+    for experiment_dir in dict.fromkeys(run.folder.table for run in runs):
+        if timing := _read(Timing, timing_file(experiment_dir), warn):
             return timing
     return None
 
@@ -184,14 +185,14 @@ def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:
 
 
 def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score | None:
-    """Return a score that answers `wanted`, or the first images of a larger one. A column has one set of images."""
-    answers = wanted.answered_by
-    for answer in answers:
-        if answer in scores:
-            return scores[answer]
+    """Return the score for `wanted`. One on more images is cut to its size, since a column has one set of images."""
+    accepted = wanted.answered_by
+    for measurement in accepted:
+        if measurement in scores:
+            return scores[measurement]
     for measurement, score in scores.items():
         cut = measurement.model_copy(update={"size": wanted.size})
-        if measurement.size > wanted.size and cut in answers:
+        if measurement.size > wanted.size and cut in accepted:
             first = {
                 field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values", "after_fgsm")
             }
@@ -199,21 +200,21 @@ def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score |
     return None
 
 
-def _told_from(spec: Spec, holder: Spec) -> Row:
-    """Return the row, with what sets it apart added to its name and title if that name is now the `holder`'s.
+def _disambiguated(spec: Spec, owner: Spec) -> Row:
+    """Return the spec's row. If another row, `owner`, has its name, add how they differ to its name and title.
 
     That happens when the protocol's per-row settings are edited between launches.
     """
     row = spec.row
-    if spec.row_identity == holder.row_identity:
+    if spec.row_identity == owner.row_identity:
         return row
     recipe = {TRAIN_PREFIX + key: value for key, value in spec.shared.train.model_dump(mode="json").items()}
     values = recipe | row.settings | row.changes
-    keys = [key for key in sorted(row.changes | holder.row.changes) if key in values]
-    shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != holder.row.changes.get(key)]
+    keys = [key for key in sorted(row.changes | owner.row.changes) if key in values]
+    shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != owner.row.changes.get(key)]
     if spec.external:
         shown = [spec.external[:6]]
-    if row.built_in != holder.row.built_in:
+    if row.built_in != owner.row.built_in:
         shown.append("built-in" if row.built_in else "plug-in")
     shown = shown or ["earlier"]
     name = "@".join([row.name, *shown])

@@ -12,7 +12,7 @@ from bench.records.run_folder import RunFolder
 from bench.records.scores import AUDITED, Score
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result, Summary
-from bench.reporting.leaderboard.captions import heading, mixed_code, row_notes
+from bench.reporting.leaderboard.captions import heading, row_notes
 from bench.reporting.leaderboard.intervals import paired_difference
 from bench.reporting.leaderboard.tables import published_figures
 
@@ -23,25 +23,24 @@ HISTORY_COLUMNS = ("table", "row", "title", "seed", "run", "epoch", "loss", "lr"
 def lines(board: Board) -> list[dict[str, Any]]:
     """Return a flat record for each row. What was not measured is None."""
     columns = list(dict.fromkeys([*PAPER_COLUMNS, *board.columns, WORST]))
-    mixed = mixed_code(board)
-    return [_line(entry, board, columns, mixed) for entry in board.entries]
+    return [_line(row, board, columns) for row in board.rows]
 
 
-def _line(entry: BoardRow, board: Board, columns: list[str], mixed: set[str]) -> dict[str, Any]:
+def _line(row: BoardRow, board: Board, columns: list[str]) -> dict[str, Any]:
     """Return one row's record, with its keys in the order of the CSV's columns."""
-    summaries = {column_key(column): entry.summary(column) for column in columns}
-    audits = [result.scores[AUDITED] for result in entry.results if AUDITED in result.scores]
+    summaries = {column_key(column): row.summary(column) for column in columns}
+    audits = [result.scores[AUDITED] for result in row.results if AUDITED in result.scores]
     if audits and "aa" not in board.columns and all(score.is_full_aa for score in audits):
-        summaries["aa"] = entry.summary(AUDITED)
+        summaries["aa"] = row.summary(AUDITED)
     clean = summaries[CLEAN]
 
-    record: dict[str, Any] = {"row": entry.row.name, "title": entry.row.title, "seeds": clean.seeds if clean else 0}
+    record: dict[str, Any] = {"row": row.name, "title": row.title, "seeds": clean.seeds if clean else 0}
     for key, summary in summaries.items():
         record[key] = _mean(summary)
-    record["train_seconds"] = _mean(entry.train_seconds)
+    record["train_seconds"] = _mean(row.train_seconds)
     if board.timing:
-        record["fair_train_seconds"] = board.fair_seconds(entry)
-    record["cost"] = _mean(entry.cost)
+        record["fair_train_seconds"] = fair.mean if (fair := board.fair_time(row)) else None
+    record["cost"] = _mean(row.cost)
     for key, summary in summaries.items():
         record[f"{key}_sd"] = _rounded(summary.sd) if summary else None
     for name, measurement in board.columns.items():
@@ -49,18 +48,18 @@ def _line(entry: BoardRow, board: Board, columns: list[str], mixed: set[str]) ->
     record |= _audit_bound(board, audits)
     return record | {
         "worst_images": board.worst_images,
-        "steps": entry.row.steps,
-        "status": _status(entry, board),
-        "collapsed": len(entry.collapse_epochs),
-        "timed_on": "; ".join(entry.conditions),
-        "notes": " ".join(dict.fromkeys(row_notes(entry, board, mixed))),
+        "steps": row.config.steps,
+        "status": _status(row, board),
+        "collapsed": len(row.overfitting_epochs),
+        "timed_on": "; ".join(row.conditions),
+        "notes": " ".join(dict.fromkeys(row_notes(row, board))),
         **{key: board.settings[key] for key in ("data.name", "model.name", "threat.norm", "threat.eps", "eval.eps")},
     }
 
 
 def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
     """Return the content of the board's JSON file. `flat` is what `lines` returns for the board."""
-    rows = [line | _details(entry, board) for line, entry in zip(flat, board.entries, strict=True)]
+    rows = [line | _details(row, board) for line, row in zip(flat, board.rows, strict=True)]
     return {
         "format": 1,
         "name": board.name,
@@ -72,23 +71,23 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _details(entry: BoardRow, board: Board) -> dict[str, Any]:
+def _details(row: BoardRow, board: Board) -> dict[str, Any]:
     """Return what the JSON has of a row and the CSV lacks: each run, QUB's effect and the published figures."""
-    base = board.base_of(entry)
-    intervals = {column: paired_difference(base, entry, column) for column in (CLEAN, *board.attacks) if base}
+    base = board.base_of(row)
+    intervals = {column: paired_difference(base, row, column) for column in (CLEAN, *board.attacks) if base}
     return {
         "runs": [
-            {"seed": result.spec.seed, "collapse_epoch": result.collapse_epoch}
+            {"seed": result.spec.seed, "collapse_epoch": result.overfitting_epoch}
             | {column_key(column): _rounded(result.value(column)) for column in board.columns}
             | {"passes": {column_key(column): score.passes for column, score in result.scores.items()}}
-            for result in entry.results
+            for result in row.results
         ],
         "qub_change": {
             column_key(column): {key: _rounded(value) for key, value in asdict(interval).items()}
             for column, interval in intervals.items()
             if interval
         },
-        "published": {column_key(column): value for column, value in published_figures(entry, board).items()},
+        "published": {column_key(column): value for column, value in published_figures(row, board).items()},
     }
 
 
@@ -99,10 +98,10 @@ def _audit_bound(board: Board, audits: list[Score]) -> dict[str, float | None]:
     return {f"{column_key(AUDITED)}_bound": _rounded(widest)}
 
 
-def _status(entry: BoardRow, board: Board) -> str:
-    if any(result.failure for result in entry.results):
+def _status(row: BoardRow, board: Board) -> str:
+    if any(result.failure for result in row.results):
         return "failed"
-    return "done" if all(len(result.scores) == len(board.columns) for result in entry.results) else "missing"
+    return "done" if all(len(result.scores) == len(board.columns) for result in row.results) else "missing"
 
 
 def _mean(summary: Summary | None) -> float | None:
@@ -114,27 +113,27 @@ def _rounded(value: Any) -> Any:
 
 
 def run_lines(boards: Sequence[Board]) -> list[dict[str, Any]]:
-    """Return a record for each run. A score in a leaderboard of its own has that one's ending, as in `aa_last`."""
+    """Return a record for each run. A score from a further leaderboard has its suffix, as in `aa_last`."""
     scores: dict[str, dict[str, float | None]] = {}
     for board in boards:
-        ending = board.view.removeprefix("leaderboard").replace("-", "_")
-        for entry in board.entries:
-            for result in entry.results:
+        suffix = board.view.removeprefix("leaderboard").replace("-", "_")
+        for row in board.rows:
+            for result in row.results:
                 own = scores.setdefault(str(result.folder.path), {})
-                own |= {column_key(column) + ending: result.value(column) for column in board.columns}
+                own |= {column_key(column) + suffix: result.value(column) for column in board.columns}
     lines = []
-    for board, entry, result in _each_run_once(boards):
-        names = _names(board, entry, result)
+    for board, row, result in _each_run_once(boards):
+        names = _identifiers(board, row, result)
         lines.append(names | scores[names["run"]] | _training(result) | _settings(result.spec))
     return lines
 
 
 def history_lines(boards: Sequence[Board]) -> list[dict[str, Any]]:
-    """Return a record for each run and epoch so far, with the settings in which the runs' tables differ."""
+    """Return a record for each run and epoch so far, with the settings in which the runs' experiments differ."""
     keys = [key for key in differing_keys([shared_settings(board.spec) for board in boards]) if key not in CONTENTS]
     lines = []
-    for board, entry, result in _each_run_once(boards):
-        names = _names(board, entry, result)
+    for board, row, result in _each_run_once(boards):
+        names = _identifiers(board, row, result)
         swept = {key: _hashable(board.settings[key]) for key in keys}
         history = result.training.history if result.training else result.folder.history()
         for epoch in history:
@@ -144,20 +143,20 @@ def history_lines(boards: Sequence[Board]) -> list[dict[str, Any]]:
 
 
 def _each_run_once(boards: Sequence[Board]) -> list[tuple[Board, BoardRow, Result]]:
-    """Return each run with the first leaderboard that has it, which is its table's main one if that does."""
+    """Return each run with the first leaderboard that has it, which is the main one if possible."""
     runs: dict[RunFolder, tuple[Board, BoardRow, Result]] = {}
     for board in boards:
-        for entry in board.entries:
-            for result in entry.results:
-                runs.setdefault(result.folder, (board, entry, result))
+        for row in board.rows:
+            for result in row.results:
+                runs.setdefault(result.folder, (board, row, result))
     return list(runs.values())
 
 
-def _names(board: Board, entry: BoardRow, result: Result) -> dict[str, Any]:
+def _identifiers(board: Board, row: BoardRow, result: Result) -> dict[str, Any]:
     return {
         "table": board.folder,
-        "row": entry.row.name,
-        "title": entry.row.title,
+        "row": row.name,
+        "title": row.title,
         "seed": None if result.spec.external else result.spec.seed,
         "run": str(result.folder.path),
     }
@@ -170,7 +169,7 @@ def _training(result: Result) -> dict[str, Any]:
         "timed_on": result.conditions,
         "cost": training and training.cost,
         "best_epoch": training and training.best_epoch,
-        "collapse_epoch": result.collapse_epoch,
+        "collapse_epoch": result.overfitting_epoch,
         "stopped_early": bool(training and training.stopped_early),
         "failure": result.failure and result.failure.cause,
     }

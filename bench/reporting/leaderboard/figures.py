@@ -4,30 +4,34 @@ import math
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import LogLocator, MaxNLocator, NullFormatter, ScalarFormatter
+from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import LineStyleType
 
 from bench.records.columns import CLEAN
-from bench.reporting.leaderboard.board import Board, BoardRow, Summary
-from bench.reporting.leaderboard.overfitting_figure import COLLAPSE, draw_probes, probe_keys, probes_of
+from bench.reporting.leaderboard.board import Board, BoardRow, Result, Summary
 from bench.reporting.render.plotting import (
     BLUE,
     COLUMN_INCHES,
     GREEN,
     GREY,
+    ORANGE,
     PAGE_INCHES,
     VERMILLION,
     XY,
     drawing,
     label_points,
+    log_x_axis,
+    panel_figure,
     wrapped,
 )
 
@@ -46,13 +50,16 @@ MAX_MARKERS = 100
 PANELS_ACROSS = 5
 MAX_ROW_PANELS = 48
 ROW_PANELS_ACROSS = 6
+FGSM: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 0.9}
+PGD: dict[str, Any] = {"color": BLUE, "linestyle": "-", "linewidth": 0.9}
+OVERFIT_MARKER: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
 
 
 @dataclass(frozen=True)
 class Point:
-    """A row's place in a scatter plot. `x` is its cost or its clean accuracy, and `y` its robust accuracy."""
+    """A row's position in a scatter plot. `x` is its cost or its clean accuracy, and `y` its robust accuracy."""
 
-    entry: BoardRow
+    row: BoardRow
     x: float
     y: float
 
@@ -89,13 +96,11 @@ def pareto_front(points: list[Point]) -> list[Point]:
 
 def _cost(board: Board, stem: Path) -> bool:
     """Draw robust accuracy against cost, and return whether there was anything to draw."""
-    if not (points := _points(board, lambda entry: entry.cost)):
+    if not (points := _points(board, lambda row: row.cost)):
         return False
     with drawing(stem, *_size(board, points)) as figure:
-        axes = figure.add_subplot(xscale="log", xlabel="Training cost (forward-equivalents per image and epoch)")
-        axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 3, 5, 7)))
-        axes.xaxis.set_major_formatter(ScalarFormatter())
-        axes.xaxis.set_minor_formatter(NullFormatter())
+        axes = figure.add_subplot(xlabel="Training cost (forward-equivalents per image and epoch)")
+        log_x_axis(axes, ticks=(1, 2, 3, 5, 7))
         shown = _in_scale(points)
         front = [point for point in pareto_front(points) if point in shown]
         xs = [point.x for point in front]
@@ -110,7 +115,7 @@ def _cost(board: Board, stem: Path) -> bool:
 
 def _accuracy(board: Board, stem: Path) -> bool:
     """Draw robust against clean accuracy, and return whether there was anything to draw."""
-    if not (points := _points(board, lambda entry: entry.summary(CLEAN))):
+    if not (points := _points(board, lambda row: row.summary(CLEAN))):
         return False
     with drawing(stem, *_size(board, points)) as figure:
         _scatter(figure.add_subplot(xlabel="Clean accuracy (%)"), board, points)
@@ -119,20 +124,20 @@ def _accuracy(board: Board, stem: Path) -> bool:
 
 def _size(board: Board, points: list[Point]) -> tuple[float, float]:
     """Return the width and the height of a scatter plot, in inches."""
-    named = sum(board.base_of(point.entry) is None for point in points)
+    named = sum(board.base_of(point.row) is None for point in points)
     return (COLUMN_INCHES, 3.3) if named <= COLUMN_LABELS else (PAGE_INCHES, 5.5)
 
 
-def _points(board: Board, across: Callable[[BoardRow], Summary | None]) -> list[Point]:
-    """Return a point for each row that has both a robust accuracy and the figure that `across` gives as its x."""
+def _points(board: Board, x_of: Callable[[BoardRow], Summary | None]) -> list[Point]:
+    """Return a point for each row that has both a robust accuracy and the value that `x_of` gives."""
     if not board.attacks:
         return []
     points = []
-    for entry in board.entries:
-        x = across(entry)
-        y = entry.summary(board.strongest)
+    for row in board.rows:
+        x = x_of(row)
+        y = row.summary(board.strongest)
         if x and y:
-            points.append(Point(entry, x.mean, y.mean))
+            points.append(Point(row, x.mean, y.mean))
     return points
 
 
@@ -146,102 +151,121 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
     """Plot the points, with an arrow from each base row to its QUB variants, and name those too low to plot."""
     shown = _in_scale(points)
     for objective, (label, colour, marker, _) in OBJECTIVES.items():
-        if group := [point.xy for point in shown if point.entry.row.objective == objective]:
+        if group := [point.xy for point in shown if point.row.config.objective == objective]:
             xs, ys = zip(*group, strict=True)
             axes.scatter(xs, ys, s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
-    by_name = {point.entry.row.name: point for point in shown}
+    by_name = {point.row.name: point for point in shown}
     pairs = []
     without_base = []
     for point in shown:
-        base = board.base_of(point.entry)
-        if base and base.row.name in by_name:
-            pairs.append((by_name[base.row.name], point))
+        base = board.base_of(point.row)
+        if base and base.name in by_name:
+            pairs.append((by_name[base.name], point))
         else:
             without_base.append(point)
     pairs = pairs[:MAX_ARROWS]
     for start, end in pairs:
-        colour = OBJECTIVES[end.entry.row.objective][1]
+        colour = OBJECTIVES[end.row.config.objective][1]
         arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
         axes.annotate("", end.xy, start.xy, arrowprops=arrow)
     axes.set_ylabel(f"{board.title(board.strongest)} accuracy (%)")
     axes.margins(0.1)
     axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
-    if below := [f"{point.entry.row.title} ({point.y:.1f})" for point in points if point not in shown]:
+    if below := [f"{point.row.title} ({point.y:.1f})" for point in points if point not in shown]:
         more = f" and {len(below) - 6} more" if len(below) > 6 else ""
         remark = f"Below the scale: {', '.join(below[:6])}{more}."
         axes.figure.supxlabel(textwrap.fill(remark, 75), size=6, color=GREY)
     named = sorted(without_base, key=lambda point: -point.y)[:MAX_LABELS]
-    labels = [(textwrap.shorten(point.entry.row.title, 40, placeholder="..."), point.xy) for point in named]
+    labels = [(textwrap.shorten(point.row.title, 40, placeholder="..."), point.xy) for point in named]
     label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
 
 
 def _curves(board: Board, stem: Path) -> bool:
     """Draw a panel for each base row and a line for each run, and return whether there was anything to draw."""
-    families: dict[str, list[BoardRow]] = defaultdict(list)
-    for entry in board.entries:
-        if entry.trainings:
-            base = board.base_of(entry) or entry
-            families[base.row.title].append(entry)
-    if not (panels := list(families.items())[:MAX_PANELS]):
+    by_base: dict[str, list[BoardRow]] = defaultdict(list)
+    for row in board.rows:
+        if row.trainings:
+            base = board.base_of(row) or row
+            by_base[base.title].append(row)
+    if not (panels := list(by_base.items())[:MAX_PANELS]):
         return False
-    with _panels(stem, len(panels), PANELS_ACROSS) as (figure, grid):
-        for axes, (title, entries) in zip(grid, panels, strict=True):
+    left_out = f" (the first {MAX_PANELS} of {len(by_base)} base rows)" if len(by_base) > MAX_PANELS else ""
+    with _panels(stem, len(panels), PANELS_ACROSS, f"Epoch{left_out}", "Validation PGD10 (%)") as (figure, grid):
+        for axes, (title, rows) in zip(grid, panels, strict=True):
             axes.set_title(wrapped(title, 24))
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-            for entry in entries:
-                _draw_runs(axes, entry)
+            for row in rows:
+                _draw_runs(axes, row)
             axes.set_xlim(left=0)
-        keys = [
+        handles = [
             Line2D([], [], color=colour, linestyle=line, label=name) for name, colour, _, line in OBJECTIVES.values()
         ]
-        keys.append(Line2D([], [], label="collapse", **COLLAPSE))
-        figure.legend(handles=keys, loc="outside upper center", ncols=4, columnspacing=0.8)
-        left_out = f" (the first {MAX_PANELS} of {len(families)} base rows)" if len(families) > MAX_PANELS else ""
-        figure.supxlabel(f"Epoch{left_out}", size=7)
-        figure.supylabel("PGD10 probe (%)", size=7)
+        handles.append(Line2D([], [], label="overfit", **OVERFIT_MARKER))
+        figure.legend(handles=handles, loc="outside upper center", ncols=4, columnspacing=0.8)
     return True
 
 
-def _draw_runs(axes: Axes, entry: BoardRow) -> None:
-    _, colour, marker, line = OBJECTIVES[entry.row.objective]
+def _draw_runs(axes: Axes, row: BoardRow) -> None:
+    _, colour, marker, line = OBJECTIVES[row.config.objective]
     points: list[XY] = []
-    for result in entry.results:
+    for result in row.results:
         history = result.training.history if result.training else []
-        probes = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
-        points += [*probes.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
-        if epoch := result.collapse_epoch:
-            axes.plot(epoch, probes[epoch], zorder=4, **COLLAPSE)
-    probe_count = len(points) - len(entry.results)  # each run added one gap
-    marks = marker if probe_count <= MAX_MARKERS else ""
+        robust = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
+        points += [*robust.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
+        if epoch := result.overfitting_epoch:
+            axes.plot(epoch, robust[epoch], zorder=4, **OVERFIT_MARKER)
+    point_count = len(points) - len(row.results)  # each run added one gap
+    marks = marker if point_count <= MAX_MARKERS else ""
     axes.plot(*zip(*points, strict=True), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
 
 
 def _overfitting(board: Board, stem: Path) -> bool:
-    """Draw a panel of FGSM against PGD accuracy for each row if any has collapsed, and return whether one has."""
-    probed = [entry for entry in board.entries if any(map(probes_of, entry.results))]
-    if not any(entry.collapse_epochs for entry in probed):
+    """Draw a panel of FGSM against PGD accuracy for each row if any has overfit, and return whether one has."""
+    validated = [row for row in board.rows if any(map(validation_points, row.results))]
+    if not any(row.overfitting_epochs for row in validated):
         return False
-    entries = probed[:MAX_ROW_PANELS]
-    with _panels(stem, len(entries), ROW_PANELS_ACROSS) as (figure, grid):
-        for axes, entry in zip(grid, entries, strict=True):
-            axes.set_title(wrapped(entry.row.title, 21), size=6)
-            draw_probes(axes, entry)
+    rows = validated[:MAX_ROW_PANELS]
+    left_out = f" (the first {len(rows)} of {len(validated)} rows)" if len(rows) < len(validated) else ""
+    with _panels(stem, len(rows), ROW_PANELS_ACROSS, f"Epoch{left_out}", "Accuracy (%)") as (figure, grid):
+        for axes, row in zip(grid, rows, strict=True):
+            axes.set_title(wrapped(row.title, 21), size=6)
+            draw_validation(axes, row)
         grid[0].set_ylim(0, 100)
-        figure.legend(handles=probe_keys(entries), loc="outside upper center", ncols=3)
-        left_out = f" (the first {len(entries)} of {len(probed)} rows)" if len(entries) < len(probed) else ""
-        figure.supxlabel(f"Epoch{left_out}", size=7)
-        figure.supylabel("Accuracy (%)", size=7)
+        figure.legend(handles=validation_legend(rows), loc="outside upper center", ncols=3)
     return True
 
 
-@contextmanager
-def _panels(stem: Path, count: int, most_across: int) -> Iterator[tuple[Figure, list[Axes]]]:
-    """Yield a figure and its `count` panels, which share their y axis. A full line of them is a page wide."""
+def _panels(
+    stem: Path, count: int, most_across: int, xlabel: str, ylabel: str
+) -> AbstractContextManager[tuple[Figure, list[Axes]]]:
+    """Return a `panel_figure` in which a full line of panels is a page wide."""
     across = min(most_across, count)
-    down = math.ceil(count / across)
-    width = max(COLUMN_INCHES, PAGE_INCHES * across / most_across)
-    with drawing(stem, width, 0.7 + 1.15 * down) as figure:
-        grid = list(figure.subplots(down, across, sharey=True, squeeze=False).flat)
-        for axes in grid[count:]:
-            axes.remove()
-        yield figure, grid[:count]
+    size = max(COLUMN_INCHES, PAGE_INCHES * across / most_across), 0.7 + 1.15 * math.ceil(count / across)
+    return panel_figure(stem, count, across, size, xlabel, ylabel)
+
+
+def validation_points(result: Result) -> list[tuple[int, float, float | None]]:
+    """Return the epoch, the FGSM accuracy and the PGD10 accuracy of each validation pass that has them."""
+    history = result.training.history if result.training else []
+    return [(epoch.epoch, epoch.fgsm, epoch.robust) for epoch in history if epoch.fgsm is not None]
+
+
+def draw_validation(axes: Axes, row: BoardRow) -> None:
+    """Draw a row's FGSM and PGD10 accuracy. Every seed has its own lines, since a mean would hide a drop."""
+    for result in row.results:
+        epochs, fgsm, pgd = np.reshape(np.array(validation_points(result), float), (-1, 3)).T
+        marker = "." if len(epochs) == 1 else ""  # one point makes no line
+        axes.plot(epochs, fgsm, marker=marker, **FGSM)
+        axes.plot(epochs, pgd, marker=marker, **PGD)
+        overfit = epochs == result.overfitting_epoch
+        axes.plot(epochs[overfit], pgd[overfit], zorder=4, clip_on=False, in_layout=False, **OVERFIT_MARKER)
+    axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+    axes.set_xlim(left=0)
+
+
+def validation_legend(rows: Iterable[BoardRow]) -> list[Line2D]:
+    """Return the legend's handles for the panels of these rows."""
+    handles = [Line2D([], [], label="under FGSM", **FGSM), Line2D([], [], label="under PGD10", **PGD)]
+    if any(row.overfitting_epochs for row in rows):
+        handles.append(Line2D([], [], label="overfit", **OVERFIT_MARKER))
+    return handles

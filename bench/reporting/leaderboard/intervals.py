@@ -41,7 +41,7 @@ def over_seeds(differences: Sequence[float], comparisons: int = 1) -> Interval:
 
 
 def over_images(before: str, after: str, comparisons: int = 1) -> Interval:
-    """Return the interval of Bonett and Price (2012), which keeps its coverage when few images change sides.
+    """Return the interval of Bonett and Price (2012), which keeps its coverage when few images change their outcome.
 
     `before` and `after` have a character for each image: "1" if it is classified correctly, and "0" if not.
     """
@@ -77,7 +77,7 @@ def paired_difference(base: BoardRow, variant: BoardRow, column: str, comparison
         for new in variant.results
         for old in base.results
         if column in old.scores and column in new.scores
-        # An external checkpoint has no seed, so it stands against each of the other row's.
+        # An external checkpoint has no seed, so it is paired with each of the other row's.
         if old.spec.seed == new.spec.seed or old.spec.external or new.spec.external
     ]
     if not pairs:

@@ -1,154 +1,104 @@
-"""The tables that are made from a leaderboard."""
+"""The tables that `bench.report` makes from leaderboards."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
 
-from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, DIAGNOSTICS, PAPER_COLUMNS, column_key
+from bench.core.errors import BadInput, unknown
+from bench.core.formatting import split_outside_quotes
+from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
+from bench.records.differences import differences_by_name, shared_settings, without_hash
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
 from bench.records.specs import Training
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import (
-    all_conditions,
-    heading,
-    mixed_code,
-    row_notes,
-    show_settings,
-    time_notes,
-)
-from bench.reporting.leaderboard.intervals import Interval, paired_difference
-from bench.reporting.render.table import NOTHING, Cell, Table
-
-
-def score_cells(entries: Sequence[BoardRow | None], column: str, table: Table) -> list[Cell]:
-    """Return one column's cells, with the best accuracy in bold, and add their footnotes to `table`.
-
-    An entry of None stands for a row that the board lacks.
-    """
-    summaries = [entry.summary(column) if entry else None for entry in entries]
-    best = max((round(summary.mean, 2) for summary in summaries if summary), default=None)
-    cells = []
-    for entry, summary in zip(entries, summaries, strict=True):
-        if not entry:
-            cells.append(NOTHING)
-        elif not summary:
-            has_failed = any(result.has_failed_in([column]) for result in entry.results)
-            cells.append(Cell("failed" if has_failed else "missing"))
-        else:
-            notes = []
-            if summary.seeds < len(entry.results):
-                notes.append(f"From {summary.seeds} of {len(entry.results)} seeds.")
-            style = ".4g" if column in DIAGNOSTICS else ".2f"
-            is_best = column not in DIAGNOSTICS and round(summary.mean, 2) == best
-            cells.append(Cell(summary.shown(style), is_best, table.note(notes)))
-    return cells
+from bench.reporting.leaderboard.captions import heading, row_notes, show_settings, time_notes
+from bench.reporting.leaderboard.intervals import paired_difference
+from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
+from bench.reporting.render.table import Table
 
 
 def main_table(board: Board) -> Table:
     """Return the leaderboard itself, in the layout of the QUB paper's Table 1."""
+    rows = board.rows
     columns = list(board.columns)
     caption = list(heading(board))
     beyond_the_paper = len(board.attacks) > 1 and not set(board.attacks) <= set(PAPER_COLUMNS)
     if beyond_the_paper:
         columns.append(WORST)
         caption.append(_about_worst(board))
-    times = [entry.train_seconds for entry in board.entries]
-    longest = max((time.mean for time in times if time), default=0)
-    unit, unit_seconds = time_unit(longest)
-    header = ["Method", "Step", *map(board.title, columns), f"Time ({unit})"]
+    builder = _start_table(board.name, caption, rows, board)
+    builder.add("Step", [str(row.config.steps or "-") for row in rows])
+    for column in columns:
+        builder.add(board.title(column), builder.score_cells(rows, column))
+    times = [row.train_seconds for row in rows]
+    unit, unit_seconds = time_unit(times)
+    builder.add_means(f"Time ({unit})", times, ".2f", unit_seconds)
+    conditions_differ = len(board.conditions) > 1
+    builder.add_notes([time_notes(row, conditions_differ=conditions_differ) for row in rows])
     if board.timing:
-        header.append(f"Fair time ({unit})")
-    header.append("Cost")
-    table = Table(board.name, header, caption)
-
-    names = _named(board.entries, board, table)
-    scores = [score_cells(board.entries, column, table) for column in columns]
-    conditions_differ = len(all_conditions(board)) > 1
-    for entry, name, time, *cells in zip(board.entries, names, times, *scores, strict=True):
-        remarks = table.note(time_notes(entry, conditions_differ=conditions_differ))
-        row = [name, Cell(str(entry.row.steps or "-")), *cells]
-        row.append(Cell(f"{time.mean / unit_seconds:.2f}", notes=remarks) if time else NOTHING)
-        if board.timing:
-            fair = board.fair_seconds(entry)
-            row.append(Cell(f"{fair / unit_seconds:.2f}") if fair else NOTHING)
-        cost = entry.cost
-        row.append(Cell(f"{cost.mean:.3g}") if cost else NOTHING)
-        table.rows.append(row)
-    return table
+        builder.add_means(f"Fair time ({unit})", [board.fair_time(row) for row in rows], ".2f", unit_seconds)
+    builder.add("Cost", cost_texts(rows))
+    return builder.table
 
 
 def qub_table(board: Board) -> Table:
     """Return a table of how each QUB row differs from its base row in accuracy, time and cost."""
-    columns = list(dict.fromkeys([CLEAN, board.strongest]))
-    header = ["Method", *(f"{board.title(column)} change" for column in columns), "Extra time", "Extra cost"]
-    caption = "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0."
-    table = Table("What QUB changes", header, [caption, "Intervals are not corrected for the number of comparisons."])
-    for entry in board.entries:
-        if base := board.base_of(entry):
-            name = Cell(entry.row.title, notes=table.note(_differences(base, entry)))
-            changes = [_interval_cell(paired_difference(base, entry, column), table) for column in columns]
-            table.rows.append([name, *changes, _extra_time(base, entry, board), _extra(base.cost, entry.cost)])
-    return table
+    pairs = [(base, row) for row in board.rows if (base := board.base_of(row))]
+    caption = [
+        "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0.",
+        "Intervals are not corrected for the number of comparisons.",
+    ]
+    builder = TableBuilder("What QUB changes", [row.title for _, row in pairs], caption)
+    builder.add_notes([_pair_notes(base, row) for base, row in pairs])
+    for column in dict.fromkeys([CLEAN, board.strongest]):
+        intervals = [paired_difference(base, row, column) for base, row in pairs]
+        cells = [each and builder.interval_cell(each, [f"Student's t over {each.pairs} seeds."]) for each in intervals]
+        builder.add(f"{board.title(column)} change", cells)
+    builder.add("Extra time", [_extra_time(base, row, board) for base, row in pairs])
+    builder.add("Extra cost", [_relative_change(base.cost, row.cost) for base, row in pairs])
+    return builder.table
 
 
 def ranked_table(board: Board) -> Table:
     """Return a table of the scored rows, ranked under the strongest attack. Rows that tie share a rank."""
-    column = board.strongest
-    columns = [column]
-    if len(board.attacks) > 1:
-        columns.append(WORST)
-    if CLEAN not in columns:
-        columns.append(CLEAN)
-    caption = [_about_worst(board)] if WORST in columns else []
-    table = Table(f"Ranked by {board.title(column)}", ["Method", "Rank", *map(board.title, columns)], caption)
-
-    scored = [(round(summary.mean, 6), entry) for entry in board.entries if (summary := entry.summary(column))]
+    scored = [(round(summary.mean, 6), row) for row in board.rows if (summary := row.summary(board.strongest))]
     scored.sort(key=lambda pair: -pair[0])
     means = [mean for mean, _ in scored]
-    entries = [entry for _, entry in scored]
-    names = _named(entries, board, table)
-    scores = [score_cells(entries, name, table) for name in columns]
-    for mean, name, *cells in zip(means, names, *scores, strict=True):
-        rank = means.index(mean) + 1
-        table.rows.append([name, Cell(str(rank)), *cells])
-    return table
+    rows = [row for _, row in scored]
+    worst = [WORST] if len(board.attacks) > 1 else []
+    caption = [_about_worst(board)] if worst else []
+    builder = _start_table(f"Ranked by {board.title(board.strongest)}", caption, rows, board)
+    builder.add("Rank", [str(means.index(mean) + 1) for mean in means])
+    for column in dict.fromkeys([board.strongest, *worst, CLEAN]):
+        builder.add(board.title(column), builder.score_cells(rows, column))
+    return builder.table
 
 
 def checkpoint_table(board: Board) -> Table:
-    """Return a table of each trained row's probes at its best epoch and at its last."""
-    table = Table(
-        "Best against last checkpoint",
-        ["Method", "Best epoch", "Best SA", "Best PGD10", "Last SA", "Last PGD10", "Collapsed", "At epoch"],
-        ["From the probe on the selection images. For full scores of the last, set eval.checkpoint=last."],
-    )
-    for entry in board.entries:
-        if trainings := entry.trainings:
-            best = [_best_epoch(training, board) for training in trainings]
-            last = [training.history[-1] for training in trainings]
-            probes = [
-                Summary.of(epoch.clean for epoch in best),
-                Summary.of(epoch.robust for epoch in best),
-                Summary.of(epoch.clean for epoch in last),
-                Summary.of(epoch.robust for epoch in last),
-            ]
-            collapses = entry.collapse_epochs
-            table.rows.append(
-                [
-                    Cell(entry.row.title),
-                    Cell(", ".join(str(epoch.epoch) for epoch in best)),
-                    *(Cell(probe.shown(".1f")) if probe else NOTHING for probe in probes),
-                    Cell(f"{len(collapses)} of {len(trainings)}") if collapses else NOTHING,
-                    Cell(", ".join(map(str, collapses))) if collapses else NOTHING,
-                ]
-            )
-    return table
+    """Return a table of each trained row's validation accuracy at its best epoch and at its last."""
+    rows = [row for row in board.rows if row.trainings]
+    caption = "Validation accuracy during training. For full scores of the last checkpoint, set eval.checkpoint=last."
+    builder = TableBuilder("Best against last checkpoint", [row.title for row in rows], [caption])
+    best = [[_best_epoch(training, board) for training in row.trainings] for row in rows]
+    last = [[training.history[-1] for training in row.trainings] for row in rows]
+    builder.add("Best epoch", [", ".join(str(epoch.epoch) for epoch in seeds) for seeds in best])
+    for checkpoint, epochs in (("Best", best), ("Last", last)):
+        for title, key in (("clean", "clean"), ("PGD10", "robust")):
+            summaries = [Summary.of(getattr(epoch, key) for epoch in seeds) for seeds in epochs]
+            builder.add(f"{checkpoint} {title}", [summary and summary.shown(".1f") for summary in summaries])
+    counts = [(len(row.overfitting_epochs), len(row.trainings)) for row in rows]
+    builder.add("Overfit", [f"{overfit} of {runs}" if overfit else None for overfit, runs in counts])
+    builder.add("At epoch", [", ".join(map(str, row.overfitting_epochs)) or None for row in rows])
+    return builder.table
 
 
-def published_figures(entry: BoardRow, board: Board) -> dict[str, float]:
+def published_figures(row: BoardRow, board: Board) -> dict[str, float]:
     """Return the published accuracies by column, where this row was trained and attacked as they were."""
-    publication = _publication(entry)
+    publication = _publication(row)
     if board.view != "leaderboard" or not publication:
         return {}
-    figures = publication.figures().get(entry.planned_name, {})
+    figures = publication.figures().get(row.planned_name, {})
     comparable = [
         name for name, measurement in board.columns.items() if measurement.pgd_step in (None, DEFAULT_PGD_STEP)
     ]
@@ -157,70 +107,95 @@ def published_figures(entry: BoardRow, board: Board) -> dict[str, float]:
 
 def published_table(board: Board) -> Table:
     """Return a table of our accuracies beside the published ones, for the rows that have any."""
-    figures = [(entry, published) for entry in board.entries if (published := published_figures(entry, board))]
-    publication = _publication(figures[0][0]) if figures else None
+    rows = [row for row in board.rows if published_figures(row, board)]
+    publication = _publication(rows[0]) if rows else None
     if not publication:
         return Table("Against published figures", [], [])
-    columns = list(figures[0][1])
     lines = heading(board)
-    table = Table(
-        f"Against the published {publication.title}",
-        ["Method", *["ours", "published", "difference"] * len(columns)],
-        [publication.about, *(f"Ours. {line}" for line in (lines.seeds, lines.scoring))],
-        groups=[("", 1), *((board.title(column), 3) for column in columns)],
-    )
-    names = _named([entry for entry, _ in figures], board, table)
-    for name, (entry, published) in zip(names, figures, strict=True):
-        row = [name]
-        for column in columns:
-            ours = entry.summary(column)
-            measured = Cell(f"{ours.mean:.2f}") if ours else NOTHING
-            difference = Cell(f"{ours.mean - published[column]:+z.2f}") if ours else NOTHING
-            spread = publication.figures()[entry.planned_name].get(f"{column_key(column)}_sd")
-            theirs = f"{published[column]:.2f}" if spread is None else f"{published[column]:.2f} ± {spread:.2f}"
-            row += [measured, Cell(theirs), difference]
-        table.rows.append(row)
-    return table
+    caption = [publication.about, f"Ours. {lines.seeds}", f"Ours. {lines.scoring}"]
+    builder = _start_table(f"Against the published {publication.title}", caption, rows, board)
+    builder.end_group()
+    figures = [publication.figures()[row.planned_name] for row in rows]
+    for column in published_figures(rows[0], board):
+        key = column_key(column)
+        ours = [row.summary(column) for row in rows]
+        theirs = [Summary(each[key], each.get(f"{key}_sd"), seeds=0) for each in figures]
+        builder.add_means("ours", ours, ".2f")
+        builder.add("published", [summary.shown(".2f") for summary in theirs])
+        pairs = zip(ours, theirs, strict=True)
+        builder.add("difference", [own and f"{own.mean - other.mean:+z.2f}" for own, other in pairs])
+        builder.end_group(board.title(column))
+    return builder.table
 
 
-def _publication(entry: BoardRow) -> Publication | None:
-    spec = entry.results[0].spec
-    if spec.external:
-        return None
-    return PUBLICATIONS.get(spec.published_in or "")
+def side_by_side_table(
+    boards: Sequence[Board], names: str, grid: str, columns: str | None
+) -> tuple[Table, list[dict[str, Any]]]:
+    """Return the table of `report --paper`, and its numbers as a flat record for each row.
+
+    Args:
+        boards: All leaderboards that there are to choose from.
+        names: The leaderboards to put side by side, separated by commas.
+        grid: Row names and globs, separated by commas, in the order wanted.
+        columns: Column names, separated by commas, or None for clean accuracy and the strongest attack.
+    """
+    known = {board.name: board for board in boards}
+    for name in _items(names):
+        if name not in known:
+            raise unknown("leaderboard", name, known)
+    chosen = [known[name] for name in _items(names)]
+    titles = {row.name: row.title for board in chosen for row in board.rows}
+    row_names = _matching(grid, list(titles))
+    records: list[dict[str, Any]] = [{"row": name, "title": titles[name]} for name in row_names]
+    builder = TableBuilder("Main results", [titles[name] for name in row_names])
+    builder.end_group()
+    differences = differences_by_name({board.folder: shared_settings(board.spec) for board in boards})
+    for board in chosen:
+        by_name = {row.name: row for row in board.rows}
+        rows = [by_name.get(name) for name in row_names]
+        shown = _columns(board, columns)
+        for column in shown:
+            builder.add(board.title(column), builder.score_cells(rows, column))
+        notes = [row_notes(row, board, shown) if row else [] for row in rows]
+        builder.add_notes(notes)
+        title = without_hash(board.name) + (f" ({differences[board.folder]})" if differences[board.folder] else "")
+        builder.end_group(title)
+        lines = heading(board.with_columns(shown))
+        builder.table.caption.append(" ".join([f"{title}.", *lines.training, lines.scoring]))
+        for record, row, texts in zip(records, rows, notes, strict=True):
+            for column in shown:
+                record |= _numbers(board, row, column)
+            record[f"{board.name}.notes"] = " ".join(dict.fromkeys(texts))
+    return builder.table, records
+
+
+def _start_table(title: str, caption: Iterable[str], rows: Sequence[BoardRow], board: Board) -> TableBuilder:
+    """Start a table with the rows' titles and footnotes. Every table repeats those, since each may be read alone."""
+    builder = TableBuilder(title, [row.title for row in rows], caption)
+    builder.add_notes([row_notes(row, board) for row in rows])
+    return builder
+
+
+def _publication(row: BoardRow) -> Publication | None:
+    return None if row.spec.external else PUBLICATIONS.get(row.spec.published_in or "")
 
 
 def _about_worst(board: Board) -> str:
-    return f"Worst: the images that survive every attack, among the first {board.worst_images:,}."
+    return f"Worst: the images that are robust to every attack, among the first {board.worst_images:,}."
 
 
 def _best_epoch(training: Training, board: Board) -> Epoch:
-    if board.spec.shared.select.rule == "last":  # nothing was selected, so the probes say which was best
+    if board.spec.shared.select.rule == "last":  # nothing was selected, so take the best validation accuracy
         return max(training.history, key=lambda epoch: -1 if epoch.robust is None else epoch.robust)
     return next(epoch for epoch in training.history if epoch.epoch == training.best_epoch)
 
 
-def _named(entries: Sequence[BoardRow], board: Board, table: Table) -> list[Cell]:
-    """Return the rows' titles with their footnotes, which every table repeats since each may be read alone."""
-    mixed = mixed_code(board)
-    return [Cell(entry.row.title, notes=table.note(row_notes(entry, board, mixed))) for entry in entries]
-
-
-def time_unit(longest: float) -> tuple[str, int]:
-    """Return the name and the length in seconds of a unit that suits times of up to `longest` seconds."""
-    if longest >= 3600:
-        return "h", 3600
-    if longest >= 180:
-        return "min", 60
-    return "s", 1
-
-
-def _differences(base: BoardRow, variant: BoardRow) -> list[str]:
+def _pair_notes(base: BoardRow, variant: BoardRow) -> list[str]:
     """Return footnotes on what sets a pair apart besides QUB."""
-    before = base.row.settings | base.row.changes
-    after = variant.row.settings | variant.row.changes
+    before = base.config.settings | base.config.changes
+    after = variant.config.settings | variant.config.changes
     notes = []
-    changed = base.row.changes | variant.row.changes
+    changed = base.config.changes | variant.config.changes
     # A run lacks the settings that its method gained later, and has their defaults.
     comparable = [key for key in before | after if key in changed or (key in before and key in after)]
     if keys := [key for key in comparable if before.get(key) != after.get(key)]:
@@ -230,37 +205,54 @@ def _differences(base: BoardRow, variant: BoardRow) -> list[str]:
     codes = {training.code for training in base.trainings + variant.trainings}
     if len(codes) > 1:
         notes.append("Its runs and its base's were trained with different versions of the method's code.")
-    if base.collapse_epochs or variant.collapse_epochs:
-        notes.append("A run of this pair collapsed.")
+    if base.overfitting_epochs or variant.overfitting_epochs:
+        notes.append("A run of this pair overfit catastrophically.")
     return notes
 
 
-def _interval_cell(interval: Interval | None, table: Table) -> Cell:
-    """Return a difference with its interval, in bold if that excludes 0, and add its footnote to `table`."""
-    if interval is None:
-        return NOTHING
-    if interval.low is None:
-        tie = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
-        return Cell(f"{interval.difference:+z.2f}", notes=table.note([tie]))
-    basis = f"Student's t over {interval.pairs} seeds."
-    if interval.over == "images":
-        basis = f"One seed: the interval is over {interval.pairs:,} images, and ignores training noise."
-    text = f"{interval.difference:+z.2f} ({interval.low:+z.2f}, {interval.high:+z.2f})"
-    return Cell(text, interval.excludes_zero, table.note([basis]))
-
-
-def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> Cell:
+def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> str | None:
     """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
-    is_whole = not (base.stopped_early or variant.stopped_early)
-    if is_whole and len({*base.conditions, *variant.conditions}) == 1:
-        return _extra(base.train_seconds, variant.train_seconds)
-    before = Summary.of([board.fair_seconds(base)])
-    after = Summary.of([board.fair_seconds(variant)])
-    return _extra(before, after)
+    is_complete = not (base.stopped_early or variant.stopped_early)
+    if is_complete and len({*base.conditions, *variant.conditions}) == 1:
+        return _relative_change(base.train_seconds, variant.train_seconds)
+    return _relative_change(board.fair_time(base), board.fair_time(variant))
 
 
-def _extra(before: Summary | None, after: Summary | None) -> Cell:
-    """Return the change as a percentage of `before`."""
-    if not (before and after and before.mean):
-        return NOTHING
-    return Cell(f"{after.mean / before.mean - 1:+z.0%}")
+def _relative_change(before: Summary | None, after: Summary | None) -> str | None:
+    return f"{after.mean / before.mean - 1:+z.0%}" if before and after and before.mean else None
+
+
+def _numbers(board: Board, row: BoardRow | None, column: str) -> dict[str, Any]:
+    summary = row.summary(column) if row else None
+    key = f"{board.name}.{column_key(column)}"
+    return {
+        key: summary.mean if summary else None,
+        f"{key}_sd": summary.sd if summary else None,
+        f"{key}_seeds": summary.seeds if summary else 0,
+        f"{key}_images": board.worst_images if column == WORST else board.columns[column].size,
+    }
+
+
+def _items(text: str) -> list[str]:
+    if items := split_outside_quotes(text, ","):
+        return list(dict.fromkeys(items))
+    raise BadInput(f"{text!r} names nothing: give names, separated by commas")
+
+
+def _matching(grid: str, rows: list[str]) -> list[str]:
+    chosen = []
+    for pattern in _items(grid):
+        matches = [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]
+        if not matches:
+            raise unknown("row", pattern, rows)
+        chosen += matches
+    return list(dict.fromkeys(chosen))
+
+
+def _columns(board: Board, asked: str | None) -> list[str]:
+    if asked is None:
+        return list(dict.fromkeys([CLEAN, board.strongest]))
+    for column in _items(asked):
+        if column not in (*board.columns, WORST):
+            raise unknown(f"column of {board.name}", column, [*board.columns, WORST])
+    return _items(asked)

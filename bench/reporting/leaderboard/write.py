@@ -1,24 +1,28 @@
-"""Writing leaderboards to disk."""
+"""Writing leaderboards, and the index that lists them, to disk."""
 
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from bench.core.cli import say
+from bench.core.config import NORMS, Recipe
 from bench.core.errors import BadInput
 from bench.core.files import write_text
+from bench.core.formatting import show_eps
+from bench.core.parsing import flattened
+from bench.records.columns import CLEAN
+from bench.records.differences import differences_by_name
 from bench.records.locks import Lock
 from bench.records.run_folder import leaderboard_name
 from bench.records.scores import Measurement
-from bench.reporting.leaderboard import export
-from bench.reporting.leaderboard import tables as views
+from bench.reporting.leaderboard import export, tables
 from bench.reporting.leaderboard.board import Board
 from bench.reporting.leaderboard.collect import collect
-from bench.reporting.leaderboard.index import write_index
-from bench.reporting.leaderboard.side_by_side import paper_table
 from bench.reporting.render import formats
+
+INDEX_HEADER = "| Leaderboard | Data | Model | Norm | Trained at | Scored at | Set apart by | Rows | Complete |"
 
 
 def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[Board]:
@@ -32,28 +36,28 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
     return boards
 
 
-def refresh(table: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
-    """Rewrite and return the leaderboards in `table`, a protocol's folder. Print those that `show` belong to."""
+def refresh(experiment_dir: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
+    """Rewrite and return the leaderboards in an experiment's folder. Print those with a measurement in `show`."""
     # One writer at a time, or the slower of two would leave its older table behind.
-    with Lock.wait_for(table / "claims", "tables"):
-        boards = read([table])
+    with Lock.wait_for(experiment_dir / "claims", "tables"):
+        boards = read([experiment_dir])
         for board in boards:
-            write_board(board, table.parent / board.folder, figures=figures)
-        write_index(table.parent)
+            write_board(board, experiment_dir.parent / board.folder, figures=figures)
+        write_index(experiment_dir.parent)
     for board in boards:
         if any(board.view == leaderboard_name(measurement, board.spec) for measurement in show):
-            _show(board, table)
+            _show(board, experiment_dir)
     return boards
 
 
-def board_of(table: Path, measurement: Measurement) -> Board:
-    """Return the leaderboard that a measurement belongs to, among those in `table`, a protocol's folder."""
-    return next(board for board in read([table]) if board.view == leaderboard_name(measurement, board.spec))
+def board_of(experiment_dir: Path, measurement: Measurement) -> Board:
+    """Return the leaderboard that a measurement belongs to, among those in an experiment's folder."""
+    return next(board for board in read([experiment_dir]) if board.view == leaderboard_name(measurement, board.spec))
 
 
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
-    """Write and print a paper's main table. `names`, `grid` and `columns` are as in `paper_table`."""
-    table, records = paper_table(read(folders), names, grid, columns)
+    """Write and print leaderboards side by side. `names`, `grid` and `columns` are as in `side_by_side_table`."""
+    table, records = tables.side_by_side_table(read(folders), names, grid, columns)
     stem = (out or _root(folders[0])) / "paper"
     document = {"format": 1, "about": table.caption, "rows": records}
     _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, document)
@@ -63,10 +67,9 @@ def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, colu
 
 def write_board(board: Board, folder: Path, *, figures: bool) -> None:
     """Write a leaderboard's tables into `folder` as Markdown, LaTeX, CSV and JSON, and its figures if asked."""
-    main = views.main_table(board)
-    makers = (views.published_table, views.qub_table, views.ranked_table, views.checkpoint_table)
-    tables = [make(board) for make in makers]
-    others = [table for table in tables if table.rows]
+    main = tables.main_table(board)
+    makers = (tables.published_table, tables.qub_table, tables.ranked_table, tables.checkpoint_table)
+    others = [table for make in makers if (table := make(board)).rows]
     sections = [formats.markdown(main, 1), *map(formats.markdown, others)]
     if figures:
         from bench.reporting.leaderboard.figures import draw_figures  # matplotlib is slow to import
@@ -90,12 +93,12 @@ def read(folders: Sequence[Path]) -> list[Board]:
 
 
 def _root(folder: Path) -> Path:
-    """Return the results folder, given itself or one protocol's folder in it."""
+    """Return the results folder, given itself or one experiment's folder in it."""
     return folder.absolute().parent if any(folder.glob("runs/*/spec.json")) else folder
 
 
 def _show(board: Board, folder: Path) -> None:
-    formats.show(views.main_table(board))
+    formats.show(tables.main_table(board))
     say(f"Written to {folder / board.view}.md, .csv, .json and .tex")
 
 
@@ -104,3 +107,47 @@ def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, 
     for suffix, text in texts.items():
         write_text(stem.with_name(f"{stem.name}.{suffix}"), text, durable=False)
     formats.write_latex(stem.with_name(f"{stem.name}.tex"), latex)
+
+
+class IndexLine(NamedTuple):
+    """What the index needs of a leaderboard's JSON file."""
+
+    name: str
+    settings: dict[str, Any]
+    cells: list[str]
+    statuses: list[str]
+
+
+def write_index(root: Path) -> None:
+    """Write index.md in the results folder `root`, with a link to each leaderboard under it."""
+    boards = {file: board for file in sorted(root.glob("*/leaderboard*.json")) if (board := _index_line(file))}
+    differences = differences_by_name({file.parent.name: board.settings for file, board in boards.items()})
+    lines = ["# Leaderboards", "", INDEX_HEADER, "| :-- | :-- | :-- | :-- | --: | --: | :-- | --: | --: |"]
+    for file, board in boards.items():
+        page = file.relative_to(root).with_suffix(".md")
+        link = f"[{formats.markdown_text(board.name)}]({quote(page.as_posix())})"
+        texts = [
+            *board.cells,
+            differences[file.parent.name],
+            str(len(board.statuses)),
+            str(board.statuses.count("done")),
+        ]
+        lines.append(f"| {' | '.join([link, *map(formats.markdown_text, texts)])} |")
+    write_text(root / "index.md", "\n".join(lines) + "\n", durable=False)
+
+
+def _index_line(file: Path) -> IndexLine | None:
+    try:
+        board = json.loads(file.read_bytes())
+        # Through the recipe, which gives their defaults to the keys that an older file lacks.
+        recipe = Recipe.model_validate(board["settings"])
+        settings = flattened(recipe.model_dump(mode="json")) | board.get("contents", {})
+        radii = settings["threat.eps"], board["columns"][CLEAN]["eps"]
+        norm = NORMS[settings["threat.norm"]]
+        cells = [settings["data.name"], settings["model.name"], norm, *map(show_eps, radii)]
+        if all(row["row"].startswith("external:") for row in board["rows"]):
+            cells[1] = cells[3] = "-"  # nothing was trained here
+        return IndexLine(board["name"], settings, cells, [row["status"] for row in board["rows"]])
+    except (ValueError, KeyError, TypeError, AttributeError):
+        say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
+        return None

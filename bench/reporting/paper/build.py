@@ -1,4 +1,4 @@
-"""Building all that a paper's file names, once the records have all of it."""
+"""Building a paper's tables, figures, settings paragraph and supplement."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -8,31 +8,37 @@ from bench.core.cli import say
 from bench.core.errors import BadInput, unknown
 from bench.core.files import write_text
 from bench.core.formatting import count
-from bench.reporting.paper.commands import Shell, run_commands, speed_commands
-from bench.reporting.paper.config import PaperConfig, read_outline
-from bench.reporting.paper.figures import build_figure, figure_questions
-from bench.reporting.paper.floats import figure_float, table_float, table_notes
+from bench.reporting.paper.commands import CommandWriter, run_commands, speed_commands
+from bench.reporting.paper.config import PaperConfig, read_config
+from bench.reporting.paper.figures import build_figure, figure_queries
 from bench.reporting.paper.queries import QueryResult
 from bench.reporting.paper.result_index import ResultIndex
 from bench.reporting.paper.settings_paragraph import settings_paragraph
 from bench.reporting.paper.supplement import write_supplement
-from bench.reporting.paper.tables import build_table, table_questions
+from bench.reporting.paper.tables import build_table, table_queries
 from bench.reporting.render import formats
+from bench.reporting.render.latex_text import latex_text
+from bench.reporting.render.table import Table
 
 NOT_FOR_LATEX = set('%#{}\\~$^&"')
+# What fits across a column of a two-column paper: in a table at \small, and in a caption.
+TABLE_LETTERS = 66
+CAPTION_LETTERS = 54
+CAPTION_LINES = 3
+COLUMN_GAP_LETTERS = 2
 
 
 def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: bool) -> bool:
-    """Write the paper's pieces into `out`, or print the commands that are missing. Return whether none is.
+    """Write the paper's files into `out`, or print the commands that are missing. Return whether none is.
 
     A `draft` is built anyway, with its gaps marked, but has no supplement while it has gaps.
     """
-    outline = read_outline(file)
+    config = read_config(file)
     if NOT_FOR_LATEX & set(out.name):
         raise BadInput(f"LaTeX cannot read figures from a folder called {out.name}: choose another --out")
-    evidence = ResultIndex(outline, results, data)
-    answers = _answers(evidence)
-    commands = _missing_commands(evidence, answers, results[0], data)
+    index = ResultIndex(config, results, data)
+    query_results = _query_results(index)
+    commands = _missing_commands(index, query_results, results[0], data)
     if commands:
         say(f"The paper still needs {count(len(commands), 'command')}. None repeats work that is done or queued.")
         print("\n".join(commands), flush=True)
@@ -42,85 +48,131 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
 
     supplement = out / "supplement.zip"
     supplement.unlink(missing_ok=True)  # it would be that of other tables
-    for name, asked in outline.tables.items():
-        with _naming(outline, f"tables.{name}"):
-            built = build_table(evidence, asked)
-        formats.show(built.table)
-        formats.write_latex(out / f"table-{name}.tex", table_float(name, built.table))
-        write_text(out / f"tabular-{name}.tex", formats.tabular(built.table) + "%\n", durable=False)
-        write_text(out / f"notes-{name}.tex", table_notes(built.table) + "\n", durable=False)
-        write_text(out / f"table-{name}.csv", formats.csv(built.numbers), durable=False)
-    for name in outline.figures:
-        _build_figure(evidence, name, out, may_skip=bool(commands))
-    formats.write_latex(out / "settings.tex", settings_paragraph(outline, answers))
-    pieces = count(len(outline.tables), "table"), count(len(outline.figures), "figure"), "the settings"
+    for name, table_config in config.tables.items():
+        with _in_section(config, f"tables.{name}"):
+            table, numbers = build_table(index, table_config)
+        formats.show(table)
+        formats.write_latex(out / f"table-{name}.tex", _table_float(name, table))
+        write_text(out / f"tabular-{name}.tex", formats.tabular(table) + "%\n", durable=False)
+        write_text(out / f"notes-{name}.tex", _table_notes(table) + "\n", durable=False)
+        write_text(out / f"table-{name}.csv", formats.csv(numbers), durable=False)
+    for name in config.figures:
+        _build_figure(index, name, out, may_skip=bool(commands))
+    formats.write_latex(out / "settings.tex", settings_paragraph(config, query_results))
+    pieces = count(len(config.tables), "table"), count(len(config.figures), "figure"), "the settings"
     say(f"Written to {out}: {', '.join(pieces)}.")
     if not commands:
-        write_supplement(evidence, answers, supplement)
+        write_supplement(index, query_results, supplement)
         say(f"The supplement is {supplement}.")
     return not commands
 
 
-def _answers(evidence: ResultIndex) -> list[QueryResult]:
-    outline = evidence.outline
-    answers: list[QueryResult] = []
-    for name, table in outline.tables.items():
-        with _naming(outline, f"tables.{name}"):
-            answers += map(evidence.answer, table_questions(evidence, table))
-    for name, figure in outline.figures.items():
-        with _naming(outline, f"figures.{name}"):
-            answers += map(evidence.answer, figure_questions(evidence, figure))
-    rows = dict.fromkeys(row for answer in answers for row in answer.question.rows)
-    columns = dict.fromkeys(column for answer in answers for column in answer.columns)
-    with _naming(outline, "highlight"):
-        if outline.common.highlight not in (None, *rows):
-            raise unknown("row", str(outline.common.highlight), rows)
-    with _naming(outline, "headings"):
-        for column in outline.common.headings.keys() - columns.keys():
+def _query_results(index: ResultIndex) -> list[QueryResult]:
+    config = index.config
+    query_results: list[QueryResult] = []
+    for name, table in config.tables.items():
+        with _in_section(config, f"tables.{name}"):
+            query_results += map(index.lookup, table_queries(index, table))
+    for name, figure in config.figures.items():
+        with _in_section(config, f"figures.{name}"):
+            query_results += map(index.lookup, figure_queries(index, figure))
+    rows = dict.fromkeys(row for result in query_results for row in result.query.rows)
+    columns = dict.fromkeys(column for result in query_results for column in result.columns)
+    with _in_section(config, "highlight"):
+        if config.common.highlight not in (None, *rows):
+            raise unknown("row", str(config.common.highlight), rows)
+    with _in_section(config, "headings"):
+        for column in config.common.headings.keys() - columns.keys():
             raise unknown("column", column, columns)
-    return answers
+    return query_results
 
 
-def _missing_commands(evidence: ResultIndex, answers: Sequence[QueryResult], results: Path, data: Path) -> list[str]:
-    shell = Shell(Path.cwd(), evidence.outline.folder, evidence.plugin_files, results, data)
-    launches = [launch for answer in answers for launch in answer.launches if launch.is_outdated or not launch.is_done]
+def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], results: Path, data: Path) -> list[str]:
+    writer = CommandWriter(Path.cwd(), index.config.folder, index.plugin_files, results, data)
+    launches = [each for result in query_results for each in result.launches if each.is_outdated or not each.is_done]
     if outdated := dict.fromkeys(launch.row for launch in launches if launch.is_outdated):
-        say(f"The code of {', '.join(outdated)} has changed since it was trained, so its numbers are not that code's.")
+        say(f"The code of {', '.join(outdated)} has changed since it was trained, so its results are outdated.")
     failures = [
-        f"{result.spec.label} failed: {result.failure.cause}"
-        for answer in answers
-        for entry in answer.present.values()
-        for result in entry.results
-        if result.failure and result.has_failed_in(answer.columns.values())
+        f"{run.spec.label} failed: {run.failure.cause}"
+        for result in query_results
+        for board_row in result.present.values()
+        for run in board_row.results
+        if run.failure and run.has_failed_in(result.columns.values())
     ]
     for failure in dict.fromkeys(failures):
         say(failure)
-    untimed = [answer for answer in answers if answer.lacks_times]
+    untimed = [result for result in query_results if result.lacks_times]
     if untimed:
         say("Some rows were timed under different conditions, or stopped early, so they must be timed side by side.")
-    in_place = [each for launch in launches for each in launch.by_folder(results)]
-    return run_commands(in_place, shell) + speed_commands(untimed, shell)
+    per_folder = [each for launch in launches for each in launch.by_folder(results)]
+    return run_commands(per_folder, writer) + speed_commands(untimed, writer)
 
 
-def _build_figure(evidence: ResultIndex, name: str, out: Path, *, may_skip: bool) -> None:
+def _build_figure(index: ResultIndex, name: str, out: Path, *, may_skip: bool) -> None:
     stem = out / f"figure-{name}"
     try:
-        with _naming(evidence.outline, f"figures.{name}"):
-            built = build_figure(evidence, evidence.outline.figures[name], stem)
+        with _in_section(index.config, f"figures.{name}"):
+            caption, numbers = build_figure(index, index.config.figures[name], stem)
     except BadInput as error:
         if not may_skip:
             raise
         say(f"warning: {error}")
-        formats.write_latex(out / f"{stem.name}.tex", figure_float(name, "Its runs are missing.", None))
+        formats.write_latex(out / f"{stem.name}.tex", _figure_float(name, "Its runs are missing.", None))
         return
-    formats.write_latex(out / f"{stem.name}.tex", figure_float(name, built.caption, f"{out.name}/{stem.name}.pdf"))
-    write_text(out / f"{stem.name}.csv", formats.csv(built.numbers), durable=False)
+    formats.write_latex(out / f"{stem.name}.tex", _figure_float(name, caption, f"{out.name}/{stem.name}.pdf"))
+    write_text(out / f"{stem.name}.csv", formats.csv(numbers), durable=False)
 
 
 @contextmanager
-def _naming(outline: PaperConfig, section: str) -> Iterator[None]:
+def _in_section(config: PaperConfig, section: str) -> Iterator[None]:
     """Say in any error which part of the file it comes from."""
     try:
         yield
     except BadInput as error:
-        raise BadInput(f"{outline.file}: {section}: {error}") from None
+        raise BadInput(f"{config.file}: {section}: {error}") from None
+
+
+def _table_float(name: str, table: Table) -> str:
+    """Return the table with its caption, its label tab:NAME and its notes. It spans both columns if it must."""
+    is_wide = _width(table) > TABLE_LETTERS
+    notes_width = r"\tablewidth" if is_wide else r"\linewidth"
+    lines = [
+        _caption(table.title, f"Table {name}", columns=2 if is_wide else 1),
+        rf"\label{{tab:{name}}}",
+        r"\smallskip\centering\small\setlength{\tabcolsep}{4pt}",
+        rf"\sbox0{{{formats.tabular(table)}}}",
+        r"\edef\tablewidth{\ifdim\wd0>\linewidth\the\linewidth\else\the\wd0\fi}",
+        r"\ifdim\wd0>\linewidth\resizebox{\linewidth}{!}{\usebox0}\else\usebox0\fi",
+        r"\par\smallskip",
+        rf"\parbox{{{notes_width}}}{{\footnotesize {_table_notes(table)}}}",
+    ]
+    return formats.latex_float("table*" if is_wide else "table", lines, "[t]")
+
+
+def _table_notes(table: Table) -> str:
+    """Return the text that belongs under a table: how to read its cells, and its footnotes."""
+    return "\n".join([*map(latex_text, table.caption), *formats.latex_notes(table)])
+
+
+def _figure_float(name: str, caption: str, file: str | None) -> str:
+    """Return a figure at a column's width, with its caption and its label fig:NAME. `file` is its path for LaTeX."""
+    lines = [
+        r"\centering",
+        rf"\includegraphics[width=\linewidth]{{{file}}}" if file else r"\fbox{missing}",
+        _caption(caption, f"Figure {name}", columns=1),
+        rf"\label{{fig:{name}}}",
+    ]
+    return formats.latex_float("figure", lines, "[t]")
+
+
+def _caption(text: str, what: str, columns: int) -> str:
+    room = CAPTION_LINES * CAPTION_LETTERS * columns - len("Figure 1: ")
+    if len(text) > room:
+        say(f"warning: {what}: its caption may take over {CAPTION_LINES} lines. Give it one of up to {room} letters.")
+    return formats.latex_caption(text)
+
+
+def _width(table: Table) -> int:
+    """Return roughly how many letters wide the table is."""
+    lines = [table.header, *([f"{cell.text}(a)" if cell.notes else cell.text for cell in row] for row in table.rows)]
+    return sum(max(map(len, column)) + COLUMN_GAP_LETTERS for column in zip(*lines, strict=True))

@@ -1,4 +1,4 @@
-"""The shell commands that make the runs which a paper needs. They are few, and do nothing else."""
+"""The shell commands that make a paper's missing runs, grouped into as few as possible."""
 
 import os
 import shlex
@@ -12,13 +12,13 @@ from bench.reporting.paper.queries import Launch, QueryResult
 
 
 @dataclass(frozen=True)
-class Shell:
-    """Where commands are typed: in `folder`, with paths that start from the paper's folder made relative to it."""
+class CommandWriter:
+    """Formats commands that are to be run in `folder`. Paths in the paper's folder are made relative to it."""
 
     folder: Path
     paper_folder: Path
     plugins: Sequence[Path]
-    results: Path  # for a launch that has no home
+    results: Path  # for a launch that has no runs yet
     data: Path
 
     def command(self, name: str, launch: Launch, rows: Iterable[str], more: Iterable[str]) -> str:
@@ -30,14 +30,14 @@ class Shell:
         start = os.path.relpath(self.paper_folder, self.folder)
         prefix = "" if start == "." else f"{start}{os.sep}"
         words = [word.replace(f"{self.paper_folder}{os.sep}", prefix) for word in [*words, *more]]
-        folders = {"results": next(filter(None, launch.homes), self.results), "data": self.data}
+        folders = {"results": next(filter(None, launch.results_dirs), self.results), "data": self.data}
         for flag, folder in folders.items():
             if folder != Path(flag):
                 words += [f"--{flag}", str(folder)]
         return shlex.join(words)
 
 
-def run_commands(launches: Iterable[Launch], shell: Shell) -> list[str]:
+def run_commands(launches: Iterable[Launch], writer: CommandWriter) -> list[str]:
     """Return the commands that train and score these launches. A row is scored only in the columns that show it."""
     scores: dict[Launch, frozenset[str]] = {}
     for launch in launches:
@@ -58,17 +58,17 @@ def run_commands(launches: Iterable[Launch], shell: Shell) -> list[str]:
             more += ["--sweep", f"{key}={as_typed(swept)}"]
         if launch.is_outdated:
             more.append("--redo")
-        commands.append(shell.command("run", launch, grid, more))
+        commands.append(writer.command("run", launch, grid, more))
     return commands
 
 
-def speed_commands(answers: Iterable[QueryResult], shell: Shell) -> list[str]:
-    """Return the commands that time the rows of each answer side by side."""
+def speed_commands(query_results: Iterable[QueryResult], writer: CommandWriter) -> list[str]:
+    """Return the commands that time the rows of each result side by side."""
     rows: dict[Launch, dict[str, None]] = {}
-    for launch in (launch for answer in answers for launch in answer.launches):
-        table = replace(launch, row="", seeds=(), scores=frozenset(), is_done=False, is_outdated=False, homes=())
-        rows.setdefault(table, {})[launch.row] = None
-    return [shell.command("speed", table, names, []) for table, names in rows.items()]
+    for launch in (launch for result in query_results for launch in result.launches):
+        experiment = Launch(launch.protocol, launch.assignments, launch.swept)
+        rows.setdefault(experiment, {})[launch.row] = None
+    return [writer.command("speed", experiment, names, []) for experiment, names in rows.items()]
 
 
 def _scoring_flags(scores: frozenset[str]) -> list[str]:

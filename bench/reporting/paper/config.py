@@ -68,10 +68,6 @@ class FigureConfig(Settings):
     highlight: str | None = None
 
 
-class Overfitting(FigureConfig):
-    pass
-
-
 class Curves(FigureConfig):
     value: str = "robust"
     against: Literal["epoch", "time"] = "epoch"
@@ -88,7 +84,7 @@ class Time(FigureConfig):
     column: str
 
 
-FIGURES: dict[str, type[FigureConfig]] = {"overfitting": Overfitting, "curves": Curves, "sweep": Sweep, "time": Time}
+FIGURES: dict[str, type[FigureConfig]] = {"overfitting": FigureConfig, "curves": Curves, "sweep": Sweep, "time": Time}
 
 
 class Common(Settings):
@@ -118,7 +114,7 @@ class PaperConfig:
 
     @property
     def folder(self) -> Path:
-        """Where the file's paths start from."""
+        """The folder that the file's paths are relative to."""
         return self.file.resolve().parent
 
     def experiments_of(self, table: TableConfig) -> list[str]:
@@ -168,13 +164,13 @@ class PaperConfig:
         return method, objective, changes
 
 
-def read_outline(file: Path) -> PaperConfig:
+def read_config(file: Path) -> PaperConfig:
     """Return the checked contents of a paper's file."""
     values = read_toml(file)
     try:
         common = validate(Common, values)
         rows = {key: {"title": row} if isinstance(row, str) else row for key, row in common.rows.items()}
-        outline = PaperConfig(
+        config = PaperConfig(
             file,
             common,
             {key: _section(Experiment, each, f"experiments.{key}") for key, each in common.experiments.items()},
@@ -182,10 +178,10 @@ def read_outline(file: Path) -> PaperConfig:
             {key: _section(TableConfig, each, f"tables.{key}") for key, each in common.tables.items()},
             {key: _figure(each, f"figures.{key}") for key, each in common.figures.items()},
         )
-        _check_names(outline)
+        _check_names(config)
     except BadInput as error:
         raise BadInput(f"{file}: {error}") from None
-    return outline
+    return config
 
 
 def _section(kind: type[S], values: object, name: str) -> S:
@@ -206,18 +202,18 @@ def _figure(values: object, name: str) -> FigureConfig:
     return _section(FIGURES[kind], values, name)
 
 
-def _check_names(outline: PaperConfig) -> None:
-    if not outline.experiments:
+def _check_names(config: PaperConfig) -> None:
+    if not config.experiments:
         raise BadInput('it has no experiment: add a section such as [experiments.main], with protocol = "cifar10"')
-    if not (outline.tables or outline.figures):
+    if not (config.tables or config.figures):
         raise BadInput("it has no table and no figure: add a section such as [tables.main]")
-    for names in (outline.tables, outline.figures):
+    for names in (config.tables, config.figures):
         for name in names:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,60}", name) or [*map(str.lower, names)].count(name.lower()) > 1:
                 raise BadInput(f"{name!r} cannot name a file and a label of its own: use letters, digits and hyphens")
-    used = [name for table in outline.tables.values() for name in table.experiments]
-    used += [outline.experiment_of(figure) for figure in outline.figures.values()]
-    used += [name for row in outline.rows.values() for name in row.tuned]
+    used = [name for table in config.tables.values() for name in table.experiments]
+    used += [config.experiment_of(figure) for figure in config.figures.values()]
+    used += [name for row in config.rows.values() for name in row.tuned]
     for name in used:
-        if name not in outline.experiments:
-            raise unknown("experiment", name, outline.experiments)
+        if name not in config.experiments:
+            raise unknown("experiment", name, config.experiments)

@@ -1,41 +1,108 @@
-"""A paper's figures: what each needs of the records, and which function draws it."""
+"""A paper's figures. The function that draws each kind returns its default caption."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+from fractions import Fraction
+from itertools import combinations
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, NullLocator
+
 from bench.core.cli import say
 from bench.core.errors import BadInput, unknown
-from bench.core.formatting import show_value
+from bench.core.formatting import count, show_value
 from bench.planning.grid import is_row_key
-from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, FigureConfig, Sweep, Time
-from bench.reporting.paper.figure_context import FigureContext
-from bench.reporting.paper.history_figures import draw_curves, draw_overfitting
-from bench.reporting.paper.line_styles import HIGHLIGHT, usual_looks
-from bench.reporting.paper.queries import DERIVED, TIME, Query
+from bench.records.columns import DIAGNOSTICS
+from bench.reporting.leaderboard.board import BoardRow, Summary
+from bench.reporting.leaderboard.figures import draw_validation, validation_legend, validation_points
+from bench.reporting.leaderboard.table_builder import time_unit
+from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, Curves, FigureConfig, Sweep, Time
+from bench.reporting.paper.queries import (
+    DERIVED,
+    TIME,
+    Query,
+    QueryResult,
+    check_distinct_titles,
+    data_title,
+    model_title,
+)
 from bench.reporting.paper.result_index import ResultIndex
-from bench.reporting.paper.score_figures import draw_sweep, draw_time
-from bench.reporting.paper.titles import refuse_namesakes
+from bench.reporting.render.plotting import (
+    HIGHLIGHT,
+    XY,
+    LineStyle,
+    add_legend,
+    drawing,
+    label_points,
+    line_styles,
+    log_x_axis,
+    panel_figure,
+    wrapped,
+)
 
-DRAWERS: dict[str, Callable[[FigureContext, Any], str]] = {
-    "overfitting": draw_overfitting,
-    "curves": draw_curves,
-    "sweep": draw_sweep,
-    "time": draw_time,
+# The narrowest column among the usual conference styles, so that text is never scaled down.
+WIDTH_INCHES = 3.25
+HEIGHT_INCHES = 2.2
+MARKERS_ON_A_LINE = 8
+PANEL_INCHES = 1.25
+VALUE_LABELS = {
+    "robust": "PGD10 accuracy (%)",
+    "fgsm": "FGSM accuracy (%)",
+    "clean": "Clean accuracy (%)",
+    "loss": "Training loss",
+    "lr": "Learning rate",
+    "gradient_norm": "Input gradient norm",
+    "gradient_alignment": "Gradient alignment",
 }
+# Values that span more than this factor get a logarithmic axis.
+LOGARITHMIC_SPAN = 12
+AXIS_LETTERS = 42  # that fit along it
+SHORT_LABEL = 8
+KEY_LABELS = {
+    "threat.eps": "Training and test radius ε",
+    "eval.eps": "Test radius ε",
+    "train.lr": "Learning rate",
+    "train.epochs": "Epochs",
+    "data.train_size": "Training images",
+    "data.name": "Data set",
+    "model.name": "Model",
+}
+OVERFIT_RING: dict[str, Any] = {"color": "black", "marker": "o", "ms": 9, "fillstyle": "none", "mew": 0.6, "ls": ""}
 
 
-@dataclass(frozen=True)
-class BuiltFigure:
-    caption: str
-    numbers: list[dict[str, Any]]
+@dataclass
+class FigureContext:
+    """The results that one figure draws, and the file that it goes to."""
+
+    query_results: list[QueryResult]  # one for each value of a sweep, and otherwise just one
+    styles: dict[str, LineStyle]  # by row, in the order of the legend
+    stem: Path
+    numbers: list[dict[str, Any]] = field(default_factory=list)  # the lines of its CSV
+
+    def title(self, row: str) -> str:
+        return self.query_results[0].titles[row]
+
+    def record(self, row: str, x: object, y: Summary) -> None:
+        """Add a plotted point to the figure's CSV."""
+        self.numbers.append({"row": row, "x": x} | vars(y))
+
+    def caption(self, text: str, marks: str) -> str:
+        """Return the default caption. `marks` names what shows the standard deviation, such as "Bars"."""
+        result = self.query_results[0]
+        seeds = len(set(result.protocol.settings.seeds))
+        spread = f"{marks}: ± 1 s.d. over {count(seeds, 'seed')}." if seeds > 1 else "One seed."
+        return f"{text} ({result.experiment_title}). {spread}"
 
 
-def figure_questions(evidence: ResultIndex, figure: FigureConfig) -> list[Query]:
-    """Return what a figure needs: one question, or one for each value of a sweep."""
-    experiment = evidence.outline.experiment_of(figure)
-    rows = evidence.rows(figure.rows)
+def figure_queries(index: ResultIndex, figure: FigureConfig) -> list[Query]:
+    """Return a figure's query, or one for each value of a sweep."""
+    experiment = index.config.experiment_of(figure)
+    rows = index.rows(figure.rows)
     most = MAX_POINTS if isinstance(figure, Time) else MAX_LINES
     if len(rows) > most:
         raise BadInput(f"{len(rows)} rows cannot be told apart at a column's width: choose up to {most}")
@@ -47,28 +114,250 @@ def figure_questions(evidence: ResultIndex, figure: FigureConfig) -> list[Query]
         raise BadInput(f"its column is a score, and {figure.column} is none: use one such as sa or aa")
     if isinstance(figure, Time):
         return [Query(experiment, rows, (figure.column, TIME))]
-    questions = [Query(experiment, rows, (figure.column,), (figure.key, show_value(each))) for each in figure.values]
-    grids = {tuple(launch.row for launch in evidence.answer(question).launches) for question in questions}
+    queries = [Query(experiment, rows, (figure.column,), (figure.key, show_value(each))) for each in figure.values]
+    grids = {tuple(launch.row for launch in index.lookup(query).launches) for query in queries}
     if is_row_key(figure.key) and len(grids) == 1:
         raise BadInput(f"{figure.key} changes none of its rows: write methods.NAME.SETTING, with a method of theirs")
-    return questions
+    return queries
 
 
-def build_figure(evidence: ResultIndex, figure: FigureConfig, stem: Path) -> BuiltFigure:
-    """Draw a figure as `stem`.pdf and `stem`.png, and say what a table would say of its rows in footnotes."""
-    outline = evidence.outline
-    answers = [evidence.answer(question) for question in figure_questions(evidence, figure)]
-    if not any(answer.present for answer in answers):
+def build_figure(index: ResultIndex, figure: FigureConfig, stem: Path) -> tuple[str, list[dict[str, Any]]]:
+    """Draw `stem`.pdf and `stem`.png, print the rows' warnings, and return the caption and the plotted numbers."""
+    config = index.config
+    query_results = [index.lookup(query) for query in figure_queries(index, figure)]
+    if not any(result.present for result in query_results):
         raise BadInput("it has no runs yet")
-    everywhere = [row for each in outline.figures.values() for row in evidence.rows(each.rows)]
-    looks = usual_looks(sorted(everywhere, key=lambda row: row == outline.common.highlight))
-    looks[figure.highlight or outline.common.highlight or ""] = HIGHLIGHT
-    sheet = FigureContext(outline, answers, {row: looks[row] for row in answers[0].question.rows}, stem)
-    refuse_namesakes("rows", [sheet.title(row) for row in sheet.looks])
-    caption = DRAWERS[figure.kind](sheet, figure)
-    for answer in answers:
-        point = " at {} = {}".format(*answer.question.swept) if answer.question.swept else ""
-        for row in answer.question.rows:
-            for warning in answer.warnings(row):
-                say(f"{stem.name}: {answer.titles[row]}{point}: {warning}")
-    return BuiltFigure(figure.caption or caption, sheet.numbers)
+    all_rows = [row for each in config.figures.values() for row in index.rows(each.rows)]
+    styles = line_styles(sorted(all_rows, key=lambda row: row == config.common.highlight))
+    styles[figure.highlight or config.common.highlight or ""] = HIGHLIGHT
+    context = FigureContext(query_results, {row: styles[row] for row in query_results[0].query.rows}, stem)
+    check_distinct_titles("rows", [context.title(row) for row in context.styles])
+    if isinstance(figure, Curves):
+        caption = _draw_curves(context, figure)
+    elif isinstance(figure, Sweep):
+        caption = _draw_sweep(context, figure)
+    elif isinstance(figure, Time):
+        caption = _draw_time(context, figure)
+    else:
+        caption = _draw_overfitting(context)
+    for result in query_results:
+        point = " at {} = {}".format(*result.query.swept) if result.query.swept else ""
+        for row in result.query.rows:
+            for warning in result.warnings(row):
+                say(f"{stem.name}: {result.titles[row]}{point}: {warning}")
+    return figure.caption or caption, context.numbers
+
+
+def _draw_overfitting(context: FigureContext) -> str:
+    """Draw FGSM against PGD accuracy, in a panel for each row."""
+    board_rows = _trained(context, "fgsm")
+    across = 3 if len(board_rows) in (3, 5, 6) else min(2, len(board_rows))
+    size = WIDTH_INCHES, 0.6 + PANEL_INCHES * math.ceil(len(board_rows) / across)
+    with panel_figure(context.stem, len(board_rows), across, size, "Epoch", "Accuracy (%)") as (_, grid):
+        for axes, (row, board_row) in zip(grid, board_rows.items(), strict=True):
+            weight = "bold" if context.styles[row].is_highlighted else "normal"
+            axes.set_title(wrapped(context.title(row), 54 // across), weight=weight)
+            draw_validation(axes, board_row)
+            context.numbers += [
+                {"row": row, "seed": run.spec.seed, "epoch": epoch, "fgsm": fgsm, "pgd10": pgd}
+                for run in board_row.results
+                for epoch, fgsm, pgd in validation_points(run)
+            ]
+        grid[0].set_ylim(bottom=0)
+        add_legend(grid[0], validation_legend(board_rows.values()))
+    experiment = context.query_results[0].experiment_title
+    return f"FGSM and PGD10 accuracy during training ({experiment}). Each seed has its own lines."
+
+
+def _draw_curves(context: FigureContext, config: Curves) -> str:
+    """Draw one value of the history for each row, as the mean over seeds with a band."""
+    board_rows = _trained(context, config.value)
+    by_time = config.against == "time"
+    if by_time and len({each for board_row in board_rows.values() for each in board_row.conditions}) > 1:
+        raise BadInput('its rows were timed under different conditions: use against = "epoch", or kind = "time"')
+    trainings = [training for board_row in board_rows.values() for training in board_row.trainings]
+    unit, unit_seconds = time_unit(Summary.of([training.train_seconds]) for training in trainings)
+    label = VALUE_LABELS.get(config.value, config.value)
+    with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
+        axes = figure.add_subplot(xlabel=f"Training time ({unit})" if by_time else "Epoch", ylabel=label)
+        for row, board_row in board_rows.items():
+            values = _over_seeds(board_row, config.value)
+            times = _over_seeds(board_row, "train_seconds")
+            curve = {times[epoch].mean / unit_seconds if by_time else epoch: value for epoch, value in values.items()}
+            _draw_band(axes, context, row, curve)
+        if not by_time:
+            axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.set_xlim(left=0)
+        add_legend(axes)
+    return context.caption(f"{label.removesuffix(' (%)')} during training", "Bands")
+
+
+def _draw_band(axes: Axes, context: FigureContext, row: str, curve: dict[float, Summary]) -> None:
+    style = context.styles[row]
+    means = np.array([summary.mean for summary in curve.values()])
+    spreads = np.array([summary.sd or 0 for summary in curve.values()])
+    every = math.ceil(len(curve) / MARKERS_ON_A_LINE)
+    axes.plot(list(curve), means, label=context.title(row), markevery=every or 1, **style.line)
+    axes.fill_between(list(curve), means - spreads, means + spreads, color=style.colour, alpha=0.15, linewidth=0)
+    for x, summary in curve.items():
+        context.record(row, x, summary)
+
+
+def _over_seeds(board_row: BoardRow, value: str) -> dict[int, Summary]:
+    """Return a value's summary at each epoch that all seeds have. Dropping a stopped seed would bias the mean."""
+    seeds = [{epoch.epoch: epoch.values.get(value) for epoch in training.history} for training in board_row.trainings]
+    summaries = {epoch: Summary.of(seed.get(epoch) for seed in seeds) for epoch in seeds[0]}
+    return {epoch: summary for epoch, summary in summaries.items() if summary and summary.seeds == len(seeds)}
+
+
+def _trained(context: FigureContext, value: str) -> dict[str, BoardRow]:
+    """Return the rows that have a history, and refuse one whose history lacks the value."""
+    board_rows = {row: board_row for row, board_row in context.query_results[0].present.items() if board_row.trainings}
+    if not board_rows:
+        raise BadInput("none of its rows was trained here, so there is no history to draw: choose others")
+    for row, board_row in board_rows.items():
+        known = board_row.trainings[0].history[-1].values
+        if value not in known:
+            raise BadInput(f"{row} has an {unknown('value', value, known)}")
+        if not _over_seeds(board_row, value):
+            raise BadInput(f"{row} was trained before {value} was recorded: train it again, with another --results")
+    return board_rows
+
+
+def _draw_sweep(context: FigureContext, config: Sweep) -> str:
+    """Draw a score against the swept setting, with a line for each row."""
+    texts = [show_value(value) for value in config.values]
+    numbers = _as_numbers(texts)
+    positions = numbers or list(map(float, range(len(texts))))
+    label = config.label or _label(config.key, context.query_results[0])
+    score = _score_title(context, config.column)
+    with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
+        axes = figure.add_subplot(xlabel=label, ylabel=_with_unit(score, config.column))
+        handles: list[Line2D] = []
+        for row, style in context.styles.items():
+            points = []
+            for position, text, result in sorted(
+                zip(positions, texts, context.query_results, strict=True), key=lambda each: each[0]
+            ):
+                if summary := result.summary(row, config.column):
+                    points.append((position, summary.mean, summary.sd or 0))
+                    context.record(row, text, summary)
+                    handles = _ring_if_overfit(axes, result, row, position, summary.mean) or handles
+            if points:
+                xs, means, spreads = zip(*points, strict=True)
+                axes.plot(xs, means, label=context.title(row), **(style.line if numbers else style.point))
+                axes.errorbar(
+                    xs, means, spreads, fmt="none", color=style.colour, elinewidth=0.6, capsize=1.5, capthick=0.6
+                )
+        if numbers:
+            _log_scale_if_wide(axes, numbers)
+        _mark_values(axes, config.key, texts, positions)
+        axes.margins(x=0.06 if numbers else 0.2)
+        add_legend(axes, handles)
+    return context.caption(f"{score} against {label[0].lower()}{label[1:]}", "Bars")
+
+
+def _draw_time(context: FigureContext, config: Time) -> str:
+    """Draw a score against training time, with a point for each row. A few rows get a legend, and more labels."""
+    result = context.query_results[0]
+    if result.lacks_times:
+        raise BadInput("its rows' times do not compare: run the command that times them side by side")
+    pairs = {row: (result.seconds(row), result.summary(row, config.column)) for row in context.styles}
+    points = {row: (time, summary) for row, (time, summary) in pairs.items() if time and summary}
+    if not points:
+        raise BadInput("none of its rows has both a time and a score: choose others")
+    unit, unit_seconds = time_unit(time for time, _ in points.values())
+    score = _score_title(context, config.column)
+    with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
+        kind = "Extrapolated training" if result.uses_fair_times else "Training"
+        axes = figure.add_subplot(xlabel=f"{kind} time ({unit})", ylabel=_with_unit(score, config.column))
+        handles: list[Line2D] = []
+        labels = []
+        bars = []
+        for row, (time, summary) in points.items():
+            x, y = time.mean / unit_seconds, summary.mean
+            across, up = (time.sd or 0) / unit_seconds, summary.sd or 0
+            axes.errorbar(x, y, up, across, elinewidth=0.6, label=context.title(row), **context.styles[row].point)
+            handles = _ring_if_overfit(axes, result, row, x, y) or handles
+            labels.append((wrapped(context.title(row), AXIS_LETTERS * 3 // 4), (x, y)))
+            bars += [((x, y - up), (x, y + up)), ((x - across, y), (x + across, y))]
+            context.record(row, time.mean, summary)
+        _log_scale_if_wide(axes, [x for _, (x, _) in labels])
+        axes.margins(0.15)
+        if axes.get_xscale() == "linear":
+            axes.set_xlim(left=0)
+        if len(points) <= MAX_LINES:
+            add_legend(axes, handles)
+        else:
+            if handles:
+                axes.figure.legend(handles=handles, loc="outside upper center")
+            _name_points(axes, context, dict(zip(points, labels, strict=True)), bars)
+    return context.caption(f"{score} against training time", "Bars")
+
+
+def _name_points(
+    axes: Axes, context: FigureContext, labels: dict[str, tuple[str, XY]], bars: list[tuple[XY, XY]]
+) -> None:
+    """Put each row's title beside its point, and off the error bars where there is room."""
+    boxes = label_points(axes, list(labels.values()), [point for _, point in labels.values()], bars)
+    if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
+        say(f"warning: some labels of {context.stem.name} overlap: choose fewer rows, or shorter titles")
+    for text, row in zip(axes.texts, labels, strict=True):
+        if context.styles[row].is_highlighted:
+            text.set_color(context.styles[row].colour)
+
+
+def _ring_if_overfit(axes: Axes, result: QueryResult, row: str, x: float, y: float) -> list[Line2D]:
+    """Ring a point if one of its seeds overfit catastrophically. Return the legend's handle for that, if any."""
+    if not result.present[row].overfitting_epochs:
+        return []
+    axes.plot(x, y, zorder=5, **OVERFIT_RING)
+    return [Line2D([], [], label="a seed overfit", **OVERFIT_RING)]
+
+
+def _mark_values(axes: Axes, key: str, texts: list[str], positions: list[float]) -> None:
+    """Put a tick at each swept value, as it was typed. A label that would touch the one before it is left out."""
+    named = {"data.name": data_title, "model.name": model_title}.get(key, str)
+    ticks = sorted(zip(positions, texts, strict=True))
+    along = axes.xaxis.get_transform().transform([position for position, _ in ticks])
+    letters = AXIS_LETTERS * (along - along[0]) / ((along[-1] - along[0]) or 1)
+    labels = []
+    taken = -math.inf
+    for (_, text), middle in zip(ticks, letters, strict=True):
+        label = wrapped(named(text), max(AXIS_LETTERS // len(ticks), SHORT_LABEL))
+        half = max(map(len, label.splitlines())) / 2
+        labels.append(label if middle - half > taken else "")
+        if labels[-1]:
+            taken = middle + half + 1
+    axes.set_xticks([position for position, _ in ticks], labels)
+    axes.xaxis.set_minor_locator(NullLocator())
+
+
+def _log_scale_if_wide(axes: Axes, values: list[float]) -> None:
+    if min(values) > 0 and max(values) > LOGARITHMIC_SPAN * min(values):
+        log_x_axis(axes, ticks=(1, 3))
+
+
+def _as_numbers(texts: list[str]) -> list[float] | None:
+    """Return the values of decimals and fractions, or None if any text is neither."""
+    with suppress(ValueError, ZeroDivisionError):
+        parts = [text.partition("/") for text in texts]
+        return [float(Fraction(top) / Fraction(bottom or 1)) for top, _, bottom in parts]
+    return None
+
+
+def _label(key: str, result: QueryResult) -> str:
+    if key == "threat.eps" and result.protocol.settings.eval.eps:
+        return "Training radius ε"
+    return KEY_LABELS.get(key, key.rpartition(".")[2])
+
+
+def _score_title(context: FigureContext, column: str) -> str:
+    """Return the score's name. If its heading differs between points, take the longer, such as APGD-audited."""
+    titles = {result.heading(column) for result in context.query_results}
+    title = max(sorted(titles), key=len)
+    return title if column in DIAGNOSTICS else f"{title} accuracy"
+
+
+def _with_unit(title: str, column: str) -> str:
+    return title if column in DIAGNOSTICS else f"{title} (%)"

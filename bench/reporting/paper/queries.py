@@ -1,18 +1,26 @@
-"""What a table or a figure needs of the records, and what they have for it."""
+"""Queries for the results that a paper's tables and figures show, and the titles that go with them."""
 
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from bench.core.config import OWN_PREFIX
+from bench.core.errors import BadInput
+from bench.core.references import without_folder
+from bench.data.catalog import CATALOG
 from bench.planning.protocol import LoadedProtocol
+from bench.records.columns import column_title
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import mixed_code, warnings_about
+from bench.reporting.leaderboard.captions import row_warnings
+from bench.reporting.paper.config import PaperConfig
 
 TIME = "time"
 COST = "cost"
 # The columns that no attack fills.
 DERIVED = (TIME, COST, WORST)
+DATA = {name: dataset.title for name, dataset in CATALOG.items()} | {"./imagenet100": "ImageNet-100"}
+MODELS = {"resnet18": "ResNet-18", "preact-resnet18": "PreActResNet-18", "vit-tiny": "ViT-Ti/4"}
 
 
 @dataclass(frozen=True)
@@ -27,90 +35,128 @@ class Query:
 
 @dataclass(frozen=True)
 class Launch:
-    """The runs of one row that a question needs, in the terms of `bench.run`."""
+    """The runs of one row that a query needs, in the terms of `bench.run`."""
 
     protocol: str  # a packaged one's name, or a path
     assignments: tuple[str, ...]
     swept: tuple[str, str] | None
-    seeds: tuple[int, ...]
-    row: str
-    scores: frozenset[str]
-    is_done: bool
-    is_outdated: bool  # trained with other code than the method has now
-    homes: tuple[Path | None, ...] = ()  # the results folder of each seed's run, if it has one
+    seeds: tuple[int, ...] = ()
+    row: str = ""
+    scores: frozenset[str] = frozenset()
+    is_done: bool = False
+    is_outdated: bool = False  # trained with other code than the method has now
+    results_dirs: tuple[Path | None, ...] = ()  # the results folder of each seed's run, if it has one
 
-    def by_folder(self, usual: Path) -> list["Launch"]:
-        """Return a launch for each results folder that has some of its seeds. New ones go in the `usual` folder."""
+    def by_folder(self, default: Path) -> list["Launch"]:
+        """Return a launch for each results folder that has some of its seeds. New ones go in the `default` folder."""
         seeds: dict[Path, list[int]] = {}
-        for seed, home in zip(self.seeds, self.homes, strict=True):
-            seeds.setdefault(home or usual, []).append(seed)
-        return [replace(self, seeds=tuple(own), homes=(home,)) for home, own in seeds.items()]
+        for seed, folder in zip(self.seeds, self.results_dirs, strict=True):
+            seeds.setdefault(folder or default, []).append(seed)
+        return [replace(self, seeds=tuple(own), results_dirs=(folder,)) for folder, own in seeds.items()]
 
 
 @dataclass(frozen=True)
 class QueryResult:
-    """The records for a question. Its board has the question's rows and seeds alone, and is None if it has no runs."""
+    """The records for a query. Its board has the query's rows and seeds alone, and is None if it has no runs."""
 
-    question: Query
+    config: PaperConfig
+    query: Query
     protocol: LoadedProtocol
     board: Board | None
-    entries: dict[str, BoardRow | None]  # by the author's name for the row; None if there are no runs of it
+    board_rows: dict[str, BoardRow | None]  # by the author's name for the row; None if there are no runs of it
     titles: dict[str, str]  # of the rows, by the same names
-    settings: dict[str, dict[str, Any]]  # of the trained rows today; a run lacks those that its method gained later
+    settings: dict[str, dict[str, Any]]  # each row's current ones; a run lacks those that its method gained later
     columns: dict[str, str]  # the board's name for each column of scores, by the author's
     launches: list[Launch]
-    files: list[Path]  # the user's own, which the protocol and the attacks consist of
+    files: list[Path]  # the user's own protocol, model and attack files
 
     @property
     def present(self) -> dict[str, BoardRow]:
         """The rows that have runs."""
-        return {name: entry for name, entry in self.entries.items() if entry}
+        return {name: board_row for name, board_row in self.board_rows.items() if board_row}
+
+    @property
+    def experiment_title(self) -> str:
+        """The author's title for the experiment, or else its data and model."""
+        settings = self.protocol.settings
+        parts = {"data.name": data_title(settings.data.name), "model.name": model_title(settings.model.name)}
+        if self.query.swept:
+            parts.pop(self.query.swept[0], None)  # its value is that of one point only
+        return self.config.experiments[self.query.experiment].title or ", ".join(parts.values())
+
+    def heading(self, column: str) -> str:
+        """Return the heading of a column of scores. `column` is as the author has typed it."""
+        name = self.columns.get(column, column)
+        default = self.board.title(name) if self.board else column_title(name)
+        if name == WORST:
+            default = "Worst"
+        own = self.config.common.headings.get(column, default)
+        if own.lower() in ("aa", "autoattack") and default != column_title("aa"):
+            raise BadInput(f"{default} is not all of AutoAttack, so it cannot be headed {own}: change it in [headings]")
+        return own
 
     def summary(self, row: str, column: str) -> Summary | None:
         """Return a score over a row's seeds, or None if there is none."""
-        entry = self.entries[row]
-        return entry.summary(self.columns.get(column, column)) if entry else None
+        board_row = self.board_rows[row]
+        return board_row.summary(self.columns.get(column, column)) if board_row else None
 
     def warnings(self, row: str) -> list[str]:
-        """Return what a reader must know of a row in order not to mistake its scores."""
-        entry = self.entries[row]
-        if not (entry and self.board):
+        """Return the footnotes that bear on how far a row's scores can be trusted."""
+        board_row = self.board_rows[row]
+        if not (board_row and self.board):
             return []
-        notes = warnings_about(entry, self.board, mixed_code(self.board), list(self.columns.values()))
+        notes = row_warnings(board_row, self.board, list(self.columns.values()))
         wanted = len(set(self.protocol.settings.seeds))
-        if 0 < len(entry.seeds) < wanted:
-            notes.insert(0, f"Only {len(entry.seeds)} of {wanted} seeds.")
+        if 0 < len(board_row.seeds) < wanted:
+            notes.insert(0, f"Only {len(board_row.seeds)} of {wanted} seeds.")
         # AutoAttack follows each warning with lines of advice.
         return list(dict.fromkeys(re.sub(r"(AutoAttack warns: .*?)[.!] .*", r"\1.", note) for note in notes))
 
     @property
-    def times_compare(self) -> bool:
+    def times_are_comparable(self) -> bool:
         """Whether all rows ran their whole schedule under the same conditions, so that their own times compare."""
-        entries = self.present.values()
-        conditions = {each for entry in entries for each in entry.conditions}
-        return len(conditions) <= 1 and not any(entry.stopped_early for entry in entries)
+        board_rows = self.present.values()
+        conditions = {each for board_row in board_rows for each in board_row.conditions}
+        return len(conditions) <= 1 and not any(board_row.stopped_early for board_row in board_rows)
 
     @property
     def has_fair_times(self) -> bool:
         """Whether `bench.speed` has timed all the trained rows side by side."""
-        trained = [entry for entry in self.present.values() if entry.trainings]
-        return self.board is not None and all(map(self.board.fair_seconds, trained))
+        trained = [board_row for board_row in self.present.values() if board_row.trainings]
+        return self.board is not None and all(map(self.board.fair_time, trained))
 
     @property
     def uses_fair_times(self) -> bool:
-        return not self.times_compare and self.has_fair_times
+        return not self.times_are_comparable and self.has_fair_times
 
     @property
     def shows_times(self) -> bool:
-        return TIME in self.question.columns
+        return TIME in self.query.columns
 
     @property
     def lacks_times(self) -> bool:
-        return self.shows_times and not (self.times_compare or self.has_fair_times)
+        return self.shows_times and not (self.times_are_comparable or self.has_fair_times)
 
     def seconds(self, row: str) -> Summary | None:
         """Return a row's training time: its own if those of all rows compare, and otherwise its fair one."""
-        entry = self.entries[row]
-        if not (entry and self.board and entry.trainings):
+        board_row = self.board_rows[row]
+        if not (board_row and self.board and board_row.trainings):
             return None
-        return Summary.of([self.board.fair_seconds(entry)]) if self.uses_fair_times else entry.train_seconds
+        return self.board.fair_time(board_row) if self.uses_fair_times else board_row.train_seconds
+
+
+def data_title(name: str) -> str:
+    """Return the usual spelling of a data set's name, or the name of the user's own file."""
+    return DATA.get(name) or name.removeprefix(OWN_PREFIX).rpartition("/")[2]
+
+
+def model_title(name: str) -> str:
+    """Return the usual spelling of a model's name."""
+    return name.upper() if name.startswith("wrn-") else MODELS.get(name, without_folder(name))
+
+
+def check_distinct_titles(kind: str, titles: list[str]) -> None:
+    """Refuse rows or experiments that a reader could not tell apart."""
+    for title in titles:
+        if titles.count(title) > 1:
+            raise BadInput(f"two of its {kind} would both be called {title!r}: give each a title of its own")

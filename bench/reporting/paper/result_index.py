@@ -1,20 +1,23 @@
-"""Finding the runs that a paper asks for. A run is found by what it is, never by its name or its latest launch."""
+"""Finding the runs that a paper asks for. Runs are matched by settings, never by name or by latest launch."""
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from bench.core.config import Norm
+from bench.core.cli import say
+from bench.core.config import OWN_PREFIX, Norm
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import as_typed
 from bench.core.hashing import digest
 from bench.core.parsing import flattened
 from bench.core.references import distinct_names, is_file_reference
-from bench.plan.adoption import as_stored
+from bench.data.catalog import CATALOG
 from bench.planning.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.planning.measurements import plan_measurements
-from bench.planning.planner import make_plan
+from bench.planning.planner import Plan, as_recorded, make_plan
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, anchored, is_packaged, load_protocol, locate
 from bench.planning.rows import check_row_settings, resolve_row
 from bench.planning.sweep import check_sweeps
@@ -23,30 +26,32 @@ from bench.plugins.importer import UserFunction
 from bench.plugins.registry import load_methods, read_plugins
 from bench.plugins.sources import UserCode
 from bench.records.columns import CLEAN, DIAGNOSTICS, MIN_AUTOATTACK_CLASSES, canonical_attack
+from bench.records.differences import content_hashes
 from bench.records.run_folder import leaderboard_name
-from bench.records.specs import Row, Spec
+from bench.records.specs import FILE_KEYS, Row, Spec
 from bench.reporting.leaderboard.board import Board, BoardRow
-from bench.reporting.leaderboard.collect import Run, Runs
+from bench.reporting.leaderboard.collect import ExperimentRuns, Run, read_experiments
 from bench.reporting.paper.config import PaperConfig
-from bench.reporting.paper.finder import Finder
 from bench.reporting.paper.queries import DERIVED, Launch, Query, QueryResult
 
 EXTERNAL = "external:"
+# A supplement has no data or weights to identify its experiments by, so this file in it gives their IDs.
+PINS = "paper-tables.json"
 
 
 class ResultIndex:
-    """The records in some results folders, which answer the questions of one paper."""
+    """Looks up one paper's queries in some results folders."""
 
-    def __init__(self, outline: PaperConfig, results: Sequence[Path], data: Path) -> None:
-        self.outline = outline
-        self.plugin_files = [outline.folder / Path(file).expanduser() for file in outline.common.plugins]
+    def __init__(self, config: PaperConfig, results: Sequence[Path], data: Path) -> None:
+        self.config = config
+        self.plugin_files = [config.folder / Path(file).expanduser() for file in config.common.plugins]
         self.plugins = read_plugins(self.plugin_files)
         self._registry = load_methods(self.plugins)
         self._known = registered_rows(self._registry)
         self._results = results
         self._data = data
-        self._finder = Finder(results)
-        self.answer = cache(self._answer)
+        self._finder = ExperimentFinder(results)
+        self.lookup = cache(self._lookup)
 
     def rows(self, names: Sequence[str]) -> tuple[str, ...]:
         """Return the author's names of rows, with a pattern such as n-fgsm* replaced by all that it matches."""
@@ -56,7 +61,7 @@ class ResultIndex:
             if name.startswith(LEAVE_OUT):
                 unwanted = self.rows([name.removeprefix(LEAVE_OUT)])
                 rows = [row for row in rows if not {row, row.partition("@")[0]} & set(unwanted)]
-            elif name not in self.outline.rows and is_group(head, self._known):
+            elif name not in self.config.rows and is_group(head, self._known):
                 choices = [choice for norm in self._norms for choice in choose_rows(head, [], self._known, 1, norm)]
                 rows += [choice.name + at + changes for choice in choices]
             else:
@@ -67,53 +72,53 @@ class ResultIndex:
     def _norms(self) -> list[Norm]:
         """The norms of the paper's experiments."""
         protocols = [
-            load_protocol(locate(each.protocol, self.outline.folder), self._assignments(flattened(each.set)))
-            for each in self.outline.experiments.values()
+            load_protocol(locate(each.protocol, self.config.folder), self._assignments(flattened(each.set)))
+            for each in self.config.experiments.values()
         ]
         return list(dict.fromkeys(protocol.settings.threat.norm for protocol in protocols))
 
-    def method_files(self, answers: Sequence[QueryResult]) -> set[Path]:
-        """Return the files that define the methods of the answers' rows."""
-        methods = {entry.row.method for answer in answers for entry in answer.present.values()}
+    def method_files(self, query_results: Sequence[QueryResult]) -> set[Path]:
+        """Return the files that define the methods of the results' rows."""
+        methods = {board_row.config.method for result in query_results for board_row in result.present.values()}
         return {file_of(self._registry[name].method) for name in methods & self._registry.keys()}
 
-    def _answer(self, question: Query) -> QueryResult:
-        experiment = self.outline.experiments[question.experiment]
+    def _lookup(self, query: Query) -> QueryResult:
+        experiment = self.config.experiments[query.experiment]
         assignments = self._assignments(flattened(experiment.set))
         swept = None
-        if question.swept and not is_row_key(question.swept[0]):
-            key, value = question.swept
+        if query.swept and not is_row_key(query.swept[0]):
+            key, value = query.swept
             check_sweeps({key: [value]})
-            swept = key, str(anchored({key: value}, self.outline.folder)[key])
-        seeds = experiment.seeds or self.outline.common.seeds
+            swept = key, str(anchored({key: value}, self.config.folder)[key])
+        seeds = experiment.seeds or self.config.common.seeds
         chosen = [*(["=".join(swept)] if swept else []), *([f"seeds={as_typed(seeds)}"] if seeds else [])]
-        file = locate(experiment.protocol, self.outline.folder)
+        file = locate(experiment.protocol, self.config.folder)
         protocol = load_protocol(file, [*assignments, *chosen])
         check_row_settings(protocol, self._known)
         seeds = tuple(dict.fromkeys(protocol.settings.seeds))
 
-        scores = {typed: self._score(typed) for typed in (CLEAN, *question.columns) if typed not in DERIVED}
+        scores = {typed: self._score(typed) for typed in (CLEAN, *query.columns) if typed not in DERIVED}
         attacks = [canonical_attack(name, MIN_AUTOATTACK_CLASSES) for name in protocol.settings.eval.attacks]
         references = distinct_names(filter(is_file_reference, [*attacks, *scores.values()]))
         columns = {typed: references.get(name, name) for typed, name in scores.items()}
-        names = {name: self._grid_name(name, question, protocol) for name in question.rows}
+        names = {name: self._grid_name(name, query, protocol) for name in query.rows}
         rows = {name: self._resolved(text, protocol) for name, text in names.items() if text}
-        where: dict[str, Any] = {"plugins": self.plugin_files, "data": self._data, "results": self._results[0]}
-        plan = partial(make_plan, file, "no-at", assignments=[*assignments, *chosen, "eval.attacks=none"], **where)
-        table = self._finder.table(question, protocol, plan)
-        board = _board(table, protocol, rows, [*attacks, *scores.values()], columns) if table else None
-        entries = {name: _entry(board, rows[name]) if name in rows else None for name in names}
+        paths: dict[str, Any] = {"plugins": self.plugin_files, "data": self._data, "results": self._results[0]}
+        plan = partial(make_plan, file, "no-at", assignments=[*assignments, *chosen, "eval.attacks=none"], **paths)
+        found = self._finder.find(query, protocol, plan)
+        board = _board(found, protocol, rows, [*attacks, *scores.values()], columns.values()) if found else None
+        board_rows = {name: _board_row(board, rows[name]) if name in rows else None for name in names}
 
         launches = []
         for name, row in rows.items():
-            entry = entries[name]
-            results = entry.results if entry else []
-            is_scored = all(column in result.scores for result in results for column in columns.values())
+            board_row = board_rows[name]
+            results = board_row.results if board_row else []
+            is_scored = all(column in run.scores for run in results for column in columns.values())
             if isinstance(row, str):
-                _check_external(row, entry is not None and is_scored, table)
+                _check_external(row, board_row is not None and is_scored, found)
                 continue
-            codes = {training.code for training in entry.trainings} if entry else set()
-            homes = {result.spec.seed: result.folder.table.parent for result in results}
+            codes = {training.code for training in board_row.trainings} if board_row else set()
+            results_dirs = {run.spec.seed: run.folder.table.parent for run in results}
             launches.append(
                 Launch(
                     protocol=file.stem if is_packaged(file) else str(file),
@@ -123,23 +128,23 @@ class ResultIndex:
                     seeds=seeds,
                     row=row.name,
                     scores=frozenset(scores.values()) - {CLEAN},
-                    is_done=is_scored and entry is not None and len(entry.trainings) == len(seeds),
+                    is_done=is_scored and board_row is not None and len(board_row.trainings) == len(seeds),
                     is_outdated=not codes <= {code_hash(self._registry[row.method].method)},
-                    homes=tuple(map(homes.get, seeds)),
+                    results_dirs=tuple(map(results_dirs.get, seeds)),
                 )
             )
-        titles = {name: self._title(name, rows.get(name), entries[name]) for name in names}
+        titles = {name: self._title(name, rows.get(name), board_rows[name]) for name in names}
         settings = {name: row.settings for name, row in rows.items() if isinstance(row, Row)}
         files = _own_files(protocol, [protocol.settings.model.name, *references])
-        return QueryResult(question, protocol, board, entries, titles, settings, columns, launches, files)
+        return QueryResult(self.config, query, protocol, board, board_rows, titles, settings, columns, launches, files)
 
     def _assignments(self, values: dict[str, object]) -> tuple[str, ...]:
-        return tuple(f"{key}={as_typed(value)}" for key, value in anchored(values, self.outline.folder).items())
+        return tuple(f"{key}={as_typed(value)}" for key, value in anchored(values, self.config.folder).items())
 
     def _score(self, typed: str) -> str:
         """Return a column as `eval.attacks` or `eval.diagnostics` takes it."""
         if is_file_reference(typed):
-            return str(self.outline.folder / Path(typed).expanduser())
+            return str(self.config.folder / Path(typed).expanduser())
         if typed in DIAGNOSTICS:
             return typed
         try:
@@ -147,12 +152,12 @@ class ResultIndex:
         except BadInput as error:
             raise BadInput(f"{error} (a column may also be {', '.join(DERIVED)})") from None
 
-    def _grid_name(self, name: str, question: Query, protocol: LoadedProtocol) -> str | None:
+    def _grid_name(self, name: str, query: Query, protocol: LoadedProtocol) -> str | None:
         """Return a row as `--grid` takes it, with the value of a swept key that is its own."""
-        text = self.outline.grid_name(name, question.experiment)
-        if text is None or text.startswith(EXTERNAL) or not question.swept:
+        text = self.config.grid_name(name, query.experiment)
+        if text is None or text.startswith(EXTERNAL) or not query.swept:
             return text
-        key, value = question.swept
+        key, value = query.swept
         setting = swept_setting(key, choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)[0])
         return f"{text}@{setting}={value}" if setting else text
 
@@ -162,49 +167,48 @@ class ResultIndex:
             return text
         head = text.partition("@")[0].partition("+")[0]
         if head not in self._registry and not is_group(head, self._known):
-            error = unknown("row", head, [*self.outline.rows, *self._known])
+            error = unknown("row", head, [*self.config.rows, *self._known])
             raise BadInput(f"{error} (a plug-in's file goes in the list `plugins`)")
         choices = choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)
         if len(choices) > 1:
             raise BadInput(f"{text} is {len(choices)} rows, so it cannot have one name: give each its own")
         return resolve_row(choices[0], protocol)
 
-    def _title(self, name: str, row: Row | str | None, entry: BoardRow | None) -> str:
-        if title := self.outline.title(name):
+    def _title(self, name: str, row: Row | str | None, board_row: BoardRow | None) -> str:
+        if title := self.config.title(name):
             return title
         if isinstance(row, Row):
             # Without the settings that it is tuned to, or swept over, which differ from one experiment to the next.
-            typed = (self.outline.grid_name(name, None) or name).partition("@")[2].replace("@", ", ")
+            typed = (self.config.grid_name(name, None) or name).partition("@")[2].replace("@", ", ")
             title = row.title.rpartition(" (")[0] if row.own else row.title
             return f"{title} ({typed})" if typed else title
-        return entry.row.title if entry else name
+        return board_row.title if board_row else name
 
 
 def _board(
-    table: Runs, protocol: LoadedProtocol, rows: dict[str, Row | str], scores: list[str], shown: dict[str, str]
+    found: ExperimentRuns, protocol: LoadedProtocol, rows: dict[str, Row | str], scores: list[str], shown: Iterable[str]
 ) -> Board | None:
-    """Return the board of these rows. It has the protocol's columns besides those `shown`, for their alarms."""
+    """Return the board of these rows. It has all of `scores`, since warnings compare those `shown` with the others."""
     settings = protocol.settings
-    facts = table.runs[0].spec.data
+    data = found.runs[0].spec.data
     wanted = {
         "attacks": [name for name in scores if name not in DIAGNOSTICS],
         "diagnostics": [name for name in scores if name in DIAGNOSTICS],
     }
-    images = facts.test_images if settings.eval.split == "test" else settings.select.held_out
-    planned, files = plan_measurements(settings.eval.model_copy(update=wanted), settings.threat, images, facts.classes)
-    measurements = as_stored(planned, files, table.runs[0].folder.table)
-    runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, table, settings.seeds)}
+    images = data.test_images if settings.eval.split == "test" else settings.select.held_out
+    measurements, _ = plan_measurements(settings.eval.model_copy(update=wanted), settings.threat, images, data.classes)
+    runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, found, settings.seeds)}
     if not runs:
         return None
-    view = leaderboard_name(measurements[0], table.runs[0].spec)
-    return table.board(view, list(runs.values()), {each.name: each for each in measurements}, shown.values())
+    view = leaderboard_name(measurements[0], found.runs[0].spec)
+    return found.board(view, list(runs.values()), {each.name: each for each in measurements}, shown)
 
 
-def _runs_of(row: Row | str, table: Runs, seeds: Sequence[int]) -> list[Run]:
+def _runs_of(row: Row | str, found: ExperimentRuns, seeds: Sequence[int]) -> list[Run]:
     if isinstance(row, str):
-        named = [run for run in table.runs if run.spec.external and run.spec.row.name == row]
+        named = [run for run in found.runs if run.spec.external and run.spec.row.name == row]
         return sorted(named, key=lambda run: run.launched)[-1:]
-    return [run for run in table.runs if run.spec.seed in seeds and _is_of(run.spec, row)]
+    return [run for run in found.runs if run.spec.seed in seeds and _is_of(run.spec, row)]
 
 
 def _is_of(spec: Spec, row: Row | str) -> bool:
@@ -213,14 +217,14 @@ def _is_of(spec: Spec, row: Row | str) -> bool:
     return digest(spec.row_identity) == digest(row.identity)
 
 
-def _entry(board: Board | None, row: Row | str) -> BoardRow | None:
-    entries = board.entries if board else []
-    return next((entry for entry in entries if _is_of(entry.results[0].spec, row)), None)
+def _board_row(board: Board | None, row: Row | str) -> BoardRow | None:
+    board_rows = board.rows if board else []
+    return next((board_row for board_row in board_rows if _is_of(board_row.spec, row)), None)
 
 
-def _check_external(name: str, is_scored: bool, table: Runs | None) -> None:
+def _check_external(name: str, is_scored: bool, found: ExperimentRuns | None) -> None:
     if not is_scored:
-        known = sorted({run.spec.row.name for run in table.runs if run.spec.external}) if table else []
+        known = sorted({run.spec.row.name for run in found.runs if run.spec.external}) if found else []
         raise BadInput(
             f"{name} is not scored in all its columns (the external rows are: {', '.join(known) or 'none'}): add it "
             f'with python -m bench.evaluate LIST.toml or --add-to, or leave it out there with tuned.EXPERIMENT = "none"'
@@ -235,3 +239,87 @@ def _own_files(protocol: LoadedProtocol, references: Sequence[str]) -> list[Path
 def files_of(code: Sequence[UserCode]) -> list[Path]:
     """Return all the files that some code of the user's consists of."""
     return [module.file.resolve() for each in code for module in each.modules.values() if module.file.is_file()]
+
+
+def pin_name(query: Query) -> str:
+    """Return the key of a query's experiment in the `PINS` file."""
+    if query.swept and not is_row_key(query.swept[0]):
+        return f"{query.experiment}, {'='.join(query.swept)}"
+    return query.experiment
+
+
+class ExperimentFinder:
+    """Finds the runs that were trained under an experiment's protocol."""
+
+    def __init__(self, results: Sequence[Path]) -> None:
+        self._warn = cache(lambda message: say(f"warning: {message}"))
+        self._experiments = read_experiments(results, self._warn)
+        self._pins: dict[str, str] = {}
+        self._found: dict[str, ExperimentRuns | None] = {}
+        with suppress(FileNotFoundError, ValueError):
+            self._pins = json.loads((results[0] / PINS).read_bytes())
+
+    def find(self, query: Query, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> ExperimentRuns | None:
+        """Return the runs that a query is about, if there are any. `plan` makes the plan of a launch for it."""
+        name = pin_name(query)
+        if name not in self._found:
+            self._found[name] = self._search(name, protocol, plan)
+        return self._found[name]
+
+    def _search(self, name: str, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> ExperimentRuns | None:
+        experiments = [each for each in self._experiments if _has_settings(each.runs[0].spec, protocol)]
+        if pinned := [each for each in experiments if each.runs[0].spec.table_id == self._pins.get(name)]:
+            return pinned[0]
+        named = [each for each in experiments if _has_names(each.runs[0].spec, protocol)]
+        try:
+            needs_content = len(named) > 1 or (experiments and _reads_files(protocol))
+            experiments = _with_content(experiments, named, plan()) if needs_content else named
+        except BadInput as error:
+            self._warn(f"{name}: its files cannot be checked here ({error}), so their names stand for them")
+            experiments = named
+        if len(experiments) > 1:
+            raise BadInput(
+                f"{' and '.join(each.name for each in experiments)} differ only in the content of their data or "
+                "starting weights: make those files available (see --data), or give --results only the right folders"
+            )
+        return experiments[0] if experiments else None
+
+
+def _reads_files(protocol: LoadedProtocol) -> bool:
+    """Return whether the protocol depends on files of the user's, which can change under one name."""
+    data = protocol.settings.data
+    model = protocol.settings.model
+    return data.name not in CATALOG or is_file_reference(model.name) or bool(data.extra or model.weights)
+
+
+def _with_content(experiments: list[ExperimentRuns], named: list[ExperimentRuns], plan: Plan) -> list[ExperimentRuns]:
+    """Return those whose data, model and weights are the plan's. If it downloads any, only `named` ones can match."""
+    if plan.downloads:
+        experiments = named
+    wanted = content_hashes(plan.specs[0])
+    if not plan.source.is_present:
+        del wanted["the data's content"]
+    if plan.origin and not plan.origin.fitted:
+        del wanted["the starting weights"]
+    return [each for each in experiments if wanted.items() <= content_hashes(each.runs[0].spec).items()]
+
+
+def _has_names(spec: Spec, protocol: LoadedProtocol) -> bool:
+    """Return whether a run's data and starting weights have the same names as the protocol's."""
+    recipe = protocol.settings.recipe
+    name = recipe.data.name
+    own = [OWN_PREFIX + path.name for path in (Path(name), Path(name).resolve())]
+    if name in CATALOG:
+        own = [name, *own] if name == "svhn" else [name]  # a user's own folder may have that name
+    return spec.shared.data.name in own and as_recorded(recipe, spec.shared.data.name, spec.data) == spec.shared
+
+
+def _has_settings(spec: Spec, protocol: LoadedProtocol) -> bool:
+    """Return whether a run has the protocol's recipe and model code, whatever its data and starting weights."""
+    recipe = protocol.settings.recipe
+    recorded = as_recorded(recipe, spec.shared.data.name, spec.data).model_dump(exclude=FILE_KEYS)
+    if spec.protocol != protocol.name or recorded != spec.shared.model_dump(exclude=FILE_KEYS):
+        return False
+    if not is_file_reference(recipe.model.name):
+        return True
+    return spec.model_files == UserFunction.read(recipe.model.name).code.hash

@@ -1,11 +1,13 @@
-"""One archive from which a reviewer can rebuild a paper's tables, or retrain all of its runs."""
+"""An anonymous archive from which a reviewer can rebuild a paper's tables, or retrain all of its runs."""
 
+import getpass
 import json
 import os
 import re
 import shlex
+import socket
 import zipfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points, requires, version
 from pathlib import Path
@@ -19,15 +21,13 @@ from bench.records.run_folder import RunFolder, timing_file
 from bench.records.scores import Request
 from bench.records.storage import Record
 from bench.reporting.leaderboard.board import Board, Result
-from bench.reporting.paper.anonymity import giveaways
-from bench.reporting.paper.commands import Shell, run_commands, speed_commands
-from bench.reporting.paper.finder import PINS, pin_name
+from bench.reporting.paper.commands import CommandWriter, run_commands, speed_commands
 from bench.reporting.paper.queries import QueryResult
-from bench.reporting.paper.result_index import ResultIndex, files_of
+from bench.reporting.paper.result_index import PINS, ResultIndex, files_of, pin_name
 
 TOP = "supplement"
 RETRAINED = Path("retrained")
-# A second copy of the records of foreign checkpoints, which cannot be retrained.
+# A second copy of the records of external checkpoints, which cannot be retrained.
 EXTERNAL = Path("external")
 MAX_LISTED = 10
 README = """\
@@ -51,33 +51,43 @@ included. Flags such as `--cluster FILE` are passed on to each launch.
 
 {versions}
 """
+PATTERNS = {
+    "an absolute path": r"""(?:(?<![\w.:/)\]}*-])(?:~\w*|/[A-Za-z][\w.-]*)/[\w.-]+|\b[A-Za-z]:[\\/]+\w+[\\/])""",
+    "an e-mail address": r"[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}\b(?![\w.]*\s*[=(])",
+    "an author's name": r"(?i)__author__|\bauthors?\s*[:=]|@author|\bcopyright\b|©|\b(?:written|created) by\b",
+}
+# Logins and host names that identify nobody.
+GENERIC_NAMES = {"root", "user", "admin", "localhost", "ubuntu", "runner", "test"}
+SHORTEST_NAME = 3
 
 
-def write_supplement(evidence: ResultIndex, answers: Sequence[QueryResult], file: Path) -> None:
-    """Write the archive, or raise BadInput if anything in it may give an author away."""
-    outline = evidence.outline
-    own = [outline.file.resolve(), *files_of(evidence.plugins), *(path for each in answers for path in each.files)]
+def write_supplement(index: ResultIndex, query_results: Sequence[QueryResult], file: Path) -> None:
+    """Write the archive, or raise BadInput if anything in it may identify an author."""
+    config = index.config
+    own = [config.file.resolve(), *files_of(index.plugins), *(path for each in query_results for path in each.files)]
     root = Path(os.path.commonpath([path.parent for path in own]))
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in own}
-    results = {result.folder: result for each in answers for entry in each.present.values() for result in entry.results}
-    made = _records(answers) | _scripts(evidence, answers, root)
-    made["README.md"] = README.format(runs=len(results), versions=_versions(list(results.values()))).encode()
-    made["requirements.txt"] = _requirements().encode()
+    runs = {
+        run.folder: run for each in query_results for board_row in each.present.values() for run in board_row.results
+    }
+    generated = _records(query_results) | _scripts(index, query_results, root)
+    generated["README.md"] = README.format(runs=len(runs), versions=_versions(list(runs.values()))).encode()
+    generated["requirements.txt"] = _requirements().encode()
 
-    paper = outline.file.resolve().relative_to(root).as_posix()
+    paper = config.file.resolve().relative_to(root).as_posix()
     files[paper] = _without_private_words(files[paper])
     harness = _harness()
     # A method may have been put among the packaged ones.
-    used = {f"methods/{path.name}" for path in evidence.method_files(answers)} & harness.keys()
-    checked = files | made | {name: harness[name] for name in sorted(used)}
+    used = {f"methods/{path.name}" for path in index.method_files(query_results)} & harness.keys()
+    checked = files | generated | {name: harness[name] for name in sorted(used)}
     texts = {name: content.decode(errors="replace") for name, content in checked.items()}
-    if found := list(giveaways(texts, outline.common.private, outline.common.harmless)):
+    if found := list(find_identifying_text(texts, config.common.private, config.common.harmless)):
         listed = "".join(f"\n  {line}" for line in found[:MAX_LISTED])
         raise BadInput(
             f"the supplement is not written, since it would not be anonymous:{listed}\nRemove these, and make paths "
             f"relative. Editing a comment retrains nothing. Text that names nobody goes in `harmless` in {paper}."
         )
-    _write_archive(file, harness | files | made)
+    _write_archive(file, harness | files | generated)
 
 
 def _without_private_words(paper: bytes) -> bytes:
@@ -85,52 +95,52 @@ def _without_private_words(paper: bytes) -> bytes:
     return re.sub(rb"""(?m)^(?:\xef\xbb\xbf)?[ \t]*private\s*=\s*(?:\[[^]]*\]|["'].*).*\n""", b"", paper)
 
 
-def _records(answers: Sequence[QueryResult]) -> dict[str, bytes]:
-    """Return the records that the answers were read from, as one results folder even if they come from several."""
+def _records(query_results: Sequence[QueryResult]) -> dict[str, bytes]:
+    """Return the records that the results were read from, as one results folder even if they come from several."""
     records: dict[Path, Record | None] = {}
     pins = {}
-    for answer in answers:
-        if board := answer.board:
-            pins[pin_name(answer.question)] = board.spec.table_id
+    for result in query_results:
+        if board := result.board:
+            pins[pin_name(result.query)] = board.spec.table_id
             records[timing_file(Path("results", board.folder))] = board.timing
-            for result in (result for entry in board.entries for result in entry.results):
-                records |= _run_records(result, board, Path("results"))
-                if result.spec.external:
-                    records |= _run_records(result, board, EXTERNAL)
+            for run in (run for board_row in board.rows for run in board_row.results):
+                records |= _run_records(run, board, Path("results"))
+                if run.spec.external:
+                    records |= _run_records(run, board, EXTERNAL)
     files = {path.as_posix(): record.text().encode() for path, record in records.items() if record}
     return files | {f"results/{PINS}": json.dumps(pins, indent=1).encode()}
 
 
-def _run_records(result: Result, board: Board, results: Path) -> dict[Path, Record | None]:
-    run = RunFolder(results / board.folder / "runs" / result.folder.path.name)
-    measurements = [each for name, each in board.columns.items() if name in result.scores]
+def _run_records(run: Result, board: Board, results: Path) -> dict[Path, Record | None]:
+    folder = RunFolder(results / board.folder / "runs" / run.folder.path.name)
+    measurements = [each for name, each in board.columns.items() if name in run.scores]
     return {
-        run.spec_file: result.spec,
-        run.training_file: result.training,
-        run.request_file(board.view): Request(time=0, measurements=measurements),
-        **{run.own_score_file(score.measurement): score for score in result.scores.values()},
+        folder.spec_file: run.spec,
+        folder.training_file: run.training,
+        folder.request_file(board.view): Request(time=0, measurements=measurements),
+        **{folder.own_score_file(score.measurement): score for score in run.scores.values()},
     }
 
 
-def _scripts(evidence: ResultIndex, answers: Sequence[QueryResult], root: Path) -> dict[str, bytes]:
-    outline = evidence.outline
-    shell = Shell(root, outline.folder, evidence.plugin_files, RETRAINED, Path("data"))
-    launches = [replace(launch, homes=()) for answer in answers for launch in answer.launches]
-    rebuild = f"python -m bench.paper {shlex.quote(str(outline.file.resolve().relative_to(root)))}"
+def _scripts(index: ResultIndex, query_results: Sequence[QueryResult], root: Path) -> dict[str, bytes]:
+    config = index.config
+    writer = CommandWriter(root, config.folder, index.plugin_files, RETRAINED, Path("data"))
+    launches = [replace(launch, results_dirs=()) for result in query_results for launch in result.launches]
+    rebuild = f"python -m bench.paper {shlex.quote(str(config.file.resolve().relative_to(root)))}"
     retrain = [
-        *(f'{command} --wait "$@"' for command in run_commands(launches, shell)),
-        *speed_commands([answer for answer in answers if answer.shows_times], shell),
+        *(f'{command} --wait "$@"' for command in run_commands(launches, writer)),
+        *speed_commands([result for result in query_results if result.shows_times], writer),
         f"{rebuild} --results {RETRAINED} {EXTERNAL} --out {RETRAINED}/generated",
     ]
     scripts = {"rebuild.sh": [rebuild], "retrain.sh": retrain}
     return {name: "\n".join(["#!/bin/sh", "set -e", *lines, ""]).encode() for name, lines in scripts.items()}
 
 
-def _versions(results: Sequence[Result]) -> str:
+def _versions(runs: Sequence[Result]) -> str:
     """Return a Markdown list of the versions of each package that had a part in the runs."""
     used: dict[str, set[str]] = {}
-    for result in results:
-        for record in filter(None, [result.training, *result.scores.values()]):
+    for run in runs:
+        for record in filter(None, [run.training, *run.scores.values()]):
             for package, number in record.versions.items():
                 used.setdefault(package, set()).add(number)
     used.pop("harness", None)
@@ -139,7 +149,7 @@ def _versions(results: Sequence[Result]) -> str:
 
 def _requirements() -> str:
     needed = [re.split(r"[^\w-]", line)[0] for line in requires("fatbench") or [] if "extra ==" not in line]
-    needed += [entry.dist.name for entry in entry_points(group=ENTRY_POINT_GROUP) if entry.dist]
+    needed += [point.dist.name for point in entry_points(group=ENTRY_POINT_GROUP) if point.dist]
     # A local part, as in +cu130, names a build that PyPI does not have.
     return "".join(f"{name}=={version(name).partition('+')[0]}\n" for name in needed)
 
@@ -155,6 +165,35 @@ def _write_archive(file: Path, contents: dict[str, bytes]) -> None:
     with atomic_write(file, durable=False) as target, zipfile.ZipFile(target, "w") as archive:
         for name in sorted(contents):
             # With no date and no owner, which would hint at a time zone and a name.
-            entry = zipfile.ZipInfo(f"{TOP}/{name}")
-            entry.external_attr = 0o644 << 16
-            archive.writestr(entry, contents[name], zipfile.ZIP_DEFLATED)
+            member = zipfile.ZipInfo(f"{TOP}/{name}")
+            member.external_attr = 0o644 << 16
+            archive.writestr(member, contents[name], zipfile.ZIP_DEFLATED)
+
+
+def find_identifying_text(files: Mapping[str, str], private: Sequence[str], harmless: Sequence[str]) -> Iterator[str]:
+    """Yield the location and the kind of each thing in the files' names and texts that may name an author.
+
+    Args:
+        files: The text of each file, by its name.
+        private: Words that must not appear, besides this machine's name and the user's login.
+        harmless: Pieces of text that only look like such things.
+    """
+    own = [name for name in _own_names() if len(name) >= SHORTEST_NAME and name.lower() not in GENERIC_NAMES]
+    patterns = dict(PATTERNS)
+    if words := [*private, *own]:
+        patterns["a private word, your login or this machine's name"] = (
+            rf"(?i)(?<![^\W_])(?:{'|'.join(map(re.escape, words))})(?![^\W_])"
+        )
+    for name, text in files.items():
+        for number, line in enumerate([name, *text.splitlines()]):
+            for piece in harmless:
+                line = line.replace(piece, " ")
+            for kind, pattern in patterns.items():
+                if (found := re.search(pattern, line)) and not line.startswith("#!"):
+                    location = f"{name}, line {number}" if number else f"the name {name}"
+                    yield f"{location}: {found[0]!r} may be {kind}"
+
+
+def _own_names() -> list[str]:
+    host = socket.gethostname()
+    return [getpass.getuser(), Path.home().name, host, host.partition(".")[0]]

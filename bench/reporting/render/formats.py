@@ -1,4 +1,4 @@
-"""A table as Markdown, as LaTeX and on the terminal. Users' text stays text in each."""
+"""A table as Markdown, as LaTeX and on the terminal. Each format escapes users' text."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -14,7 +14,7 @@ from rich.text import Text
 
 from bench.core.cli import say
 from bench.core.files import write_text
-from bench.reporting.render.latex_text import beyond_pdflatex, latex_text
+from bench.reporting.render.latex_text import latex_text, unsupported_symbols
 from bench.reporting.render.table import Cell, Table, mark
 
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
@@ -32,9 +32,9 @@ def markdown_text(text: str) -> str:
 
 def markdown(table: Table, level: int = 2) -> str:
     """Return the title, caption, table and footnotes as Markdown. `level` is that of the title's heading."""
-    header, rows = table.with_column_notes_once()
+    header, rows = table.with_shared_notes_in_header()
     titles, *body = (
-        [_styled(cell, markdown_text, "**{}**") for cell in row] for row in [table.flattened(header), *rows]
+        [_format_cell(cell, markdown_text, "**{}**") for cell in row] for row in [table.flat_header(header), *rows]
     )
     alignments = [":--"] + ["--:"] * (len(header) - 1)
     blocks = [
@@ -52,29 +52,35 @@ def latex(table: Table) -> str:
         first = replace(table, rows=table.rows[:PAGE_ROWS])
         rest = replace(table, title=f"{table.title.removesuffix(CONTINUED)}{CONTINUED}", caption=[])
         return latex(first) + latex(replace(rest, rows=table.rows[PAGE_ROWS:]))
-    caption = latex_text(" ".join([f"{table.title}.", *table.caption]))
-    lines = [
-        r"\begin{table*}",
+    body = [
         r"\centering\scriptsize\setlength{\tabcolsep}{3.5pt}",
-        rf"\caption{{{caption}}}",
+        latex_caption(" ".join([f"{table.title}.", *table.caption])),
         tabular(table),
         r"\par\smallskip\raggedright",
         *(rf"{note}\par" for note in latex_notes(table)),
-        r"\end{table*}",
     ]
-    return "\n".join([LATEX_PACKAGES, *lines]) + "\n"
+    return f"{LATEX_PACKAGES}\n{latex_float('table*', body)}"
+
+
+def latex_float(environment: str, body: Sequence[str], placement: str = "") -> str:
+    """Return the lines of `body` in a float such as `table*`. `placement` is its option, such as "[t]"."""
+    return "\n".join([rf"\begin{{{environment}}}{placement}", *body, rf"\end{{{environment}}}"]) + "\n"
+
+
+def latex_caption(text: str) -> str:
+    return rf"\caption{{{latex_text(text)}}}"
 
 
 def write_latex(file: Path, source: str) -> None:
-    """Write LaTeX source, and warn of any symbol in it that pdflatex will stop at."""
-    if symbols := beyond_pdflatex(source):
+    """Write LaTeX source, and warn of any symbol in it that pdflatex cannot typeset."""
+    if symbols := unsupported_symbols(source):
         say(f"warning: pdflatex cannot set {symbols!r} in {file.name}: change the text, or compile with XeLaTeX")
     write_text(file, source, durable=False)
 
 
 def tabular(table: Table) -> str:
     """Return the table as a bare LaTeX `tabular`, with no newline after it. It needs the booktabs package."""
-    header, rows = table.with_column_notes_once()
+    header, rows = table.with_shared_notes_in_header()
     lines = [
         rf"\begin{{tabular}}{{{table.sides}}}",
         r"\toprule",
@@ -94,7 +100,7 @@ def latex_notes(table: Table) -> list[str]:
 
 
 def _latex_cells(cells: Sequence[Cell]) -> str:
-    return _latex_row([_styled(cell, latex_text, r"\textbf{{{}}}", r"\,{{\scriptsize({})}}") for cell in cells])
+    return _latex_row([_format_cell(cell, latex_text, r"\textbf{{{}}}", r"\,{{\scriptsize({})}}") for cell in cells])
 
 
 def _latex_row(cells: Sequence[str]) -> str:
@@ -130,17 +136,17 @@ def csv(records: Sequence[Mapping[str, Any]]) -> str:
 def show(table: Table) -> None:
     """Print the table on stdout, never cut to the terminal's width: a shortened number would be a wrong one."""
     grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    header, rows = table.with_column_notes_once()
-    for cell, side in zip(table.flattened(header), table.sides, strict=True):
-        grid.add_column(Text(_styled(cell, str, "{}")), justify=JUSTIFIED[side])
+    header, rows = table.with_shared_notes_in_header()
+    for cell, side in zip(table.flat_header(header), table.sides, strict=True):
+        grid.add_column(Text(_format_cell(cell, str, "{}")), justify=JUSTIFIED[side])
     for row in rows:
-        grid.add_row(*(Text(_styled(cell, str, "{}"), "bold" if cell.bold else "") for cell in row))
+        grid.add_row(*(Text(_format_cell(cell, str, "{}"), "bold" if cell.bold else "") for cell in row))
     notes = [f"({mark(number)}) {text}" for text, number in table.notes.items()]
     console = Console(width=UNLIMITED_WIDTH, highlight=False, markup=False, emoji=False)
     console.print(Text(table.title, "bold"), *table.caption, "", grid, "", *notes, sep="\n")
 
 
-def _styled(cell: Cell, escape: Callable[[str], str], bold: str, marks: str = " ({})") -> str:
+def _format_cell(cell: Cell, escape: Callable[[str], str], bold: str, marks: str = " ({})") -> str:
     """Return a cell in one format. `bold` is a template for its text, and `marks` one for its footnotes' letters."""
     text = escape(cell.text)
     if cell.bold:

@@ -1,4 +1,4 @@
-"""Users' text in LaTeX, so that it stays text and pdflatex compiles it with no package."""
+"""Escaping users' text for LaTeX, so that pdflatex compiles it with no package."""
 
 import re
 import unicodedata
@@ -55,31 +55,33 @@ GREEK = (
     "upsilon phi chi psi omega"
 )
 # LaTeX has no command for a Greek letter that looks like a Latin one.
-LATIN_TWINS = {
+LATIN_LOOKALIKES = {
     "Alpha": "A", "Beta": "B", "Epsilon": "E", "Zeta": "Z", "Eta": "H", "Iota": "I", "Kappa": "K", "Mu": "M",
     "Nu": "N", "Omicron": "O", "Rho": "P", "Tau": "T", "Chi": "X", "omicron": "o",
 }  # fmt: skip
-# What pdflatex reads by itself: accents on Latin letters, a few letters more, and punctuation.
+# What pdflatex typesets with no package: accents on Latin letters, a few letters more, and punctuation.
 ACCENTS = "\u0300\u0301\u0302\u0303\u0304\u0306\u0307\u0308\u030a\u030b\u030c\u0327"
 END_OF_LATIN = 0x180
 KNOWN = "ßæÆøØœŒłŁ§†‡…\u0131\u2013\u2014\u2018\u2019\u201c\u201d"
 
 
-def _mathematics() -> dict[str, str]:
+def _math_symbols() -> dict[str, str]:
     """Return the LaTeX for each sign, Greek letter, and raised or lowered digit."""
     commands = {unicodedata.lookup(name): command for name, command in SIGNS.items()}
     for offset, name in enumerate(GREEK.split()):
         letter = chr(ord("\N{GREEK SMALL LETTER ALPHA}") + offset)
         capital_name = name.removeprefix("var").title()
         for each, command in ((letter, name), (letter.upper(), capital_name)):
-            commands[each] = rf"\mathrm{{{LATIN_TWINS[command]}}}" if command in LATIN_TWINS else f"\\{command}"
+            commands[each] = (
+                rf"\mathrm{{{LATIN_LOOKALIKES[command]}}}" if command in LATIN_LOOKALIKES else f"\\{command}"
+            )
     for digit, (raised, lowered) in enumerate(zip("⁰¹²³⁴⁵⁶⁷⁸⁹", "₀₁₂₃₄₅₆₇₈₉", strict=True)):
         commands[raised] = f"^{digit}"
         commands[lowered] = f"_{digit}"
     return {symbol: f"${command}$" for symbol, command in commands.items()}
 
 
-SYMBOLS = SPECIALS | _mathematics()
+SYMBOLS = SPECIALS | _math_symbols()
 
 
 def latex_text(text: str) -> str:
@@ -91,8 +93,8 @@ def latex_text(text: str) -> str:
     return with_minus_signs.replace("--", "-{}-")  # LaTeX would join two hyphens into a dash
 
 
-def beyond_pdflatex(source: str) -> str:
-    """Return, once each, the symbols in LaTeX source that pdflatex will stop at."""
+def unsupported_symbols(source: str) -> str:
+    """Return, once each, the symbols in LaTeX source that pdflatex cannot typeset."""
     return "".join(symbol for symbol in dict.fromkeys(source) if not _is_known(symbol))
 
 

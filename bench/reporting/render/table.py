@@ -1,4 +1,4 @@
-"""A table that belongs to no format yet. All its text is plain, and each format escapes it."""
+"""A table as plain text, which each output format escapes."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -40,13 +40,13 @@ class Table:
             numbers.add(self.notes[text])
         return tuple(sorted(numbers))
 
-    def flattened(self, header: list[Cell]) -> list[Cell]:
+    def flat_header(self, header: list[Cell]) -> list[Cell]:
         """Return the header with each group's heading before its columns' titles, for formats that cannot span."""
         over = [title for title, width in self.groups for _ in range(width)] or [""] * len(header)
         return [replace(cell, text=f"{group} {cell.text}".strip()) for group, cell in zip(over, header, strict=True)]
 
-    def with_column_notes_once(self) -> tuple[list[Cell], list[list[Cell]]]:
-        """Return the header and the rows, with a footnote that all cells of a column have on its heading instead."""
+    def with_shared_notes_in_header(self) -> tuple[list[Cell], list[list[Cell]]]:
+        """Return the header and the rows. A footnote on every cell of a column moves to the column's heading."""
         header = []
         columns = []
         for index, title in enumerate(self.header):

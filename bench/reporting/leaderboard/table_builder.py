@@ -1,0 +1,86 @@
+"""The builder behind the tables of leaderboards and of papers."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from bench.records.columns import DIAGNOSTICS
+from bench.reporting.leaderboard.board import BoardRow, Summary
+from bench.reporting.leaderboard.intervals import Interval
+from bench.reporting.render.table import NOTHING, Cell, Table
+
+
+class TableBuilder:
+    """Builds `table` from left to right. Each argument that is a sequence has one item for each row."""
+
+    def __init__(self, title: str, methods: Sequence[str], caption: Iterable[str] = (), decimals: int = 2) -> None:
+        """Start with the column of `methods`, which are the rows' titles. `decimals` are those of accuracies."""
+        self.table = Table(title, ["Method"], list(caption), [[Cell(method)] for method in methods], alignments="l")
+        self._style = f".{decimals}f"
+
+    def add(self, title: str, cells: Sequence[Cell | str | None], alignment: str = "r") -> None:
+        """Add a column. None is shown as a dash."""
+        self.table.header.append(title)
+        self.table.alignments += alignment
+        for line, cell in zip(self.table.rows, cells, strict=True):
+            line.append(Cell(cell) if isinstance(cell, str) else cell or NOTHING)
+
+    def add_notes(self, notes: Sequence[Iterable[str]], column: int = -1) -> None:
+        """Add footnotes to the cells of a column, by default the latest."""
+        for line, texts in zip(self.table.rows, notes, strict=True):
+            line[column] = replace(line[column], notes=line[column].notes + self.table.note(texts))
+
+    def end_group(self, title: str = "") -> None:
+        """Put one heading over the columns that were added since the last group."""
+        grouped = sum(width for _, width in self.table.groups)
+        self.table.groups.append((title, len(self.table.header) - grouped))
+
+    def add_means(self, title: str, summaries: Sequence[Summary | None], style: str, unit: float = 1) -> None:
+        """Add a column of means, in multiples of `unit`. `style` is a format such as ".2f"."""
+        self.add(title, [summary and f"{summary.mean / unit:{style}}" for summary in summaries])
+
+    def score_cells(
+        self, rows: Sequence[BoardRow | None], column: str, *, bold: bool = True, digits: int = 4
+    ) -> list[Cell]:
+        """Return each row's mean ± sd, with the best accuracy in `bold`. A diagnostic has significant `digits`."""
+        is_accuracy = column not in DIAGNOSTICS
+        style = self._style if is_accuracy else f".{digits}g"
+        summaries = [row.summary(column) if row else None for row in rows]
+        best = max((summary.mean for summary in summaries if summary), default=0)
+        cells = []
+        for row, summary in zip(rows, summaries, strict=True):
+            if not row:
+                cells.append(NOTHING)
+            elif not summary:
+                has_failed = any(result.has_failed_in([column]) for result in row.results)
+                cells.append(Cell("failed" if has_failed else "missing"))
+            else:
+                runs = len(row.results)
+                notes = [f"From {summary.seeds} of {runs} seeds."] if summary.seeds < runs else []
+                is_best = bold and is_accuracy and f"{summary.mean:{style}}" == f"{best:{style}}"
+                cells.append(Cell(summary.shown(style), is_best, self.table.note(notes)))
+        return cells
+
+    def interval_cell(self, interval: Interval, notes: Iterable[str] = ()) -> Cell:
+        """Return a difference with its interval, in bold if that excludes 0. `notes` are for an interval over seeds."""
+        style = f"+z{self._style}"
+        if interval.low is None:
+            tie = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
+            return Cell(f"{interval.difference:{style}}", notes=self.table.note([tie]))
+        if interval.over == "images":
+            notes = [f"One pair of runs: the interval is over {interval.pairs:,} images, and ignores training noise."]
+        text = f"{interval.difference:{style}} ({interval.low:{style}}, {interval.high:{style}})"
+        return Cell(text, interval.excludes_zero, self.table.note(notes))
+
+
+def cost_texts(rows: Sequence[BoardRow | None]) -> list[str | None]:
+    return [f"{row.cost.mean:.3g}" if row and row.cost else None for row in rows]
+
+
+def time_unit(times: Iterable[Summary | None]) -> tuple[str, int]:
+    """Return the name and the length in seconds of a unit that suits these times, which are in seconds."""
+    longest = max((time.mean for time in times if time), default=0)
+    if longest >= 3600:
+        return "h", 3600
+    if longest >= 180:
+        return "min", 60
+    return "s", 1
