@@ -138,7 +138,7 @@ def test_python_and_toml_blocks(tmp_path):
         for source in blocks(page, "python") if page.name != "plugins.md" else []:
             exec(source, {})
         for source in blocks(page, "toml") if page != LISTS else []:
-            assert protocol.load_protocol(write(tmp_path / "mine.toml", source)).row_settings
+            assert protocol.load_protocol(write(tmp_path / "mine.toml", source)).from_files.settings
     assert (tmp_path / "results" / "digits" / "leaderboard.md").exists()
 
 

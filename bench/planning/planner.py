@@ -21,8 +21,7 @@ from bench.planning.grid import choose_rows, registered_rows
 from bench.planning.inputs import WeightsSource, check_batches, check_corruptions, check_extra_is_unseen, find_file
 from bench.planning.measurements import plan_measurements
 from bench.planning.protocol import LoadedProtocol, load_protocol
-from bench.planning.published import marked_as_published
-from bench.planning.rows import check_row_settings, resolve_row
+from bench.planning.rows import check_row_settings, marked_as_published, resolve_row
 from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
 from bench.plugins.opened_files import files_opened

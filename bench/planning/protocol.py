@@ -38,10 +38,6 @@ class LoadedProtocol:
     row_overrides: RowSettings  # from --set: these become part of a row's name
     files: list[Path] = field(compare=False)  # its own, then those that it extends
 
-    @property
-    def row_settings(self) -> RowSettings:
-        return self.from_files.settings
-
 
 def packaged_protocols() -> dict[str, Path]:
     """Return the file of each protocol that comes with fatbench, by name."""

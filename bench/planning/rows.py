@@ -1,24 +1,27 @@
-"""Checking a row's settings, and giving it its one canonical name."""
+"""Checking a row's settings, giving it its canonical name, and marking it if it has published figures."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bench.core.config import MIN_SHARE, TRAIN_PREFIX, Train
+from bench.core.config import MIN_SHARE, TRAIN_PREFIX, Recipe, Train
 from bench.core.errors import BadInput
 from bench.core.formatting import show_value
 from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
 from bench.planning.grid import RowRequest, find_row
-from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings
+from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings, load_protocol
 from bench.plugins.registry import is_later_built_in, shadows_built_in
-from bench.records.published import table1
-from bench.records.specs import Row
+from bench.records.published import PUBLICATIONS, table1
+from bench.records.specs import Row, Spec
 from bench.training.method_settings import validated_settings
 from methods import Method
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import Entry
+
+# How a run is computed, not what it computes.
+EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
@@ -74,6 +77,30 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
         is_extension=objective != PLAIN and (entry.qub_is_extension or protocol.settings.threat.norm != "linf"),
         built_in=is_later_built_in(entry),
     )
+
+
+def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[str, RowRequest]) -> list[Spec]:
+    """Return the specs, which share `recipe`, with a mark on each that has published figures."""
+    protocol = _published_protocol(recipe)
+    if protocol is None:
+        return list(specs)
+    names = PUBLICATIONS[protocol.name].figures()
+    mark = {"published_in": protocol.name}
+
+    def is_published(row: Row) -> bool:
+        if row.name not in names or shadows_built_in(known[row.name].entry):
+            return False
+        return row.changes == resolve_row(known[row.name], protocol).changes
+
+    return [spec.model_copy(update=mark) if is_published(spec.row) else spec for spec in specs]
+
+
+def _published_protocol(recipe: Recipe) -> LoadedProtocol | None:
+    """Return the protocol of the publication that has this recipe, if any has."""
+    for protocol in map(load_protocol, PUBLICATIONS):
+        if recipe.model_dump(exclude=EXECUTION_KEYS) == protocol.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
+            return protocol
+    return None
 
 
 def _check_step_limits(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:

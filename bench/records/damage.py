@@ -40,7 +40,7 @@ def damaged_files(run: RunFolder) -> list[Path]:
     for pattern, kind in RECORDS.items():
         damaged += [file for file in sorted(run.path.glob(pattern)) if not is_readable(kind, file)]
     # Someone else's weights may be unreadable for lack of permission, which is no damage.
-    damaged += [file for file in _weights_files(run) if os.access(file, os.R_OK) and not _is_whole_safetensors(file)]
+    damaged += [file for file in run.weights_files if os.access(file, os.R_OK) and not _is_whole_safetensors(file)]
     with suppress(FileNotFoundError, PermissionError):
         if not is_whole_archive(run.resume_file):
             damaged.append(run.resume_file)
@@ -51,7 +51,7 @@ def damaged_files(run: RunFolder) -> list[Path]:
 
 def needs_training_again(run: RunFolder, damaged: list[Path]) -> bool:
     """Return whether the damage has destroyed something that only training again can restore."""
-    return run.training_file.exists() and any(file in damaged for file in (run.training_file, *_weights_files(run)))
+    return run.training_file.exists() and any(file in damaged for file in (run.training_file, *run.weights_files))
 
 
 def set_aside_damage(run: RunFolder) -> None:
@@ -106,7 +106,3 @@ def _is_whole_safetensors(file: Path) -> bool:
             return True
     except safetensors.SafetensorError:
         return False
-
-
-def _weights_files(run: RunFolder) -> list[Path]:
-    return [run.weights_file("best"), run.weights_file("last")]

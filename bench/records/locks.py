@@ -160,12 +160,7 @@ def _machine() -> str:
 
 
 def _this_worker() -> dict[str, Any]:
-    return {
-        "machine": _machine(),
-        "pid": os.getpid(),
-        "started": _start_time(psutil.Process()),
-        **_this_job(),
-    }
+    return {"machine": _machine(), "pid": os.getpid(), "started": _start_time(psutil.Process()), **_this_job()}
 
 
 def _this_job() -> dict[str, Any]:

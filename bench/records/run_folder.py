@@ -15,8 +15,31 @@ from bench.records.specs import Spec, Stage, Training, slug
 
 
 @dataclass(frozen=True)
+class _Child:
+    """An attribute that gives the path of a file or folder in the run's folder."""
+
+    name: str
+
+    def __get__(self, run: "RunFolder | None", owner: type) -> Path:
+        return run.path / self.name if run else Path(self.name)
+
+
+@dataclass(frozen=True)
 class RunFolder:
     path: Path
+
+    spec_file = _Child("spec.json")
+    training_file = _Child("train.json")
+    progress_file = _Child("progress.json")
+    history_file = _Child("history.json")
+    failure_file = _Child("failure.json")
+    submitted_file = _Child("jobs.json")
+    resume_file = _Child("resume.pt")
+    model_file = _Child("model.py")  # a copy of the user's, so that the weights can always be loaded
+    no_graphs_file = _Child("no-graphs.txt")  # the error of a failed capture; it turns CUDA graphs off
+    log_file = _Child("log.txt")
+    tensorboard_folder = _Child("tensorboard")
+    claims = _Child("claims")  # of lock files
 
     @classmethod
     def of(cls, spec: Spec, experiment_dir: Path) -> "RunFolder":
@@ -26,58 +49,12 @@ class RunFolder:
     def table(self) -> Path:
         return self.path.parent.parent
 
-    @property
-    def spec_file(self) -> Path:
-        return self.path / "spec.json"
-
-    @property
-    def training_file(self) -> Path:
-        return self.path / "train.json"
-
-    @property
-    def progress_file(self) -> Path:
-        return self.path / "progress.json"
-
-    @property
-    def history_file(self) -> Path:
-        return self.path / "history.json"
-
-    @property
-    def tensorboard_folder(self) -> Path:
-        return self.path / "tensorboard"
-
-    @property
-    def failure_file(self) -> Path:
-        return self.path / "failure.json"
-
-    @property
-    def submitted_file(self) -> Path:
-        return self.path / "jobs.json"
-
-    @property
-    def resume_file(self) -> Path:
-        return self.path / "resume.pt"
-
-    @property
-    def model_file(self) -> Path:
-        """A copy of the user's model file, so that the run's weights can always be loaded."""
-        return self.path / "model.py"
-
-    @property
-    def no_graphs_file(self) -> Path:
-        """It holds the error of a capture that failed. While it exists, the run trains without graphs."""
-        return self.path / "no-graphs.txt"
-
-    @property
-    def log_file(self) -> Path:
-        return self.path / "log.txt"
-
-    @property
-    def claims(self) -> Path:
-        return self.path / "claims"
-
     def weights_file(self, checkpoint: Checkpoint) -> Path:
         return self.path / f"{checkpoint}.safetensors"
+
+    @property
+    def weights_files(self) -> list[Path]:
+        return [self.weights_file("best"), self.weights_file("last")]
 
     def score_file(self, measurement: Measurement) -> Path:
         """Return the file of the score that answers `measurement`, or where its own will be if there is none."""

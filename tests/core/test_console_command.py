@@ -57,6 +57,7 @@ def test_bad_input_gives_the_same_message_and_status():
     assert (typed[0], typed) == (2, python_m("bench.status", "--results", "nowhere"))
 
 
+@pytest.mark.slow
 def test_a_plugin_elsewhere_imports_from_the_working_directory(tmp_path, tmp_path_factory):
     write(tmp_path / "my_constants.py", "NAME = 'mine'")
     plugin = write(tmp_path_factory.mktemp("elsewhere") / "mine.py", PLUGIN)

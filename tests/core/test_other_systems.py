@@ -51,6 +51,7 @@ def test_every_module_can_be_imported(python):
     assert {"bench.doctor", "methods.n_fgsm"} < set(outcome.stdout.split())
 
 
+@pytest.mark.slow
 def test_a_local_run_its_status_and_its_report(python):
     commands = [("bench.run", "--grid", "n-fgsm", *TINY_FLAGS), ("bench.status",), ("bench.report", "--no-figures")]
     for command in commands:

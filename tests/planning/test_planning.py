@@ -173,7 +173,7 @@ def test_plan_warnings(cli):
     def said(protocol, *flags):
         return cli("run", "--protocol", protocol, "--grid", "fgsm-ga", "--dry-run", *flags).err
 
-    assert "warning" not in said("cifar10-strong")
+    assert "warning:" not in said("cifar10-strong")
     assert "warning: fgsm-ga: FGSM-GA's weight" in said("cifar10", "--set", "threat.eps=16/255")
     assert "initial weights" in said("cifar10-strong", "--set", "train.epochs=2")
 

@@ -17,6 +17,7 @@ def net(num_classes):
 """
 
 
+@pytest.mark.slow
 def test_one_launch_sweeps_radii_models_and_a_method_s_setting(cli, tmp_path):
     write(tmp_path / "net.py", NET.format(width=8))
     sweeps = "threat.eps=0.1,16/255", "model.name=digits-cnn,net.py:net", "eval.eps=0.1,0.3", "methods.n-fgsm.noise=1"
@@ -49,7 +50,7 @@ def test_one_launch_sweeps_radii_models_and_a_method_s_setting(cli, tmp_path):
     assert len(set(listed)) == len(listed) == 8
     assert sum(apart in line for line in listed) == 2
     assert read_csv(swept.table / "leaderboard-eps0.3.csv")[0]["eval.eps"] == "0.3"
-    assert "threat.eps = 0.1) SA" in cli("report", "--paper", swept.table.name).out
+    assert "threat.eps = 0.1) Clean" in cli("report", "--paper", swept.table.name).out
 
 
 def test_tables_that_differ_in_a_model_s_code_say_so(cli, tmp_path):

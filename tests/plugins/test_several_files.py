@@ -94,6 +94,7 @@ def test_edits_after_the_launch_change_no_result(code, tmp_path):
     assert str(tmp_path) not in "".join(file.read_text() for file in run.path.glob("model*"))
 
 
+@pytest.mark.slow
 def test_local_workers_run_the_harness_and_the_attack_as_they_were_at_launch(code, cli, tmp_path):
     # The attack edits its own helper once seed 0 is being scored, and notes where the harness comes from.
     edit = f"    open({str(code / 'sizes.py')!r}, 'w').write('SIZE = 0')\n    open('seen', 'w').write(bench.__file__)\n"

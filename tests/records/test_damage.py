@@ -34,7 +34,9 @@ def plan_in(results):
     return tiny_plan(results, "n-fgsm", f"model.name={model}:make", "eval.shard=20", "eval.search=fast")
 
 
-@pytest.mark.parametrize("kept", [0, 0.5, 0.9])
+@pytest.mark.parametrize(
+    "kept", [pytest.param(0, marks=pytest.mark.slow), 0.5, pytest.param(0.9, marks=pytest.mark.slow)]
+)
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_any_file_may_be_cut_short(tmp_path, capsys, moment, kept):
     (calm,) = finished(plan_in(tmp_path / "calm"))
