@@ -36,7 +36,7 @@ class TableBuilder:
 
     def add_means(self, title: str, summaries: Sequence[Summary | None], style: str, unit: float = 1) -> None:
         """Add a column of means, in multiples of `unit`. `style` is a format such as ".2f"."""
-        self.add(title, [summary and f"{summary.mean / unit:{style}}" for summary in summaries])
+        self.add(title, [f"{summary.mean / unit:{style}}" if summary else None for summary in summaries])
 
     def score_cells(
         self, rows: Sequence[BoardRow | None], column: str, *, bold: bool = True, digits: int = 4
@@ -60,7 +60,7 @@ class TableBuilder:
                 cells.append(Cell(summary.shown(style), is_best, self.table.note(notes)))
         return cells
 
-    def interval_cell(self, interval: Interval, notes: Iterable[str] = ()) -> Cell:
+    def interval_cell(self, interval: Interval, notes: Iterable[str]) -> Cell:
         """Return a difference with its interval, in bold if that excludes 0. `notes` are for an interval over seeds."""
         style = f"+z{self._style}"
         if interval.low is None:

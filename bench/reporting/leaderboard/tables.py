@@ -53,7 +53,10 @@ def qub_table(board: Board) -> Table:
     builder.add_notes([_pair_notes(base, row) for base, row in pairs])
     for column in dict.fromkeys([CLEAN, board.strongest]):
         intervals = [paired_difference(base, row, column) for base, row in pairs]
-        cells = [each and builder.interval_cell(each, [f"Student's t over {each.pairs} seeds."]) for each in intervals]
+        cells = [
+            builder.interval_cell(each, [f"Student's t over {each.pairs} seeds."]) if each else None
+            for each in intervals
+        ]
         builder.add(f"{board.title(column)} change", cells)
     builder.add("Extra time", [_extra_time(base, row, board) for base, row in pairs])
     builder.add("Extra cost", [_relative_change(base.cost, row.cost) for base, row in pairs])
@@ -86,7 +89,7 @@ def checkpoint_table(board: Board) -> Table:
     for checkpoint, epochs in (("Best", best), ("Last", last)):
         for title, key in (("clean", "clean"), ("PGD10", "robust")):
             summaries = [Summary.of(getattr(epoch, key) for epoch in seeds) for seeds in epochs]
-            builder.add(f"{checkpoint} {title}", [summary and summary.shown(".1f") for summary in summaries])
+            builder.add(f"{checkpoint} {title}", [each.shown(".1f") if each else None for each in summaries])
     counts = [(len(row.overfitting_epochs), len(row.trainings)) for row in rows]
     builder.add("Overfit", [f"{overfit} of {runs}" if overfit else None for overfit, runs in counts])
     builder.add("At epoch", [", ".join(map(str, row.overfitting_epochs)) or None for row in rows])
@@ -123,7 +126,7 @@ def published_table(board: Board) -> Table:
         builder.add_means("ours", ours, ".2f")
         builder.add("published", [summary.shown(".2f") for summary in theirs])
         pairs = zip(ours, theirs, strict=True)
-        builder.add("difference", [own and f"{own.mean - other.mean:+z.2f}" for own, other in pairs])
+        builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own else None for own, other in pairs])
         builder.end_group(board.title(column))
     return builder.table
 
