@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from bench import api
-from bench.launch import local
+from bench.launch import launcher, local
 from bench.records.run_folder import find_runs
 from tests.support import (
     CRASHING_PLUGIN,
@@ -18,6 +18,7 @@ from tests.support import (
     environment,
     fingerprint,
     finished,
+    in_this_process,
     read_csv,
     start,
     tiny_plan,
@@ -64,6 +65,7 @@ def test_the_main_job_with_a_row_that_crashes(cli, tmp_path):
     assert fingerprint(here) == fingerprint(next(run for run in find_runs(table) if run.spec.row.name == "n-fgsm"))
 
 
+@pytest.mark.slow
 def test_ctrl_c_then_kill_9_in_training_and_in_scoring(tmp_path):
     slow_training, slow_scoring = tmp_path / "training", tmp_path / "scoring"
     plugin = write(tmp_path / "gated.py", GATED_PLUGIN.format(gate=str(slow_training)))
@@ -110,7 +112,8 @@ def test_a_worker_that_dies_fails_only_its_run(tmp_path):
     assert "exit status 7" in board.notes["crash"]
 
 
-def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path):
+def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(launcher, "run_locally", in_this_process)
     source = (ROOT / "docs" / "examples" / "zerograd.py").read_text()
     plugin = write(tmp_path / "zerograd.py", source)
     (run,) = finished(tiny_plan("results", "zerograd", plugins=[plugin]))

@@ -113,12 +113,14 @@ def short_deadline(monkeypatch):
 
 
 @pytest.mark.parametrize(("event", "status", "requeues"), [("pass", 0, 0), (WARNING, array_job.INTERRUPTED, 1)])
+@pytest.mark.slow
 def test_all_ranks_finish_closing_after_a_success_or_a_stop(split_job, event, status, requeues):
     assert (split_job.start(event), split_job.requeues) == (status, requeues)
     assert split_job.marks() == {"closed-leader", "closed-follower"}
 
 
 @pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+@pytest.mark.slow
 def test_a_follower_lost_after_the_save_does_not_lose_the_requeue(split_job, monkeypatch, short_deadline, fate):
     save = TrainingStage._save
 
@@ -135,6 +137,7 @@ def test_a_follower_lost_after_the_save_does_not_lose_the_requeue(split_job, mon
     assert not split_job.marks()
 
 
+@pytest.mark.slow
 def test_a_close_that_never_ends_moves_the_scoring_to_a_new_process(split_job, monkeypatch, short_deadline):
     (split_job.folder / "never").touch()
     assert (split_job.start(), split_job.requeues) == (array_job.INTERRUPTED, 1)
@@ -156,6 +159,7 @@ def test_a_close_that_never_ends_moves_the_scoring_to_a_new_process(split_job, m
         ('role == "follower" and os._exit(0)', "FollowerFailed: another process of the run died or stopped answering"),
     ],
 )
+@pytest.mark.slow
 def test_an_error_is_recorded_and_the_next_run_gets_a_new_process(split_job, monkeypatch, event, cause):
     assert (split_job.start(event, "ending,fgsm"), split_job.requeues) == (array_job.INTERRUPTED, 1)
     failed, following = split_job.runs

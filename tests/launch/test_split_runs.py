@@ -23,6 +23,7 @@ class Dying(FGSMPGI):
 """
 
 
+@pytest.mark.slow
 def test_a_follower_s_death_loses_only_what_was_not_saved(tmp_path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT))
     trigger = tmp_path / "trigger"

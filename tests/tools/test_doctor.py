@@ -192,6 +192,7 @@ def test_a_hang_is_only_a_finding(tmp_path, monkeypatch):
         process.run(timing.time_search, 1000)
 
 
+@pytest.mark.slow
 def test_an_option_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(cli, tmp_path, brief):
     body = "if step._learner._compiled: os.abort()"
     flags = *FLAGS, "--grid", "mine", "--plugin", plugin(tmp_path, body), "--set", "train.epochs=900000"

@@ -110,6 +110,7 @@ def test_a_time_stays_with_the_settings_that_it_was_taken_under(cli, tmp_path):
     assert times == [{"pgd-at": False}, {"pgd-at": True, "pgd-at@steps=2": False}]
 
 
+@pytest.mark.slow
 def test_a_split_run_is_compared_with_independent_ones(cli):
     status, out, err = cli("speed", "--only", "processes", *FLAGS)
     assert status == 0, err
