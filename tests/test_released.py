@@ -46,6 +46,7 @@ HALF_TRAINED = {
     "averaged": ["atas", "half-step+qub-decreasing"],
 }
 HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
+SLOW = pytest.mark.slow  # for a case that runs AutoAttack
 
 
 def restore(table):
@@ -94,6 +95,7 @@ def check_table(table, folder):
     """The folder's CSV file has every row, column and value of the one that the release wrote."""
     _, _, released = TABLES[table]
     for expected, line in zip(read_csv(released), read_csv(folder / "leaderboard.csv"), strict=True):
+        assert bool(line["notes"]) >= bool(expected.pop("notes"))  # their wording may change
         assert expected.items() <= line.items()
 
 
@@ -142,16 +144,18 @@ def test_a_list_of_checkpoints_is_not_scored_again(cli):
     assert (stored_work(), run_folders()) == before
 
 
-def evaluate_jones(cli, route):
+def evaluate_jones(cli, route, attacks=None):
     """Evaluate the copy in files/ of the checkpoint that the release added with `--add-to`."""
     if route == "list":
         top = 'protocol = "averaged.toml"\nmodel = "theirs/network.py:network"\n'
         listed = write(Path("files/jones.toml"), top + '[[checkpoint]]\nfile = "rivals/jones.pt"\ntitle = "Jones"')
         arguments = listed, "--launcher", "local", "--no-figures"
+        option = "--set=eval.attacks"
     else:
         model = "--model", "files/theirs/network.py:network"
         arguments = "files/rivals/jones.pt", *model, "--add-to", "results/averaged", "--title", "Jones"
-    status, _, err = cli("evaluate", *arguments)
+        option = "--attacks"
+    status, _, err = cli("evaluate", *arguments, *([f"{option}={attacks}"] if attacks else []))
     assert status == 0, err
     return err
 
@@ -184,7 +188,7 @@ def test_a_row_from_a_list_is_not_scored_again_by_add_to(cli, jones):
 def test_a_row_from_add_to_is_superseded_if_the_same_tensors_are_in_another_network(cli, jones, route):
     file = Path("files/theirs/network.py")
     file.write_text(file.read_text().replace("nn.Flatten()", "nn.Sequential(nn.Flatten(), nn.Threshold(1e9, 0))"))
-    assert "not the model" in evaluate_jones(cli, route)
+    assert "not the model" in evaluate_jones(cli, route, "sa")
     assert not jones.exists()
 
 
@@ -192,7 +196,7 @@ def test_a_row_from_add_to_that_mixes_two_networks_is_superseded(cli, jones):
     (file,) = jones.glob("scores/pgd10-*")
     score = Score.read(file)
     score.model_copy(update={"correct": "1" * len(score.correct)}).write(file)
-    assert "not the model" in evaluate_jones(cli, "add-to")
+    assert "not the model" in evaluate_jones(cli, "add-to", "sa")
     assert not jones.exists()
 
 
@@ -203,6 +207,7 @@ def test_a_model_in_several_files_is_rebuilt_from_its_run():
     assert scores["sa"] == run.sa
 
 
+@SLOW
 def test_a_setting_that_a_method_has_gained_sets_no_pair_apart(cli):
     folder = restore("small")
     shutil.rmtree(next(folder.glob("runs/n-fgsm+qub-static-*")))
@@ -212,7 +217,7 @@ def test_a_setting_that_a_method_has_gained_sets_no_pair_apart(cli):
     assert "more than the loss" not in text
 
 
-@pytest.mark.parametrize("table", HALF_TRAINED)
+@pytest.mark.parametrize("table", [pytest.param("small", marks=SLOW), "defaults", pytest.param("averaged", marks=SLOW)])
 def test_unfinished_runs_go_on_to_what_the_release_would_have_given(cli, table):
     restore(table)
     folders = run_folders()

@@ -7,10 +7,16 @@ from torch.nn.functional import cross_entropy
 from bench import api
 from bench.evaluation.diagnostics import adversarial_sparsity, dominant_eigenvalues, fewest_free_pixels
 from bench.evaluation.target import Target
+from bench.launch import launcher
 from bench.tools.analysis.landscape import surface
 from bench.tools.analysis.tightness import EPS, STEP, STEPS, HingeTRADES, hinge, risks
-from tests.support import TINY, finished, read_csv, tiny_plan
+from tests.support import TINY, finished, in_this_process, read_csv, tiny_plan
 from tests.training.trainers import trainer_for
+
+
+@pytest.fixture(autouse=True)
+def _workers_in_this_process(monkeypatch):
+    monkeypatch.setattr(launcher, "run_locally", in_this_process)
 
 
 def linear(weight, bias):

@@ -1,4 +1,4 @@
-"""The weights that `model.weights` starts training from. A run knows them by their content, whatever their file."""
+"""The weights that `model.weights` starts training from. They are identified by their content, not their file."""
 
 import hashlib
 from collections.abc import Sequence
@@ -42,28 +42,30 @@ def read_initial_weights(file: Path, settings: Model, shape: Shape, classes: int
     mean, std = next(((each.mean, each.std) for each in stored), ((), ()))
     record = StartingWeights(content="", mean=[round(x, 6) for x in mean], std=[round(x, 6) for x in std])
     network = build_network(record.applied_to(settings), shape, classes, starting_weights=False)
-    weights = _fitting(network, entries, classes, file)
+    weights = _matching_weights(network, entries, classes, file)
     fresh = [name for name in _head(network, classes) if name not in weights]
     own = Standardisation(settings.mean, settings.std)
     others = (each for each in standardisations(entries) if settings.mean and not each.is_close(own))
-    return InitialWeights(weights, fresh, record.model_copy(update={"content": _content(weights)}), next(others, None))
+    return InitialWeights(
+        weights, fresh, record.model_copy(update={"content": _weights_hash(weights)}), next(others, None)
+    )
 
 
 def keep_for(run: RunFolder, file: Path) -> None:
-    """See that the run's table has its own copy of the weights that it was launched with, from `file` if need be."""
+    """Copy the run's initial weights from `file` into the experiment's folder, unless they are there already."""
     assert run.spec.starting_weights
     content = run.spec.starting_weights.content
     with suppress(OSError, safetensors.SafetensorError):
-        if _content(safetensors.torch.load_file(starting_file(run))) == content:
+        if _weights_hash(safetensors.torch.load_file(starting_file(run))) == content:
             return
     network = unwrapped(new_model(run, starting_weights=False))
-    weights = _fitting(network, read_entries(file), run.spec.data.classes, file)
-    if _content(weights) != content:
+    weights = _matching_weights(network, read_entries(file), run.spec.data.classes, file)
+    if _weights_hash(weights) != content:
         raise BadInput(f"{file} has changed since this run was launched: restore it, or launch again for new runs")
     save_weights(weights, starting_file(run))
 
 
-def _fitting(network: nn.Module, entries: Sequence[CheckpointItem], classes: int, file: Path) -> Weights:
+def _matching_weights(network: nn.Module, entries: Sequence[CheckpointItem], classes: int, file: Path) -> Weights:
     first, *others = find_copies(network, entries, replaceable=_head(network, classes))
     if first.problems:
         raise BadInput(f"{file} does not fit the model: it {'; it '.join(first.problems)}. Check model.name.")
@@ -92,7 +94,7 @@ def _head(network: nn.Module, classes: int) -> list[str]:
     ]
 
 
-def _content(weights: Weights) -> str:
+def _weights_hash(weights: Weights) -> str:
     content = hashlib.sha256()
     for name in sorted(weights):
         content.update(name.encode())

@@ -82,8 +82,8 @@ def find_copies(network: nn.Module, entries: Sequence[CheckpointItem], replaceab
                 for name, tensor in copy.weights.items()
                 if not _has_shape(tensor, state[name], any_length=name in replaceable) and not name.endswith(COUNTER)
             ]
-        _lend_buffers(network, copies)
-        _note_leftovers(copies, tensors)
+        _fill_in_buffers(network, copies)
+        _record_unused(copies, tensors)
         if fitting := [copy for copy in copies if not copy.problems]:
             return fitting
         misses += copies
@@ -150,7 +150,7 @@ def _parameter_lists(network: nn.Module, tensors: Sequence[CheckpointItem]) -> l
     ]
 
 
-def _lend_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
+def _fill_in_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
     """Complete each average of the parameters alone with the buffers of the file's first whole copy."""
     whole = next((copy for copy in copies if not copy.problems), None)
     buffers = dict(network.named_buffers())
@@ -160,8 +160,8 @@ def _lend_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
             copy.lacking = []
 
 
-def _note_leftovers(copies: Sequence[Copy], tensors: Sequence[CheckpointItem]) -> None:
-    """Fill in each copy's `extra` and `beside`: what stands with it, and is neither bookkeeping nor another copy."""
+def _record_unused(copies: Sequence[Copy], tensors: Sequence[CheckpointItem]) -> None:
+    """Fill in each copy's `extra` and `beside`: its neighbours that are neither bookkeeping nor another copy."""
     known = {entry.name for copy in copies if not copy.problems for entry in copy.found.values()}
     known |= {entry.name for each in standardisations(tensors) for entry in each.entries}
     left = [

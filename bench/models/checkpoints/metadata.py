@@ -1,4 +1,4 @@
-"""What a checkpoint says beside its weights: how its images were standardised, and how accurate it was."""
+"""A checkpoint's metadata: the standardisation of its images, and the accuracies that it stores."""
 
 import re
 from collections.abc import Sequence

@@ -17,7 +17,7 @@ DATASETS = ("cifar10", "cifar100")
 
 
 def import_robustbench() -> ModuleType:
-    """Import and return robustbench, with pyautoattack standing in for `autoattack`."""
+    """Import and return robustbench, with pyautoattack in place of `autoattack`."""
     for name in ("", ".state"):
         sys.modules.setdefault(f"autoattack{name}", importlib.import_module(f"pyautoattack{name}"))
     try:

@@ -43,7 +43,7 @@ def tradeoff(plan: Plan, out: Path) -> None:
     board = board_of(plan.table, plan.measurements[0])
     rows = {spec.row.name for spec in plan.specs}
     attack = strongest(m.name for m in plan.measurements if is_attack(m.name))
-    found = [_setting(entry, attack) for entry in board.entries if entry.row.name in rows]
+    found = [_setting(board_row, attack) for board_row in board.entries if board_row.row.name in rows]
     settings = sorted(filter(None, found), key=lambda setting: setting.beta)
     if not settings:
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
@@ -74,8 +74,8 @@ def tradeoff(plan: Plan, out: Path) -> None:
     publish(out / "tradeoff", table, numbers)
 
 
-def _setting(entry: BoardRow, attack: str) -> Setting | None:
+def _setting(board_row: BoardRow, attack: str) -> Setting | None:
     """Return a row's beta and errors, or None if none of its runs has a score under `attack`."""
-    splits = [error_split(result.scores[attack]) for result in entry.results if attack in result.scores]
+    splits = [error_split(result.scores[attack]) for result in board_row.results if attack in result.scores]
     errors = {name: summary for name in ERRORS if (summary := Summary.of(split[name] for split in splits))}
-    return Setting(entry.row.settings["beta"], errors) if errors else None
+    return Setting(board_row.row.settings["beta"], errors) if errors else None

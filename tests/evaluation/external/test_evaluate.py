@@ -14,7 +14,9 @@ import torch
 from bench import api
 from bench.core.seeding import seed_globals
 from bench.data.sources import DataSource
+from bench.launch import add_to
 from bench.models.checkpoints.robustbench import import_robustbench
+from bench.reporting.leaderboard.write import refresh
 from tests.support import CPU, ROOT, finished, read_csv, require, tiny_plan
 
 CROWN = ROOT / "docs" / "examples" / "crown_resnets.py"
@@ -102,7 +104,8 @@ def test_bad_input(cli, trained, arguments, message):
     assert message in err
 
 
-def test_an_external_row(cli, trained, tmp_path):
+def test_an_external_row(cli, trained, tmp_path, monkeypatch):
+    monkeypatch.setattr(add_to, "refresh", lambda folder, figures: refresh(folder, figures=False))
     table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
     torch.save(api.load_model(trained["n-fgsm"].path).state_dict(), tmp_path / "rival.pt")
     for _ in range(2):
