@@ -102,7 +102,7 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.core.config import Eval
     from bench.core.parsing import validate
     from bench.evaluation.external.named_model import ModelOptions, load_named_model
-    from bench.evaluation.external.sanity_checks import properties_of, with_warnings
+    from bench.evaluation.external.sanity_checks import properties_of, refuse_if_undecided, with_warnings
     from bench.evaluation.external.scores import as_launched, score_model, work_folder
     from bench.evaluation.model_checks import needs_gradient
     from bench.launch.add_to import AddTo
@@ -142,6 +142,7 @@ def score_one(args: argparse.Namespace) -> int:
         measurements = [each for each in measurements if each not in refused]
         spec, scores = add_to.find_row(loaded, title, setup) if add_to else (None, {})
         if missing := [each for each in measurements if each.name not in scores]:
+            refuse_if_undecided(loaded, dataset, setup.source.name)
             folder = work_folder(loaded, dataset, args.work)
             loaded = with_warnings(loaded, dataset, setup.source.name, setup.threat, max(m.size for m in missing))
             scores |= score_model(loaded.model, dataset, missing, files, folder, loaded.notes, loaded.warnings)

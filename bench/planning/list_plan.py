@@ -11,6 +11,7 @@ from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.data.dataset import Dataset
 from bench.evaluation.external.rows import external_spec, row_name
+from bench.evaluation.external.sanity_checks import refuse_if_undecided
 from bench.evaluation.model_checks import inspect_model, needs_gradient
 from bench.models.checkpoints.loader import load_checkpoint
 from bench.models.checkpoints.reference import CheckpointRef
@@ -18,6 +19,7 @@ from bench.planning.checkpoint_list import CheckpointList, Item
 from bench.planning.planner import Plan, make_plan
 from bench.plugins.importer import refuse_clashes
 from bench.records.columns import column_title
+from bench.records.damage import damaged_files
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
 
@@ -96,6 +98,9 @@ def _plan_row(item: Item, base: Plan, dataset: Dataset | None) -> tuple[Spec, Ch
             "Only Square needs none: add square to eval.attacks."
         )
     spec = external_spec(loaded, item.title, sibling, base.folder, dataset)
+    run = base.folder(spec)
+    if run.unscored(measurements) or damaged_files(run):
+        refuse_if_undecided(loaded, dataset, base.source.name)
     return spec, loaded.ref, measurements
 
 

@@ -18,6 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 
 from bench.core.config import Model
 from bench.core.errors import BadInput
+from bench.evaluation.external.sanity_checks import refuse_if_undecided
 from bench.models.checkpoints.loader import load_file
 from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.zoo import build_model
@@ -169,16 +170,17 @@ def test_different_copies_are_all_named_and_a_flag_chooses():
         lambda model: model,
     ],
 )
-def test_the_usual_key_is_scored_with_a_warning_about_an_average(kept):
+def test_an_average_beside_the_usual_key_needs_a_choice(kept):
     raw, average = network(), network()
     for weight in average.parameters():
         weight.data *= 1.5
     loaded = opened({"ema": kept(average), "state_dict": raw.state_dict()})
     assert_computes(loaded, raw)
-    assert "(ema" in loaded.warnings[0] or ", ema" in loaded.warnings[0]
+    with pytest.raises(BadInput, match=r"(\(|, )ema.*choose one with --weights"):
+        refuse_if_undecided(loaded, None, "digits")
     chosen = opened(weights="ema")
     assert_computes(chosen, average)
-    assert chosen.warnings == []
+    assert chosen.warnings == chosen.undecided_copies == []
 
 
 def test_an_average_that_cannot_be_read_is_a_warning():

@@ -12,7 +12,7 @@ from bench.core.parsing import validate
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
 from bench.data.sources import DataSource
-from bench.evaluation.external.sanity_checks import with_warnings
+from bench.evaluation.external.sanity_checks import refuse_if_undecided, with_warnings
 from bench.models.checkpoints.loader import LoadedModel, load_checkpoint
 from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, Origin, RunCheckpoint, ZooModel
 from bench.records.run_folder import RunFolder
@@ -84,6 +84,8 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
             raise BadInput(f"{both} are on different data: give --dataset")
         if setup.threat != first.threat:
             raise BadInput(f"{both} have different eps or norms: give --eps and --norm")
+    for loaded in models:
+        refuse_if_undecided(loaded, first.dataset, first.source.name)
     return [with_warnings(loaded, first.dataset, first.source.name, first.threat) for loaded in models], first
 
 

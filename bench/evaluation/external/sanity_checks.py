@@ -20,6 +20,7 @@ from torch.overrides import TorchFunctionMode
 from bench.core.cli import say
 from bench.core.config import Model, Threat
 from bench.core.device import default_device
+from bench.core.errors import BadInput
 from bench.core.references import is_file_reference
 from bench.data.dataset import Dataset, Images, to_unit_range
 from bench.evaluation.attacks.pgd import ball_of, pgd
@@ -27,7 +28,7 @@ from bench.evaluation.model_checks import ModelProperties, inspect_model
 from bench.evaluation.scorer import WITNESSES
 from bench.evaluation.target import Target, margin
 from bench.models.checkpoints.key_matching import some
-from bench.models.checkpoints.loader import LoadedModel
+from bench.models.checkpoints.loader import LoadedModel, several_copies
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.execution import forward_flops
@@ -177,13 +178,41 @@ def properties_of(loaded: LoadedModel, dataset: Dataset) -> ModelProperties:
     return inspect_model(loaded.model, dataset.test[:WITNESSES].floats(default_device())[0])
 
 
+def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str) -> None:
+    """Raise BadInput if the user must choose a file's copy of the weights or its standardisation before any scoring.
+
+    A standardisation that the user gave is never refused. Without `dataset`, none is checked.
+    """
+    origin = loaded.origin
+    if not isinstance(origin, CheckpointFile):
+        return
+    if loaded.undecided_copies:
+        raise several_copies(origin.file, loaded.undecided_copies)
+    if origin.mean or dataset is None or not _is_repeatable(properties_of(loaded, dataset)):
+        return
+    given, choices, images = _trial(loaded, dataset, data_name)
+    right = given.right(images)
+    # Standardisations alone are tried first, since a launch may have no GPU and most files pass.
+    if not _clearly_better(right, images, _other_standardisations(given, choices)):
+        return
+    better = _clearly_better(right, images, choices)
+    if better and _is_large_gain(right, better) and better[0][1].standardisation != given.standardisation:
+        kept = "no standardisation" if given.standardisation == Standardisation() else "the one that the file stores"
+        raise BadInput(
+            f"{origin.file} needs another standardisation. {_evidence(given, right, better)}. Give the authors' "
+            f"--mean and --std, or {given.standardisation.flags} to insist on {kept}. In a list, the keys are mean "
+            "and std"
+        )
+
+
 def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, size: int = 0) -> LoadedModel:
     """Return the model with all notes and warnings that belong beside its scores on `size` test images.
 
     The warnings are also printed at once, so that nobody waits for attacks on the wrong model.
     """
     properties = properties_of(loaded, dataset)
-    notes, warnings = [], []
+    notes: list[str] = []
+    warnings: list[str] = []
     if isinstance(loaded.origin, CheckpointFile):
         notes, warnings = _check_file(loaded, dataset, data_name, threat, properties, size)
     loaded = replace(loaded, notes=[*dataset.notes, *loaded.notes, *notes], warnings=[*loaded.warnings, *warnings])

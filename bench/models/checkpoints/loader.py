@@ -42,7 +42,7 @@ from bench.plugins.opened_files import files_opened
 from bench.records.run_folder import RunFolder
 from bench.records.specs import DataInfo
 
-# Of several copies, one under these keys or under none is scored unless another is chosen.
+# Of several copies, a stored row with no `weights` key was scored with the one under these keys or under none.
 USUAL_KEYS = ("state_dict", "model_state_dict", "model", "net", "")
 USUAL_MODELS = (*RESNETS, *SMALL_NETWORKS, "wrn-28-10", "wrn-34-10", "wrn-34-20", "wrn-16-8")
 AVERAGE = re.compile(r"(^|[._])(ema|swa|wa|(?<!exp_)(?<!square_)(?<!grad_)avg|averaged?|shadow)([._]|$)", re.IGNORECASE)
@@ -65,6 +65,7 @@ class LoadedModel:
     accuracies: dict[str, float] = field(default_factory=dict)  # those that the file stores
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    undecided_copies: list[str] = field(default_factory=list)  # different weights that the user must choose among
     files: set[Path] = field(default_factory=set)  # that were read to load it
 
     @cached_property
@@ -110,9 +111,10 @@ def load_file(origin: CheckpointFile, shape: Shape, classes: int) -> LoadedModel
     """Return a file of weights as a model for images of `shape`, or raise BadInput with what would fit instead."""
     entries = read_entries(origin.file)
     network, copies = _network_and_copies(origin, entries, shape, classes)
-    copy, warnings = _choose_copy(origin, copies)
+    copy, undecided = _choose_copy(origin, copies)
     load_copy(network, copy)
     network.eval()
+    warnings = []
     if unused := copy.beside or _unread_average(copies, entries):
         warnings.append(f"the file's weights include {some(unused)}, which the model does not use")
     if layers := _other_layers(origin.file, network):
@@ -126,7 +128,8 @@ def load_file(origin: CheckpointFile, shape: Shape, classes: int) -> LoadedModel
         shape = (COLOURS, *shape[1:])
     if origin.model.partition(":")[0] in LIBRARIES:
         notes.append(LIBRARY_NOTE)
-    return LoadedModel(origin, model, shape, used or Standardisation(), accuracies(entries), notes, warnings + more)
+    used = used or Standardisation()
+    return LoadedModel(origin, model, shape, used, accuracies(entries), notes, warnings + more, undecided)
 
 
 def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -> list[str]:
@@ -216,7 +219,7 @@ def _models_that_fit(entries: Sequence[CheckpointItem], shape: Shape, classes: i
 
 
 def _choose_copy(origin: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
-    """Return the copy to score, and a warning if that was a choice which the user has not made."""
+    """Return the copy to load. If the user has yet to choose, also return the names of all copies."""
     if choice := origin.weights:
         exact = [copy for copy in copies if copy.name == choice]
         within = [copy for copy in copies if f".{choice}." in f".{copy.name}."]
@@ -225,8 +228,16 @@ def _choose_copy(origin: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, 
         copies = exact or within
     if all(copy.equals(copies[0]) for copy in copies[1:]):
         return copies[0], []
-    listed = f"different copies of the weights ({', '.join(copy.name for copy in copies)})"
+    names = [copy.name for copy in copies]
     usual = [copy for key in USUAL_KEYS for copy in copies if bare(copy.prefix).strip(".") in (key, f"0.{key}")]
     if choice or not usual:
-        raise BadInput(f"{origin.file} holds {listed}: choose one with --weights NAME")
-    return usual[0], [f"the file holds {listed}, and {usual[0].name} was scored: choose with --weights NAME"]
+        raise several_copies(origin.file, names)
+    return usual[0], names
+
+
+def several_copies(file: Path, names: Sequence[str]) -> BadInput:
+    """Return the error for a file that holds different copies of the weights, of which none was chosen."""
+    return BadInput(
+        f"{file} holds different copies of the weights ({', '.join(names)}): choose one with --weights NAME, "
+        'or in a list with weights = "NAME"'
+    )

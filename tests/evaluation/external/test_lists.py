@@ -16,6 +16,7 @@ from bench.launch import add_to, launcher
 from bench.records.locks import Lock
 from bench.records.run_folder import find_runs
 from bench.reporting.leaderboard.write import refresh
+from tests.evaluation.external.test_sanity_checks import fitted
 from tests.support import CPU, TINY_FLAGS, in_this_process, read_csv, require, write
 
 TOP = """protocol = "digits"
@@ -219,6 +220,37 @@ def test_add_to_never_leaves_another_network_s_scores_in_the_row(add, models):
     before = stored_scores()
     add(model=model)
     assert (before.items() < stored_scores().items(), rows()["b"]["pgd10"] != "") == (True, True)
+
+
+def save_several_copies(models):
+    torch.save({"state_dict": models["b"].state_dict(), "ema": models["a"].state_dict()}, "lab/nets/b.pt")
+
+
+def save_for_standardised_images(models):
+    torch.save(fitted("digits-cnn", 60, mean=0.5, std=0.5).model.state_dict(), "lab/nets/b.pt")
+
+
+@pytest.mark.parametrize(
+    ("save", "message", "keys"),
+    [
+        (save_several_copies, 'weights = "NAME"', {"weights": "ema"}),
+        (save_for_standardised_images, "--mean 0 --std 1 to insist", {"mean": 0, "std": 1}),
+    ],
+)
+def test_an_undecided_file_is_refused_only_while_there_is_something_to_score(add, launch, models, save, message, keys):
+    save(models)
+    before = stored_scores()
+    assert message in add(status=2).err
+    assert message in launch(section("nets/b.pt"), status=2).err
+    assert stored_scores() == before
+
+    with pytest.MonkeyPatch.context() as patch:  # as a release that refused nothing scored it
+        patch.setattr("bench.planning.list_plan.refuse_if_undecided", lambda *_: None)
+        launch(section("nets/b.pt"))
+    assert "0 to do" in launch(section("nets/b.pt")).err
+    add()
+    assert message in launch(section("nets/b.pt"), flags=["--set", "eval.attacks=fgsm"], status=2).err
+    assert "1 to do" in launch(section("nets/b.pt", **keys)).err
 
 
 def test_without_a_gradient_the_rest_is_still_scored(cli, launch, models):

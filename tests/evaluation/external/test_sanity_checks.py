@@ -88,15 +88,18 @@ def test_another_form_is_a_warning_in_the_leaderboard_until_it_is_chosen(evaluat
     assert [row["title"] for row in read_csv(table / "leaderboard.csv")].count("theirs") == 1
 
 
-def test_a_standardisation_that_is_left_out_or_wrongly_given_is_a_warning(cli, evaluate):
+def test_a_missing_standardisation_is_refused_and_a_wrong_one_that_is_given_is_a_warning(cli, evaluate):
     model = fitted("digits-cnn", 60, mean=0.5, std=0.5)
     torch.save(model.model.state_dict(), "theirs.pt")
-    assert "--mean 0.5 --std 0.5" in evaluate("--model", "digits-cnn")["alarms"][0]
+    flags = "theirs.pt", "--model", "digits-cnn", "--dataset", "digits", "--size", 4
+    for command in (["evaluate"], ["analyze", "transfer"]):
+        status, out, err = cli(*command, *flags)
+        assert (status, out, "with --mean 0.5 --std 0.5" in err) == (2, "", True)
+        assert "--mean 0 --std 1 to insist on no standardisation" in err
+    assert "--mean 0.5 --std 0.5" in evaluate("--model", "digits-cnn", "--mean", 0, "--std", 1)["alarms"][0]
     scores = evaluate("--model", "digits-cnn", "--mean", 0.5, "--std", 0.5)
     assert (scores["sa"], scores["alarms"]) == (pytest.approx(accuracy(model)), [])
-    assert (
-        cli("analyze", "transfer", "theirs.pt", "--model", "digits-cnn", "--dataset", "digits", "--size", 4).status == 0
-    )
+    assert cli("analyze", "transfer", *flags, "--mean", 0, "--std", 1).status == 0
     assert "Warning for theirs" in Path("results/analysis/transfer.md").read_text()
 
     torch.save(fitted("digits-cnn", 60).state_dict(), "theirs.pt")
@@ -133,7 +136,7 @@ def test_another_activation_is_a_warning(evaluate):
 
 
 @pytest.mark.parametrize(("mislabelled", "kind"), [(0, "alarms"), (300, "notes")])
-def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(evaluate, mislabelled, kind):
+def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(cli, evaluate, mislabelled, kind):
     """The model tests for x > 0.94 and the truth is x > 0.97, which is 2x - 1 > 0.94. That mends 30 of 1,000."""
     pixels = np.linspace(0.0005, 0.9995, 1000)
     labels = pixels > 0.97
@@ -141,7 +144,9 @@ def test_a_gain_that_is_small_beside_the_mistakes_is_only_noted(evaluate, mislab
     np.savez("line.npz", x_train=pixels.reshape(-1, 1, 1), y_train=labels, x_test=np.zeros((2, 1, 1)), y_test=[0, 0])
     write(Path("net.py"), "from torch import nn\nmake = lambda: nn.Sequential(nn.Flatten(), nn.Linear(1, 2))")
     torch.save({"1.weight": torch.tensor([[-0.5], [0.5]]), "1.bias": torch.tensor([0, -0.94])}, "theirs.pt")
-    scores = evaluate("--model", "net.py:make", "--dataset", "line.npz")
+    flags = "--model", "net.py:make", "--dataset", "line.npz"
+    assert cli("evaluate", "theirs.pt", *flags, "--attacks", "sa").status == (2 if kind == "alarms" else 0)
+    scores = evaluate(*flags, "--mean", 0, "--std", 1)
     (finding,) = scores["alarms"] + scores["notes"]
     assert scores[kind] == [finding]
     assert f"{97 - mislabelled / 10}% as loaded, but {100 - mislabelled / 10}% with --mean 0.5 --std 0.5" in finding
