@@ -1,7 +1,7 @@
 """ATAS: Huang et al., "Fast Adversarial Training with Adaptive Step Size", IEEE Transactions on Image Processing, 2023.
 
-This follows the official code, but that code keeps its three step sizes at 16/255, 4/255 and 14/255 whatever eps is.
-As there, the gradient is that of the batch's mean loss, so `gradient_scale` (the paper's c) suits batches of 128.
+This follows the official code. As there, the gradient is that of the batch's mean loss, so `gradient_scale` (the
+paper's c) suits batches of 128.
 """
 
 from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
@@ -12,9 +12,24 @@ from methods.core.method import Share
 from methods.core.threat import per_image
 
 
-@register("atas", title="ATAS", source="Huang et al., IEEE TIP 2023", qub_is_extension=True, graphs=True)
+@register(
+    "atas",
+    title="ATAS",
+    source="Huang et al., IEEE TIP 2023",
+    qub_is_extension=True,
+    graphs=True,
+    # The authors keep the step sizes fixed in pixel units. At radii like MNIST's they would be too short to attack.
+    defaults={
+        "eps=1/255..32/255": lambda eps: {
+            "step_scale": round(16 / 255 / eps, 4),
+            "min_step": round(4 / 255 / eps, 4),
+            "max_step": round(14 / 255 / eps, 4),
+        },
+        "data=imagenet100,eps=1/255..32/255": lambda eps: {"gradient_scale": 0.1, "max_step": round(8 / 255 / eps, 4)},
+    },
+)
 class ATAS(Method):
-    """Go on with each image's attack from the last epoch, with a shorter step where its gradient has been large."""
+    """Continue each image's attack from the last epoch, with a shorter step where its gradient has been large."""
 
     step_scale: NonNegativeFloat = 2.0
     min_step: NonNegativeFloat = 0.5

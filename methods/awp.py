@@ -1,5 +1,5 @@
 """Adversarial weight perturbation (AWP): Wu, Xia and Wang, "Adversarial Weight Perturbation Helps Robust
-Generalization", NeurIPS 2020. It is no row itself, and can be added to a method: `class WithAWP(AWP, Mine)`.
+Generalization", NeurIPS 2020. It is a mixin that adds AWP to a method: `class WithAWP(AWP, Mine)`.
 """
 
 from collections.abc import Iterator
@@ -22,7 +22,7 @@ class AWP(Method):
     weights' shift, and then under that shift.
     """
 
-    awp_size: NonNegativeFloat = 0.01  # of a shift, as a share of its weight tensor's length
+    awp_size: NonNegativeFloat = 0.01  # the norm of a shift, relative to that of its weight tensor
     awp_warmup: NonNegativeInt = 0  # epochs without a shift
 
     clean_forward = "last"  # `Step.shifted_weights` makes that pass
@@ -43,7 +43,7 @@ class AWP(Method):
 
     @contextmanager
     def _attacked_once(self, step: Step) -> Iterator[None]:
-        """Attack now, and let `perturb` return those same images within this."""
+        """Run the attack once, and make `perturb` return its images until the context ends."""
         adversarial = self.perturb(step).detach()
         vars(self)["perturb"] = lambda _: adversarial
         try:
@@ -52,7 +52,7 @@ class AWP(Method):
             del vars(self)["perturb"]
 
     def _shifts(self, step: Step) -> dict[str, Tensor]:
-        """Return a step up the loss for each weight with two or more axes, so for no bias and no BatchNorm."""
+        """Return a gradient ascent step for each weight with two or more axes, so not for biases or BatchNorm."""
         before = self._state()
         gradients = step.weight_gradient(self.loss)
         for name, (value, version) in self._state().items():

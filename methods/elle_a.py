@@ -14,7 +14,13 @@ from torch.nn import functional
 from methods import Method, Setup, Step, register, to_pixel_range
 
 
-@register("elle-a", title="ELLE-A", source="Abad Rocamora et al., ICLR 2024", graphs=True)
+@register(
+    "elle-a",
+    title="ELLE-A",
+    source="Abad Rocamora et al., ICLR 2024",
+    graphs=True,
+    defaults={"data=imagenet100": {"max_weight": 20000.0}},
+)
 class ELLEA(Method):
     """FGSM, with a penalty on the loss's non-linearity that switches on whenever the non-linearity jumps."""
 

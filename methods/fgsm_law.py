@@ -2,7 +2,7 @@
 and Auto Weight Averaging", IEEE TIFS 2024.
 
 This follows the official code for CIFAR-10, without its Cutout. As there, the attack takes probabilities for logits.
-The average is what is probed and scored.
+The moving average of the weights is validated and scored.
 """
 
 import torch
@@ -21,7 +21,17 @@ def softmax_error(first: Tensor, second: Tensor) -> Tensor:
     return functional.mse_loss(first.softmax(1), second.softmax(1))
 
 
-@register("fgsm-law", title="FGSM-LAW", source="Jia et al., IEEE TIFS 2024", qub_is_extension=True, graphs=True)
+@register(
+    "fgsm-law",
+    title="FGSM-LAW",
+    source="Jia et al., IEEE TIFS 2024",
+    qub_is_extension=True,
+    graphs=True,
+    defaults={
+        "data=cifar100": {"weight": 42.0, "label_weight": 0.5, "average_gate": 0.55},
+        "data=tiny-imagenet": {"weight": 38.0, "label_weight": 0.3, "average_gate": 0.55},
+    },
+)
 class FGSMLAW(Method):
     """FGSM with a Lipschitz penalty, and an average of the weights over the updates in which the attack worked."""
 

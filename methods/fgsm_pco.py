@@ -16,7 +16,7 @@ from methods.core.threat import per_image
 
 @register("fgsm-pco", title="FGSM-PCO", source="Wang et al., ECCV 2024", qub_is_extension=True, graphs=True)
 class FGSMPCO(Method):
-    """Train on a fusion of each image's last attack and its new one, which counts for more if the last has failed."""
+    """Train on a mix of each image's last and new adversarial examples, with more of the new if the last is weak."""
 
     step_size: NonNegativeFloat = 1.0
     amplify: NonNegativeFloat = 1.5

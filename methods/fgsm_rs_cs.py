@@ -1,7 +1,7 @@
 """FGSM-RS with ConvergeSmooth: Zhao et al., "Fast Adversarial Training with Smooth Convergence", ICCV 2023.
 
 This follows the official code, whose settings are for eps 16/255 and which has none for 8/255. Its script leaves the
-margin undefined, so that comes from its sibling's. As there, nothing is projected, and perturbations reach 2 eps.
+margin undefined, so that comes from their other script. Nothing is projected, and perturbations reach 2 eps.
 """
 
 from itertools import pairwise
@@ -17,14 +17,14 @@ from methods.core.method import Share
 
 @register("fgsm-rs-cs", title="FGSM-RS-CS", source="Zhao et al., ICCV 2023", qub_is_extension=True, graphs=True)
 class FGSMRSCS(Method):
-    """Pull a batch's loss on its noisy images back towards the last epoch's mean, if it strays too far from that."""
+    """Penalise a batch's loss on its noisy images when it differs from the last epoch's mean by over a threshold."""
 
     step_size: NonNegativeFloat = 1.0
     label_weight: Share = 0.6
     weight: NonNegativeFloat = 1.0
-    gamma_min: NonNegativeFloat = 0.03  # too far is the mean's last rise, kept between these
+    gamma_min: NonNegativeFloat = 0.03  # the threshold is the mean's last increase, clamped between these
     gamma_max: NonNegativeFloat = 0.03
-    margin: NonNegativeInt = 1  # the pull is off in the epochs this near to the start, the end or a drop of the rate
+    margin: NonNegativeInt = 1  # the penalty is off within this many epochs of the start, the end or a drop of the rate
 
     starts_lighter = True
 

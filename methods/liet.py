@@ -26,7 +26,18 @@ def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
     return (logs.exp() * (logs - log_mixture)).sum(2).mean()
 
 
-@register("liet", title="LIET", source="Pan et al., ICCV 2025", qub_is_extension=True)
+@register(
+    "liet",
+    title="LIET",
+    source="Pan et al., ICCV 2025",
+    qub_is_extension=True,
+    # The authors use the wide form at every eps above 8/255, and publish its settings at 12/255 and 16/255.
+    defaults={
+        "data=cifar100": {"weight": 200.0, "smoothing": 0.8},
+        "eps=9/255..32/255": {"wide": True, "weight": 20.0, "smoothing": 0.4, "mask_min": 0.0, "mask_max": 1.0},
+        "data=cifar10,eps=9/255..32/255": {"refresh_period": 10},
+    },
+)
 class LIET(Method):
     """Add or subtract each class's own pattern before the attack, so that a perturbation says nothing of the label."""
 
@@ -74,12 +85,3 @@ class LIET(Method):
         shares = step.noise.unit((len(labels), len(self.patterns))).scatter_(1, labels[:, None], 0)
         others = self.smoothing * functional.normalize(shares, p=1)
         return others.scatter_(1, labels[:, None], 1 - self.smoothing)
-
-    def caveat(self, eps: float) -> str | None:
-        authors_have_others = 8.5 / 255 < eps < 16.5 / 255
-        if self.weight != LIET.weight or not authors_have_others:
-            return None
-        return (
-            "LIET's settings are for eps 8/255. On CIFAR-10 at 16/255 its authors use wide=true, weight=20, "
-            "smoothing=0.4, mask_min=0, mask_max=1 and refresh_period=10."
-        )

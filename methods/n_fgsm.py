@@ -13,7 +13,16 @@ from torch import Tensor
 from methods import Method, Mode, Step, register, to_pixel_range
 
 
-@register("n-fgsm", title="N-FGSM", source="de Jorge et al., NeurIPS 2022", graphs=True)
+@register(
+    "n-fgsm",
+    title="N-FGSM",
+    source="de Jorge et al., NeurIPS 2022",
+    graphs=True,
+    defaults={
+        "data=svhn,eps=12/255": {"noise": 3.0},
+        "data=imagenet100": lambda eps: {"noise": 1.0, "step_size": round(4 / max(255 * eps, 4), 4)},  # at most 4/255
+    },
+)
 class NFGSM(Method):
     """Strong noise, one sign step, and no projection back onto the ball."""
 

@@ -1,4 +1,4 @@
-"""Training on clean images, as the point of reference."""
+"""Training on clean images, as a baseline."""
 
 from torch import Tensor
 

@@ -1,7 +1,6 @@
 """PGD-AT: Madry et al., "Towards Deep Learning Models Resistant to Adversarial Attacks", ICLR 2018.
 
-As run by Rice, Wong and Kolter, ICML 2020, except that Table 1's version does not clip the start. Under L2, which
-Table 1 lacks, it follows their code in that too. Their step there is 15/128 of eps.
+This follows the code of Rice, Wong and Kolter, ICML 2020, without its forward pass for logging.
 """
 
 import torch
@@ -13,7 +12,7 @@ from methods import Method, Step, register, to_pixel_range
 
 @torch.no_grad()
 def ascend(step: Step, images: Tensor, steps: int, step_size: float) -> Tensor:
-    """Return where `steps` projected steps of `step_size` times eps lead from `images`, in train mode."""
+    """Return the images after `steps` projected gradient steps of `step_size` times eps, in train mode."""
     for _ in range(steps):
         ascent = step.ball.steepest(step.input_gradient(images, "train"))
         images = step.project(images + step_size * step.eps * ascent)
@@ -22,15 +21,24 @@ def ascend(step: Step, images: Tensor, steps: int, step_size: float) -> Tensor:
     return images
 
 
-@register("pgd-at", title="PGD-AT", source="Madry et al., ICLR 2018", graphs=True, norms=("linf", "l2"))
+@register(
+    "pgd-at",
+    title="PGD-AT",
+    source="Madry et al., ICLR 2018",
+    graphs=True,
+    norms=("linf", "l2"),
+    defaults={
+        "data=svhn": {"step_size": 0.125},
+        "data=mnist,norm=linf": {"steps": 40, "step_size": 1 / 30},  # 0.01 at eps 0.3
+        "norm=l2": {"step_size": 15 / 128},
+    },
+)
 class PGDAT(Method):
-    """Several projected steepest steps from a random start."""
+    """Projected gradient descent from a random start."""
 
     steps: PositiveInt = 10
     step_size: NonNegativeFloat = 0.25
 
     def perturb(self, step: Step) -> Tensor:
-        start = step.images + step.ball.draw(step.noise)
-        if step.ball.norm == "l2":
-            start = to_pixel_range(start)
+        start = to_pixel_range(step.images + step.ball.draw(step.noise))
         return ascend(step, start, self.steps, self.step_size)

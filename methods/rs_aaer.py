@@ -18,7 +18,23 @@ def mean_over(values: Tensor, chosen: Tensor) -> Tensor:
     return values.where(chosen, 0).sum() / chosen.sum().clamp_min(1)
 
 
-@register("rs-aaer", title="RS-AAER", source="Lin et al., NeurIPS 2023", qub_is_extension=True, graphs=True)
+@register(
+    "rs-aaer",
+    title="RS-AAER",
+    source="Lin et al., NeurIPS 2023",
+    qub_is_extension=True,
+    graphs=True,
+    # The authors tuned these at 8, 12, 16 and 32/255. A radius in between takes the nearest one's.
+    defaults={
+        "eps=10/255..14/255": {"drop_weight": 5.0, "variation_weight": 2.75},
+        "eps=14/255..24/255": {"drop_weight": 7.0, "variation_weight": 3.25},
+        "eps=24/255..32/255": {"drop_weight": 5.75, "variation_weight": 1.5},
+        "data=cifar100": {"drop_weight": 3.5, "variation_weight": 1.5},
+        "data=cifar100,eps=10/255..14/255": {"drop_weight": 3.5, "variation_weight": 2.75},
+        "data=cifar100,eps=14/255..24/255": {"drop_weight": 6.0, "variation_weight": 2.25},
+        "data=cifar100,eps=24/255..32/255": {"drop_weight": 5.0, "variation_weight": 0.75},
+    },
+)
 class RSAAER(Method):
     """FGSM-RS, with a penalty on abnormal examples: those whose loss the attack's step has lowered."""
 
@@ -32,7 +48,7 @@ class RSAAER(Method):
         start = to_pixel_range(step.images + step.noise.uniform(self.noise * step.eps)).requires_grad_()
         start_logits = step.logits(start)
         ascent = step.gradient(step.attack_loss(start_logits), start).sign()
-        start_logits = start_logits.detach()  # which frees that pass's graph
+        start_logits = start_logits.detach()  # frees that pass's graph
         logits = step.logits(self.confined(step, start.detach() + self.step_size * step.eps * ascent))
         return step.objective(logits) + self.weight * self.penalty(step, start_logits, logits)
 
@@ -51,12 +67,3 @@ class RSAAER(Method):
         excess = mean_over(variation, abnormal) - mean_over(variation.detach(), ~abnormal)
         penalty = self.drop_weight * mean_over(drop, abnormal) + self.variation_weight * excess.clamp_min(0)
         return torch.where(abnormal.all(), 0, share * penalty)
-
-    def caveat(self, eps: float) -> str | None:
-        authors_have_others = 8.5 / 255 < eps < 32.5 / 255
-        if self.variation_weight != type(self).variation_weight or not authors_have_others:
-            return None
-        return (
-            "AAER's weights were tuned for eps 8/255 and do not carry over: on CIFAR-10 at 16/255 its authors' "
-            "variation_weight is 3.25 for RS-AAER and 1.5 for N-AAER. Set the method's variation_weight."
-        )

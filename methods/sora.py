@@ -19,7 +19,7 @@ class SORA(Method):
     """A sign step of random length in each pixel, which is shortened as the loss becomes less linear."""
 
     max_step: NonNegativeFloat = 2.0
-    tolerance: PositiveFloat = 0.02  # the step is whole while the linearity is this near to 1
+    tolerance: PositiveFloat = 0.02  # the step is `max_step` while the linearity is this near to 1
     rate: Share = 0.05  # of the linearity's running mean
     initial_linearity: Share = 0.99
 
@@ -47,7 +47,7 @@ class SORA(Method):
         return gradient
 
     def follow(self, step: Step, first: Tensor, second: Tensor) -> None:
-        """Move the linearity towards the share of the first gradient's slope that is left in the second."""
+        """Update the running mean of the linearity: the ratio of the loss's slopes after and before the step."""
         left = (first.sign() * second).sum(1) / first.abs().sum(1).clamp_min(NORM_GUARD)
         self.linearity = (1 - self.rate) * self.linearity + self.rate * left.mean().clamp(-1, 1)
         # The authors' early warning of catastrophic overfitting.

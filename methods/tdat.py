@@ -14,9 +14,19 @@ from methods import Method, Setup, Step, register
 from methods.core.method import Share
 
 
-@register("tdat", title="TDAT", source="Tong et al., AAAI 2024", qub_is_extension=True, graphs=True)
+@register(
+    "tdat",
+    title="TDAT",
+    source="Tong et al., AAAI 2024",
+    qub_is_extension=True,
+    graphs=True,
+    defaults={
+        "data=cifar100": {"gamma_min": 0.05, "weight": 0.05},
+        "data=tiny-imagenet": {"gamma_min": 0.05, "weight": 0.025},
+    },
+)
 class TDAT(Method):
-    """Start from the last batch's perturbations, relax the labels over time, and steady the logits of hard images."""
+    """Start from the last batch's perturbations, smooth labels more over time, and regularise hard images' logits."""
 
     step_size: NonNegativeFloat = 1.0
     weight: NonNegativeFloat = 0.6
@@ -39,7 +49,7 @@ class TDAT(Method):
         self.perturbation = adversarial - step.images
 
         logits = step.logits(adversarial)
-        # Unlike the attack's, these targets give the label its share of the rest too.
+        # Unlike the attack's, these targets spread 1 - gamma over all classes, the label included.
         targets = step.soft_targets(logits, gamma + (1 - gamma) / logits.shape[1])
         confidence = start_logits.softmax(1).gather(1, step.labels[:, None])
         penalty = ((1.0000001 - confidence).tanh() * (start_logits - logits).square()).sum(1).mean()

@@ -1,8 +1,7 @@
 """TRADES: Zhang et al., "Theoretically Principled Trade-off between Robustness and Accuracy", ICML 2019.
 
-Table 1's version takes the cross-entropy from a forward pass before the attack, and steps by eps/4 where the official
-code steps by 0.007 at eps 0.031. The attack's clean logits are constant, so they are computed once here.
-Under L2, which Table 1 lacks, the attack comes first, as in the official code. Its step there is 2 eps / `steps`.
+This follows the official code, whose step is 0.007 at eps 0.031. The attack's clean logits are constant, so they are
+computed once here.
 """
 
 from functools import partial
@@ -14,7 +13,7 @@ from torch.nn import functional
 
 from methods import Method, Step, register, to_pixel_range
 
-# In pixel units. It only has to leave the clean image, where the divergence has no gradient.
+# In pixel units. The attack cannot start at the clean image, where the divergence's gradient is zero.
 START_STD = 0.001
 
 
@@ -23,13 +22,24 @@ def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
     return functional.kl_div(adversarial.log_softmax(1), clean.log_softmax(1), reduction="batchmean", log_target=True)
 
 
-@register("trades", title="TRADES", source="Zhang et al., ICML 2019", qub=False, graphs=True, norms=("linf", "l2"))
+@register(
+    "trades",
+    title="TRADES",
+    source="Zhang et al., ICML 2019",
+    qub=False,
+    graphs=True,
+    norms=("linf", "l2"),
+    defaults={
+        "data=mnist,norm=linf": {"beta": 1.0, "steps": 40, "step_size": 1 / 30},  # 0.01 at eps 0.3
+        "norm=l2": {"step_size": 0.2},  # 2 / steps
+    },
+)
 class TRADES(Method):
     """Clean cross-entropy plus beta times the worst divergence within the ball."""
 
     beta: NonNegativeFloat = 6.0
     steps: PositiveInt = 10
-    step_size: NonNegativeFloat = 0.25
+    step_size: NonNegativeFloat = 0.2258
 
     def perturb(self, step: Step) -> Tensor:
         with torch.no_grad():
@@ -42,11 +52,7 @@ class TRADES(Method):
         return images
 
     def loss(self, step: Step) -> Tensor:
-        if step.ball.norm == "l2":
-            attacked = self.perturb(step)
-            natural = step.cross_entropy(step.logits(step.images))
-        else:
-            natural = step.cross_entropy(step.logits(step.images))
-            attacked = self.perturb(step)
+        attacked = self.perturb(step)
+        natural = step.cross_entropy(step.logits(step.images))
         adversarial = step.logits(attacked)
         return natural + self.beta * divergence(step.logits(step.images), adversarial)

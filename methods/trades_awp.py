@@ -15,6 +15,7 @@ from methods.trades import TRADES, divergence
 class TRADESAWP(AWP, TRADES):
     """TRADES at adversarially shifted weights."""
 
+    step_size: NonNegativeFloat = 0.25
     awp_size: NonNegativeFloat = 0.005
     awp_warmup: NonNegativeInt = 9
 

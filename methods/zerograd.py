@@ -1,7 +1,7 @@
 """ZeroGrad: Golgooni et al., "ZeroGrad: Mitigating and Explaining Catastrophic Overfitting in FGSM Adversarial
 Training", 2021.
 
-This follows the official code. Its quantile is 0.35 on CIFAR-10, 0.45 on CIFAR-100 and 0.7 on SVHN.
+This follows the official code.
 """
 
 import math
@@ -14,7 +14,14 @@ from methods.core.method import Share
 from methods.core.threat import per_image
 
 
-@register("zerograd", title="ZeroGrad", source="Golgooni et al., 2021", qub_is_extension=True, graphs=True)
+@register(
+    "zerograd",
+    title="ZeroGrad",
+    source="Golgooni et al., 2021",
+    qub_is_extension=True,
+    graphs=True,
+    defaults={"data=cifar100": {"quantile": 0.45}, "data=svhn": {"quantile": 0.7}},
+)
 class ZeroGrad(Method):
     """FGSM from a random start that ignores each image's smallest gradient entries."""
 

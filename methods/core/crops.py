@@ -1,4 +1,4 @@
-"""Carrying what a method keeps for each training image into and out of this epoch's crop and flip."""
+"""Applying a batch's random crops and flips to the state that a method keeps for each training image."""
 
 from dataclasses import dataclass
 

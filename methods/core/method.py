@@ -60,7 +60,7 @@ class Setup:
         return channels, height + 2 * self.padding, width + 2 * self.padding
 
     def own_result(self) -> nn.Module:
-        """Return a copy of the network, which is probed, selected and scored in place of the trained one.
+        """Return a copy of the network, which is validated, selected and scored in place of the trained one.
 
         The method keeps it up to date, as with `Step.blend`. The protocol's weight averaging is then left out.
         """
@@ -97,6 +97,9 @@ class Method:
     skips_short_batch: ClassVar[bool] = False
     # Whether its first epochs do less work than the rest. It is then timed and checked in the middle of a run.
     starts_lighter: ClassVar[bool] = False
+    # Whether a method with `replays` stops part of the way through its last pass over the data, so that it makes
+    # exactly `train.epochs` epochs' worth of updates. Otherwise the number of passes is rounded down.
+    ends_with_partial_pass: ClassVar[bool] = False
     # A method turns either of these into a setting by annotating it.
     steps = 1  # of the attack: the table's Step column
     replays = 1  # updates on each batch; the passes over the data are divided by it
@@ -143,7 +146,7 @@ class Method:
         step.descend(self.loss(step))
 
     def caveat(self, eps: float) -> str | None:
-        """Return a reason to doubt these settings at this eps, or None. It is shown at launch and under the table.
+        """Return a warning about these settings at this eps, or None. It is shown at launch and under the table.
 
         Args:
             eps: The protocol's radius in pixel units.

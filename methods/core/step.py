@@ -42,17 +42,17 @@ class Learner(Protocol):
 
 @dataclass(kw_only=True)
 class Step:
-    """A batch, and all that a method can do with it.
+    """A batch, and the operations on the network that a method can use.
 
     Attributes:
         images: The clean images after augmentation, shaped (batch, channels, height, width), in [0, 1].
         labels: Their true classes, shaped (batch,), from 0 to classes - 1.
-        indices: Their places in the training set, shaped (batch,), from 0 to `Setup.samples` - 1.
+        indices: Their indices in the training set, shaped (batch,), from 0 to `Setup.samples` - 1.
         crops: Their crops and flips. It reads and writes what a method keeps for each image, in step with them.
         eps: The threat's radius in pixel units.
         epoch: The current pass over the data, from 0 to `epochs` - 1.
         epochs: The number of passes in the run. A method that replays its batches makes fewer than `train.epochs`.
-        batch_index: The place of the batch in its epoch, from 0.
+        batch_index: The index of the batch in its epoch, from 0.
         noise: The method's random numbers. A draw is shaped as `images` unless it is given a shape.
     """
 
@@ -117,12 +117,15 @@ class Step:
         """
         return self.ball.project(images, self.images)
 
-    def attack_loss(self, logits: Tensor) -> Tensor:
+    def attack_loss(self, logits: Tensor, targets: Tensor | None = None) -> Tensor:
         """Return the mean cross-entropy that attacks maximise. Only `train.attack_smoothing` smooths its labels.
 
         Args:
             logits: A row for each image of the batch, shaped (batch, classes).
+            targets: Class probabilities of the same shape, in place of the labels and that smoothing.
         """
+        if targets is not None:
+            return functional.cross_entropy(logits, targets)
         return functional.cross_entropy(logits, self.labels, label_smoothing=self._attack_smoothing)
 
     def cross_entropy(self, logits: Tensor) -> Tensor:
@@ -225,7 +228,7 @@ class Step:
 
     @contextmanager
     def shifted_weights(self, shifts: Mapping[str, Tensor]) -> Iterator[None]:
-        """Add `shifts` to the weights of those names within this, and subtract them afterwards, even after `descend`.
+        """Add `shifts` to the weights of those names, and subtract them when the context ends, even after `descend`.
 
         A QUB row makes its clean pass on entry, so that all of its bound comes from one set of weights.
         """

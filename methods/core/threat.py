@@ -90,7 +90,7 @@ class L2Ball(Ball):
     norm = "l2"
 
     def draw(self, noise: Noise) -> Tensor:
-        # The radius is uniform, as in Rice et al. (ICML 2020). A uniform point would all but lie on the surface.
+        # The radius is uniform, as in Rice et al. (ICML 2020). A point uniform in volume would be near the surface.
         direction = self.steepest(noise.normal(1))
         radius = self.eps * noise.unit((len(direction),))
         return per_image(radius) * direction

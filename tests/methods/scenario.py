@@ -88,10 +88,12 @@ def initial_weights(scenario):
     }
 
 
-def entry_of(row):
-    """A row is named for its method, perhaps with a suffix such as -l2 or -wide."""
+def entry_of(file, row):
+    """A row is named for its method, perhaps with a suffix such as -l2. traces.json holds Table 1's versions."""
     registry = load_methods()
     name = row.partition("+")[0]
+    if file == "traces":
+        return registry.get(f"{name}@variant=table1", registry[name])
     return registry[name if name in registry else name.rpartition("-")[0]]
 
 
@@ -110,7 +112,7 @@ def settings_of(name, hyper, scenario):
 
 def traced_trainer(file, row, objective=None, method=None, **recipe):
     """The trainer of a trace, or of its scenario with another objective, method or recipe."""
-    scenario, hyper, entry = FILES[file]["scenario"], FILES[file]["rows"][row]["hyper"], entry_of(row)
+    scenario, hyper, entry = FILES[file]["scenario"], FILES[file]["rows"][row]["hyper"], entry_of(file, row)
     weights = initial_weights(scenario)
     method = method or entry.method(**settings_of(entry.name, hyper, scenario))
     shared = {key: scenario[key] for key in ("epochs", "batch_size", "lr", "momentum", "weight_decay")}

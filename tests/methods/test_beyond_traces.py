@@ -1,7 +1,7 @@
 """What no trace covers, against plain torch or a closed form."""
 
 import copy
-import math
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,17 +13,19 @@ from bench.models.weights import copy_weights
 from bench.training.stage import TrainingStage
 from methods import AWP, Step
 from methods.atas import ATAS
+from methods.fgsm_ga import FGSMGA
 from methods.fgsm_rs_cs import FGSMRSCS
+from methods.fgsm_uap import FGSMUAP
+from methods.gat import GAT
 from methods.liet import LIET
 from methods.multigrad import MultiGrad
 from methods.n_aaer import NAAER
 from methods.n_fgsm import NFGSM
-from methods.rs_aaer import RSAAER
 from tests.methods.scenario import FILES, entry_of, traced_trainer, trained
 from tests.support import finished, tiny_plan
 from tests.training.trainers import losses_of, trainer_for
 
-QUB_ROWS = [row for row in FILES["newer"]["rows"] if entry_of(row).qub]
+QUB_ROWS = [(file, row) for file in ("newer", "official") for row in FILES[file]["rows"] if entry_of(file, row).qub]
 
 
 def bound(clean, adversarial, targets):
@@ -34,9 +36,9 @@ def bound(clean, adversarial, targets):
     return value + (slope * shift).sum() + shift.square().sum(1).mean() / 4
 
 
-def first_update(row, objective, monkeypatch):
+def first_update(file, row, objective, monkeypatch):
     """Returns what was drained, the weights' gradients and the number of draws."""
-    trainer, given, original = traced_trainer("newer", row, objective), [], Step.objective
+    trainer, given, original = traced_trainer(file, row, objective), [], Step.objective
     # Or an attack in eval mode would see the statistics that the clean pass has moved.
     for layer in (trainer.learner.model.bn1, trainer.learner.model.bn2):
         layer.momentum = 0
@@ -53,16 +55,16 @@ def first_update(row, objective, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(Step, "objective", watched)
         trainer.advance()
-    assert len(given) == (objective == "plain")
+    assert len(given) == (objective == "plain") * trainer.method.replays
     return trainer.drain(), [weight.grad for weight in trainer.learner.model.parameters()], trainer.noise.requests
 
 
-@pytest.mark.parametrize("row", QUB_ROWS)
-def test_a_qub_row_is_its_traced_row_with_the_bound_in_place_of_the_cross_entropy(row, monkeypatch):
-    (by_hand, _), *expected = first_update(row, "plain", monkeypatch)
-    (losses, _), *found = first_update(row, "qub-static", monkeypatch)
+@pytest.mark.parametrize(("file", "row"), QUB_ROWS)
+def test_a_qub_row_is_its_traced_row_with_the_bound_in_place_of_the_cross_entropy(file, row, monkeypatch):
+    (by_hand, _), *expected = first_update(file, row, "plain", monkeypatch)
+    (losses, _), *found = first_update(file, row, "qub-static", monkeypatch)
     torch.testing.assert_close([losses, *found], [by_hand, *expected])
-    assert losses[0] > FILES["newer"]["rows"][row]["losses"][0]
+    assert losses[-1] > FILES[file]["rows"][row]["losses"][len(losses) - 1]
 
 
 @pytest.mark.parametrize("mode", ["train", "eval"])
@@ -173,8 +175,8 @@ def test_fgsm_law_s_average_is_not_averaged_again():
 
 
 def test_fgsm_law_s_average_is_what_a_run_saves_for_scoring(tmp_path, monkeypatch):
-    stages, complete = [], TrainingStage.complete
-    monkeypatch.setattr(TrainingStage, "complete", lambda stage: stages.append(stage) or complete(stage))
+    stages, train = [], TrainingStage.train
+    monkeypatch.setattr(TrainingStage, "train", lambda stage, *rest: stages.append(stage) or train(stage, *rest))
     (run,) = finished(tiny_plan(tmp_path, "fgsm-law", "select.rule=last", "eval.attacks=sa"))
     trainer = stages[0].trainer
     assert trainer.method.count > 0
@@ -215,9 +217,68 @@ def test_liet_refuses_targets_that_favour_a_wrong_class():
         trainer_for("liet", method=LIET(smoothing=0.8))
 
 
-@pytest.mark.parametrize(
-    ("method", "setting"), [(RSAAER, "variation_weight"), (NAAER, "variation_weight"), (LIET, "weight")]
-)
-def test_a_default_is_doubted_where_its_authors_have_another(method, setting):
-    assert [bool(method().caveat(eps)) for eps in (8 / 255, 16 / 255, 0.2)] == [False, True, False]
-    assert method(**{setting: math.pi}).caveat(16 / 255) is None
+def inputs_of(trainer):
+    seen = []
+    trainer.learner.model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0].detach().clone()))
+    return seen
+
+
+@pytest.mark.parametrize(("file", "attacks"), [("official", True), ("traces", False)])
+def test_free_at_attacks_a_black_pixel_whose_perturbation_was_negative(file, attacks):
+    trainer = traced_trainer(file, "free-at")
+    trainer.method.replays = 3
+    trainer.method.perturbation.fill_(-trainer.eps)
+    seen, black = inputs_of(trainer), trainer.example == 0
+    trainer.advance()
+    assert (seen[-1][black] > 0).any() == attacks
+    assert seen[-1].min() == 0
+    assert trainer.method.ends_with_partial_pass == attacks
+
+
+@pytest.mark.parametrize("decay", [0.5, 0.9995])
+def test_fgsm_uap_s_average_is_a_weighted_mean_of_the_updated_networks_alone(decay):
+    trainer, states = trainer_for("fgsm-uap", method=FGSMUAP(average_decay=decay), weight_averaging=0.9), []
+    for _ in range(6):
+        trainer.advance()
+        states.append(copy.deepcopy(trainer.learner.model.state_dict()))
+        shares = decay ** torch.arange(len(states)).flip(0).double()
+        for name, found in trainer.result.state_dict().items():
+            if found.is_floating_point():
+                expected = sum(share * state[name].double() for share, state in zip(shares, states, strict=True))
+                torch.testing.assert_close(found, (expected / shares.sum()).float(), rtol=1e-6, atol=1e-7)
+
+
+@pytest.mark.parametrize("averaging", [0, 0.9])
+def test_fgsm_uap_without_its_own_average_has_the_protocol_s(averaging):
+    trainer = trainer_for("fgsm-uap", method=FGSMUAP(average_decay=0), weight_averaging=averaging)
+    trainer.advance()
+    assert trainer.has_average == bool(averaging)
+    assert (trainer.result is trainer.learner.model) == (not averaging)
+
+
+@pytest.mark.parametrize(("row", "own"), [("fgsm-pgi", {"label_weight": 0.64}), ("fgsm-uap", {"smoothing": 0.4})])
+def test_a_method_s_own_smoothing_replaces_the_protocol_s_which_applies_without_it(row, own):
+    def losses(file, shared, **settings):
+        method = entry_of(file, row).method(**settings)
+        recipe = {"label_smoothing": shared, "attack_smoothing": shared}
+        return losses_of(traced_trainer(file, row, "qub-decreasing", method, **recipe), 5)
+
+    assert losses("official", 0.1, **own) == pytest.approx(losses("traces", 0.4), rel=1e-9)
+
+
+def test_fgsm_ga_trains_on_a_subclass_s_own_attack():
+    class Inverting(FGSMGA):
+        def perturb(self, step):
+            return 1 - step.images
+
+    trainer = trainer_for("fgsm-ga", method=Inverting())
+    seen = inputs_of(trainer)
+    trainer.advance()
+    assert seen[1].equal(1 - trainer.example)
+
+
+def test_gat_s_weight_rises_in_the_epoch_that_whole_numbers_give():
+    for percent, epochs in np.ndindex(101, 201):
+        method, first = GAT(late_from=percent / 100), epochs * percent // 100
+        weights = [method.current_weight(SimpleNamespace(epoch=epoch, epochs=epochs)) for epoch in (first - 1, first)]
+        assert weights == [10, 40]

@@ -16,11 +16,12 @@ LOGGED |= {name: name for name in ("averaged", "gamma", "gap", "pertalign")}
 assert_close = partial(np.testing.assert_allclose, rtol=1e-6, atol=1e-8)
 
 
-def test_the_traces_cover_table_1_and_every_method_in_each_of_its_norms():
+def test_the_traces_cover_table_1_and_every_method_and_variant_in_each_of_its_norms():
     assert set(FILES["traces"]["rows"]) == set(table1())
     assert len(table1()) == 31
-    traced = {(entry_of(row).name, "l2" if row.endswith("-l2") else "linf") for _, row in TRACES}
-    defined = {(name, norm) for name, entry in load_methods().items() for norm in entry.norms}
+    assert len(TRACES) == 60
+    traced = {(entry_of(file, row).key, "l2" if row.endswith("-l2") else "linf") for file, row in TRACES}
+    defined = {(key, norm) for key, entry in load_methods().items() for norm in entry.norms}
     assert traced == defined - {("no-at", "l2")}  # without an attack, the norm changes nothing
 
 
