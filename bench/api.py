@@ -21,6 +21,7 @@ from bench.models.weights import trained_model
 from bench.models.zoo import adapted, check_model
 from bench.planning.inputs import check_corruptions
 from bench.planning.measurements import plan_measurements
+from bench.planning.new_runs import DefaultsChanged, check_new_runs
 from bench.planning.plan_warnings import print_plan_warnings
 from bench.planning.planner import make_plan, with_data
 from bench.records.history import Validation
@@ -43,6 +44,7 @@ def run(
     data: str | Path = "data",
     results: str | Path = "results",
     redo: bool = False,
+    new_defaults: bool = False,
 ) -> pd.DataFrame:
     """Train and score on this machine, as `bench.run` does, and return the leaderboard.
 
@@ -57,6 +59,8 @@ def run(
         data: The folder that data sets are looked for in and downloaded to.
         results: The folder that runs and tables are written to.
         redo: Whether to train a finished run again if its method's code has changed since.
+        new_defaults: Whether to train anew where stored runs have the defaults of an earlier release. Without it,
+            that raises BadInput, which gives the arguments that go on with those runs.
 
     Returns:
         The leaderboard, with the columns of its CSV file, indexed by the name of the row.
@@ -74,6 +78,13 @@ def run(
         "results": user_path(results),
     }
     plan = with_data(lambda: make_plan(protocol, grid, assignments=assignments, **paths))
+    try:
+        check_new_runs([plan], new_defaults=new_defaults)
+    except DefaultsChanged as change:
+        raise BadInput(
+            f"{change} To go on with the stored runs, give protocol={change.protocol or str(protocol)!r} and "
+            f"settings={dict(settings or {}) | change.settings}. To train new ones, give new_defaults=True."
+        ) from None
     print_plan_warnings(plan)
     launch([plan], Options(redo=redo, show=False))
     return _frame(write.board_of(plan.table, plan.measurements[0]))

@@ -1,14 +1,20 @@
 """Train and score a grid of rows under a protocol, and write its leaderboard. Finished work is never repeated."""
 
 import argparse
+import shlex
+import sys
 import traceback
 from dataclasses import replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 from bench.core.cli import add_data, add_launch_flags, add_protocol, command_parser, exit_with, say, seconds, up_to
 from bench.core.errors import BadInput
 from bench.core.formatting import count
 from bench.core.limits import MAX_EPOCHS
+
+if TYPE_CHECKING:
+    from bench.planning.planner import Plan
 
 
 def parser() -> argparse.ArgumentParser:
@@ -30,6 +36,9 @@ def parser() -> argparse.ArgumentParser:
         help="any key: a row, or an experiment, for each combination",
     )
     what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
+    what.add_argument(
+        "--new-defaults", action="store_true", help="train anew where stored runs have an earlier release's defaults"
+    )
     what.add_argument(
         "--stop-after",
         type=up_to(MAX_EPOCHS),
@@ -82,6 +91,9 @@ def main() -> int:
         if args.debug and error.__cause__:
             traceback.print_exception(error.__cause__)
         raise
+    starts_runs = not (args.debug or args.fetch)
+    if starts_runs:
+        _check_new_runs(plans, args)
     print_plan_warnings(*plans)
     if args.dry_run:
         launcher.dry_run(plans, options)
@@ -96,6 +108,8 @@ def main() -> int:
         launcher.confirm(plans, options)
     if download_missing(plans):
         before, plans = plans, plan_all()
+        if starts_runs:
+            _check_new_runs(plans, args)
         print_plan_warnings(*plans, already_printed=before)
     if args.debug:
         debug.debug(plans[0])
@@ -106,6 +120,25 @@ def main() -> int:
         say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
     return 0
+
+
+def _check_new_runs(plans: "list[Plan]", args: argparse.Namespace) -> None:
+    from bench.planning.new_runs import DefaultsChanged, check_new_runs
+
+    try:
+        check_new_runs(plans, new_defaults=args.new_defaults)
+    except DefaultsChanged as change:
+        typed = sys.argv[1:]
+        old = [*typed, *(word for key, value in change.settings.items() for word in ("--set", f"{key}={value}"))]
+        if change.protocol:
+            protocol_flag = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            protocol_flag.add_argument("--protocol")
+            old = ["--protocol", change.protocol, *protocol_flag.parse_known_args(old)[1]]
+        command = parser().prog
+        raise BadInput(
+            f"{change}\nTo go on with the stored runs:\n  {command} {shlex.join(old)}\n"
+            f"To train new ones beside them:\n  {command} {shlex.join(typed)} --new-defaults"
+        ) from None
 
 
 if __name__ == "__main__":

@@ -35,6 +35,8 @@ NORMS: dict[Norm, str] = {"linf": "L-infinity", "l2": "L2"}
 LIBRARY_NORMS: dict[Norm, str] = {"linf": "Linf", "l2": "L2"}  # as AutoAttack and RobustBench spell them
 LAYOUTS: tuple[Layout, ...] = ("channels-last", "contiguous")
 PAPER_EPOCHS = 100
+MAX_DEFAULT_HELD_OUT = 1000
+OFFICIAL = "official"  # the `variant` that is the authors' own version
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
 MIN_SHARE = 2
 TRAIN_PREFIX = "train."
@@ -49,6 +51,11 @@ DEPENDENT_KEYS = (
     ("peak", "schedule", ("one-cycle", "cyclic", "triangular")),
     ("warmup", "schedule", ("cosine",)),
 )
+
+
+def variant_title(variant: str) -> str:
+    """Return what tables call a version of a method that is not its authors' own."""
+    return "You & Lee's version" if variant == "table1" else f"{variant} version"
 
 
 class Data(Settings):
@@ -148,9 +155,9 @@ class Train(Settings):
     def cycles_momentum(self) -> bool:
         return self.peak_momentum is not None and self.optimizer == "sgd" and self.schedule in MOMENTUM_CYCLES
 
-    def passes(self, replays: int) -> int:
-        """Return the passes over the data. A method that replays its batches makes fewer, for about as many updates."""
-        return max(1, self.epochs // replays)
+    def passes(self, replays: int, partial: bool) -> float:
+        """Return the passes over the data of a method that replays its batches. Only a `partial` last one is exact."""
+        return self.epochs / replays if partial else max(1, self.epochs // replays)
 
     def refuse_unused_keys(self, typed: Collection[str]) -> None:
         """Refuse any of the `typed` keys that has no effect under these settings.
@@ -165,19 +172,13 @@ class Train(Settings):
 
 
 class Select(Settings):
-    split: Split = "test"
-    size: Images | None = None
+    split: Split = "val"
+    size: Images | None = None  # by default all test images, or what `Recipe.for_data` holds out
     every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
     network_competes: bool = False
     ties: Literal["earlier", "clean"] = "earlier"
     stop_collapsed: Epochs | None = None
-
-    @model_validator(mode="after")
-    def _held_out_size(self) -> Self:
-        if self.split == "val" and self.size is None:
-            raise ValueError("say how many training images to hold out, as in select.size=1000")
-        return self
 
     @property
     def held_out(self) -> int:
@@ -219,6 +220,13 @@ class Recipe(Settings):
     threat: Threat = Threat()
     train: Train = Train()
     select: Select = Select()
+
+    def for_data(self, train_images: int) -> Self:
+        """Return the recipe with the default `select.size` filled in: 1,000 images, or a tenth of small data."""
+        if self.select.split != "val" or self.select.size:
+            return self
+        size = max(1, min(MAX_DEFAULT_HELD_OUT, train_images // 10))
+        return self.model_copy(update={"select": self.select.model_copy(update={"size": size})})
 
     def with_train(self, changes: dict[str, Any]) -> "Recipe":
         return self.model_copy(update={"train": Train.model_validate(self.train.model_dump() | changes)})
@@ -264,7 +272,7 @@ class Protocol(Recipe):
     @model_validator(mode="after")
     def _val_is_held_out(self) -> Self:
         if self.eval.split == "val" and self.select.split != "val":
-            raise ValueError("eval.split=val needs held-out images: also set select.split=val and select.size")
+            raise ValueError("eval.split=val needs held-out images: also set select.split=val")
         return self
 
     @property

@@ -10,6 +10,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from bench.core.config import variant_title
+
 FORMAT = 3
 RELEASED = Path(__file__).parent / "released"
 UNRECORDED = "unrecorded"  # in place of a version of the harness that a record does not name
@@ -31,9 +33,42 @@ LATER_BUILT_INS = {
 SAME_RESULTS_AS = {
     "f5e65993b8": RELEASED / "elle_a-1a09571.txt",
     "126c005549": RELEASED / "n_fgsm-1a09571.txt",
-    "6d0f075af9": RELEASED / "pgd_at-1a09571.txt",
-    "fe33c2d214": RELEASED / "trades-1a09571.txt",
 }
+# The same for methods that were rewritten in several files: the method's hash today, and its hash in the releases.
+RELEASED_HASHES = {
+    "a58b5b93b8": "2b94d1e407",  # fgsm-ckpt@variant=table1
+    "2434bfa7fe": "91dbbcee77",  # fgsm-ga@variant=table1
+    "8ae02c8baf": "b92defb499",  # fgsm-pgi@variant=table1
+    "e301a01394": "282496a570",  # fgsm-rs
+    "7993a6143f": "282496a570",  # fgsm-rs@variant=table1
+    "edcb6b2e38": "6e1f82e758",  # fgsm-uap@variant=table1
+    "3d57183861": "b0c6104c90",  # free-at@variant=table1
+    "909090c3c1": "1be9f969c8",  # gat@variant=table1
+    "c1dcf07d8c": "ed142f0be4",  # liet
+    "863e6ef03f": "99cfc66b9f",  # n-aaer
+    "64889fbfd8": "1c6fc82b31",  # nuat@variant=table1
+    "5a5c7ae22f": "637c9cbe90",  # pgd-at
+    "5744fc558f": "6dc5d8d9b4",  # pgd-at-awp
+    "fe55c5d0ba": "637c9cbe90",  # pgd-at@variant=table1
+    "3eb09951df": "c4ee3ee71e",  # rs-aaer
+    "00227aec17": "35c9dc3d3c",  # trades
+    "c6c27eb090": "4e4e6ef092",  # trades-awp
+    "fe03c1d593": "35c9dc3d3c",  # trades@variant=table1
+}
+
+# Up to format 2, these names meant the versions behind Table 1 of the QUB paper.
+TABLE1_VARIANTS = {
+    "fgsm-ckpt", "fgsm-ga", "fgsm-pgi", "fgsm-rs", "fgsm-uap", "free-at", "gat", "nuat", "pgd-at", "trades",
+}  # fmt: skip
+# Up to format 2, these names meant the QUB paper's protocols, which now have the names on the right.
+RENAMED_PROTOCOLS = {name: f"qub-{name}" for name in ("cifar10", "cifar100", "tiny-imagenet", "cifar10-wrn")}
+# What packaged protocols set up to format 2, where that has changed since.
+FORMER_SETTINGS: dict[str, dict[str, Any]] = {
+    "cifar10": {"select.split": "test", "select.rule": "paper"},
+    "fastat": {"train.precision": "fp32"},
+}
+# What `cifar10` set for single rows, and so passed on to every protocol that extended it.
+FORMER_ROW_SETTINGS = {("free-at", "train.lr"): 0.04, ("fgsm-pgi", "weight"): 12.5, ("fgsm-uap", "weight"): 15}
 
 Json = dict[str, Any]
 
@@ -49,6 +84,12 @@ def method_baseline(method: str, built_in: bool) -> Json | None:
     return None if is_users else METHOD_BASELINES.get(method)
 
 
+def released_variant(method: str, settings: Mapping[str, Any], norm: str) -> str | None:
+    """Return the variant that a method's bare name meant up to format 2, or None if it meant the authors' version."""
+    was_official = norm == "l2" or (method == "fgsm-rs" and settings.get("attack_mode") == "train")
+    return "table1" if method in TABLE1_VARIANTS and not was_official else None
+
+
 def upgrade_record(kind: str, record: Json) -> None:
     """Bring a record's JSON to today's format, in place. `kind` is the name of its class."""
     if upgrade := _UPGRADES.get(kind):
@@ -61,9 +102,36 @@ def _upgrade_spec(spec: Json) -> None:
         shared[section] = baseline | shared[section]
     row = spec["row"]
     row["settings"] = (method_baseline(row["method"], row.get("built_in", False)) or {}) | row["settings"]
+    if "variant" not in row:
+        row["variant"] = released_variant(row["method"], row["settings"], shared["threat"]["norm"])
+        if row["variant"]:
+            is_paper = spec["protocol"] in RENAMED_PROTOCOLS and shared["select"]["rule"] == "paper"
+            _name_as_variant(row, in_title_only=is_paper)  # the paper's protocols choose the variant for their rows
+            spec["published_in"] = None  # FastAT Benchmark's figures now stand beside the authors' versions
     if spec.pop("as_published", False):
-        spec["published_in"] = "cifar10"
+        spec["published_in"] = "qub-cifar10"
+    spec.setdefault("first_format", spec["format"])
     spec.setdefault("model_files", spec["model_code"])  # format 1 hashed and copied the main file alone
+
+
+def _name_as_variant(row: Json, *, in_title_only: bool) -> None:
+    label = variant_title(row["variant"])
+    row["title"] = row["title"].replace(" (", f" ({label}, ", 1) if row["own"] else f"{row['title']} ({label})"
+    if not in_title_only:
+        row["own"] = {"variant": row["variant"]} | row["own"]
+        row["name"] = _with_variant(row["name"])
+        row["base"] = row["base"] and _with_variant(row["base"])
+
+
+def _with_variant(name: str) -> str:
+    head, separator, settings = name.partition("@")
+    return f"{head}@variant=table1{separator}{settings}"
+
+
+def _upgrade_timing(timing: Json) -> None:
+    if "identities" not in timing:  # so its rows are matched by name
+        for by_row in (timing["train_seconds"], timing["code"]):
+            by_row |= {_with_variant(name): value for name, value in by_row.items()}
 
 
 def _upgrade_training(training: Json) -> None:
@@ -77,6 +145,7 @@ def _upgrade_outcome(outcome: Json) -> None:
 
 _UPGRADES: dict[str, Callable[[Json], None]] = {
     "Spec": _upgrade_spec,
+    "Timing": _upgrade_timing,
     "Training": _upgrade_training,
     "Outcome": _upgrade_outcome,
     "Score": _upgrade_outcome,
@@ -88,6 +157,11 @@ def upgrade_resume_state(state: Json) -> None:
     state["trainer"].setdefault("exact_passes", 0)
     for part in state["ledger"]["slices"]:
         part["harness"] = part.get("harness") or UNRECORDED
+
+
+def former_names(protocol: str) -> list[str]:
+    """Return what earlier releases called the packaged protocol that now has this name, if that was something else."""
+    return [old for old, new in RENAMED_PROTOCOLS.items() if new == protocol]
 
 
 def is_users_svhn(name: str, folders: list[Path]) -> bool:

@@ -18,6 +18,7 @@ class DatasetEntry:
     train_images: int
     test_images: int
     eps: dict[Norm, float]  # the usual radius
+    flip: bool = True  # whether a mirrored image keeps its class
     torchvision: str | None = None  # its class in torchvision.datasets
     marker: str | None = None  # a file that identifies its folder under any name
     url: str = ""  # of its archive, unless torchvision knows that
@@ -34,6 +35,7 @@ CATALOG = {
         train_images=1437,
         test_images=360,
         eps={"linf": 0.2},
+        flip=False,
     ),
     "mnist": DatasetEntry(
         title="MNIST",
@@ -44,6 +46,7 @@ CATALOG = {
         train_images=60_000,
         test_images=10_000,
         eps={"linf": 0.3, "l2": 2.0},
+        flip=False,
         torchvision="MNIST",
     ),
     "cifar10": DatasetEntry(
@@ -77,6 +80,7 @@ CATALOG = {
         train_images=73_257,
         test_images=26_032,
         eps={"linf": 8 / 255},
+        flip=False,
         torchvision="SVHN",
         marker="train_32x32.mat",
     ),

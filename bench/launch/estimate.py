@@ -89,7 +89,7 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     recipe = spec.recipe
     samples = training_size(spec.data, recipe)
     replays = plan.method(spec).replays
-    epochs = recipe.train.passes(replays)
+    epochs = plan.passes(spec)
     rule_of_thumb = (replays * _rough_update_passes(spec), 0, 0)
     passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
     validations = 1 + math.ceil((epochs - 1) / recipe.select.every)
@@ -97,7 +97,7 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
         validations *= 2
     validated_images = (recipe.select.size or spec.data.test_images) * validations
     return Counts(
-        batches=epochs * math.ceil(samples / recipe.train.batch_size),
+        batches=round(epochs * math.ceil(samples / recipe.train.batch_size)),
         passes=epochs * samples * passes,
         exact_passes=epochs * samples * exact_passes,
         validation_passes=validation.PASSES * validated_images,

@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
+from bench.core.migrate import former_names
 from bench.planning.protocol import LoadedProtocol
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Spec, slug
@@ -15,6 +16,10 @@ MAX_NAME_LENGTH = 56
 
 def experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
     """Return NAME, or NAME-HASH if --set changed the recipe or NAME holds runs under other settings."""
+    for name in former_names(protocol.name):
+        for former in (results / name, results / f"{name}-{identity}"):
+            if (spec := any_spec(former)) and spec.table_id == identity:
+                return former
     folder = _folder_named(slug(protocol.name), results, protocol, identity)
     if protocol.name.isascii():
         return folder

@@ -29,6 +29,7 @@ class RowRequest:
     entry: Entry
     objective: str
     settings: Mapping[str, Any] = field(default_factory=dict)
+    variants: Mapping[str, Entry] = field(default_factory=dict)  # other versions of its method, by name
 
     @property
     def name(self) -> str:
@@ -37,9 +38,15 @@ class RowRequest:
 
 def registered_rows(registry: Mapping[str, Entry]) -> dict[str, RowRequest]:
     """Return every row by name: Table 1's in its order, then any others alphabetically."""
-    names = dict.fromkeys([*(name for name in table1() if name in registry), *sorted(registry)])
+    variants: dict[str, dict[str, Entry]] = {entry.name: {} for entry in registry.values()}
+    for entry in registry.values():
+        if entry.name not in registry:
+            raise BadInput(f"{entry.key} is a variant of no method: register {entry.name!r} without a variant too")
+        if entry.variant:
+            variants[entry.name][entry.variant] = entry
+    names = dict.fromkeys([*(name for name in table1() if name in variants), *sorted(variants)])
     requests = [
-        RowRequest(registry[name], objective)
+        RowRequest(registry[name], objective, variants=variants[name])
         for name in names
         for objective in (OBJECTIVES if registry[name].qub else (PLAIN,))
     ]

@@ -1,22 +1,15 @@
 """Warnings about a plan. None of them stops a launch."""
 
-import math
 from collections.abc import Iterator, Sequence
 
 from bench.core.cli import say
 from bench.core.formatting import count
-from bench.data.dataset import training_size
 from bench.models.checkpoints.key_matching import some
 from bench.models.zoo import LIBRARIES
 from bench.planning.experiment_dir import any_spec
 from bench.planning.planner import Plan
-from bench.planning.protocol import is_packaged
 from bench.records.run_folder import RunFolder, run_paths
 from bench.records.score_warnings import short_pgd_warning
-from bench.records.specs import Row
-
-MAX_INITIAL_SHARE = 0.01
-SMALL_L2_RADIUS = 0.1
 
 
 def print_plan_warnings(*plans: Plan, already_printed: Sequence[Plan] = ()) -> None:
@@ -28,7 +21,7 @@ def print_plan_warnings(*plans: Plan, already_printed: Sequence[Plan] = ()) -> N
 
 
 def _warnings(plans: Sequence[Plan]) -> list[str]:
-    checks = (_check_threat, _check_weights, _check_rows, _check_averaging, _check_attacks, _check_other_experiments)
+    checks = (_check_weights, _check_rows, _check_attacks, _check_other_experiments)
     return list(dict.fromkeys(warning for plan in plans for check in checks for warning in check(plan)))
 
 
@@ -48,36 +41,11 @@ def _check_weights(plan: Plan) -> Iterator[str]:
         yield f"{name} stores no standardisation. If it was trained with one, set model.mean and model.std."
 
 
-def _check_threat(plan: Plan) -> Iterator[str]:
-    threat = plan.protocol.settings.threat
-    if threat.norm == "l2" and threat.eps < SMALL_L2_RADIUS:
-        yield f"{threat.shown} is tiny, and looks like a radius for L-infinity. Set threat.eps; 0.5 is usual on CIFAR."
-
-
 def _check_rows(plan: Plan) -> Iterator[str]:
-    # The user cannot fix a packaged row of an unchanged packaged protocol, so only the table's footnote warns of it.
-    is_unchanged = is_packaged(plan.protocol.files[0]) and not plan.protocol.changed
-    chosen = [spec.row for spec in plan.rows if not is_unchanged or spec.row.own or _is_plugin(plan, spec.row)]
-    warnings = {row.name: row.caveat for row in chosen if row.caveat}
+    warnings = {spec.row.name: spec.row.caveat for spec in plan.rows if spec.row.caveat}
     for warning in dict.fromkeys(warnings.values()):
         first, *others = (name for name in warnings if warnings[name] == warning)
         yield f"{first} and {count(len(others), 'more row')}: {warning}" if others else f"{first}: {warning}"
-
-
-def _is_plugin(plan: Plan, row: Row) -> bool:
-    return not plan.registry[row.method].method.__module__.startswith("methods.")
-
-
-def _check_averaging(plan: Plan) -> Iterator[str]:
-    settings = plan.protocol.settings
-    batches = math.ceil(training_size(plan.specs[0].data, settings) / settings.train.batch_size)
-    updates = settings.train.epochs * batches
-    left = settings.train.weight_averaging**updates
-    if left > MAX_INITIAL_SHARE:
-        yield (
-            f"After {updates:,} updates the initial weights still make up {left:.0%} of the average. "
-            "Lower train.weight_averaging for so short a schedule."
-        )
 
 
 def _check_attacks(plan: Plan) -> Iterator[str]:

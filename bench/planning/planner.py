@@ -66,19 +66,24 @@ class Plan:
 
     def method(self, spec: Spec) -> Method:
         """Return a new instance of a run's method."""
-        return build_method(self.registry[spec.row.method], spec.row)
+        return build_method(self.registry[spec.row.key], spec.row)
 
     def pause_epoch(self, spec: Spec) -> int | None:
         """Return the epoch after which a run pauses, or None if it trains to its end."""
         if self.stop_after is None:
             return None
-        replays = self.method(spec).replays
-        passes = math.ceil(self.stop_after / replays)
-        return passes * replays if passes < spec.recipe.train.passes(replays) else None
+        method = self.method(spec)
+        passes = math.ceil(self.stop_after / method.replays)
+        return passes * method.replays if passes < self.passes(spec) else None
+
+    def passes(self, spec: Spec) -> float:
+        """Return how many passes over the data a run makes."""
+        method = self.method(spec)
+        return spec.recipe.train.passes(method.replays, method.ends_with_partial_pass)
 
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
-        return code_hash(self.registry[spec.row.method].method)
+        return code_hash(self.registry[spec.row.key].method)
 
     @property
     def rows(self) -> list[Spec]:
@@ -138,6 +143,8 @@ def make_plan(
     dataset = source.load(cache=cache) if source.is_present else None
     info = dataset.facts if dataset else source.expected_facts()
     extra = dataset.extra_info if dataset else None
+    settings = settings.for_data(info.train_images)
+    loaded = replace(loaded, settings=settings)
     training_size(info, settings)  # raises if no image is left to train on
     images = info.test_images if settings.eval.split == "test" else settings.select.held_out
     measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, info.classes)
@@ -169,7 +176,7 @@ def make_plan(
     ]
     specs = marked_as_published(specs, shared, known)
     for spec in specs[: len(rows)]:
-        check_batches(spec, registry[spec.row.method].method)
+        check_batches(spec, registry[spec.row.key].method)
     folder = experiment_dir(results.absolute(), loaded, table_id(shared, info, code, weights, extra))
     return Plan(
         loaded,
@@ -202,6 +209,7 @@ def with_data(make: Callable[[], Plan]) -> Plan:
 
 def as_recorded(recipe: Recipe, data_name: str, info: DataInfo) -> Recipe:
     """Return the recipe as a record holds it: without paths, and without settings that have no effect on this data."""
+    recipe = recipe.for_data(info.train_images)
     available = info.train_images - recipe.select.held_out
     data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
     if (recipe.data.train_size or math.inf) >= available:

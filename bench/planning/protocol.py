@@ -11,6 +11,7 @@ from bench.core.formatting import without_quotes
 from bench.core.parsing import flattened, nested, read_toml, validate
 from bench.core.references import is_file_reference
 from bench.data.catalog import CATALOG
+from bench.planning.data_defaults import combine_layers, refuse_inherited_eps
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
 ROW_PREFIX = "methods."
@@ -36,7 +37,18 @@ class LoadedProtocol:
     from_files: RowConfig
     from_user_files: RowConfig = field(compare=False)  # the same, without the packaged files
     row_overrides: RowSettings  # from --set: these become part of a row's name
-    files: list[Path] = field(compare=False)  # its own, then those that it extends
+    layers: dict[Path, dict[str, Any]] = field(compare=False)  # the shared keys of each file, its own last
+    typed: dict[str, Any] = field(compare=False)  # the shared keys of --set
+
+    @property
+    def files(self) -> list[Path]:
+        """Its own file, then those that it extends."""
+        return list(reversed(self.layers))
+
+    @property
+    def data_name(self) -> str:
+        """The name by which methods choose their defaults. A folder of the user's goes by its last part."""
+        return Path(self.settings.data.name).name
 
 
 def packaged_protocols() -> dict[str, Path]:
@@ -48,23 +60,26 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
     path = locate(str(name_or_file), Path())
     files = _read(path, [])
-    shared, _ = _split_rows(_merged(files.values()))
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
+    own = [values for file, values in files.items() if not is_packaged(file)]
+    layers = {file: _split_rows(_merged([values]))[0] for file, values in reversed(files.items())}
     try:
-        original = validate(Protocol, nested(shared))
+        original = validate(Protocol, nested(combine_layers([*layers.values()])))
         from_files = _row_config(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
-    own = [values for file, values in files.items() if not is_packaged(file)]
-    if (shared | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
+    if (_merged(files.values()) | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
         # Pretrained weights come with their own standardisation, which replaces that of a packaged protocol.
-        shared = {key: value for key, value in shared.items() if key not in ("model.mean", "model.std")}
-    settings = validate(Protocol, nested(shared | typed))
+        for layer in layers.values():
+            layer.pop("model.mean", None)
+            layer.pop("model.std", None)
+    settings = validate(Protocol, nested(combine_layers([*layers.values(), typed])))
+    refuse_inherited_eps([*layers.values(), typed], settings)
     settings.refuse_unused_keys(typed)
     if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
         raise BadInput("train.crop_padding has no effect with data.resize: leave it out")
     changed = settings.recipe != original.recipe
-    return LoadedProtocol(path.stem, settings, changed, from_files, _row_config(own), row_overrides, list(files))
+    return LoadedProtocol(path.stem, settings, changed, from_files, _row_config(own), row_overrides, layers, typed)
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bench.core.config import MIN_SHARE, TRAIN_PREFIX, Recipe, Train
-from bench.core.errors import BadInput
+from bench.core.config import MIN_SHARE, OFFICIAL, TRAIN_PREFIX, Norm, Recipe, Train, variant_title
+from bench.core.errors import BadInput, unknown
 from bench.core.formatting import show_value
 from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
@@ -22,6 +22,7 @@ from methods.core.registry import Entry
 
 # How a run is computed, not what it computes.
 EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
+VARIANT = "variant"  # the setting that chooses among the versions of a method that has several
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
@@ -37,33 +38,48 @@ def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest])
 
 def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     """Return a row as a record holds it, with its settings checked. Those from the command line go into its name."""
-    entry = request.entry
     objective = request.objective
     shared = protocol.settings.train
+    threat = protocol.settings.threat
     # What a packaged protocol says under a name is meant for the packaged method.
-    files = protocol.from_user_files if shadows_built_in(entry) else protocol.from_files
-    from_files = _settings_for(request, files.settings)
-    typed = {**_settings_for(request, protocol.row_overrides), **request.settings}
-    defaults = _validated(request, shared, {})
-    in_protocol = _validated(request, shared, from_files)
-    values = _validated(request, shared, from_files | typed)
-    own = {key: values[key] for key in sorted(values) if values[key] != in_protocol[key]}
+    files = protocol.from_user_files if shadows_built_in(request.entry) else protocol.from_files
+    from_files = settings_for(request.entry.name, objective, files.settings)
+    typed = settings_for(request.entry.name, objective, protocol.row_overrides) | dict(request.settings)
+    entry = request.entry
+    own = {}
+    if request.variants:
+        usual = from_files.pop(VARIANT, OFFICIAL)
+        variant = typed.pop(VARIANT, usual)
+        entry = _find_variant(request, variant, threat.norm)
+        own = {VARIANT: variant} if variant != usual else {}
+
+    # Each layer goes over the one before it.
+    resolved = entry.defaults_for(protocol.data_name, threat.norm, threat.eps)
+    defaults = _validated(entry, shared, {})
+    for_data = _validated(entry, shared, resolved)
+    in_protocol = _validated(entry, shared, resolved | from_files)
+    values = _validated(entry, shared, resolved | from_files | typed)
+    own |= {key: values[key] for key in sorted(values) if values[key] != in_protocol[key]}
+    changes = {key: value for key, value in values.items() if value != defaults[key]}
     settings = {key: value for key, value in values.items() if not key.startswith(TRAIN_PREFIX)}
     method = entry.method(**dict(validated_settings(entry.method, settings)))
     _check_step_limits(entry, method, settings)
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
     train.refuse_unused_keys(own)
     _check_processes(entry, train)
-    warnings = method.caveat(protocol.settings.threat.eps), *_schedule_warnings(method, objective, train)
+    warnings = method.caveat(threat.eps), *_schedule_warnings(method, objective, train)
 
     notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
-    shown = [f"{key}={show_value(value)}" for key, value in own.items()]
+    shown = {key: f"{key}={show_value(value)}" for key, value in own.items()}
+    label = {VARIANT: variant_title(entry.variant)} if entry.variant else {}
+    in_title = label | shown | label
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
     method_order = list(table1()).index(entry.name) if entry.name in table1() else 1000
     return Row(
-        name="@".join([request.name, *shown]),
-        title=f"{title} ({', '.join(shown)})" if shown else title,
+        name="@".join([request.name, *shown.values()]),
+        title=f"{title} ({', '.join(in_title.values())})" if in_title else title,
         method=entry.name,
+        variant=entry.variant,
         objective=objective,
         base=None if objective == PLAIN else resolve_row(replace(request, objective=PLAIN), protocol).name,
         order=(method_order, OBJECTIVES.index(objective)),
@@ -72,9 +88,10 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
         caveat=" ".join(filter(None, warnings)) or None,
         note=" ".join(notes) or None,
         settings=settings,
-        changes={key: value for key, value in values.items() if value != defaults[key]},
+        changes=changes,
+        resolved={key: value for key, value in changes.items() if value == for_data[key]},
         own=own,
-        is_extension=objective != PLAIN and (entry.qub_is_extension or protocol.settings.threat.norm != "linf"),
+        is_extension=objective != PLAIN and (entry.qub_is_extension or threat.norm != "linf"),
         built_in=is_later_built_in(entry),
     )
 
@@ -90,7 +107,8 @@ def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[st
     def is_published(row: Row) -> bool:
         if row.name not in names or shadows_built_in(known[row.name].entry):
             return False
-        return row.changes == resolve_row(known[row.name], protocol).changes
+        theirs = resolve_row(known[row.name], protocol)
+        return (row.variant, row.changes) == (theirs.variant, theirs.changes)
 
     return [spec.model_copy(update=mark) if is_published(spec.row) else spec for spec in specs]
 
@@ -101,6 +119,18 @@ def _published_protocol(recipe: Recipe) -> LoadedProtocol | None:
         if recipe.model_dump(exclude=EXECUTION_KEYS) == protocol.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
             return protocol
     return None
+
+
+def _find_variant(request: RowRequest, variant: object, norm: Norm) -> Entry:
+    versions = {OFFICIAL: request.entry, **request.variants}
+    entry = versions.get(str(variant))
+    if entry is None:
+        raise unknown(f"variant of {request.entry.name}", str(variant), versions)
+    if entry.variant and norm not in entry.norms:
+        raise BadInput(
+            f"{entry.key} is not defined for threat.norm={norm}: set {ROW_PREFIX}{entry.name}.variant={OFFICIAL}"
+        )
+    return entry
 
 
 def _check_step_limits(entry: Entry, method: Method, settings: Mapping[str, Any]) -> None:
@@ -132,25 +162,25 @@ def _check_processes(entry: Entry, train: Train) -> None:
 
 
 def _schedule_warnings(method: Method, objective: str, train: Train) -> Iterator[str]:
-    passes = train.passes(method.replays)
+    passes = train.passes(method.replays, method.ends_with_partial_pass)
     if not math.isclose(passes * method.replays, train.epochs, rel_tol=0.05):
         yield (
             f"With {method.replays} replays of each batch, a row makes the updates of {passes * method.replays} "
             f"epochs, not {train.epochs}."
         )
-    if objective == QUB_DECREASING and passes == 1:
+    if objective == QUB_DECREASING and passes <= 1:
         yield "In a single pass over the data, QUB-decreasing keeps its first weight."
 
 
-def _settings_for(request: RowRequest, settings: RowSettings) -> dict[str, Any]:
-    exact = f"{request.entry.name}+{request.objective}"
-    return settings.get(request.entry.name, {}) | settings.get(exact, {})
+def settings_for(method: str, objective: str, settings: RowSettings) -> dict[str, Any]:
+    """Return those of a protocol's per-row settings that apply to one row."""
+    return settings.get(method, {}) | settings.get(f"{method}+{objective}", {})
 
 
-def _validated(request: RowRequest, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
+def _validated(entry: Entry, shared: Train, given: Mapping[str, Any]) -> dict[str, Any]:
     """Return every setting of the method, and every training key, as JSON values."""
     train = {key.removeprefix(TRAIN_PREFIX): value for key, value in given.items() if key.startswith(TRAIN_PREFIX)}
     own = {key: value for key, value in given.items() if not key.startswith(TRAIN_PREFIX)}
-    settings = validated_settings(request.entry.method, own, f"{ROW_PREFIX}{request.entry.name}.")
+    settings = validated_settings(entry.method, own, f"{ROW_PREFIX}{entry.name}.")
     recipe = validate(Train, shared.model_dump() | train, TRAIN_PREFIX).model_dump(mode="json")
     return settings.model_dump(mode="json") | {TRAIN_PREFIX + key: value for key, value in recipe.items()}

@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 from bench.core.errors import BadInput
 from bench.core.hashing import extended_digest, syntax_digest
-from bench.core.migrate import SAME_RESULTS_AS
+from bench.core.migrate import RELEASED_HASHES, SAME_RESULTS_AS
 from bench.plugins.importer import served_modules
 from bench.plugins.sources import Module, read_module
 from methods import Method
 
-# These keywords of `register` change where a method runs, not what it computes.
-UNHASHED_KEYWORDS = ("graphs", "norms", "splits")
+# These keywords of `register` change where a method runs and with which settings, not what it computes from them.
+UNHASHED_KEYWORDS = ("defaults", "graphs", "norms", "splits")
 
 
 def code_hash(method: type) -> str:
@@ -40,7 +40,8 @@ def _code_hash(method: type) -> str:
             if source.module.file not in main.keys() | helpers.keys():
                 helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
                 pending.append(source)
-    return extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
+    today = extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
+    return RELEASED_HASHES.get(today, today)
 
 
 def file_of(cls: type) -> Path:

@@ -39,7 +39,7 @@ def read_plugins(paths: Iterable[Path]) -> list[UserCode]:
 
 
 def load_methods(plugins: Iterable[UserCode] = ()) -> Registry:
-    """Return the methods by name. Nothing of `plugins` reaches the registry of another plan."""
+    """Return the methods by `Entry.key`. Nothing of `plugins` reaches the registry of another plan."""
     registry: Registry = {}
     for module in pkgutil.iter_modules(methods.__path__):
         with importing(f"methods/{module.name}.py"):
@@ -96,7 +96,7 @@ def _entries_of(module: ModuleType, before: int, own_modules: Collection[str]) -
     imported = _registered_on_import.setdefault(module, REGISTERED[before:])
     own = [entry for entry in REGISTERED if entry.method.__module__ in own_modules and _is_current(entry.method)]
     # A file that changes sys.path may have been run twice, and its last run counts.
-    latest = {(entry.name, entry.method.__module__, entry.method.__name__): entry for entry in (*imported, *own)}
+    latest = {(entry.key, entry.method.__module__, entry.method.__name__): entry for entry in (*imported, *own)}
     return list(latest.values())
 
 
@@ -110,15 +110,15 @@ def _is_current(method: type) -> bool:
 
 def _add(registry: Registry, entries: Iterable[Entry]) -> None:
     for entry in entries:
-        existing = registry.get(entry.name, entry)
+        existing = registry.get(entry.key, entry)
         # Hashed now, so that an edit made later is not taken for the code that this process runs.
         has_same_code = code_hash(entry.method) == code_hash(existing.method)
         is_same = has_same_code and existing.method.__name__ == entry.method.__name__
         if is_same:
-            registry[entry.name] = existing
+            registry[entry.key] = existing
         elif is_later_built_in(existing):
-            registry[entry.name] = entry
+            registry[entry.key] = entry
         elif not is_later_built_in(entry):
             raise BadInput(
-                f"{file_of(entry.method).name}: the name {entry.name!r} is already taken: register it under another"
+                f"{file_of(entry.method).name}: the name {entry.key!r} is already taken: register it under another"
             )

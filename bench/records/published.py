@@ -9,7 +9,6 @@ from pathlib import Path
 # By row and then by a column's key. KEY_sd is the standard deviation over seeds, where that was published.
 Figures = dict[str, dict[str, float]]
 
-TABLE1_PROTOCOL = "cifar10"
 FASTAT_COLUMNS = {"clean": "sa", "pgd10": "pgd10", "pgd20": "pgd20", "pgd50": "pgd50", "aa": "aa"}
 
 
@@ -57,7 +56,7 @@ _ABOUT_WONG = (
 )
 # By the name of the protocol.
 PUBLICATIONS = {
-    TABLE1_PROTOCOL: Publication("Table 1", _ABOUT_TABLE1, table1),
+    "qub-cifar10": Publication("Table 1", _ABOUT_TABLE1, table1),
     "cifar10-fast": Publication("runs of Wong et al.'s script", _ABOUT_WONG, partial(_by_row, "cifar10-fast.csv")),
     "fastat": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar10")),
     "fastat-cifar100": Publication("FastAT Benchmark", _ABOUT_FASTAT, partial(fastat, "cifar100")),

@@ -6,10 +6,10 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from bench.core.config import TRAIN_PREFIX, Model, Recipe
+from bench.core.config import OFFICIAL, TRAIN_PREFIX, Model, Norm, Recipe
 from bench.core.formatting import count
 from bench.core.hashing import digest
-from bench.core.migrate import RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline
+from bench.core.migrate import FORMAT, RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline, released_variant
 from bench.records.history import Epoch, validations_since_overfitting
 from bench.records.storage import Part, Record
 
@@ -54,6 +54,7 @@ class Row(Part):
     name: str
     title: str
     method: str
+    variant: str | None = None  # None for the authors' own version
     objective: str
     base: str | None = None  # the row without QUB
     order: tuple[int, int]  # of the method, then of the objective
@@ -62,20 +63,27 @@ class Row(Part):
     caveat: str | None = None  # a warning about its settings
     settings: dict[str, Any] = {}  # all of the method's
     changes: dict[str, Any] = {}  # those that are not at their default, and train.* keys that differ from the recipe
+    resolved: dict[str, Any] = {}  # the changes that are the method's defaults for this data, norm and eps
     own: dict[str, Any] = {}  # the changes that come from the command line, and so are in the name
     built_in: bool = False  # a later packaged method, not a user's of the same name
     is_extension: bool = False  # a QUB row that no paper has published
     note: str | None = None  # the protocol's footnote on it
 
     @property
-    def identity(self) -> object:
+    def key(self) -> str:
+        """The key of its method in the registry."""
+        return f"{self.method}@variant={self.variant}" if self.variant else self.method
+
+    def identity(self, norm: Norm) -> object:
         """The row's part of a run's ID. It does not depend on the row's name."""
         method = f"built-in:{self.method}" if self.built_in else self.method
+        is_baseline = self.variant == released_variant(self.method, self.settings, norm)
+        variant = {} if is_baseline else {"variant": self.variant or OFFICIAL}
         baseline = method_baseline(self.method, self.built_in)
         if baseline is None:  # a plug-in's defaults are part of its code, which has a hash of its own
-            return [method, self.objective, self.changes]
+            return [method, self.objective, self.changes | variant]
         recipe = {key: value for key, value in self.changes.items() if key.startswith(TRAIN_PREFIX)}
-        return [method, self.objective, changes_from(baseline, self.settings) | recipe]
+        return [method, self.objective, changes_from(baseline, self.settings) | recipe | variant]
 
     def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
         """Return the epoch at which a run overfit catastrophically, if it did. That needs an attack in training."""
@@ -97,6 +105,7 @@ class Spec(Record):
     external: str | None = None  # for a checkpoint that was trained elsewhere, a hash of its file
     starting_weights: StartingWeights | None = None
     extra: ExtraImages | None = None
+    first_format: int = FORMAT  # that of the release which launched it
 
     @property
     def model(self) -> Model:
@@ -116,7 +125,7 @@ class Spec(Record):
 
     @property
     def row_identity(self) -> object:
-        return self.external or self.row.identity
+        return self.external or self.row.identity(self.shared.threat.norm)
 
     @property
     def id(self) -> str:

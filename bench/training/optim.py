@@ -77,6 +77,12 @@ class Schedule:
     train: Train
     batches: int
     replays: int = 1
+    partial: bool = False  # whether the last pass over the data may be a partial one
+
+    @property
+    def length(self) -> int:
+        """The number of batches in the whole run."""
+        return max(1, round(self.train.passes(self.replays, self.partial) * self.batches))
 
     def rate(self, update: int) -> float:
         """Return the learning rate for `update`, which counts from 0."""
@@ -114,8 +120,7 @@ class Schedule:
 
     def _step_of(self, update: int) -> tuple[int, int]:
         """Return the schedule's step at `update`, and its total number of steps."""
-        updates = self.train.passes(self.replays) * self.batches * self.replays
-        return update // self._updates_per_step, updates // self._updates_per_step
+        return update // self._updates_per_step, math.ceil(self.length * self.replays / self._updates_per_step)
 
 
 def _triangular(train: Train, step: int, steps: int) -> float:

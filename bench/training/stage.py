@@ -88,7 +88,7 @@ class TrainingStage:
             self.passes = stop_after // replays
         self._write_progress()
         history = self.state.history
-        epochs = self.trainer.epochs * replays
+        epochs = self._epoch_after(self.trainer.epochs)
         try:
             with open_logs(self.run, history) as writer, training_kernels(self.worker.execution):
                 self._warm_up()
@@ -110,6 +110,14 @@ class TrainingStage:
             self._save()
             self._write_progress(paused_after=history[-1].epoch)
         self.ranks.release()
+
+    def _position_after(self, passes: int) -> int:
+        """Return the batches that are done after this many passes over the data, of which the last may be partial."""
+        return min(passes * len(self.trainer.batches), self.trainer.length)
+
+    def _epoch_after(self, passes: int) -> int:
+        """Return how many epochs' worth of updates that is."""
+        return round(self._position_after(passes) * self.trainer.method.replays / len(self.trainer.batches))
 
     def _should_stop_early(self) -> bool:
         """Return whether catastrophic overfitting has lasted for `select.stop_collapsed` validations."""
@@ -156,7 +164,7 @@ class TrainingStage:
         )
 
     def _train_epoch(self) -> None:
-        end = (len(self.state.history) + 1) * len(self.trainer.batches)
+        end = self._position_after(len(self.state.history) + 1)
         while self.trainer.position < end:
             self.worker.check_stop()
             synchronize(self.worker.device)
@@ -182,7 +190,7 @@ class TrainingStage:
         trainer = self.trainer
         state = self.state
         index = len(state.history)
-        epoch = (index + 1) * trainer.method.replays
+        epoch = self._epoch_after(index + 1)
         scheduled = index % self.recipe.select.every == 0
         final = index == trainer.epochs - 1
         if not (scheduled or final):
@@ -226,7 +234,7 @@ class TrainingStage:
     def _write_progress(self, paused_after: int | None = None) -> None:
         trainer = self.trainer
         state = self.state
-        fraction = min(1, trainer.position / (self.passes * len(trainer.batches)))
+        fraction = min(1, trainer.position / self._position_after(self.passes))
         spent = state.train_seconds + state.validation_seconds
         self.lock.check()
         Progress(
@@ -262,7 +270,7 @@ class TrainingStage:
         save_weights(self.best, self.run.weights_file("best"))
         save_weights(copy_weights(trainer.result), self.run.weights_file("last"))
         counters = trainer.learner.counters
-        share = len(state.history) / trainer.epochs
+        share = trainer.position / trainer.length
         images = trainer.batches.samples * self.recipe.train.epochs * share
         if share < 1:
             say(f"{self.run.spec.label} stops early, since it has overfit catastrophically.")

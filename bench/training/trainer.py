@@ -82,8 +82,8 @@ class Trainer:
         self.team = process_group
         arguments = model, self.example, train, precision, execution
         self.learner = SplitLearner(process_group, *arguments) if process_group else NetworkLearner(*arguments)
-        self.epochs = train.passes(method.replays)
-        self.schedule = Schedule(train, len(self.batches), method.replays)
+        self.schedule = Schedule(train, len(self.batches), method.replays, method.ends_with_partial_pass)
+        self.epochs = math.ceil(self.length / len(self.batches))  # passes over the data
         self.position = 0  # batches done
         # The model to validate and save: the method's own result, else the weights' moving average, else the network.
         self.result = model
@@ -129,7 +129,7 @@ class Trainer:
     @property
     def length(self) -> int:
         """The number of batches in the whole run."""
-        return self.epochs * len(self.batches)
+        return self.schedule.length
 
     @property
     def usual_start(self) -> int:

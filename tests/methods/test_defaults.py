@@ -3,8 +3,8 @@
 from itertools import product
 
 import pytest
-
 from bench.plugins.build import validated_settings
+
 from bench.plugins.registry import load_methods
 from methods import register
 from methods.core import registry

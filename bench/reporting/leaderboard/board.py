@@ -249,11 +249,11 @@ class Board:
         """
         if row.config.base is None:
             return None
-        plain = self._plain_rows.get(row.config.method, [])
+        plain = self._plain_rows.get(row.config.key, [])
         for base in plain:
             if base.config.changes == row.config.changes:
                 return base
-        for name in (row.config.base, row.config.method):
+        for name in (row.config.base, row.config.method, row.config.key):
             for base in plain:
                 if base.planned_name == name:
                     return base
@@ -265,5 +265,5 @@ class Board:
         rows: dict[str, list[BoardRow]] = {}
         for row in self.rows:
             if row.config.base is None:
-                rows.setdefault(row.config.method, []).append(row)
+                rows.setdefault(row.config.key, []).append(row)
         return rows

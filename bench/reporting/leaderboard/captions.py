@@ -66,7 +66,8 @@ def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None)
     if not row.spec.external and row.seeds != board.seeds:
         noun = "seeds" if len(row.seeds) > 1 else "seed"
         notes.append(f"Only {noun} {_listed(row.seeds)}.")
-    if given := {key: value for key, value in row.config.changes.items() if key not in row.config.own}:
+    not_the_protocols = row.config.own | row.config.resolved
+    if given := {key: value for key, value in row.config.changes.items() if key not in not_the_protocols}:
         notes.append(f"The protocol sets {show_settings(given)} for this method.")
     return notes + row_warnings(row, board, shown)
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from bench.core.config import TRAIN_PREFIX
+from bench.core.config import OFFICIAL, TRAIN_PREFIX
 from bench.core.formatting import show_value
 from bench.core.hashing import digest
 from bench.records.columns import column_order, is_attack
@@ -214,6 +214,8 @@ def _disambiguated(spec: Spec, owner: Spec) -> Row:
     shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != owner.row.changes.get(key)]
     if spec.external:
         shown = [spec.external[:6]]
+    if row.variant != owner.row.variant:
+        shown.insert(0, f"variant={row.variant or OFFICIAL}")
     if row.built_in != owner.row.built_in:
         shown.append("built-in" if row.built_in else "plug-in")
     shown = shown or ["earlier"]

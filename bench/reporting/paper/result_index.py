@@ -8,10 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.cli import say
-from bench.core.config import OWN_PREFIX, Norm
+from bench.core.config import OWN_PREFIX, Norm, variant_title
 from bench.core.errors import BadInput, unknown
 from bench.core.formatting import as_typed
 from bench.core.hashing import digest
+from bench.core.migrate import former_names
 from bench.core.parsing import flattened
 from bench.core.references import distinct_names, is_file_reference
 from bench.data.catalog import CATALOG
@@ -79,7 +80,7 @@ class ResultIndex:
 
     def method_files(self, query_results: Sequence[QueryResult]) -> set[Path]:
         """Return the files that define the methods of the results' rows."""
-        methods = {board_row.config.method for result in query_results for board_row in result.present.values()}
+        methods = {board_row.config.key for result in query_results for board_row in result.present.values()}
         return {file_of(self._registry[name].method) for name in methods & self._registry.keys()}
 
     def _lookup(self, query: Query) -> QueryResult:
@@ -129,7 +130,7 @@ class ResultIndex:
                     row=row.name,
                     scores=frozenset(scores.values()) - {CLEAN},
                     is_done=is_scored and board_row is not None and len(board_row.trainings) == len(seeds),
-                    is_outdated=not codes <= {code_hash(self._registry[row.method].method)},
+                    is_outdated=not codes <= {code_hash(self._registry[row.key].method)},
                     results_dirs=tuple(map(results_dirs.get, seeds)),
                 )
             )
@@ -175,13 +176,15 @@ class ResultIndex:
         return resolve_row(choices[0], protocol)
 
     def _title(self, name: str, row: Row | str | None, board_row: BoardRow | None) -> str:
+        label = variant_title(row.variant) if isinstance(row, Row) and row.variant else ""
         if title := self.config.title(name):
-            return title
+            return title if label in title else f"{title} ({label})"
         if isinstance(row, Row):
             # Without the settings that it is tuned to, or swept over, which differ from one experiment to the next.
-            typed = (self.config.grid_name(name, None) or name).partition("@")[2].replace("@", ", ")
-            title = row.title.rpartition(" (")[0] if row.own else row.title
-            return f"{title} ({typed})" if typed else title
+            _, *typed = (self.config.grid_name(name, None) or name).split("@")
+            details = ", ".join(part for part in (label, *typed) if part and part != f"variant={row.variant}")
+            title = row.title.rpartition(" (")[0] if row.own or row.variant else row.title
+            return f"{title} ({details})" if details else title
         return board_row.title if board_row else name
 
 
@@ -195,7 +198,8 @@ def _board(
         "attacks": [name for name in scores if name not in DIAGNOSTICS],
         "diagnostics": [name for name in scores if name in DIAGNOSTICS],
     }
-    images = data.test_images if settings.eval.split == "test" else settings.select.held_out
+    held_out = settings.for_data(data.train_images).select.held_out
+    images = data.test_images if settings.eval.split == "test" else held_out
     measurements, _ = plan_measurements(settings.eval.model_copy(update=wanted), settings.threat, images, data.classes)
     runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, found, settings.seeds)}
     if not runs:
@@ -214,7 +218,7 @@ def _runs_of(row: Row | str, found: ExperimentRuns, seeds: Sequence[int]) -> lis
 def _is_of(spec: Spec, row: Row | str) -> bool:
     if isinstance(row, str):
         return spec.row.name == row
-    return digest(spec.row_identity) == digest(row.identity)
+    return digest(spec.row_identity) == digest(row.identity(spec.shared.threat.norm))
 
 
 def _board_row(board: Board | None, row: Row | str) -> BoardRow | None:
@@ -318,7 +322,8 @@ def _has_settings(spec: Spec, protocol: LoadedProtocol) -> bool:
     """Return whether a run has the protocol's recipe and model code, whatever its data and starting weights."""
     recipe = protocol.settings.recipe
     recorded = as_recorded(recipe, spec.shared.data.name, spec.data).model_dump(exclude=FILE_KEYS)
-    if spec.protocol != protocol.name or recorded != spec.shared.model_dump(exclude=FILE_KEYS):
+    names = protocol.name, *former_names(protocol.name)
+    if spec.protocol not in names or recorded != spec.shared.model_dump(exclude=FILE_KEYS):
         return False
     if not is_file_reference(recipe.model.name):
         return True

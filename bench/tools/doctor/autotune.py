@@ -39,7 +39,7 @@ Trial = Callable[[CheckContext], tuple[Timed, Comparison]]
 def fastest_training(plan_args: PlanArgs, plan: Plan, note: Note) -> list[str]:
     """Return the `--set` assignments that make training fastest, as tried on a row of median cost."""
     # Graphs are judged on a row that allows them, if there is one.
-    rows = [spec for spec in plan.rows if plan.registry[spec.row.method].graphs] or plan.rows
+    rows = [spec for spec in plan.rows if plan.registry[spec.row.key].graphs] or plan.rows
     spec = sorted(rows, key=lambda spec: spec.row.steps)[len(rows) // 2]
     settings = plan.protocol.settings
     precision = resolve_precision(spec.recipe.train.precision, torch.device(plan_args.device))

@@ -43,7 +43,7 @@ class WarmTrainer:
         self._execution = worker.execution
         start = perf_counter()
         with training_kernels(worker.execution):
-            self.graphs_refusal = warm_up(self.trainer, plan.registry[spec.row.method], graphs=worker.execution.graphs)
+            self.graphs_refusal = warm_up(self.trainer, plan.registry[spec.row.key], graphs=worker.execution.graphs)
         if worker.device.type == "cuda":
             self.advance(WARM_UP_BATCHES)
         synchronize(worker.device)

@@ -92,7 +92,7 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         for spec, case in zip(some, cases, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
-            seconds[spec.row.name] = case.median * batches * train.passes(plan.method(spec).replays)
+            seconds[spec.row.name] = case.median * batches * plan.passes(spec)
             timed.append(replace(case, turn=lambda: None, flops=None))  # frees its trainer
     precisions = " and ".join(dict.fromkeys(case.precision for case in timed))
     threads = torch.get_num_threads() if device.type == "cpu" else None
