@@ -23,7 +23,7 @@ def _run(program: str) -> None:
 
 
 def _dispatch(program: str) -> int:
-    from bench.core.errors import unknown
+    from bench.core.errors import unknown_name_error
 
     name, *arguments = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
@@ -33,7 +33,7 @@ def _dispatch(program: str) -> int:
         print("\nEach takes --help, and can also be run as python -m bench.COMMAND.")
         return 0
     if name not in COMMANDS:
-        raise unknown("command", name, COMMANDS)
+        raise unknown_name_error("command", name, COMMANDS)
     sys.argv = [f"{program} {name}", *arguments]
     return import_module(f"bench.{name}").main()
 

@@ -7,12 +7,12 @@ from pathlib import Path
 
 from bench.core.cli import (
     MODEL_HELP,
-    add_data,
+    add_data_flag,
     add_model_flags,
-    add_protocol,
+    add_protocol_flags,
     command_parser,
     exit_with,
-    up_to,
+    int_up_to,
     user_path,
 )
 from bench.core.errors import BadInput
@@ -49,24 +49,26 @@ def parser() -> argparse.ArgumentParser:
     sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
     for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
         sub[name].add_argument(
-            "--size", type=up_to(MAX_IMAGES), default=size, metavar="N", help=f"images; default: {size}"
+            "--size", type=int_up_to(MAX_IMAGES), default=size, metavar="N", help=f"images; default: {size}"
         )
-    sub["transfer"].add_argument("--steps", type=up_to(MAX_STEPS), default=20, metavar="K", help="of PGD; default: 20")
+    sub["transfer"].add_argument(
+        "--steps", type=int_up_to(MAX_STEPS), default=20, metavar="K", help="of PGD; default: 20"
+    )
 
     tradeoff = sub["tradeoff"]
     tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
     tradeoff.add_argument("--attack", help="default: pgd20, or the protocol's own PGD if it sets eval.pgd_step")
-    add_protocol(tradeoff, "default: digits")
+    add_protocol_flags(tradeoff, "default: digits")
     tradeoff.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
-    add_data(tradeoff)
+    add_data_flag(tradeoff)
     tradeoff.add_argument("--results", type=user_path, default="results", metavar="DIR", help="for the sweep's runs")
     tradeoff.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
     tradeoff.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
 
     tightness = sub["tightness"]
     tightness.add_argument("--lambdas", type=positive_numbers, default="2,3,4,5", help="default: %(default)s")
-    tightness.add_argument("--epochs", type=up_to(MAX_EPOCHS), default=30, metavar="N", help="default: 30")
-    add_data(tightness)
+    tightness.add_argument("--epochs", type=int_up_to(MAX_EPOCHS), default=30, metavar="N", help="default: 30")
+    add_data_flag(tightness)
     for each in sub.values():
         each.add_argument("--out", type=user_path, metavar="DIR", help="default: results/analysis")
     return parser

@@ -9,8 +9,8 @@ from torch import nn
 
 from bench.core.cli import user_path
 from bench.core.config import Data, Eval, Threat
-from bench.core.errors import BadInput, unknown
-from bench.core.formatting import as_typed
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_for_set_flag
 from bench.core.parsing import validate
 from bench.core.seeding import fork_all_rngs
 from bench.data.sources import DataSource
@@ -18,7 +18,7 @@ from bench.evaluation.external.scores import score_model
 from bench.launch.launcher import Options, launch
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
-from bench.models.zoo import adapted, check_model
+from bench.models.zoo import check_model, with_preprocessing
 from bench.planning.inputs import check_corruptions
 from bench.planning.measurements import plan_measurements
 from bench.planning.new_runs import DefaultsChanged, check_new_runs
@@ -71,7 +71,7 @@ def run(
     changes = dict(settings or {})
     if seeds is not None:
         changes["seeds"] = list(seeds)
-    assignments = [f"{key}={as_typed(value)}" for key, value in changes.items()]
+    assignments = [f"{key}={format_for_set_flag(value)}" for key, value in changes.items()]
     paths: dict[str, Any] = {
         "plugins": [*map(user_path, plugins)],
         "data": user_path(data),
@@ -87,7 +87,7 @@ def run(
         ) from None
     print_plan_warnings(plan)
     launch([plan], Options(redo=redo, show=False))
-    return _frame(write.board_of(plan.table, plan.measurements[0]))
+    return _frame(write.board_of(plan.experiment_dir, plan.measurements[0]))
 
 
 def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
@@ -111,7 +111,7 @@ def runs(*results: str | Path) -> pd.DataFrame:
     Returns:
         `table`, `row`, `title`, `seed` and `run`, which is the folder that `load_model` takes. Each score in percent,
         as in `sa` and `pgd50_10`, with an ending such as `_last` or `_eps16_255` if it is in a leaderboard of its own.
-        `train_seconds`, `timed_on`, `cost`, `best_epoch`, `collapse_epoch`, `stopped_early` and `failure`. `method`,
+        `train_seconds`, `timed_on`, `cost`, `best_epoch`, `overfitting_epoch`, `stopped_early` and `failure`. `method`,
         `objective`, and each setting by the key that `--set` takes, as in `threat.eps` and `methods.trades.beta`.
     """
     return pd.DataFrame(export.run_lines(_boards(results)))
@@ -148,7 +148,7 @@ def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") ->
         BadInput: The folder is not a run, or its weights are missing or damaged.
     """
     if checkpoint not in ("best", "last"):
-        raise unknown("checkpoint", checkpoint, ["best", "last"])
+        raise unknown_name_error("checkpoint", checkpoint, ["best", "last"])
     return trained_model(RunFolder(user_path(run)), checkpoint)
 
 
@@ -190,8 +190,8 @@ def evaluate(
     source = DataSource.find(str(dataset), user_path(data), validate(Data, {"resize": resize}).resize)
     source.fetch()
     loaded = source.load()
-    model = adapted(frozen_copy(model).cpu(), loaded.facts.shape)
-    check_model(model, "the model", loaded.facts.shape, loaded.classes)
+    model = with_preprocessing(frozen_copy(model).cpu(), loaded.info.shape)
+    check_model(model, "the model", loaded.info.shape, loaded.classes)
     measurements, files = plan_measurements(settings, threat, len(loaded.test), loaded.classes)
     check_corruptions(loaded, measurements)
     return as_json(score_model(model, loaded, measurements, files))

@@ -12,12 +12,12 @@ from bench.core.cli import (
     add_model_flags,
     command_parser,
     exit_with,
-    say,
-    up_to,
+    int_up_to,
+    print_stderr,
     user_path,
 )
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.core.limits import MAX_IMAGES
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
@@ -30,13 +30,16 @@ def parser() -> argparse.ArgumentParser:
     parser.add_argument("name", metavar="CHECKPOINT", help=f"{MODEL_HELP}; or LIST.toml")
     add_model_flags(parser)
     parser.add_argument("--attacks", metavar="pgd20,aa", help="default: pgd10,pgd20,pgd50-10,aa; sa for none")
-    parser.add_argument("--size", type=up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
+    parser.add_argument("--size", type=int_up_to(MAX_IMAGES), metavar="N", help="the first N test images; default: all")
     parser.add_argument("--pgd-step", metavar="2/255", help="in pixel units; default: the run's, else eps/4")
     parser.add_argument(
         "--search", choices=["fp32", "tf32", "fast"], help="the attacks' precision; default: the run's, else fp32"
     )
     parser.add_argument(
-        "--shard", type=up_to(MAX_IMAGES), metavar="N", help="images attacked together; default: the run's, else 500"
+        "--shard",
+        type=int_up_to(MAX_IMAGES),
+        metavar="N",
+        help="images attacked together; default: the run's, else 500",
     )
     parser.add_argument(
         "--work", type=user_path, metavar="DIR", help="keeps finished work, to resume; default: ~/.cache/fatbench"
@@ -87,8 +90,8 @@ def score_list(args: argparse.Namespace) -> int:
     if args.dry_run:
         launcher.dry_run([plan], options)
     elif failures := launcher.launch([plan], options):
-        failed = count(failures, "checkpoint")
-        say(f"{failed} failed. The same command tries again; python -m bench.status gives the causes.")
+        failed = pluralize(failures, "checkpoint")
+        print_stderr(f"{failed} failed. The same command tries again; python -m bench.status gives the causes.")
         return 1
     return 0
 
@@ -153,12 +156,12 @@ def score_one(args: argparse.Namespace) -> int:
         show(score_table(title, scores))
     if add_to and spec:
         add_to.save_row(spec, scores)
-        say(f"Added to {args.add_to / 'leaderboard.md'}")
+        print_stderr(f"Added to {args.add_to / 'leaderboard.md'}")
     if refused:
         properties.refuse_without_gradient(column_title(refused[0].name))
     if args.export:
         robustbench_entry.export(loaded, setup, scores, args.export)
-        say(f"Exported to {args.export}")
+        print_stderr(f"Exported to {args.export}")
     return 0
 
 

@@ -1,13 +1,13 @@
 """Build a paper's tables, figures and supplement from records, or say which launches are still missing."""
 
-from bench.core.cli import add_data, command_parser, exit_with, user_path
+from bench.core.cli import add_data_flag, command_parser, exit_with, user_path
 
 
 def main() -> int:
     parser = command_parser("paper", __doc__)
     parser.add_argument("file", type=user_path, metavar="FILE.toml", help="it names the tables and figures")
     parser.add_argument("--results", type=user_path, action="extend", nargs="+", metavar="DIR", help="default: results")
-    add_data(parser)
+    add_data_flag(parser)
     parser.add_argument("--out", type=user_path, metavar="DIR", help="default: generated, beside the file")
     parser.add_argument("--draft", action="store_true", help="build what can be built while runs are missing")
     args = parser.parse_args()

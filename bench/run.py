@@ -8,9 +8,18 @@ from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from bench.core.cli import add_data, add_launch_flags, add_protocol, command_parser, exit_with, say, seconds, up_to
+from bench.core.cli import (
+    add_data_flag,
+    add_launch_flags,
+    add_protocol_flags,
+    command_parser,
+    exit_with,
+    int_up_to,
+    print_stderr,
+    seconds,
+)
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.core.limits import MAX_EPOCHS
 
 if TYPE_CHECKING:
@@ -26,7 +35,7 @@ def parser() -> argparse.ArgumentParser:
         help="all, table1, single-step, plain, or names and globs: 'n-fgsm*,trades@beta=3'; !NAME leaves rows out",
     )
     rows.add_argument("--list", action="store_true", help="show every method, and stop")
-    add_protocol(what, "default: cifar10 with a GPU or a cluster, else digits")
+    add_protocol_flags(what, "default: cifar10 with a GPU or a cluster, else digits")
     what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
     what.add_argument(
         "--sweep",
@@ -41,11 +50,11 @@ def parser() -> argparse.ArgumentParser:
     )
     what.add_argument(
         "--stop-after",
-        type=up_to(MAX_EPOCHS),
+        type=int_up_to(MAX_EPOCHS),
         metavar="EPOCHS",
         help="pause each run after this many epochs, on its full schedule; a later launch goes on",
     )
-    add_data(what)
+    add_data_flag(what)
 
     how = parser.add_argument_group("how to run it")
     instead = parser.add_argument_group("instead of launching").add_mutually_exclusive_group()
@@ -115,9 +124,11 @@ def main() -> int:
         debug.debug(plans[0])
     elif args.fetch:
         for name in dict.fromkeys(plan.source.name for plan in plans):
-            say(f"{name} is ready.")
+            print_stderr(f"{name} is ready.")
     elif failures := launcher.launch(plans, options):
-        say(f"{count(failures, 'run')} failed. The same command tries again; python -m bench.status gives the causes.")
+        print_stderr(
+            f"{pluralize(failures, 'run')} failed. The same command tries again; python -m bench.status says why."
+        )
         return 1
     return 0
 

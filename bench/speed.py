@@ -3,7 +3,7 @@
 import json
 from functools import partial
 
-from bench.core.cli import add_data, add_protocol, command_parser, exit_with, up_to, user_path
+from bench.core.cli import add_data_flag, add_protocol_flags, command_parser, exit_with, int_up_to, user_path
 from bench.core.errors import BadInput
 from bench.core.limits import MAX_IMAGES, MAX_ROUNDS
 
@@ -18,15 +18,17 @@ TRAINING_BENCHMARKS = {
 
 def main() -> int:
     parser = command_parser("speed", __doc__)
-    add_protocol(parser, "default: cifar10")
-    add_data(parser)
+    add_protocol_flags(parser, "default: cifar10")
+    add_data_flag(parser)
     parser.add_argument(
         "--only",
         choices=["training", *TRAINING_BENCHMARKS, "processes", "loading", "scoring", "pgd", "aa"],
         help="training or scoring alone, or a single benchmark",
     )
-    parser.add_argument("--rounds", type=up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
-    parser.add_argument("--images", type=up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU")
+    parser.add_argument("--rounds", type=int_up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
+    parser.add_argument(
+        "--images", type=int_up_to(MAX_IMAGES), metavar="N", help="to attack; default: 64, or 500 on a GPU"
+    )
     parser.add_argument("--compile", action="store_true", help="also time training with torch.compile")
     parser.add_argument("--json", action="store_true", help="print one JSON object")
     parser.add_argument("--grid", help="time these rows, for the Fair time column of their leaderboard")

@@ -33,7 +33,7 @@ def isolated(request, monkeypatch, tmp_path):
     monkeypatch.setenv("SLURM_CONF", str(tmp_path / "no-cluster"))
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
-    slurm_queue.forget()
+    slurm_queue.clear_cache()
     if not request.node.get_closest_marker("cuda"):
         monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
         monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)

@@ -11,8 +11,8 @@ import tarfile
 import time
 from pathlib import Path
 
-from bench.core.cli import exit_with, say, seconds
-from bench.core.errors import BadInput, unknown
+from bench.core.cli import exit_with, print_stderr, seconds
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.files import write_text
 from bench.records.published import PUBLICATIONS, table1
 
@@ -137,12 +137,12 @@ def main():
     known = list(pieces(folder, args.data, args.rehearse, []))
     for name in args.pieces:
         if name not in known:
-            raise unknown("piece", name, known)
+            raise unknown_name_error("piece", name, known)
     gpus = 0 if args.rehearse else count_gpus()
     if not (gpus or args.rehearse):
         raise BadInput("torch finds no GPU: run python -m bench.doctor for the cause, or add REHEARSE=1")
     if gpus == 1 and not args.pieces:
-        say("There is one GPU, so two-processes is left out, and NCCL is not checked.")
+        print_stderr("There is one GPU, so two-processes is left out, and NCCL is not checked.")
         known.remove("two-processes")
 
     file = folder / "summary.json"
@@ -150,7 +150,7 @@ def main():
     folder.mkdir(parents=True, exist_ok=True)
     for name in args.pieces or known:
         if summary.get(name, {}).get("status") != "done":
-            say(f"Running {name}")
+            print_stderr(f"Running {name}")
             with (folder / "log.txt").open("a", buffering=1) as log:
                 log.write(f"\n==== {name}\n")
                 command = pieces(folder, args.data, args.rehearse, recommended(summary))[name]
@@ -161,7 +161,7 @@ def main():
             if name in ("cifar10-fast", "run"):
                 pack_runs(folder)
         print(f"{name}: {summary[name]['status']}, {summary[name]['seconds']} s", flush=True)
-    say(f"The files are in {folder}. The same command goes on with what is not done.")
+    print_stderr(f"The files are in {folder}. The same command goes on with what is not done.")
     return int(any(summary[name]["status"] != "done" for name in args.pieces or known))
 
 

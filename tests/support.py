@@ -66,7 +66,9 @@ def work_here(plan, stop=lambda: False, save_every=60, device=CPU):
 
 def in_this_process(_plans, tasks, contexts, _workers):
     """A replacement for the local launcher, whose workers take seconds to start."""
-    return sum(run_task(task, contexts[task.folder.table], WorkerContext(CPU, 1), print) is not None for task in tasks)
+    return sum(
+        run_task(task, contexts[task.folder.experiment_dir], WorkerContext(CPU, 1), print) is not None for task in tasks
+    )
 
 
 def finished(plan, **options):

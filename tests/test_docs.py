@@ -15,14 +15,14 @@ import torch
 import methods
 from bench import api
 from bench.core.config import Model, Protocol
-from bench.core.parsing import keys_of
+from bench.core.parsing import dotted_keys
 from bench.data.sources import DataSource
 from bench.launch import launcher
 from bench.launch.slurm.profile import Profile
 from bench.models.zoo import build_model
 from bench.planning import checkpoint_list, protocol
 from bench.reporting.paper import config
-from bench.tools.doctor.checks import Examination
+from bench.tools.doctor.checks import Doctor
 from bench.tools.speed import benchmark
 from tests.support import ROOT, in_this_process, require, write
 
@@ -74,7 +74,7 @@ def docs_workdir(tmp_path, monkeypatch):
         return examination.report
 
     monkeypatch.setattr(launcher, "run_locally", in_this_process)
-    monkeypatch.setattr(Examination, "carry_out", no_checks)
+    monkeypatch.setattr(Doctor, "carry_out", no_checks)
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     shutil.copy(ROOT / "slurm" / "minimal.toml", "cluster.toml")
     (tmp_path / "models/cifar10/Linf").mkdir(parents=True)
@@ -145,7 +145,7 @@ def test_python_and_toml_blocks(tmp_path):
 @pytest.mark.parametrize(("page", "settings"), [("protocols.md", Protocol), ("slurm.md", Profile)])
 def test_every_key_is_documented(page, settings):
     text = (ROOT / "docs" / page).read_text("utf-8")
-    assert [key for key in keys_of(settings) if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
+    assert [key for key in dotted_keys(settings) if f"`{key}`" not in text and f"`[{key}]`" not in text] == []
 
 
 def test_every_key_of_a_list_is_documented():

@@ -11,7 +11,7 @@ import torch
 from bench import api
 from bench.core.config import Recipe, Train
 from bench.core.migrate import FORMAT, RECIPE_BASELINE
-from bench.core.parsing import flattened, keys_of
+from bench.core.parsing import dotted_keys, flatten_dict
 from bench.launch import add_to, launcher
 from bench.records.scores import Request, Score
 from bench.records.specs import Spec, Training
@@ -101,7 +101,7 @@ def check_table(table, folder):
 
 def runs_by_row(results, table):
     runs = api.runs(results)
-    return runs[runs.table == table].set_index("row")
+    return runs[runs.experiment_dir == table].set_index("row")
 
 
 @pytest.mark.parametrize("table", TABLES)
@@ -275,4 +275,4 @@ def test_a_new_default_changes_neither_the_meaning_nor_the_id_of_a_stored_run(mo
 
 
 def test_every_key_of_the_recipe_has_a_baseline():
-    assert set(flattened(RECIPE_BASELINE)) == set(keys_of(Recipe))
+    assert set(flatten_dict(RECIPE_BASELINE)) == set(dotted_keys(Recipe))

@@ -15,7 +15,7 @@ from bench.core.limits import MAX_WORKERS
 MODEL_HELP = "a run's folder, a file of weights, or robustbench:NAME"
 
 
-def say(message: str) -> None:
+def print_stderr(message: str) -> None:
     """Print a message for the user on stderr, at once."""
     print(message, file=sys.stderr, flush=True)
 
@@ -32,7 +32,7 @@ def user_path(text: str | Path) -> Path:
     return Path(text).expanduser()
 
 
-def up_to(limit: int) -> Callable[[str], int]:
+def int_up_to(limit: int) -> Callable[[str], int]:
     """Return the type of a flag that takes a whole number from 1 to `limit`."""
 
     def parse(text: str) -> int:
@@ -50,11 +50,11 @@ def seconds(text: str) -> float:
     return float(text)
 
 
-def add_data(parser: argparse._ActionsContainer) -> None:
+def add_data_flag(parser: argparse._ActionsContainer) -> None:
     parser.add_argument("--data", type=user_path, default="data", metavar="DIR", help="where data is; default: data")
 
 
-def add_protocol(parser: argparse._ActionsContainer, default: str) -> None:
+def add_protocol_flags(parser: argparse._ActionsContainer, default: str) -> None:
     """Add `--protocol`, `--set` and `--plugin`. `default` is the help text of `--protocol`."""
     parser.add_argument("--protocol", metavar="NAME|FILE", help=default)
     parser.add_argument("--set", action="append", default=[], metavar="KEY=VALUE", help="change a protocol key")
@@ -70,10 +70,10 @@ def exit_with(main: Callable[[], int]) -> NoReturn:
     except BrokenPipeError:  # as in `fatbench status | head`
         os._exit(141)
     except (BadInput, OSError) as error:
-        say(f"error: {error}")
+        print_stderr(f"error: {error}")
         sys.exit(2)
     except KeyboardInterrupt:
-        say("Interrupted.")
+        print_stderr("Interrupted.")
         sys.exit(130)
 
 
@@ -85,7 +85,7 @@ def add_launch_flags(how: argparse._ActionsContainer, instead: argparse._Actions
     how.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
     how.add_argument("--wait", action="store_true", help="follow SLURM jobs until they end")
     how.add_argument(
-        "--workers", type=up_to(MAX_WORKERS), metavar="N", help="local processes; default: one a GPU or core"
+        "--workers", type=int_up_to(MAX_WORKERS), metavar="N", help="local processes; default: one a GPU or core"
     )
     how.add_argument("--dry-run", action="store_true", help="list what would be done, and write nothing")
     instead.add_argument("--emit-sbatch", type=user_path, metavar="DIR", help="write DIR/array.sbatch")
@@ -102,7 +102,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--std", metavar="R,G,B")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
     parser.add_argument("--resize", type=int, metavar="224", help="as data.resize, for a folder; default: the run's")
-    add_data(parser)
+    add_data_flag(parser)
     parser.add_argument("--norm", type=str.lower, choices=["linf", "l2"], help="default: the run's, else linf")
     parser.add_argument("--eps", metavar="8/255", help="default: the run's, else the usual one for the data set")
     parser.add_argument("--model-dir", type=user_path, default="models", metavar="DIR", help="RobustBench's cache")

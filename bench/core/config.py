@@ -12,7 +12,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, NonNegativeFloat, PositiveFloat, ValidationInfo, field_validator, model_validator
 
 from bench.core.errors import BadInput
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.core.limits import MAX_EPOCHS, MAX_IMAGES
 from bench.core.parsing import Eps, Listed, Settings
 
@@ -38,7 +38,7 @@ PAPER_EPOCHS = 100
 MAX_DEFAULT_HELD_OUT = 1000
 OFFICIAL = "official"  # the `variant` that is the authors' own version
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
-MIN_SHARE = 2
+MIN_BATCH_PER_RANK = 2
 TRAIN_PREFIX = "train."
 MOMENTUM_CYCLES = ("one-cycle", "cyclic")
 # (key, other key, values): train.KEY has an effect only if the other key has one of these values.
@@ -114,7 +114,7 @@ class Threat(Settings):
     @property
     def shown(self) -> str:
         """The threat in words, as in "L-infinity eps 8/255"."""
-        return f"{NORMS[self.norm]} eps {show_eps(self.eps)}"
+        return f"{NORMS[self.norm]} eps {format_eps(self.eps)}"
 
 
 class Train(Settings):
@@ -195,7 +195,7 @@ class Eval(Settings):
     checkpoint: Checkpoint = "best"
     split: Split = "test"
     search: Search = "fp32"
-    diagnostics: Listed[Literal["eigenvalue", "sparsity"]] = ()
+    diagnostics: Listed[str] = ()
     diagnostic_size: Images = 100
 
 

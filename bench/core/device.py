@@ -10,10 +10,10 @@ from functools import cache
 import psutil
 import torch
 
-from bench.core.cli import say
-from bench.core.errors import BadInput, summary
+from bench.core.cli import print_stderr
+from bench.core.errors import BadInput, error_summary
 
-OTHER_BUILD = (
+INSTALL_HINT = (
     "Install a build that fits, from pytorch.org. Its CUDA 12.6 wheels (cu126) cover sm_50 to sm_90, and need "
     "driver 525."
 )
@@ -49,16 +49,16 @@ def driver_problem() -> str | None:
 def check_build() -> None:
     """Refuse a GPU on which every run would fail, and say once if a GPU would be left idle."""
     if problem := card_problem():
-        raise BadInput(f"{problem} {OTHER_BUILD}")
+        raise BadInput(f"{problem} {INSTALL_HINT}")
     if problem := driver_problem():
-        _say_once(f"warning: {problem} So this runs on the CPU. {OTHER_BUILD}")
+        _say_once(f"warning: {problem} So this runs on the CPU. {INSTALL_HINT}")
     if torch.backends.mps.is_available():
         _say_once("This runs on the CPU, since fatbench does not support Apple's GPUs (MPS).")
 
 
 @cache
 def _say_once(message: str) -> None:
-    say(message)
+    print_stderr(message)
 
 
 def _runs_on(code: str, major: int, minor: int) -> bool:
@@ -83,10 +83,10 @@ def open_device(kind: str) -> torch.device:
         torch.ones(1, device=device).add(1).item()
     except (RuntimeError, AssertionError) as error:
         if problem := card_problem() or driver_problem():
-            raise BadInput(f"{problem} {OTHER_BUILD}") from None
+            raise BadInput(f"{problem} {INSTALL_HINT}") from None
         raise BadInput(
-            f"this job was to run on a GPU and cannot use one with {build_name()} ({summary(error)}). Check the GPU "
-            'request and the set-up lines of the cluster profile, or allow the CPU there with device = "cpu".'
+            f"this job was to run on a GPU and cannot use one with {build_name()} ({error_summary(error)}). "
+            'Check the GPU request and the set-up lines of the cluster profile, or allow the CPU with device = "cpu".'
         ) from None
     return device
 

@@ -9,7 +9,7 @@ class BadInput(ValueError):
     """Its message names the cause and the fix. A command exits with status 2."""
 
 
-def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
+def unknown_name_error(kind: str, name: str, known: Iterable[str]) -> BadInput:
     """Return the error for a name that is not among `known`. It suggests the nearest one, or lists them all."""
     names = list(known)
     # A key may be in the wrong section.
@@ -19,7 +19,7 @@ def unknown(kind: str, name: str, known: Iterable[str]) -> BadInput:
     return BadInput(f"unknown {kind} {name!r}: choose from {', '.join(names) or 'none'}")
 
 
-def summary(error: BaseException) -> str:
+def error_summary(error: BaseException) -> str:
     """Return an exception as one line of text."""
     first_line = str(error).strip().partition("\n")[0]
     if isinstance(error, BadInput):

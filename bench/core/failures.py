@@ -5,8 +5,8 @@ from collections.abc import Callable
 from functools import cache
 from typing import TypeVar
 
-from bench.core.cli import say
-from bench.core.errors import summary
+from bench.core.cli import print_stderr
+from bench.core.errors import error_summary
 
 T = TypeVar("T")
 
@@ -34,7 +34,7 @@ def raise_if_device_failure(error: BaseException) -> None:
         link = link.__cause__ or link.__context__
 
 
-def attempt(trial: Callable[[], T]) -> T:
+def try_twice(trial: Callable[[], T]) -> T:
     """Return the result of `trial`, or raise Unsupported if its own code fails.
 
     It must fail twice, so that a transient device error with an unknown message is not blamed on the code.
@@ -44,11 +44,11 @@ def attempt(trial: Callable[[], T]) -> T:
             return trial()
         except Exception as error:
             raise_if_device_failure(error)
-            cause = summary(error)
+            cause = error_summary(error)
     raise Unsupported(cause)
 
 
 @cache
 def log_fallback(fallback: str, cause: str) -> None:
     """Print which fallback is used and why, once in each process."""
-    say(f"note: {fallback} ({cause}).")
+    print_stderr(f"note: {fallback} ({cause}).")

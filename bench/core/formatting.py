@@ -24,7 +24,7 @@ def parse_eps(value: Any) -> float:
     return eps
 
 
-def show_eps(eps: float) -> str:
+def format_eps(eps: float) -> str:
     """Return a radius as a decimal, or as a fraction such as 8/255 if it is one and its decimal is long."""
     levels = round(eps * 255)
     decimal = f"{eps:g}"
@@ -33,10 +33,10 @@ def show_eps(eps: float) -> str:
     return decimal
 
 
-def show_value(value: Any) -> str:
+def format_value(value: Any) -> str:
     """Return a setting's value as it appears in a row's name."""
     if isinstance(value, list | tuple):
-        return "+".join(map(show_value, value))
+        return "+".join(map(format_value, value))
     if isinstance(value, str) and (value != value.strip() or set(value) & set(',@"')):
         return json.dumps(value, ensure_ascii=False)
     if isinstance(value, float):
@@ -44,23 +44,23 @@ def show_value(value: Any) -> str:
     return str(value).lower() if value is None or isinstance(value, bool) else str(value)
 
 
-def as_typed(value: object) -> str:
+def format_for_set_flag(value: object) -> str:
     """Return a setting's value as it would be typed after `--set`."""
     if isinstance(value, list | tuple):
         return ",".join(map(str, value))
     return "none" if value is None else str(value)
 
 
-def show_setting(key: str, value: Any) -> str:
+def format_setting(key: str, value: Any) -> str:
     """Return "key = value" for a reader, with a radius as a fraction and a list in brackets."""
     if isinstance(value, list | tuple):
-        return f"{key} = ({', '.join(map(show_value, value))})"
+        return f"{key} = ({', '.join(map(format_value, value))})"
     if key in ("threat.eps", "eval.eps") and value:
-        return f"{key} = {show_eps(value)}"
-    return f"{key} = {show_value(value)}"
+        return f"{key} = {format_eps(value)}"
+    return f"{key} = {format_value(value)}"
 
 
-def show_duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     """Return a duration in seconds, minutes or hours, whichever reads best."""
     if seconds < 100:
         return f"{seconds:.0f} s"
@@ -69,12 +69,12 @@ def show_duration(seconds: float) -> str:
     return f"{seconds / 3600:,.1f} h"
 
 
-def count(number: int, noun: str) -> str:
+def pluralize(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 run" and "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
-def show_bytes(size: float) -> str:
+def format_bytes(size: float) -> str:
     """Return a number of bytes in MB or GB."""
     return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
 
@@ -92,7 +92,7 @@ def without_quotes(text: str) -> str:
 
 
 def unquoted(text: str) -> str:
-    """Return a setting's text without the quotes and escapes that `show_value` may have given it."""
+    """Return a setting's text without the quotes and escapes that `format_value` may have given it."""
     if text.startswith('"') and text.endswith('"'):
         with suppress(ValueError):
             return json.loads(text)

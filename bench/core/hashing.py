@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 
-def digest(value: Any, length: int = 10) -> str:
+def short_hash(value: Any, length: int = 10) -> str:
     """Return the first `length` hexadecimal digits of a hash of any value that JSON can hold."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:length]
 
 
 def extended_digest(main: str, rest: Any) -> str:
     """Return the hash `main` extended by whatever else the code needs, or unchanged if `rest` is empty."""
-    return digest([main, rest]) if rest else main
+    return short_hash([main, rest]) if rest else main
 
 
 def code_digest(*files: Path) -> str:
@@ -24,7 +24,7 @@ def code_digest(*files: Path) -> str:
 
 def syntax_digest(*modules: ast.Module) -> str:
     """Return the `code_digest` of files that are already parsed."""
-    return digest([_structure(module) for module in modules])
+    return short_hash([_structure(module) for module in modules])
 
 
 def _structure(node: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import parse_eps
 from bench.core.limits import MAX_INTEGER
 
@@ -91,40 +91,40 @@ def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         error = invalid.errors()[0]
     key = ".".join(part for part in error["loc"] if isinstance(part, str))
     if error["type"] == "extra_forbidden":
-        given = next(iter(flattened({key: error["input"]})), key)
-        raise unknown("key", prefix + given, (prefix + known for known in keys_of(model)))
+        given = next(iter(flatten_dict({key: error["input"]})), key)
+        raise unknown_name_error("key", prefix + given, (prefix + known for known in dotted_keys(model)))
     if error["type"] == "value_error":
         raise BadInput(f"{prefix}{key}: {error['ctx']['error']}".removeprefix(": "))
     if error["type"] == "model_type":
-        inner = [known for known in keys_of(model) if known.startswith(f"{key}.")]
+        inner = [known for known in dotted_keys(model) if known.startswith(f"{key}.")]
         raise BadInput(f"{prefix}{key} is a section, not a value: set one of {', '.join(inner)}")
     raise BadInput(f"{prefix}{key} = {reprlib.repr(error['input'])}: {error['msg'][0].lower()}{error['msg'][1:]}")
 
 
-def keys_of(model: type[BaseModel]) -> list[str]:
+def dotted_keys(model: type[BaseModel]) -> list[str]:
     """Return every key of a model, with dots between a section and its keys."""
     keys = []
     for name, field in model.model_fields.items():
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            keys += [f"{name}.{key}" for key in keys_of(field.annotation)]
+            keys += [f"{name}.{key}" for key in dotted_keys(field.annotation)]
         else:
             keys.append(name)
     return keys
 
 
-def flattened(tree: Mapping[str, Any]) -> dict[str, Any]:
+def flatten_dict(tree: Mapping[str, Any]) -> dict[str, Any]:
     """Return nested dicts as one dict with dotted keys."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
         if isinstance(value, Mapping):
-            flat |= {f"{key}.{inner}": leaf for inner, leaf in flattened(value).items()}
+            flat |= {f"{key}.{inner}": leaf for inner, leaf in flatten_dict(value).items()}
         else:
             flat[key] = value
     return flat
 
 
-def nested(flat: Mapping[str, Any]) -> dict[str, Any]:
-    """Return a dict with dotted keys as nested dicts. This is the inverse of `flattened`."""
+def unflatten_dict(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a dict with dotted keys as nested dicts. This is the inverse of `flatten_dict`."""
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, leaf = key.split(".")

@@ -11,7 +11,7 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 
 TIMEOUT_SECONDS = 30
 CACHE_SECONDS = 2
@@ -21,7 +21,7 @@ CONFIG_FOLDERS = ("/etc/slurm", "/etc/slurm-llnl", "/run/slurm/conf", "/usr/loca
 SEPARATOR = f"|{secrets.token_hex(4)}|"
 
 
-def ask(*command: str) -> str | None:
+def run_client(*command: str) -> str | None:
     """Return a command's output, or None if SLURM gives no answer."""
     # SQUEUE_PARTITION and its like would hide jobs, which would then seem to have ended.
     filters = ("SQUEUE_", "SCANCEL_", "SACCT_")
@@ -48,7 +48,7 @@ def is_configured() -> bool:
 
 def controller_answers() -> bool:
     """Return whether SLURM is set up here and its controller is up."""
-    return is_configured() and "is UP" in (ask("scontrol", "ping") or "")
+    return is_configured() and "is UP" in (run_client("scontrol", "ping") or "")
 
 
 def own_job() -> str | None:
@@ -80,11 +80,11 @@ class Job(NamedTuple):
 def jobs(*, fresh: bool = False) -> dict[str, Job] | None:
     """Return each of this user's jobs that has not ended, or None if SLURM gives no answer."""
     if fresh:
-        forget()
+        clear_cache()
     return _jobs(int(time.monotonic() / CACHE_SECONDS))
 
 
-def forget() -> None:
+def clear_cache() -> None:
     """Clear the cached output of squeue and scontrol."""
     _jobs.cache_clear()
     _configuration.cache_clear()
@@ -94,7 +94,11 @@ def forget() -> None:
 def _jobs(_period: int) -> dict[str, Job] | None:
     columns = ("JobArrayID", "State", "RestartCnt", "Reason", "Name", "SubmitTime")
     fields = ",".join(f"{column}:{SEPARATOR}" for column in columns)
-    answer = ask("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}") if is_configured() else None
+    answer = (
+        run_client("squeue", "--me", "--all", "--array", "--noheader", f"--Format={fields}")
+        if is_configured()
+        else None
+    )
     if answer is None:
         return None
     return {
@@ -127,7 +131,7 @@ def has_ended(job: str, restarts: int, name_hash: str | None) -> bool:
             return False
         if job not in known:
             return True
-        if name_hash not in (None, digest(known[job].name)):
+        if name_hash not in (None, short_hash(known[job].name)):
             return False
         return known[job].state == "PENDING" or known[job].restarts > restarts
 
@@ -135,14 +139,14 @@ def has_ended(job: str, restarts: int, name_hash: str | None) -> bool:
     return is_over(jobs()) and is_over(jobs(fresh=True))
 
 
-def named(prefix: str) -> list[str]:
+def jobs_with_prefix(prefix: str) -> list[str]:
     """Return this user's jobs that have not ended, and whose names start with `prefix`."""
     return [job for job, known in (jobs() or {}).items() if known.name.startswith(prefix)]
 
 
 def log_of(job: str) -> str | None:
     """Return the path of a job's output, or None if SLURM does not say."""
-    found = re.search(r"^\s*StdOut=(.+)$", ask("scontrol", "show", "job", job) or "", re.MULTILINE)
+    found = re.search(r"^\s*StdOut=(.+)$", run_client("scontrol", "show", "job", job) or "", re.MULTILINE)
     return found[1] if found else None
 
 
@@ -159,7 +163,7 @@ def endings(ended: Iterable[str]) -> dict[str, Ending]:
         return {}
     columns = ("JobID", "State", "ExitCode", "JobName")
     layout = ("--noheader", "--parsable", f"--delimiter={SEPARATOR}", f"--format={','.join(columns)}")
-    answer = ask("sacct", "--allocations", f"--jobs={arrays}", *layout)
+    answer = run_client("sacct", "--allocations", f"--jobs={arrays}", *layout)
     found = {}
     for job, words, code, name in _rows(answer or "", len(columns)):
         state = words.partition(" ")[0]  # as in "CANCELLED by 0"
@@ -186,5 +190,5 @@ def _setting(key: str) -> str | None:
 
 @lru_cache(maxsize=1)
 def _configuration() -> str:
-    answer = ask("scontrol", "show", "config") if is_configured() else None
+    answer = run_client("scontrol", "show", "config") if is_configured() else None
     return answer or ""

@@ -25,7 +25,7 @@ class WorkerContext:
     sharing: int = 1  # workers on this device
     stop_requested: Callable[[], bool] = lambda: False
     execution: Execution = field(default_factory=Execution)
-    team: DistributedContext | None = None  # while it trains a run together with other processes
+    process_group: DistributedContext | None = None  # while it trains a run together with other processes
     cores: int = field(default_factory=usable_cores)  # its share, for itself and the processes that it starts
 
     def check_stop(self) -> None:

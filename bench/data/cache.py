@@ -21,10 +21,10 @@ from PIL import Image, ImageMode
 from rich.console import Console
 from rich.progress import track
 
-from bench.core.cli import say
-from bench.core.errors import BadInput, summary
+from bench.core.cli import print_stderr
+from bench.core.errors import BadInput, error_summary
 from bench.core.files import atomic_write, remove_leftovers
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.data import dataset
 from bench.data.dataset import Dataset
 from bench.data.mapped import MappedImages, Packed
@@ -61,7 +61,7 @@ def read_image(file: Path, resize: int | None) -> np.ndarray:
                 raise BadInput(f"{file} has more than 8 bits a channel: convert it, or give floats in an .npz file")
             colour = image.convert("RGB")
     except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise BadInput(f"{file} is truncated or not an image ({summary(error)}): replace or remove it") from None
+        raise BadInput(f"{file} is truncated or not an image ({error_summary(error)}): replace or remove it") from None
     if resize:
         width, height = (stored_side(resize) * side // min(colour.size) for side in colour.size)
         colour = colour.resize((width, height), Image.Resampling.BILINEAR)
@@ -100,7 +100,7 @@ class Cache:
                     f"{free / 1e9:.1f} GB free: make room, or make that folder a link to another disk"
                 )
             if len(train) > MANY_FILES:
-                say(f"Decoding {len(train) + len(test):,} images once, into {path}")
+                print_stderr(f"Decoding {len(train) + len(test):,} images once, into {path}")
             return self._write(path, train, test, key)
 
     def _files(self) -> Iterator[Path]:
@@ -108,12 +108,14 @@ class Cache:
         name = f"{self.resize or 'own-size'}.pixels"
         yield self.root / FOLDER / name
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-        yield user_cache / "fatbench" / f"images-{digest(str(self.root))}" / name
+        yield user_cache / "fatbench" / f"images-{short_hash(str(self.root))}" / name
 
     def _key(self, train: Listing, test: Listing) -> str:
         """Return a hash that changes whenever a file is added, edited or moved to another class or split."""
         stats = ((file.name, label, file.stat()) for file, label in train + test)
-        return digest([len(train), [(name, label, stat.st_size, stat.st_mtime_ns) for name, label, stat in stats]], 16)
+        return short_hash(
+            [len(train), [(name, label, stat.st_size, stat.st_mtime_ns) for name, label, stat in stats]], 16
+        )
 
     def _find(self, field: str, value: str) -> Dataset | None:
         for path in self._files():
@@ -130,7 +132,7 @@ class Cache:
             index = self._write_pixels(file, [image for image, _ in train + test])
             index |= {"labels": labels, "train": len(train), "key": key}
             with Path(file.name).open("rb") as pixels:
-                index["fingerprint"] = self._mapped(pixels, index).facts.fingerprint
+                index["fingerprint"] = self._mapped(pixels, index).info.fingerprint
             np.savez(file, **index)
         with path.open("rb") as pixels:
             return self._mapped(pixels, index)

@@ -1,6 +1,6 @@
 """The catalogue of data sets that are known by name. It lets a launch be planned before they are downloaded.
 
-To add one, give it an entry here. If no class in standard.py reads its layout, add one there.
+To add one, give it an entry here. If no class in readers.py reads its layout, add one there.
 """
 
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from bench.core.config import Norm
 @dataclass(frozen=True, kw_only=True)
 class DatasetEntry:
     title: str
-    reader: str  # a class in standard.py, by name, so that this module imports no torch
+    reader: str  # a class in readers.py, by name, so that this module imports no torch
     folder: str  # under a torchvision-style root
     shape: tuple[int, int, int]  # channels, height, width
     classes: int

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.data.dataset import Dataset, Images
 from bench.data.mapped import MappedImages
 from bench.records.columns import CORRUPTION_KINDS, CORRUPTIONS, SEVERITIES, column_title
@@ -69,7 +69,7 @@ def _array(file: Path, shape: tuple[int, ...]) -> np.ndarray:
     try:
         array = np.asarray(np.load(file, mmap_mode="r"))
     except (OSError, ValueError, EOFError) as error:
-        raise BadInput(f"{file} is missing or truncated ({summary(error)}): {fix}") from None
+        raise BadInput(f"{file} is missing or truncated ({error_summary(error)}): {fix}") from None
     if array.shape != shape:
         raise BadInput(f"{file} is shaped {array.shape}, not {shape}: {fix}")
     return array

@@ -97,7 +97,7 @@ class Dataset:
         return replace(self, train=self.train.shuffled(), test=self.test.shuffled(), subsets="seeded")
 
     @cached_property
-    def facts(self) -> DataInfo:
+    def info(self) -> DataInfo:
         return DataInfo(
             fingerprint=self.fingerprint or fingerprint_of([self.train, self.test]),
             shape=self.train.shape,
@@ -112,7 +112,7 @@ class Dataset:
         return ExtraImages(fingerprint=fingerprint_of([self.extra]), images=len(self.extra)) if self.extra else None
 
     def training_images(self, recipe: Recipe) -> Images:
-        return self.train[: training_size(self.facts, recipe)]
+        return self.train[: training_size(self.info, recipe)]
 
     def split(self, name: Split, recipe: Recipe) -> Images:
         """Return the test images, or the held-out ones, which are the last of the training set."""

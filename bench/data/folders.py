@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
 from bench.data.cache import Cache, Listing
 from bench.data.dataset import Dataset
@@ -28,7 +28,7 @@ def read_folders(root: Path, resize: int | None, *, cache: bool) -> Dataset:
     test = _test_listing(root, classes)
     notes = _left_out(root, {file for file, _ in train + test})
     for note in notes:
-        say(f"warning: {note}")
+        print_stderr(f"warning: {note}")
     return replace(Cache(root, resize).decoded(train, test, keep=cache), notes=notes)
 
 

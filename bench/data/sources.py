@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 from functools import lru_cache
 from pathlib import Path
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import NOT_DOWNLOADED, OWN_PREFIX
-from bench.core.errors import BadInput, summary, unknown
+from bench.core.errors import BadInput, error_summary, unknown_name_error
 from bench.core.failures import raise_if_device_failure
 from bench.core.migrate import is_users_svhn
-from bench.data import standard
+from bench.data import readers
 from bench.data.cache import Cache
 from bench.data.catalog import CATALOG
 from bench.data.corruptions import with_corruptions
@@ -33,7 +33,7 @@ class DataSource:
         """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
         source = cls._located(name, root)
-        has_other_layout = source.name in CATALOG and not isinstance(source._reader(), standard.ImageFolders)
+        has_other_layout = source.name in CATALOG and not isinstance(source._reader(), readers.ImageFolders)
         if resize and (has_other_layout or source.path.is_file()):
             raise BadInput(f"data.resize is for folders of image files, and {name} is not one: leave it out")
         return replace(source, resize=resize)
@@ -50,7 +50,7 @@ class DataSource:
                 return cls(OWN_PREFIX + path.resolve().name, path.resolve())
         if Path(name).suffix or "/" in name:
             raise BadInput(f"there is no data at {name}, here or under {root}: check the path, or give --data")
-        raise unknown("data set", name, CATALOG)
+        raise unknown_name_error("data set", name, CATALOG)
 
     @classmethod
     def recorded(cls, name: str, root: Path, resize: int | None = None) -> "DataSource":
@@ -63,7 +63,7 @@ class DataSource:
     def is_present(self) -> bool:
         return self._reader().is_present() if self.name in CATALOG else self.path.exists()
 
-    def expected_facts(self) -> DataInfo:
+    def expected_info(self) -> DataInfo:
         """Return the catalogue's sizes, for data that is still to be downloaded."""
         sizes = {key: value for key, value in vars(CATALOG[self.name]).items() if key in DataInfo.model_fields}
         if self.resize:
@@ -76,7 +76,7 @@ class DataSource:
             return
         root = self.path.parent
         reader = self._reader()
-        say(f"Downloading {self.name} to {root}")
+        print_stderr(f"Downloading {self.name} to {root}")
         try:
             with redirect_stdout(sys.stderr):
                 reader.download()
@@ -84,7 +84,7 @@ class DataSource:
             raise_if_device_failure(error)
             steps = "".join(f"\n  {url}\n    as {path.absolute()}" for url, path in reader.archives().items())
             raise BadInput(
-                f"{self.name} is not in {root}, and could not be downloaded ({summary(error)}). "
+                f"{self.name} is not in {root}, and could not be downloaded ({error_summary(error)}). "
                 f"Point --data at a folder that has it, or fetch it elsewhere and save{steps}"
             ) from None
 
@@ -100,9 +100,9 @@ class DataSource:
             return with_corruptions(self._reader(cache).read(), self.name, self.path.parent)
         return read_folders(self.path, self.resize, cache=cache) if self.path.is_dir() else read_npz(self.path)
 
-    def _reader(self, cache: bool = True) -> standard.Reader:
+    def _reader(self, cache: bool = True) -> readers.Reader:
         entry = CATALOG[self.name]
-        return getattr(standard, entry.reader)(entry, self.path, self.resize, cache)
+        return getattr(readers, entry.reader)(entry, self.path, self.resize, cache)
 
 
 def _own_folder(name: str, root: Path) -> Path:
@@ -122,7 +122,7 @@ def load_matching(source: DataSource, info: DataInfo) -> Dataset:
     """Return the data that a run was planned on. A worker keeps it for its next run."""
     # Listing a million files on a shared disk takes minutes, and the cache stores its fingerprint.
     dataset = Cache(source.path, source.resize).with_fingerprint(info.fingerprint) or source.load()
-    if dataset.facts.fingerprint != info.fingerprint:
+    if dataset.info.fingerprint != info.fingerprint:
         raise BadInput(f"{source.path} is not the data that this run was launched with: restore it, or give --data")
     return dataset
 

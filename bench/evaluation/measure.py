@@ -14,7 +14,7 @@ from bench.core.precision import tf32
 from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
 from bench.evaluation.attacks.autoattack import Ensemble, collecting_warnings
-from bench.evaluation.attacks.dispatch import Attack, survivors
+from bench.evaluation.attacks.dispatch import Attack, robust_examples
 from bench.evaluation.attacks.pgd import one_step
 from bench.evaluation.diagnostics import adversarial_sparsity, eigenvalue
 from bench.evaluation.target import WRONG, Target
@@ -53,7 +53,7 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
         if (predictions == WRONG).any():
             warnings.append(NAN_LOGITS)
         if not isinstance(what, str):
-            robust = survivors(what, target, pixels, labels, ball, seed)
+            robust = robust_examples(what, target, pixels, labels, ball, seed)
             # A stage of AutoAttack gets only the examples that are still robust, so it is not compared with FGSM.
             is_stage = isinstance(what, Ensemble)
             has_gradient, resists = _try_fgsm(target, pixels, labels, ball, robust if is_stage else correct)
@@ -80,7 +80,7 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
     )
 
 
-def joined(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
+def merge_shards(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
     """Merge the outcomes of all of a measurement's shards, in order, into its score."""
     library = column_entry(measurement.name).library
     by_class = zip_longest(*(shard.predicted for shard in shards), fillvalue=0)

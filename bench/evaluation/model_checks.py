@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from bench.core.device import deterministic_kernels
 from bench.core.errors import BadInput, without_paths
-from bench.core.failures import Unsupported, attempt
+from bench.core.failures import Unsupported, try_twice
 from bench.core.precision import tf32
 from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.models.execution import frozen_copy, graph_nodes
@@ -40,7 +40,7 @@ class ModelProperties:
         return self.random is not None
 
     @property
-    def alarms(self) -> list[str]:
+    def warnings(self) -> list[str]:
         found = []
         if self.random:
             found.append(
@@ -136,7 +136,7 @@ def _first_difference(first: list[_Activation], second: list[_Activation], image
 def _missing_gradient(model: nn.Module, images: Tensor) -> tuple[str | None, str | None]:
     """Return why the logits cannot be differentiated, or else why their gradient is zero, if either is so."""
     try:
-        return attempt(partial(_differentiate, model, images))
+        return try_twice(partial(_differentiate, model, images))
     except Unsupported as cause:  # as from a call of .numpy(); the model has just run without gradients
         return without_paths(str(cause)), None
 

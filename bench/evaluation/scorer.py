@@ -7,9 +7,9 @@ from functools import cached_property, partial
 import torch
 from torch import nn
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Search
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.core.precision import emulation_warning, resolve_search
 from bench.core.worker_context import WorkerContext
 from bench.data.corruptions import corrupted_images
@@ -29,7 +29,7 @@ from bench.records.versions import versions
 # A reduced-precision search falls back to fp32 if this attack is more than this many points stronger there.
 TRIAL = partial(pgd, steps=20, restarts=1, step=DEFAULT_PGD_STEP)
 MAX_WEAKER_POINTS = 0.5
-WITNESSES = 8  # images on which `inspect_model` runs
+INSPECTED_IMAGES = 8  # images on which `inspect_model` runs
 DRAWS = 20  # of a random model for each gradient, as in AutoAttack's version for those
 FELL_BACK = "The reduced-precision search was weaker on a sample or did not run, so attacks searched in fp32."
 
@@ -60,14 +60,14 @@ class Scorer:
         else:
             images = corrupted_images(self.images, name) if name in CORRUPTIONS else self.images
             outcome = measure(target, images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
-        messages = {"alarms": [*self.properties.alarms, *outcome.alarms]}
-        if target.search != resolve_search(measurement.search, self.worker.device) and not self.properties.alarms:
+        messages = {"alarms": [*self.properties.warnings, *outcome.alarms]}
+        if target.search != resolve_search(measurement.search, self.worker.device) and not self.properties.warnings:
             messages["notes"] = [FELL_BACK]
         return outcome.model_copy(update=messages)
 
     @cached_property
     def properties(self) -> ModelProperties:
-        return inspect_model(self.model, self.images[:WITNESSES].floats(self.worker.device)[0])
+        return inspect_model(self.model, self.images[:INSPECTED_IMAGES].floats(self.worker.device)[0])
 
     def in_stages(self, measurement: Measurement, attacks: Sequence[str], images: Sequence[int], seed: int) -> Outcome:
         """Run AutoAttack's `attacks` in turn on the images with these indices, each on those that are still robust."""
@@ -112,7 +112,7 @@ class Scorer:
     def _target(self, search: Search) -> Target:
         if search not in self._targets:
             if search == "fast" and (warning := emulation_warning("the fast search", self.worker.device)):
-                say(warning)
+                print_stderr(warning)
             example, _ = self.images[:2].floats(self.worker.device)
             draws = DRAWS if self.properties.is_random else 1
             has_gradient = not self.properties.without_gradient
@@ -124,7 +124,7 @@ class Scorer:
     ) -> Outcome:
         """Return the saved outcome of an attack on the images with these indices, or else run and save it."""
         setting = [measurement.checkpoint, measurement.split, measurement.norm, measurement.eps, target.search]
-        key = digest([setting, images, seed, astuple(self.budget), self._software], 16)
+        key = short_hash([setting, images, seed, astuple(self.budget), self._software], 16)
         file = self.folder.stage_file(f"{name}-{key}")
         if saved := Outcome.read(file):
             return saved

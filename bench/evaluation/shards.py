@@ -2,20 +2,20 @@
 
 import shutil
 
-from bench.evaluation.attacks.audit import audited
-from bench.evaluation.measure import joined
+from bench.evaluation.attacks.audit import run_audit
+from bench.evaluation.measure import merge_shards
 from bench.evaluation.scorer import Scorer
 from bench.records.run_folder import RunFolder
 from bench.records.scores import AUDITED, Measurement, Outcome
 
 
-def as_begun(folder: RunFolder, measurement: Measurement) -> Measurement:
+def resumable_measurement(folder: RunFolder, measurement: Measurement) -> Measurement:
     """Return an equivalent measurement that has saved shards to continue from, or else `measurement` itself."""
-    answers = [answer for answer in measurement.answered_by if answer.name == measurement.name]
+    answers = [answer for answer in measurement.satisfied_by if answer.name == measurement.name]
     return next((answer for answer in answers if folder.shard_file(answer, 0).parent.exists()), measurement)
 
 
-def take_shard(scorer: Scorer, measurement: Measurement, index: int) -> Outcome:
+def score_shard(scorer: Scorer, measurement: Measurement, index: int) -> Outcome:
     """Measure a shard, save its outcome and return it."""
     outcome = scorer.shard(measurement, index)
     scorer.before_saving()
@@ -23,7 +23,7 @@ def take_shard(scorer: Scorer, measurement: Measurement, index: int) -> Outcome:
     return outcome
 
 
-def join_if_whole(scorer: Scorer, measurement: Measurement) -> None:
+def merge_if_complete(scorer: Scorer, measurement: Measurement) -> None:
     """If all of the measurement's shards are saved, replace them with its score."""
     files = [scorer.folder.shard_file(measurement, index) for index in range(len(measurement.shards))]
     if not all(file.exists() for file in files):
@@ -32,9 +32,9 @@ def join_if_whole(scorer: Scorer, measurement: Measurement) -> None:
     outcomes = [outcome for file in files if (outcome := Outcome.read(file))]
     if len(outcomes) < len(files):
         return
-    score = joined(measurement, outcomes)
+    score = merge_shards(measurement, outcomes)
     if measurement.name == AUDITED:
-        score = audited(scorer, score)
+        score = run_audit(scorer, score)
     scorer.before_saving()
     scorer.folder.save_score(score)
     shutil.rmtree(files[0].parent, ignore_errors=True)

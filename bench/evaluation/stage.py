@@ -12,7 +12,7 @@ from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.evaluation.external.sanity_checks import with_warnings
 from bench.evaluation.scorer import Scorer
-from bench.evaluation.shards import as_begun, join_if_whole, take_shard
+from bench.evaluation.shards import merge_if_complete, resumable_measurement, score_shard
 from bench.models.checkpoints.loader import LoadedModel
 from bench.models.weights import trained_model
 from bench.plugins.importer import UserFunction
@@ -88,7 +88,7 @@ def score_shards(
     parts: int = 1,
 ) -> None:
     """Score every `parts`-th missing shard, from the `part`-th on. `report` is called before each."""
-    wanted = [as_begun(run, measurement) for measurement in measurements]
+    wanted = [resumable_measurement(run, measurement) for measurement in measurements]
     shards = [(m, index) for m in wanted for index in range(len(m.shards)) if index % parts == part]
     costs = [(1 + rough_cost(m.name)) * len(m.shards[index]) for m, index in shards]
     seconds_left = None
@@ -101,10 +101,10 @@ def score_shards(
             fraction = sum(costs[:number]) / sum(costs)
             report(Progress(stage="score", detail=detail, fraction=fraction, seconds_left=seconds_left))
             with _naming_on_error(measurement):
-                outcome = take_shard(scorer, measurement, index)
+                outcome = score_shard(scorer, measurement, index)
             seconds_left = outcome.seconds / costs[number] * sum(costs[number + 1 :])
         with _naming_on_error(measurement):
-            join_if_whole(scorer, measurement)
+            merge_if_complete(scorer, measurement)
 
 
 @contextmanager

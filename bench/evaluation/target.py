@@ -12,19 +12,19 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Search
-from bench.core.failures import Unsupported, attempt
+from bench.core.failures import Unsupported, try_twice
 from bench.core.precision import tf32
 from bench.core.worker_context import WorkerContext
 from bench.models.execution import (
     at_least_fp32,
     check_device,
-    folded,
+    fold_batch_norm,
     frozen_copy,
     in_bf16,
-    pair_of,
     takes_one_image,
+    trial_batch,
     use_layout,
 )
 
@@ -84,7 +84,7 @@ class Target(nn.Module):
         has_gradient: bool = True,
     ) -> None:
         super().__init__()
-        example = pair_of(example)
+        example = trial_batch(example)
         self.search = search
         self.worker = worker or WorkerContext(example.device, torch.get_num_threads())
         self.draws = draws
@@ -95,7 +95,7 @@ class Target(nn.Module):
         self.has_gradient = has_gradient
         self._takes_one_image = takes_one_image(self.model, example)
         self._model_layout = use_layout(self.model, example, layout, reduced=False)
-        self.network = folded(self.model, example)
+        self.network = fold_batch_norm(self.model, example)
         self.layout = use_layout(self.network, example, layout, reduced=search != "fp32")
         self.call_size, self.graph_size = _images_that_fit(self.network, example, self.worker.sharing)
         if search == "fast":
@@ -155,7 +155,7 @@ class Target(nn.Module):
                     raise
             self.call_size = max(1, min(self.call_size, images) // 2)
             self.graph_size = min(self.graph_size, images) // 2
-            say(f"The device ran out of memory: trying again with {self.call_size:,} images at a time.")
+            print_stderr(f"The device ran out of memory: trying again with {self.call_size:,} images at a time.")
             gc.collect()
 
     def _call(self, images: Tensor) -> Tensor:
@@ -192,7 +192,7 @@ def memory_budget(device: torch.device, sharing: int) -> tuple[float, float]:
 def _images_that_fit(network: nn.Module, example: Tensor, sharing: int) -> tuple[int, int]:
     """Return how many images fit in one call, and in the graphs of one attack step."""
     try:
-        saved = attempt(partial(_saved_bytes, network, example))
+        saved = try_twice(partial(_saved_bytes, network, example))
     except Unsupported:  # as from a call of .numpy()
         saved = 0
     per_image = max(saved or ASSUMED_ACTIVATIONS * example.nbytes, example.nbytes) / len(example)

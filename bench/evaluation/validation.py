@@ -12,7 +12,7 @@ from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
 from bench.evaluation.attacks.pgd import one_step, pgd, random_starts
 from bench.evaluation.target import Target
-from bench.models.execution import frozen_copy, pair_of
+from bench.models.execution import frozen_copy, trial_batch
 from bench.records.columns import DEFAULT_PGD_STEP
 from bench.records.history import Validation
 from methods.core.threat import Ball, to_pixel_range
@@ -48,7 +48,7 @@ def validate_model(
 @torch.enable_grad()
 def _has_gradient(model: nn.Module, example: Tensor) -> bool:
     """Return whether autograd links the logits to the images. A pass that fails raises its error."""
-    return bool(frozen_copy(model)(pair_of(example).requires_grad_().clone()).requires_grad)
+    return bool(frozen_copy(model)(trial_batch(example).requires_grad_().clone()).requires_grad)
 
 
 def _validate_shard(target: Target, images: Images, ball: Ball, seed: int) -> tuple[Tensor, ...]:

@@ -10,7 +10,7 @@ from bench.evaluation.external.rows import external_spec
 from bench.launch.prepare import supersede_replaced_rows
 from bench.models.checkpoints.loader import LoadedModel
 from bench.records.columns import CLEAN, column_title
-from bench.records.damage import set_aside_damage
+from bench.records.damage import move_damaged_files
 from bench.records.run_folder import RunFolder, run_paths
 from bench.records.scores import Measurement, Score
 from bench.records.specs import Spec
@@ -40,7 +40,7 @@ class AddTo:
     def measurements(self, setup: EvalSetup, asked: Sequence[Measurement] | None) -> list[Measurement]:
         """Return the leaderboard's own measurements for the attacks in `asked`, or else all that need no file."""
         board = self.board
-        if setup.dataset.facts.fingerprint != board.spec.data.fingerprint:
+        if setup.dataset.info.fingerprint != board.spec.data.fingerprint:
             raise BadInput(f"{setup.source.path} is not the data of {board.name}: check --data and --dataset")
         if setup.threat != board.columns[CLEAN].threat:
             raise BadInput(f"{board.name} is scored at another eps or norm: leave out --eps and --norm")
@@ -55,7 +55,7 @@ class AddTo:
         """Return the spec of the model's row, and the scores that are already stored for it, by name."""
         spec = external_spec(loaded, title, self.board.spec, self._folder, setup.dataset)
         run = self._folder(spec)
-        set_aside_damage(run)
+        move_damaged_files(run)
         return spec, {name: score for name, column in self.board.columns.items() if (score := run.score(column))}
 
     def save_row(self, spec: Spec, scores: Mapping[str, Score]) -> None:

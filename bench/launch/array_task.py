@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from bench.core import slurm_queue
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.launch.launcher import Options
 from bench.launch.prepare import context_of, missing_work, prepare
 from bench.launch.slurm import array_job
@@ -24,7 +24,7 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
     index = os.environ.get("SLURM_ARRAY_TASK_ID", "")
     if not index.isdecimal() or int(index) >= len(runs):
         raise BadInput(
-            f"this grid has {count(len(runs), 'run')}: use --array-task in a job with --array=0-{len(runs) - 1}"
+            f"this grid has {pluralize(len(runs), 'run')}: use --array-task in a job with --array=0-{len(runs) - 1}"
         )
     plan, spec = runs[int(index)]
     for source in (source for each in plans for source in each.downloads):
@@ -34,12 +34,12 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
         _create_run_folders(each, first)
         first += len(each.specs)
     own = replace(plan, specs=[spec])
-    with Lock.wait_for(plan.table / "claims", "launch"):
+    with Lock.wait_for(plan.experiment_dir / "claims", "launch"):
         tasks = missing_work(own, redo=False) if slurm_queue.own_restarts() else prepare(own, redo=options.redo)
     if not tasks:
         return 0
     group = [tasks[0].model_copy(update={"stages": ["train", "score"]})]
-    contexts = {plan.table: context_of(plan, options.save_every)}
+    contexts = {plan.experiment_dir: context_of(plan, options.save_every)}
     device = options.profile.device
     manifest = array_job.Manifest(contexts=contexts, device=device, figures=options.figures, groups=[group])
     status = array_job.work(manifest, 0)
@@ -49,7 +49,7 @@ def run_array_task(plans: Sequence[Plan], options: Options) -> int:
 
 def _create_run_folders(plan: Plan, first: int) -> None:
     """Create every run's folder, so that the table lists those yet to start. `first` is the first one's index."""
-    with Lock.wait_for(plan.table / "claims", "launch"):
+    with Lock.wait_for(plan.experiment_dir / "claims", "launch"):
         new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
         prepare(replace(plan, specs=new), redo=False)
         _record_pending_tasks(plan, first)
@@ -65,5 +65,5 @@ def _record_pending_tasks(plan: Plan, first: int) -> None:
         run = plan.folder(spec)
         with suppress(Unreadable):  # the run's own task replaces a damaged record
             if not has_live_job(run):
-                record = record_of_user_job(plan.table, {sibling: ""}, plan.measurements)
+                record = record_of_user_job(plan.experiment_dir, {sibling: ""}, plan.measurements)
                 record.write(run.submitted_file, durable=False)

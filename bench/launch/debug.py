@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import default_device
 from bench.core.errors import BadInput
 from bench.core.precision import resolve_precision
@@ -28,7 +28,7 @@ def debug(plan: Plan) -> None:
     worker = WorkerContext(default_device(), 1, execution=plan.protocol.settings.execution)
     precision = resolve_precision(spec.recipe.train.precision, worker.device)
     trainer = build_trainer(spec, plan.network, partial(plan.method, spec), plan.source.load(), worker, precision)
-    say(f"Debugging {spec.label} on the {worker.device.type.upper()} in {precision}. Nothing is recorded.")
+    print_stderr(f"Debugging {spec.label} on the {worker.device.type.upper()} in {precision}. Nothing is recorded.")
     images = 0
     for step in range(min(STEPS, trainer.length)):
         epoch, index = divmod(step, len(trainer.batches))

@@ -11,9 +11,9 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bench.core.errors import summary
+from bench.core.errors import error_summary
 from bench.core.failures import log_fallback, raise_if_device_failure
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.data.dataset import training_size
 from bench.evaluation import validation
 from bench.launch.tasks import Task
@@ -137,14 +137,14 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             extra_samples=spec.extra.images if spec.extra else 0,
         )
         with redirect_stdout(sys.stderr):
-            trainer.position = trainer.usual_start
+            trainer.position = trainer.typical_position
             trainer.advance()  # not counted, since an epoch's first batch may do more than the others
             trainer.learner.counters = Counters()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
     except Exception as error:  # a plug-in may need real values
         raise_if_device_failure(error)
-        log_fallback(f"the cost of {spec.row.method} is estimated, not counted", summary(error))
+        log_fallback(f"the cost of {spec.row.method} is estimated, not counted", error_summary(error))
         return None
     counters = trainer.learner.counters
     return counters.passes / COUNTED_IMAGES, counters.exact_passes / COUNTED_IMAGES, state
@@ -160,18 +160,20 @@ def step_key(plan: Plan, spec: Spec) -> str:
     row = spec.row
     train = spec.recipe.train.model_dump(include=STEP_KEYS)
     execution = plan.protocol.settings.execution.model_dump(exclude={"search_layout"})
-    return digest([_network_identity(plan), row.method, row.objective, row.settings, plan.code(spec), train, execution])
+    return short_hash(
+        [_network_identity(plan), row.method, row.objective, row.settings, plan.code(spec), train, execution]
+    )
 
 
 def pass_key(plan: Plan) -> str:
     """Return the key of the time that an attack takes for one pass of one image."""
     settings = plan.protocol.settings
-    return digest([_network_identity(plan), settings.eval.search, settings.execution.search_layout])
+    return short_hash([_network_identity(plan), settings.eval.search, settings.execution.search_layout])
 
 
 def doctor_folder(plan: Plan) -> Path:
     """Return the folder of the doctor's files, which all experiments in a results folder share."""
-    return plan.table.parent / "doctor"
+    return plan.experiment_dir.parent / "doctor"
 
 
 def stored_speeds(plan: Plan, kind: str) -> Speeds | None:

@@ -6,17 +6,17 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.distributed import has_open_group
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.worker_context import Restart, WorkerContext
 from bench.data.dataset import Dataset
 from bench.data.sources import DataSource, load_matching, with_matching_extra
 from bench.evaluation.stage import MeasurementFailed, score_run
-from bench.launch.distributed.leader import gathered
+from bench.launch.distributed.rank_zero import with_all_ranks
 from bench.launch.distributed.rendezvous import JobRendezvous
 from bench.launch.tasks import Context, Task
-from bench.models.checkpoints.initial_weights import keep_for
+from bench.models.checkpoints.initial_weights import save_initial_weights
 from bench.models.checkpoints.loader import load_as_launched
 from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import load, register_source
@@ -47,7 +47,7 @@ def run_task(
                 while stage == "score" and _is_split_otherwise(task):
                     while_waiting()
                     time.sleep(RETRY_SECONDS)
-                with suppress(LockLost), Lock.wait_for(run.claims, name, while_waiting) as lock:
+                with suppress(LockLost), Lock.wait_for(run.locks, name, while_waiting) as lock:
                     _perform_stage(task, stage, context, worker, lock, rendezvous)
                     break
         except (Exception, SystemExit) as error:
@@ -64,13 +64,13 @@ def _record_failure(task: Task, stage: Stage, error: BaseException) -> str:
     with suppress(OSError):  # the disk may be full
         traceback.print_exception(error)
     with suppress(OSError):
-        task.folder.fail(stage, summary(error), measurement)
-    return summary(error)
+        task.folder.fail(stage, error_summary(error), measurement)
+    return error_summary(error)
 
 
 def _is_split_otherwise(task: Task) -> bool:
     """Return whether workers that divide the shards in another way are scoring the run."""
-    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_locks(task.folder.claims))
+    return any(name != "train" and not name.endswith(f"of{task.parts}") for name in held_locks(task.folder.locks))
 
 
 def _is_missing(task: Task, stage: Stage) -> bool:
@@ -87,13 +87,13 @@ def _perform_stage(
         return
     if has_open_group():  # of an earlier run or stage
         raise Restart
-    say(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {worker.device}")
+    print_stderr(f"{run.spec.label}: {'training' if stage == 'train' else 'scoring'} on {worker.device}")
     dataset = load_inputs(task, stage, context)
     if stage == "train":
         if context.weights_path:
-            keep_for(run, context.weights_path)
+            save_initial_weights(run, context.weights_path)
         entry, code = method_of(task, context)
-        with gathered(task, context, worker, rendezvous) as rank_0:
+        with with_all_ranks(task, context, worker, rendezvous) as rank_0:
             TrainingStage(run, entry, code, dataset, rank_0, lock, context.save_every).train(task.stop_after)
     else:
         loaded = load_as_launched(task.checkpoint, run) if task.checkpoint else None

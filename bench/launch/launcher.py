@@ -11,10 +11,10 @@ from typing import Literal
 import torch
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import usable_gpus
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.launch.estimate import estimate, stored_speeds
 from bench.launch.local import run_locally
 from bench.launch.memory_check import check_memory
@@ -26,7 +26,6 @@ from bench.launch.slurm.ownership import job_dir_of
 from bench.launch.slurm.profile import Profile, load_profile
 from bench.launch.status import latest_metrics
 from bench.launch.tasks import Task
-from bench.planning.list_plan import ListPlan
 from bench.planning.planner import Plan
 from bench.planning.sweep import swept_values
 from bench.records.locks import Lock
@@ -91,7 +90,7 @@ def default_protocol(launcher: Launcher) -> str:
         protocol, why = "cifar10", "there is a GPU"
     else:
         protocol, why = "digits", "there is no usable GPU"
-    say(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
+    print_stderr(f"Protocol {protocol}, since {why}. Choose another with --protocol.")
     return protocol
 
 
@@ -100,7 +99,7 @@ def confirm(plans: Sequence[Plan], options: Options) -> None:
     if not (sys.stdin.isatty() and sys.stderr.isatty()):
         return
     if tasks := [task for plan in plans for task in missing_work(plan, redo=options.redo)]:
-        say(f"{count(len(tasks), 'run')} to do. {_estimate(plans, tasks, options)}\nGo on? [y/N]")
+        print_stderr(f"{pluralize(len(tasks), 'run')} to do. {_estimate(plans, tasks, options)}\nGo on? [y/N]")
         if sys.stdin.readline().strip().lower() not in ("y", "yes"):
             raise BadInput("nothing was started: try --protocol digits first, or a narrower --grid")
 
@@ -115,17 +114,17 @@ def dry_run(plans: Sequence[Plan], options: Options) -> None:
         for spec in plan.specs:
             run = plan.folder(spec)
             idle = "paused" if run.paused_after() else "done"
-            print(f"{spec.label}{swept[plan.table]}: {stages.get(run.path, idle)} ({run.path.name})")
+            print(f"{spec.label}{swept[plan.experiment_dir]}: {stages.get(run.path, idle)} ({run.path.name})")
     for source in dict.fromkeys(source for plan in plans for source in plan.downloads):
-        say(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
+        print_stderr(f"{source.name} would be downloaded to {source.path.parent}; run names depend on its content.")
     job_dir = job_dir_of(swept)
     if tasks and options.sbatch_folder:
-        say("\n".join(sbatch.directives(options.sbatch_folder, job_dir, tasks, options.profile, "STAMP")))
+        print_stderr("\n".join(sbatch.directives(options.sbatch_folder, job_dir, tasks, options.profile, "STAMP")))
     elif tasks and options.launcher == "slurm":
-        say(submit.preview(job_dir, tasks, options.profile))
+        print_stderr(submit.preview(job_dir, tasks, options.profile))
     # An estimate counts the passes of the protocol's network, which a list's checkpoints need not have.
-    if tasks and not isinstance(plans[0], ListPlan):
-        say(_estimate(plans, tasks, options))
+    if tasks and not plans[0].specs[0].external:
+        print_stderr(_estimate(plans, tasks, options))
 
 
 def runs_at_once(options: Options, tasks: int) -> int:
@@ -148,16 +147,16 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
     at_once = runs_at_once(options, len(tasks))
     lines = []
     for plan in plans:
-        if own := [task for task in tasks if task.folder.table == plan.table]:
+        if own := [task for task in tasks if task.folder.experiment_dir == plan.experiment_dir]:
             speeds = stored_speeds(plan, device_kind(options))
-            lines.append(estimate(plan, own, at_once, speeds).text + swept[plan.table])
+            lines.append(estimate(plan, own, at_once, speeds).text + swept[plan.experiment_dir])
     return "\n".join(lines)
 
 
 def launch(plans: Sequence[Plan], options: Options) -> int:
     """Do or submit the plans' missing work, and return how many runs failed: 0 if they are not waited for."""
     check_memory(plans, options.cluster)
-    contexts = {plan.table: context_of(plan, options.save_every) for plan in plans}
+    contexts = {plan.experiment_dir: context_of(plan, options.save_every) for plan in plans}
     job_dir = job_dir_of(contexts)
     if options.launcher == "slurm":
         submit.check_cluster()
@@ -179,7 +178,7 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
     if tasks and options.launcher == "local":
         failures = run_locally(plans, tasks, contexts, options.workers)
     elif tasks and not options.wait:
-        say("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
+        print_stderr("The tables are written as scores arrive. Follow the runs with python -m bench.status.")
         return 0
     elif tasks:
         failures = submit.follow(job_dir, tasks)
@@ -194,18 +193,19 @@ def _show_results(plan: Plan, options: Options) -> None:
     for run in paused:
         print(f"{run.spec.label}: paused after epoch {run.paused_after()}{latest_metrics(run)}")
     if paused:
-        say("The same command without --stop-after trains them to the end.")
+        print_stderr("The same command without --stop-after trains them to the end.")
     show = options.show and len(paused) < len(plan.specs)
-    refresh(plan.table, figures=options.figures, show=plan.measurements if show else ())
+    refresh(plan.experiment_dir, figures=options.figures, show=plan.measurements if show else ())
 
 
 def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
     swept = swept_values(plans)
     tasks = []
     for plan in plans:
-        warn_of_jobs_from_elsewhere(plan.table, find_runs(plan.table))
+        warn_of_jobs_from_elsewhere(plan.experiment_dir, find_runs(plan.experiment_dir))
         own = prepare(plan, redo=options.redo)
         runs = len(plan.specs)
-        say(f"{count(runs, 'run')} in {plan.table}{swept[plan.table]}: {runs - len(own)} done, {len(own)} to do.")
+        where = f"{plan.experiment_dir}{swept[plan.experiment_dir]}"
+        print_stderr(f"{pluralize(runs, 'run')} in {where}: {runs - len(own)} done, {len(own)} to do.")
         tasks += own
     return tasks

@@ -12,9 +12,9 @@ from tempfile import TemporaryDirectory
 import psutil
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.core.snapshot import snapshot
 from bench.core.worker_context import Restart, Stopped, WorkerContext
 from bench.launch.child_process import ChildProcess, ProcessDied, stop_requested
@@ -64,7 +64,7 @@ def run_locally(plans: Sequence[Plan], tasks: Sequence[Task], contexts: Contexts
     slots = share_machine(plans, len(tasks), workers, most_processes(tasks))
     cores = max(1, usable_cores() // len(slots))
     device = "GPU" if slots[0].gpu else "CPU"
-    say(f"{count(len(slots), 'worker')} on the {device}, {count(slots[0].threads, 'thread')} each.")
+    print_stderr(f"{pluralize(len(slots), 'worker')} on the {device}, {pluralize(slots[0].threads, 'thread')} each.")
     seeds = plans[0].protocol.settings.seeds
 
     def priority(task: Task) -> tuple[int, int]:
@@ -131,7 +131,7 @@ def _dispatch(tasks: Sequence[Task], contexts: Contexts, workers: Sequence[Worke
                     while waiting and idle:
                         worker = idle.pop()
                         task = waiting.popleft()
-                        busy[pool.submit(worker.run, task, contexts[task.folder.table])] = worker, task
+                        busy[pool.submit(worker.run, task, contexts[task.folder.experiment_dir])] = worker, task
                     for future in wait(busy, REFRESH_SECONDS, FIRST_COMPLETED).done:
                         worker, task = busy.pop(future)
                         idle.append(worker)
@@ -140,7 +140,7 @@ def _dispatch(tasks: Sequence[Task], contexts: Contexts, workers: Sequence[Worke
                         monitor.finished(task, future.result(), task.folder.log_file)
                     monitor.show([task for _, task in busy.values()])
         except KeyboardInterrupt:
-            say("Saving and stopping; the same command resumes. Press Ctrl-C again to stop at once.")
+            print_stderr("Saving and stopping; the same command resumes. Press Ctrl-C again to stop at once.")
             for worker in workers:
                 worker.process.ask_to_stop()
             wait(busy)

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import psutil
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import check_build, usable_gpus
 from bench.core.errors import BadInput
 from bench.data import dataset
@@ -89,7 +89,7 @@ def warn_of_streamed_data(specs: Iterable[Spec], profile: Profile) -> None:
     needed = max(size / _tasks_on_a_node(spec, profile) for size, spec in streamed) + PROCESS_BYTES
     if needed > memory_bytes(amount) * times:
         size = max(size for size, _ in streamed)
-        say(
+        print_stderr(
             f'warning: about {size / GIB:,.0f} GiB of training images will not stay in memory with {key} = "{amount}". '
             "Every epoch would read them from disk again, which counts as training time: "
             f'set {key} = "{math.ceil(needed / times / GIB)}G" in the cluster profile.'

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.core.formatting import show_value
+from bench.core.formatting import format_value
 from bench.launch.estimate import count_batch
 from bench.planning.grid import GROUPS, RowRequest, registered_rows
 from bench.planning.planner import Plan, make_plan
@@ -31,7 +31,7 @@ def method_table(plugins: Sequence[Path]) -> Table:
             settings = resolve_row(request, plan.protocol).settings
             texts = entry.name, entry.title, entry.source or "-", ", ".join(entry.norms)
             costs = (_cost(plan, each) for each in (request, rows.get(f"{entry.name}+{QUB_STATIC}")))
-            typed = " ".join(f"{key}={show_value(value)}" for key, value in settings.items())
+            typed = " ".join(f"{key}={format_value(value)}" for key, value in settings.items())
             table.rows.append([*map(Cell, texts), *costs, Cell(typed)])
     return table
 

@@ -9,7 +9,7 @@ from rich.live import Live
 from rich.progress_bar import ProgressBar
 from rich.text import Text
 
-from bench.core.formatting import show_duration
+from bench.core.formatting import format_duration
 from bench.launch.estimate import rough_training_passes, scoring_passes
 from bench.launch.status import next_stage, progress_text
 from bench.launch.tasks import Task
@@ -82,7 +82,7 @@ class Monitor:
             return ""
         elapsed = monotonic() - self._start
         remaining = max(0, self._total - done)
-        return f", about {show_duration(elapsed * remaining / done)} left"
+        return f", about {format_duration(elapsed * remaining / done)} left"
 
 
 def _labels(specs: dict[Path, Spec]) -> dict[Path, str]:

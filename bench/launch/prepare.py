@@ -5,19 +5,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.launch.status import has_live_job
 from bench.launch.tasks import Context, Task
-from bench.models.checkpoints.reference import CheckpointRef
-from bench.planning.list_plan import ListPlan
 from bench.planning.planner import Plan
 from bench.records.damage import (
     damaged_files,
     damaged_model_files,
+    move_damaged_files,
     needs_training_again,
-    set_aside_damage,
 )
 from bench.records.locks import held_locks
 from bench.records.run_folder import RunFolder, find_runs
@@ -34,10 +32,10 @@ def context_of(plan: Plan, save_every: float) -> Context:
         data_name=plan.source.name,
         data_path=plan.source.path,
         extra_path=plan.source.extra,
-        weights_path=plan.origin.file if plan.origin else None,
+        weights_path=plan.weights_source.file if plan.weights_source else None,
         plugins=plan.plugins,
         attack_files=plan.attack_files,
-        model=plan.start,
+        model=plan.model_source,
         save_every=save_every,
         execution=plan.protocol.settings.execution,
     )
@@ -52,7 +50,7 @@ def missing_work(plan: Plan, *, redo: bool) -> list[Task]:
 def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | None:
     """Return what one run lacks, if anything. Its `damaged` files count as missing."""
     run = plan.folder(spec)
-    checkpoint, wanted = _scoring_of(plan, spec)
+    checkpoint, wanted = plan.scoring_of(spec)
     unscored = [m for m in wanted if run.score_file(m) in damaged or run.unscored([m])]
     code = plan.code(spec)
     afresh = not run.training_file.exists() or needs_training_again(run, damaged)
@@ -72,31 +70,27 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
     )
 
 
-def _scoring_of(plan: Plan, spec: Spec) -> tuple[CheckpointRef | None, list[Measurement]]:
-    return plan.scoring_of(spec) if isinstance(plan, ListPlan) else (None, plan.measurements)
-
-
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     """Write each run's spec and request, clear failures so that they are retried, and return the work."""
-    slurm_queue.forget()
+    slurm_queue.clear_cache()
     runs = [(plan.folder(spec), spec) for spec in plan.specs]
     for run, spec in runs:
-        set_aside_damage(run)
+        move_damaged_files(run)
         if not spec.external:
             _supersede_scores_without_training(run)
-    supersede_replaced_rows(plan.table, plan.specs)
+    supersede_replaced_rows(plan.experiment_dir, plan.specs)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)
     for run, spec in runs:
         # The method's defaults may have been edited.
         is_new = not run.spec_file.exists() or (_is_unstarted(run) and run.spec != spec)
-        if plan.start and not spec.external and (is_new or damaged_model_files(run)):
-            plan.start.code.save(run.model_file)
+        if plan.model_source and not spec.external and (is_new or damaged_model_files(run)):
+            plan.model_source.code.save(run.model_file)
         if is_new:
             spec.write(run.spec_file)
         else:
             _rename(run, spec.row)
-        run.request(_scoring_of(plan, spec)[1])
+        run.request(plan.scoring_of(spec)[1])
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
             run.submitted_file.unlink(missing_ok=True)
@@ -119,7 +113,9 @@ def supersede_replaced_rows(experiment_dir: Path, specs: Sequence[Spec]) -> None
                 f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
             )
     for run in replaced:
-        say(f"{run.spec.row.title} is not the model that its row was scored with. The old scores are in superseded/.")
+        print_stderr(
+            f"{run.spec.row.title} is not the model that its row was scored with. The old scores are in superseded/."
+        )
         run.supersede()
 
 
@@ -135,12 +131,12 @@ def _supersede_scores_without_training(run: RunFolder) -> None:
     """Scores without their train.json belong to weights that the next training will replace."""
     has_scores = any(any(run.path.glob(f"{folder}/**/*.json")) for folder in ("scores", "shards", "stages"))
     if has_scores and not run.training_file.exists():
-        say(f"warning: {run.path} has scores but no train.json: it is moved to superseded/, and trained again")
+        print_stderr(f"warning: {run.path} has scores but no train.json: it is moved to superseded/, and trained again")
         run.supersede()
 
 
 def _is_busy(run: RunFolder) -> bool:
-    return bool(held_locks(run.claims)) or has_live_job(run)
+    return bool(held_locks(run.locks)) or has_live_job(run)
 
 
 def _is_unstarted(run: RunFolder) -> bool:
@@ -168,11 +164,13 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
         if busy or (run.training_file.exists() and not redo):
             kept.append(spec.row.method)
         else:
-            say(f"{spec.label} starts afresh, since its method's code has changed. The old run is in superseded/.")
+            print_stderr(
+                f"{spec.label} starts afresh, since its method's code has changed. The old run is in superseded/."
+            )
             run.supersede()
     if kept:
-        say(
-            f"warning: the code of {', '.join(dict.fromkeys(kept))} has changed since {count(len(kept), 'run')} "
+        print_stderr(
+            f"warning: the code of {', '.join(dict.fromkeys(kept))} has changed since {pluralize(len(kept), 'run')} "
             "began. The table shows the old results: add --redo to train again."
         )
 
@@ -185,9 +183,9 @@ def _mention_other_harness(runs: list[RunFolder], measurements: list[Measurement
     }
     for work, affected in older.items():
         if affected:
-            say(
+            print_stderr(
                 f"warning: the harness's code for {work} has changed since the {work} of "
-                f"{count(len(affected), 'run')} began. If that changes results, start afresh with another --results."
+                f"{pluralize(len(affected), 'run')} began. If that changes results, start anew in another --results."
             )
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 from bench.core import slurm_queue
-from bench.core.formatting import show_duration
+from bench.core.formatting import format_duration
 from bench.launch.slurm.ownership import is_from_elsewhere, is_named_for, is_own, was_own
 from bench.records.damage import damaged_files, needs_training_again
 from bench.records.differences import differences_by_name, shared_settings
@@ -46,14 +46,15 @@ def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None)
     wanted = run.requested() if measurements is None else list(measurements)
     # Liveness is read first: a worker writes its result before it releases its lock.
     submitted = jobs_of(run)
-    waiting = live_jobs(run.table, submitted)
-    held = held_locks(run.claims)
+    waiting = live_jobs(run.experiment_dir, submitted)
+    held = held_locks(run.locks)
     if run.is_trained() and not run.unscored(wanted):
         return State("done")
     stage = next_stage(run)
     jobs = submitted.score if stage == "score" else submitted.train
     log = next(
-        (path for name in jobs.values() if (path := Path(os.path.normpath(run.table / name))).is_file()), run.log_file
+        (path for name in jobs.values() if (path := Path(os.path.normpath(run.experiment_dir / name))).is_file()),
+        run.log_file,
     )
     if held:
         return State("running", progress_text(run), log)
@@ -65,7 +66,7 @@ def run_state(run: RunFolder, measurements: Sequence[Measurement] | None = None)
         return _queued(awaited[0], stage)
     if epoch := run.paused_after():
         return State("paused", f"after epoch {epoch}{latest_metrics(run)}")
-    if is_from_elsewhere(run.table, submitted):
+    if is_from_elsewhere(run.experiment_dir, submitted):
         return State("stopped", "its jobs point at the path that this folder was moved or copied from: launch again")
     if jobs:
         return _lost(next(iter(jobs)), _slurm_message(log) or "cancelled or killed", log)
@@ -81,7 +82,7 @@ def with_accounting(states: Mapping[RunFolder, State]) -> dict[RunFolder, State]
     endings = slurm_queue.endings(lost.values())
     explained = dict(states)
     for run, job in lost.items():
-        if job in endings and was_own(run.table, run.submitted(), job, endings[job].name):
+        if job in endings and was_own(run.experiment_dir, run.submitted(), job, endings[job].name):
             explained[run] = _lost(job, endings[job].how, states[run].log)
     return explained
 
@@ -108,7 +109,7 @@ def progress_text(run: RunFolder) -> str:
     progress = run.progress()
     if not progress or progress.stage != next_stage(run):
         return "starting"
-    left = f", about {show_duration(progress.seconds_left)} left" if progress.seconds_left else ""
+    left = f", about {format_duration(progress.seconds_left)} left" if progress.seconds_left else ""
     return progress.detail + left + (latest_metrics(run) if progress.stage == "train" else "")
 
 
@@ -120,7 +121,7 @@ def latest_metrics(run: RunFolder) -> str:
     text = f"; loss {history[-1].loss:.5g}"
     if validated := [epoch for epoch in history if epoch.accuracies]:
         text += f"; after epoch {validated[-1].epoch}: {validated[-1].accuracies}"
-    if epoch := run.spec.row.collapse_epoch(history):
+    if epoch := run.spec.row.overfitting_epoch(history):
         text += f"; CATASTROPHIC OVERFITTING at epoch {epoch}"
     return text
 
@@ -130,18 +131,18 @@ def jobs_of(run: RunFolder) -> Submitted:
     submitted = run.submitted()
     with suppress(FileNotFoundError):
         if time.time() - run.submitted_file.stat().st_mtime < slurm_queue.CACHE_SECONDS:
-            slurm_queue.forget()  # its remembered answer may be older than these jobs
-    if submitted.emitted and not live_jobs(run.table, submitted, "train"):
+            slurm_queue.clear_cache()  # its remembered answer may be older than these jobs
+    if submitted.emitted and not live_jobs(run.experiment_dir, submitted, "train"):
         name, index = submitted.emitted
-        queued = {job: "" for job in slurm_queue.named(name) if job.endswith(f"_{index}")}
-        if queued and is_named_for(name, run.table, submitted):
+        queued = {job: "" for job in slurm_queue.jobs_with_prefix(name) if job.endswith(f"_{index}")}
+        if queued and is_named_for(name, run.experiment_dir, submitted):
             return submitted.model_copy(update={"train": queued, "score": queued})
     return submitted
 
 
 def has_live_job(run: RunFolder) -> bool:
     """Return whether a job of this folder's is queued or running for the run."""
-    return bool(live_jobs(run.table, jobs_of(run)))
+    return bool(live_jobs(run.experiment_dir, jobs_of(run)))
 
 
 def record_lost_jobs(folder: Path) -> None:
@@ -180,9 +181,9 @@ def _slurm_message(log: Path) -> str | None:
 def overview(runs: Sequence[RunFolder]) -> dict[Path, list[tuple[str, State]]]:
     """Return each run's label and state, by experiment and in the order of a leaderboard."""
     states = with_accounting({run: _damaged_state(run) or run_state(run) for run in runs})
-    by_experiment: dict[Path, list[tuple[str, State]]] = {run.table: [] for run in runs}
+    by_experiment: dict[Path, list[tuple[str, State]]] = {run.experiment_dir: [] for run in runs}
     for run in sorted(runs, key=_sort_key):
-        by_experiment[run.table].append((_sort_key(run)[-1], _with_overfitting(run, states[run])))
+        by_experiment[run.experiment_dir].append((_sort_key(run)[-1], _with_overfitting(run, states[run])))
     return by_experiment
 
 
@@ -190,17 +191,17 @@ def swept_settings(runs: Sequence[RunFolder]) -> dict[Path, str]:
     """Return the settings in which each experiment differs from others of its protocol, as a suffix in brackets."""
     settings = {}
     for run in runs:
-        if run.table.name not in settings:
+        if run.experiment_dir.name not in settings:
             with suppress(Unreadable):
-                settings[run.table.name] = shared_settings(run.spec)
+                settings[run.experiment_dir.name] = shared_settings(run.spec)
     apart = {name: f" ({text})" for name, text in differences_by_name(settings).items() if text}
-    return {run.table: apart.get(run.table.name, "") for run in runs}
+    return {run.experiment_dir: apart.get(run.experiment_dir.name, "") for run in runs}
 
 
 def _with_overfitting(run: RunFolder, state: State) -> State:
     """Return the state, with any catastrophic overfitting of a finished training added to its detail."""
     training = None if state.name == "damaged" else run.training()
-    if not training or not (epoch := run.spec.row.collapse_epoch(training.history)):
+    if not training or not (epoch := run.spec.row.overfitting_epoch(training.history)):
         return state
     stopped = f", and was stopped after epoch {training.history[-1].epoch}" if training.stopped_early else ""
     detail = f"{state.detail}; CATASTROPHIC OVERFITTING at epoch {epoch}{stopped}"

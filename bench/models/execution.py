@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from bench.core.config import Layout
 from bench.core.errors import BadInput
-from bench.core.failures import Unsupported, attempt, log_fallback
+from bench.core.failures import Unsupported, log_fallback, try_twice
 from bench.core.precision import tf32
 from bench.plugins.importer import DEVICE_FIX, is_about_devices, with_location
 
@@ -36,7 +36,7 @@ def autocast(device: torch.device, enabled: bool) -> AbstractContextManager[Any]
 
 
 @contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
+def eval_mode(model: nn.Module) -> Iterator[None]:
     """Put the model in eval mode within this, and back in its earlier mode afterwards."""
     was_training = model.training
     try:
@@ -46,7 +46,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
         model.train(was_training)
 
 
-def pair_of(example: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
+def trial_batch(example: Tensor, layout: torch.memory_format = torch.contiguous_format) -> Tensor:
     """Return a new batch of two images to try a model on.
 
     A model may change its input in place, and one that calls `.squeeze()` cannot take a single image.
@@ -57,8 +57,8 @@ def pair_of(example: Tensor, layout: torch.memory_format = torch.contiguous_form
 def check_device(model: nn.Module, example: Tensor) -> None:
     """Refuse a model that has been moved to the example's device, if its code keeps some tensor on another."""
     try:
-        with torch.no_grad(), evaluating(model):
-            model(pair_of(example))
+        with torch.no_grad(), eval_mode(model):
+            model(trial_batch(example))
     except RuntimeError as error:
         if is_about_devices(error):
             raise BadInput(
@@ -70,14 +70,14 @@ def check_device(model: nn.Module, example: Tensor) -> None:
 def takes_one_image(model: nn.Module, example: Tensor) -> bool:
     """Return whether the model gives a batch of logits for a batch of one image."""
     try:
-        with torch.no_grad(), evaluating(model):
-            return bool(attempt(lambda: model(pair_of(example)[:1])).shape[:-1] == (1,))
+        with torch.no_grad(), eval_mode(model):
+            return bool(try_twice(lambda: model(trial_batch(example)[:1])).shape[:-1] == (1,))
     except Unsupported as cause:
         log_fallback("the model cannot take a single image, so it gets two copies of one", str(cause))
         return False
 
 
-def copied(model: nn.Module) -> nn.Module:
+def copy_model(model: nn.Module) -> nn.Module:
     """Return a deep copy, also of a model that holds computed tensors, as weight normalisation does."""
     with _DetachingCopies():
         return copy.deepcopy(model)
@@ -110,7 +110,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
     is_trainable = any(weight.requires_grad for weight in model.parameters())
 
     def run() -> None:
-        trial = copied(model).to(memory_format=torch.channels_last)
+        trial = copy_model(model).to(memory_format=torch.channels_last)
         # A traced network prints its error before it raises it.
         with torch.random.fork_rng([example.device] if example.is_cuda else []), redirect_stderr(io.StringIO()):
             for training in (False, True) if is_trainable else (False,):
@@ -118,7 +118,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
                 _logits_and_gradient(trial, example, torch.channels_last)
 
     try:
-        attempt(run)
+        try_twice(run)
     except Unsupported as cause:  # if the layout is not the cause, the model's first real call raises it again
         log_fallback("the model runs in the contiguous layout, as channels-last failed", str(cause))
         return False
@@ -129,7 +129,7 @@ def _logits_and_gradient(
     model: nn.Module, example: Tensor, layout: torch.memory_format = torch.contiguous_format
 ) -> tuple[Tensor, Tensor]:
     """Return the logits of two images, and a gradient in those images. It is zero if the model gives none."""
-    images = pair_of(example, layout).requires_grad_()
+    images = trial_batch(example, layout).requires_grad_()
     with torch.enable_grad():
         logits = model(images.clone())
         if not logits.requires_grad:
@@ -144,13 +144,13 @@ def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
     The last one to run may instead be a gate, or a head whose output is not used.
     """
     called: list[tuple[nn.Module, torch.Size]] = []
-    with ExitStack() as hooks, torch.no_grad(), evaluating(model):
+    with ExitStack() as hooks, torch.no_grad(), eval_mode(model):
         for module in model.modules():
             if isinstance(module, nn.Linear):
                 hooks.enter_context(
                     module.register_forward_hook(lambda layer, _, out: called.append((layer, out.shape)))
                 )
-        logits = model(pair_of(example))
+        logits = model(trial_batch(example))
     for layer, shape in reversed(called):
         is_used, is_bypassed = _paths(model, layer, example)
         if is_used:
@@ -161,14 +161,14 @@ def output_layer(model: nn.Module, example: Tensor) -> nn.Linear | None:
 
 def _paths(model: nn.Module, layer: nn.Module, example: Tensor) -> tuple[bool, bool]:
     """Return whether the logits depend on the output of `layer`, and whether the images reach them around it."""
-    images = pair_of(example).requires_grad_()
+    images = trial_batch(example).requires_grad_()
     cuts: list[Tensor] = []
 
     def cut(_: nn.Module, __: object, output: Tensor) -> Tensor:
         cuts.append(output.detach().requires_grad_())
         return cuts[-1].clone()
 
-    with layer.register_forward_hook(cut), torch.enable_grad(), evaluating(model):
+    with layer.register_forward_hook(cut), torch.enable_grad(), eval_mode(model):
         logits = model(images.clone())
     sources = {id(node.variable) for node in graph_nodes(logits) if hasattr(node, "variable")}
     return id(cuts[-1]) in sources, id(images) in sources
@@ -199,20 +199,20 @@ def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
 
 def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
     """Return the FLOPs of a model on the CPU for one image, whose `shape` is (channels, height, width)."""
-    with FlopCounterMode(display=False) as counter, torch.no_grad(), evaluating(model):
+    with FlopCounterMode(display=False) as counter, torch.no_grad(), eval_mode(model):
         model(torch.zeros(2, *shape))
     return counter.get_total_flops() // 2
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:
     """Return a copy of the model in eval mode, whose weights take no gradients."""
-    frozen = copied(model)
+    frozen = copy_model(model)
     frozen.eval()  # not chained, since a model's own train() may return nothing
     return frozen.requires_grad_(False)
 
 
 @tf32(False)
-def folded(model: nn.Module, example: Tensor) -> nn.Module:
+def fold_batch_norm(model: nn.Module, example: Tensor) -> nn.Module:
     """Return a frozen copy, with BatchNorm folded into the convolutions if it can be traced and stays the same."""
     if example.is_cuda:
         gc.collect()  # earlier traced copies are cycles, and a GPU that runs short does not collect them
@@ -220,7 +220,7 @@ def folded(model: nn.Module, example: Tensor) -> nn.Module:
     if not any(isinstance(layer, nn.BatchNorm1d | nn.BatchNorm2d | nn.BatchNorm3d) for layer in plain.modules()):
         return plain
     try:
-        return attempt(partial(_fused, plain, example))
+        return try_twice(partial(_fused, plain, example))
     except Unsupported as cause:
         log_fallback("attacks run without folding BatchNorm into the convolutions", str(cause))
         return plain
@@ -254,7 +254,7 @@ def in_bf16(network: nn.Module, example: Tensor) -> nn.Module | None:
             module.bfloat16()
     reduced = _Autocast(network).eval()
     try:
-        attempt(partial(_logits_and_gradient, reduced, example))
+        try_twice(partial(_logits_and_gradient, reduced, example))
     except Unsupported as cause:
         log_fallback("attacks search in fp32, as the model does not run in bf16", str(cause))
         return None

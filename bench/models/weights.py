@@ -10,7 +10,7 @@ from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
 from bench.core.files import atomic_write
 from bench.core.references import is_file_reference
-from bench.models.checkpoints.key_matching import Copy, find_copies
+from bench.models.checkpoints.key_matching import find_copies
 from bench.models.checkpoints.reader import CheckpointItem, read_entries
 from bench.models.zoo import build_model, unwrapped
 from bench.records.damage import damaged_model_files
@@ -47,17 +47,17 @@ def new_model(run: RunFolder, *, starting_weights: bool = True) -> nn.Module:
     data = run.spec.data
     model = build_model(model_settings(run), data.shape, data.classes, starting_weights=starting_weights)
     if starting_weights and run.spec.starting_weights:
-        load_some(model, safetensors.torch.load_file(starting_file(run)))
+        load_partial(model, safetensors.torch.load_file(starting_file(run)))
     return model
 
 
 def starting_file(run: RunFolder) -> Path:
     """Return the experiment's copy of its runs' initial weights. The first run to train writes it."""
     assert run.spec.starting_weights
-    return run.table / f"start-{run.spec.starting_weights.content}.safetensors"
+    return run.experiment_dir / f"start-{run.spec.starting_weights.content}.safetensors"
 
 
-def load_some(model: nn.Module, weights: Weights) -> None:
+def load_partial(model: nn.Module, weights: Weights) -> None:
     """Load some of a model's weights, and leave the rest as they are."""
     network = unwrapped(model)
     state = network.state_dict()
@@ -94,9 +94,4 @@ def _load(model: nn.Module, entries: Sequence[CheckpointItem], path: Path) -> No
     copy = find_copies(network, entries)[0]
     if copy.problems:
         raise BadInput(f"{path} does not fit the model: it {'; it '.join(copy.problems)}")
-    load_copy(network, copy)
-
-
-def load_copy(network: nn.Module, copy: Copy) -> None:
-    """Load a copy of the weights that has been matched to the network."""
-    load_some(network, copy.weights)
+    load_partial(network, copy.weights)

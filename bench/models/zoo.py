@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from bench.core.config import Model
-from bench.core.errors import BadInput, unknown
-from bench.core.failures import Unsupported, attempt, raise_if_device_failure
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.failures import Unsupported, raise_if_device_failure, try_twice
 from bench.core.references import is_file_reference
 from bench.models import small
-from bench.models.execution import evaluating
+from bench.models.execution import eval_mode
 from bench.models.libraries import from_timm, from_torchvision
 from bench.models.resnets import PreActResNet18, ResNet18, WideResNet
 from bench.models.small import Shape
@@ -76,10 +76,12 @@ def build_model(settings: Model, shape: Shape, classes: int, *, starting_weights
     if settings.dropout and not settings.name.startswith("wrn-"):
         raise BadInput(f"model.dropout applies to wrn-* only, not to {settings.name}: set it to 0")
     network = build_network(settings, shape, classes, starting_weights=starting_weights)
-    return adapted(network, shape, settings.mean, settings.std)
+    return with_preprocessing(network, shape, settings.mean, settings.std)
 
 
-def adapted(network: nn.Module, shape: Shape, mean: Sequence[float] = (), std: Sequence[float] = ()) -> nn.Module:
+def with_preprocessing(
+    network: nn.Module, shape: Shape, mean: Sequence[float] = (), std: Sequence[float] = ()
+) -> nn.Module:
     """Wrap the network in a standardisation, if there is one. A colour network gets a grey channel three times."""
     channels = COLOURS if needs_colour(network, shape) else shape[0]
     if {len(mean), len(std)} - {0, 1, channels}:
@@ -98,8 +100,8 @@ def needs_colour(network: nn.Module, shape: Shape) -> bool:
 
 def _runs(network: nn.Module, shape: tuple[int, ...]) -> bool:
     try:
-        with torch.no_grad(), evaluating(network):
-            attempt(lambda: network(torch.zeros(2, *shape)))
+        with torch.no_grad(), eval_mode(network):
+            try_twice(lambda: network(torch.zeros(2, *shape)))
     except Unsupported:  # check_model reports it
         return False
     return True
@@ -156,7 +158,7 @@ def constructor(settings: Model, shape: Shape, classes: int, starting_weights: b
         return partial(LIBRARIES[library], network, (channels, *shape[1:]), classes)
     if not (size := re.fullmatch(r"wrn-(\d+)-(\d+)", name)):
         known = [*RESNETS, "wrn-34-10", "vit-tiny", *SMALL_NETWORKS, "timm:NAME", "torchvision:NAME"]
-        raise unknown("model", name, known)
+        raise unknown_name_error("model", name, known)
     depth, width = map(int, size.groups())
     if depth not in range(10, MAX_WRN_DEPTH + 1, 6) or not 1 <= width <= MAX_WRN_WIDTH:
         raise BadInput(
@@ -180,7 +182,7 @@ def check_library_name(library: str, name: str) -> None:
     else:
         raise BadInput("timm is not installed: pip install '.[timm]'")
     if name not in known:
-        raise unknown(f"{library} model", name, known)
+        raise unknown_name_error(f"{library} model", name, known)
 
 
 def build_network(settings: Model, shape: Shape, classes: int, *, starting_weights: bool = True) -> nn.Module:

@@ -9,12 +9,12 @@ from typing import Any
 from pydantic import PositiveFloat
 
 from bench.core.errors import BadInput
-from bench.core.formatting import as_typed
+from bench.core.formatting import format_for_set_flag
 from bench.core.limits import MAX_RUNS
-from bench.core.parsing import Listed, Settings, flattened, read_toml, validate
+from bench.core.parsing import Listed, Settings, flatten_dict, read_toml, validate
 from bench.core.references import is_file_reference
 from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, ZooModel
-from bench.planning.protocol import anchored, locate
+from bench.planning.protocol import find_protocol, resolve_paths
 
 # The files that a folder contributes. A pattern matches files with any suffix.
 SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin")
@@ -92,9 +92,11 @@ def read_list(file: Path, zoo_cache: Path) -> CheckpointList:
             problems.append(f"{label}: {error}")
     if not (items or problems):
         raise BadInput(f"{file} skips all its checkpoints: remove one skip")
-    assignments = [f"{key}={as_typed(value)}" for key, value in anchored(flattened(top.set), folder).items()]
+    assignments = [
+        f"{key}={format_for_set_flag(value)}" for key, value in resolve_paths(flatten_dict(top.set), folder).items()
+    ]
     plugins = [_path(plugin, folder) for plugin in top.plugins]
-    return CheckpointList(file, locate(top.protocol, folder), assignments, plugins, items, problems)
+    return CheckpointList(file, find_protocol(top.protocol, folder), assignments, plugins, items, problems)
 
 
 def _matches(sections: list[dict[str, Any]], folder: Path) -> tuple[list[_Match], list[str]]:

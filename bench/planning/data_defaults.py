@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.core.config import NORMS, Data, Protocol, Threat
 from bench.core.errors import BadInput
-from bench.core.formatting import parse_eps, show_eps
+from bench.core.formatting import format_eps, parse_eps
 from bench.data.catalog import CATALOG
 
 Layer = dict[str, Any]
@@ -36,7 +36,7 @@ def refuse_inherited_eps(layers: Sequence[Layer], settings: Protocol) -> None:
     usual = _usual({"data.name": settings.data.name, "threat.norm": norm}).get("threat.eps")
     if eps_norm == norm or (eps_norm is None and (usual or norm == Threat().norm)):
         return
-    example = f", as in --set threat.eps={show_eps(usual)}, the usual one for this data" if usual else ""
+    example = f", as in --set threat.eps={format_eps(usual)}, the usual one for this data" if usual else ""
     raise BadInput(f"threat.norm is {norm}, but eps is no radius for {NORMS[norm]}: set threat.eps too{example}")
 
 

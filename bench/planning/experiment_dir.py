@@ -14,7 +14,7 @@ from bench.records.storage import Unreadable
 MAX_NAME_LENGTH = 56
 
 
-def experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+def find_experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
     """Return NAME, or NAME-HASH if --set changed the recipe or NAME holds runs under other settings."""
     for name in former_names(protocol.name):
         for former in (results / name, results / f"{name}-{identity}"):

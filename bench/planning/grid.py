@@ -8,7 +8,7 @@ from itertools import product
 from typing import Any
 
 from bench.core.config import TRAIN_PREFIX, Norm
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import split_outside_quotes, unquoted
 from bench.core.limits import MAX_RUNS
 from bench.planning.protocol import ROW_PREFIX, split_assignment
@@ -63,7 +63,7 @@ def find_row(name: str, rows: Mapping[str, RowRequest]) -> RowRequest:
     if method in rows and objective in OBJECTIVES:
         raise BadInput(f"{name} does not exist: {method} has a loss of its own, and so no QUB rows. Use {method!r}.")
     refuse_unloadable(method)
-    raise unknown("row", name, [*rows, *GROUPS])
+    raise unknown_name_error("row", name, [*rows, *GROUPS])
 
 
 def choose_rows(
@@ -94,7 +94,7 @@ def choose_rows(
         if not any(swept_setting(key, row) for row in chosen):
             entries = [row.entry for row in chosen]
             known = {f"{ROW_PREFIX}{entry.name}.{name}" for entry in entries for name in setting_types(entry.method)}
-            raise BadInput(f"--sweep names no method of the grid: {unknown('key', key, sorted(known))}")
+            raise BadInput(f"--sweep names no method of the grid: {unknown_name_error('key', key, sorted(known))}")
     runs = seeds * sum(math.prod(map(len, axis.values())) for axis in axes)
     if runs > MAX_RUNS:
         raise BadInput(f"this grid has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer rows, seeds or values")

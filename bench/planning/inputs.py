@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.core.config import NOT_DOWNLOADED, PRETRAINED, Model, Recipe
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Dataset, Images
 from bench.models.checkpoints.initial_weights import InitialWeights, read_initial_weights
@@ -57,7 +57,8 @@ def check_extra_is_unseen(dataset: Dataset, recipe: Recipe) -> None:
     extra = set(_hashes(dataset.extra))
     for kind, images in {"test": dataset.test, "held-out": dataset.split("val", recipe)}.items():
         if copies := len(extra.intersection(_hashes(images))):
-            raise BadInput(f"data.extra has {count(copies, f'{kind} image')}, which would be trained on: remove them")
+            found = pluralize(copies, f"{kind} image")
+            raise BadInput(f"data.extra has {found}, which would be trained on: remove them")
 
 
 def _hashes(images: Images) -> Iterator[int]:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.data.dataset import Dataset
 from bench.evaluation.external.rows import external_spec, row_name
 from bench.evaluation.external.sanity_checks import refuse_if_undecided
@@ -76,7 +76,7 @@ def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, re
         specs.append(spec)
     if problems:
         lines = "".join(f"\n  {problem}" for problem in problems)
-        raise BadInput(f"{listed.file} has {count(len(problems), 'fault')}, so nothing was started:{lines}")
+        raise BadInput(f"{listed.file} has {pluralize(len(problems), 'fault')}, so nothing was started:{lines}")
     return ListPlan(**vars(replace(base, specs=specs)), external=external)
 
 
@@ -87,13 +87,13 @@ def _plan_row(item: Item, base: Plan, dataset: Dataset | None) -> tuple[Spec, Ch
     if loaded.ref.code:
         refuse_clashes([loaded.ref.code, *(attack.code for attack in base.attack_files.values())])
     for warning in loaded.warnings:
-        say(f"warning: {item.title}: {warning}.")
+        print_stderr(f"warning: {item.title}: {warning}.")
     # Random images, since a dry run may not have the data.
     images = torch.rand(2, *sibling.data.shape, generator=torch.Generator().manual_seed(0))
     has_gradient = not inspect_model(loaded.model, images).without_gradient
     measurements = [each for each in base.measurements if has_gradient or not needs_gradient(each)]
     if refused := [column_title(each.name) for each in base.measurements if each not in measurements]:
-        say(
+        print_stderr(
             f"warning: {item.title} gives no gradient, so it gets no score for {', '.join(refused)}. "
             "Only Square needs none: add square to eval.attacks."
         )

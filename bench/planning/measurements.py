@@ -13,6 +13,7 @@ from bench.records.columns import (
     DIAGNOSTICS,
     SEVERITIES,
     canonical_attack,
+    check_diagnostic,
     column_order,
     is_attack,
     pgd_budget,
@@ -37,8 +38,8 @@ def plan_measurements(
     refuse_clashes(function.code for function in files.values())
 
     eps = validate(Threat, {"norm": threat.norm, "eps": settings.eps or threat.eps}, "eval.").eps
-    if "sparsity" in settings.diagnostics and threat.norm != "linf":
-        raise BadInput("sparsity is defined for L-infinity only: leave it out of eval.diagnostics")
+    for name in settings.diagnostics:
+        check_diagnostic(name, threat.norm)
     if settings.split != "test" and (corrupted := set(CORRUPTIONS).intersection(attacks)):
         raise BadInput(f"{min(corrupted)} is made from the test images: leave it out, or set eval.split=test")
     step = round(settings.pgd_step / eps, 9) if settings.pgd_step else DEFAULT_PGD_STEP

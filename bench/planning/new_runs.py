@@ -8,8 +8,8 @@ from typing import Any
 
 from bench.core.config import OFFICIAL, Recipe
 from bench.core.errors import BadInput
-from bench.core.formatting import as_typed, count
-from bench.core.hashing import digest
+from bench.core.formatting import format_for_set_flag, pluralize
+from bench.core.hashing import short_hash
 from bench.core.migrate import (
     FORMAT,
     FORMER_ROW_SETTINGS,
@@ -18,9 +18,9 @@ from bench.core.migrate import (
     RENAMED_PROTOCOLS,
     method_baseline,
 )
-from bench.core.parsing import flattened, nested, validate
+from bench.core.parsing import flatten_dict, unflatten_dict, validate
 from bench.data.dataset import training_size
-from bench.planning.experiment_dir import experiment_dir
+from bench.planning.experiment_dir import find_experiment_dir
 from bench.planning.planner import Plan, as_recorded
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, is_packaged
 from bench.planning.rows import VARIANT, settings_for
@@ -71,23 +71,23 @@ def _refuse_short_average(spec: Spec) -> None:
 def _refuse_changed_defaults(plan: Plan, new: list[Spec]) -> None:
     today = plan.specs[0]
     former = today.model_copy(update={"shared": _former_recipe(plan.protocol, today)})
-    folder = experiment_dir(plan.table.parent, plan.protocol, former.table_id)
+    folder = find_experiment_dir(plan.experiment_dir.parent, plan.protocol, former.table_id)
     stored = [spec for spec in _stored_specs(folder, begun=True) if spec.first_format < FORMAT]
     if not stored:
         return
     # Once a row has a run under today's defaults, the user has chosen them.
-    chosen = {digest(spec.row_identity) for spec in _stored_specs(plan.table)}
+    chosen = {short_hash(spec.row_identity) for spec in _stored_specs(plan.experiment_dir)}
     pairs = [
         (old.row, spec.row)
         for spec in new
         for old in stored
         if old.seed == spec.seed
-        and digest(spec.row_identity) not in chosen
+        and short_hash(spec.row_identity) not in chosen
         and _differs_by_defaults(plan, old.row, spec.row)
     ]
     if not pairs:
         return
-    shared = _differences(flattened(former.shared.model_dump()), flattened(today.shared.model_dump()))
+    shared = _differences(flatten_dict(former.shared.model_dump()), flatten_dict(today.shared.model_dump()))
     changed = list(shared)
     paper_protocol = _paper_protocol(plan.protocol) if shared else None
     settings = {key: value for key, value in shared.items() if not (paper_protocol and key.startswith("select."))}
@@ -98,20 +98,20 @@ def _refuse_changed_defaults(plan: Plan, new: list[Spec]) -> None:
             if not (paper_protocol and old.variant):  # it has the settings of Table 1's rows
                 settings[f"{ROW_PREFIX}{target}.{key}"] = value
     raise DefaultsChanged(
-        f"{count(len(pairs), 'run')} in {folder} would be trained anew, only because these defaults have changed: "
+        f"{pluralize(len(pairs), 'run')} in {folder} would be trained anew, only because these defaults have changed: "
         f"{', '.join(dict.fromkeys(changed))}. Nothing was started.",
         paper_protocol,
-        {key: as_typed(value) for key, value in settings.items()},
+        {key: format_for_set_flag(value) for key, value in settings.items()},
     )
 
 
 def _former_recipe(protocol: LoadedProtocol, spec: Spec) -> Recipe:
     """Return the recipe that the same files and flags gave up to format 2."""
-    values = flattened(RECIPE_BASELINE)
+    values = flatten_dict(RECIPE_BASELINE)
     for file, layer in protocol.layers.items():
         values |= layer | (FORMER_SETTINGS.get(file.stem, {}) if is_packaged(file) else {})
     values |= protocol.typed
-    recipe = {section: keys for section, keys in nested(values).items() if section in Recipe.model_fields}
+    recipe = {section: keys for section, keys in unflatten_dict(values).items() if section in Recipe.model_fields}
     with suppress(BadInput):  # no release could have run it
         return as_recorded(validate(Recipe, recipe), spec.shared.data.name, spec.data)
     return spec.shared

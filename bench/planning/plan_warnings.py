@@ -2,9 +2,9 @@
 
 from collections.abc import Iterator, Sequence
 
-from bench.core.cli import say
-from bench.core.formatting import count
-from bench.models.checkpoints.key_matching import some
+from bench.core.cli import print_stderr
+from bench.core.formatting import pluralize
+from bench.models.checkpoints.key_matching import first_few
 from bench.models.zoo import LIBRARIES
 from bench.planning.experiment_dir import any_spec
 from bench.planning.planner import Plan
@@ -17,7 +17,7 @@ def print_plan_warnings(*plans: Plan, already_printed: Sequence[Plan] = ()) -> N
     printed = _warnings(already_printed)
     for warning in _warnings(plans):
         if warning not in printed:
-            say(f"warning: {warning}")
+            print_stderr(f"warning: {warning}")
 
 
 def _warnings(plans: Sequence[Plan]) -> list[str]:
@@ -26,17 +26,17 @@ def _warnings(plans: Sequence[Plan]) -> list[str]:
 
 
 def _check_weights(plan: Plan) -> Iterator[str]:
-    if not (plan.origin and plan.origin.fitted):
+    if not (plan.weights_source and plan.weights_source.fitted):
         return
     spec = plan.specs[0]
-    name = plan.origin.pretrained.name if plan.origin.pretrained else plan.origin.file
-    if stored := plan.origin.fitted.overridden:
+    name = plan.weights_source.pretrained.name if plan.weights_source.pretrained else plan.weights_source.file
+    if stored := plan.weights_source.fitted.overridden:
         yield (
             f"The starting weights were trained with another standardisation ({stored.flags}) than the protocol's. "
             "To use theirs, set model.mean and model.std to none."
         )
-    if fresh := plan.origin.fitted.fresh:
-        yield f"{name} has no head for {spec.data.classes} classes, so {some(fresh)} start afresh."
+    if fresh := plan.weights_source.fitted.fresh:
+        yield f"{name} has no head for {spec.data.classes} classes, so {first_few(fresh)} start afresh."
     if not spec.model.mean and spec.model.name.partition(":")[0] in LIBRARIES:
         yield f"{name} stores no standardisation. If it was trained with one, set model.mean and model.std."
 
@@ -45,7 +45,7 @@ def _check_rows(plan: Plan) -> Iterator[str]:
     warnings = {spec.row.name: spec.row.caveat for spec in plan.rows if spec.row.caveat}
     for warning in dict.fromkeys(warnings.values()):
         first, *others = (name for name in warnings if warnings[name] == warning)
-        yield f"{first} and {count(len(others), 'more row')}: {warning}" if others else f"{first}: {warning}"
+        yield f"{first} and {pluralize(len(others), 'more row')}: {warning}" if others else f"{first}: {warning}"
 
 
 def _check_attacks(plan: Plan) -> Iterator[str]:
@@ -60,11 +60,11 @@ def _check_other_experiments(plan: Plan) -> Iterator[str]:
     A protocol file under a new name gets a new folder, even if it only adds a row to an old one.
     """
     wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
-    for folder in sorted(plan.table.parent.glob("*/")):
+    for folder in sorted(plan.experiment_dir.parent.glob("*/")):
         found = [RunFolder(path) for key, path in run_paths(folder).items() if key in wanted]
         same = [run for run in found if run.training_file.exists()]
         if same and (spec := any_spec(folder)):
             yield (
-                f"{folder} already has {count(len(same), 'run')} that this would train again. To use that folder, "
+                f"{folder} already has {pluralize(len(same), 'run')} that this would train again. To use that folder, "
                 f"name your protocol file {spec.protocol}.toml."
             )

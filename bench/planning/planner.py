@@ -14,9 +14,10 @@ from bench.core.references import is_file_reference, without_folder
 from bench.data.dataset import training_size
 from bench.data.sources import DataSource
 from bench.models.checkpoints.pretrained import Pretrained
-from bench.models.weights import load_some
+from bench.models.checkpoints.reference import CheckpointRef
+from bench.models.weights import load_partial
 from bench.models.zoo import build_model, check_model
-from bench.planning.experiment_dir import experiment_dir
+from bench.planning.experiment_dir import find_experiment_dir
 from bench.planning.grid import choose_rows, registered_rows
 from bench.planning.inputs import WeightsSource, check_batches, check_corruptions, check_extra_is_unseen, find_file
 from bench.planning.measurements import plan_measurements
@@ -40,28 +41,30 @@ class Plan:
 
     protocol: LoadedProtocol
     source: DataSource
-    table: Path
+    experiment_dir: Path
     specs: list[Spec]
     measurements: list[Measurement]
     plugins: list[UserCode]
     attack_files: dict[str, UserFunction]
     registry: Registry
-    start: ModelSource | None  # of a user's model
-    origin: WeightsSource | None  # of `model.weights`
+    model_source: ModelSource | None  # of a user's model
+    weights_source: WeightsSource | None  # of `model.weights`
     stop_after: int | None  # the epochs after which training pauses
 
     @property
     def downloads(self) -> list[DataSource | Pretrained]:
         """What must be fetched before a launch. The plan is then made again, since runs are named by its content."""
-        sources = [self.source, self.origin.pretrained if self.origin else None]
+        sources = [self.source, self.weights_source.pretrained if self.weights_source else None]
         return [source for source in sources if source and not source.is_present]
 
     def network(self) -> nn.Module:
         """Return a new instance of the protocol's network, on the CPU."""
         info = self.specs[0].data
-        model = build_model(_model_settings(self.protocol.settings.model, self.origin), info.shape, info.classes)
-        if self.origin and self.origin.fitted:
-            load_some(model, self.origin.fitted.weights)
+        model = build_model(
+            _model_settings(self.protocol.settings.model, self.weights_source), info.shape, info.classes
+        )
+        if self.weights_source and self.weights_source.fitted:
+            load_partial(model, self.weights_source.fitted.weights)
         return model
 
     def method(self, spec: Spec) -> Method:
@@ -81,6 +84,10 @@ class Plan:
         method = self.method(spec)
         return spec.recipe.train.passes(method.replays, method.ends_with_partial_pass)
 
+    def scoring_of(self, spec: Spec) -> tuple[CheckpointRef | None, list[Measurement]]:
+        """Return a run's external checkpoint, if it has one, and what to measure of it."""
+        return None, self.measurements
+
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
         return code_hash(self.registry[spec.row.key].method)
@@ -91,11 +98,11 @@ class Plan:
         return [spec for spec in self.specs if spec.seed == self.specs[0].seed]
 
     def folder(self, spec: Spec) -> RunFolder:
-        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.table).path)
+        return RunFolder(self._existing.get(spec.id) or RunFolder.of(spec, self.experiment_dir).path)
 
     @cached_property
     def _existing(self) -> dict[str, Path]:
-        return run_paths(self.table)
+        return run_paths(self.experiment_dir)
 
 
 def make_plan(
@@ -141,7 +148,7 @@ def make_plan(
     if settings.data.extra:
         source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
     dataset = source.load(cache=cache) if source.is_present else None
-    info = dataset.facts if dataset else source.expected_facts()
+    info = dataset.info if dataset else source.expected_info()
     extra = dataset.extra_info if dataset else None
     settings = settings.for_data(info.train_images)
     loaded = replace(loaded, settings=settings)
@@ -177,7 +184,7 @@ def make_plan(
     specs = marked_as_published(specs, shared, known)
     for spec in specs[: len(rows)]:
         check_batches(spec, registry[spec.row.key].method)
-    folder = experiment_dir(results.absolute(), loaded, table_id(shared, info, code, weights, extra))
+    folder = find_experiment_dir(results.absolute(), loaded, table_id(shared, info, code, weights, extra))
     return Plan(
         loaded,
         source,

@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.core.config import PRETRAINED, Note, Protocol
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import without_quotes
-from bench.core.parsing import flattened, nested, read_toml, validate
+from bench.core.parsing import flatten_dict, read_toml, unflatten_dict, validate
 from bench.core.references import is_file_reference
 from bench.data.catalog import CATALOG
 from bench.planning.data_defaults import combine_layers, refuse_inherited_eps
@@ -58,13 +58,13 @@ def packaged_protocols() -> dict[str, Path]:
 
 def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
     """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
-    path = locate(str(name_or_file), Path())
+    path = find_protocol(str(name_or_file), Path())
     files = _read(path, [])
     typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
     own = [values for file, values in files.items() if not is_packaged(file)]
     layers = {file: _split_rows(_merged([values]))[0] for file, values in reversed(files.items())}
     try:
-        original = validate(Protocol, nested(combine_layers([*layers.values()])))
+        original = validate(Protocol, unflatten_dict(combine_layers([*layers.values()])))
         from_files = _row_config(files.values())
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
@@ -73,7 +73,7 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
         for layer in layers.values():
             layer.pop("model.mean", None)
             layer.pop("model.std", None)
-    settings = validate(Protocol, nested(combine_layers([*layers.values(), typed])))
+    settings = validate(Protocol, unflatten_dict(combine_layers([*layers.values(), typed])))
     refuse_inherited_eps([*layers.values(), typed], settings)
     settings.refuse_unused_keys(typed)
     if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
@@ -95,7 +95,7 @@ def is_packaged(file: Path) -> bool:
     return file.parent.resolve() == PACKAGED.resolve()
 
 
-def locate(name: str, folder: Path) -> Path:
+def find_protocol(name: str, folder: Path) -> Path:
     """Return the file of a packaged protocol, or that at a path which starts from `folder`."""
     packaged = packaged_protocols()
     if name in packaged:
@@ -103,17 +103,17 @@ def locate(name: str, folder: Path) -> Path:
     path = folder / Path(name).expanduser()
     if path.is_file() or path.suffix or len(Path(name).parts) > 1:
         return path
-    raise unknown("protocol", name, packaged)
+    raise unknown_name_error("protocol", name, packaged)
 
 
 def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
     """Return the values of a file, and then those of each file that it extends."""
     if path.resolve() in extended_by:
         raise BadInput(f"{path} ends up extending itself: remove one `extends`")
-    values = {"description": ""} | anchored(flattened(read_toml(path)), path.parent)
+    values = {"description": ""} | resolve_paths(flatten_dict(read_toml(path)), path.parent)
     if "extends" not in values:
         return {path.resolve(): values}
-    parent = locate(str(values.pop("extends")), path.parent)
+    parent = find_protocol(str(values.pop("extends")), path.parent)
     return {path.resolve(): values} | _read(parent, [*extended_by, path.resolve()])
 
 
@@ -133,7 +133,7 @@ def _row_config(files: Collection[dict[str, Any]]) -> RowConfig:
     return RowConfig(settings, notes)
 
 
-def anchored(values: dict[str, Any], folder: Path) -> dict[str, Any]:
+def resolve_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
     """Return a protocol file's values with their relative paths resolved against `folder`, where the file is."""
 
     def anchor(name: Any, is_path: bool) -> Any:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
-from bench.core.config import MIN_SHARE, OFFICIAL, TRAIN_PREFIX, Norm, Recipe, Train, variant_title
-from bench.core.errors import BadInput, unknown
-from bench.core.formatting import show_value
+from bench.core.config import MIN_BATCH_PER_RANK, OFFICIAL, TRAIN_PREFIX, Norm, Recipe, Train, variant_title
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_value
 from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
 from bench.planning.grid import RowRequest, find_row
@@ -70,7 +70,7 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     warnings = method.caveat(threat.eps), *_schedule_warnings(method, objective, train)
 
     notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
-    shown = {key: f"{key}={show_value(value)}" for key, value in own.items()}
+    shown = {key: f"{key}={format_value(value)}" for key, value in own.items()}
     label = {VARIANT: variant_title(entry.variant)} if entry.variant else {}
     in_title = label | shown | label
     title = entry.title if objective == PLAIN else f"{entry.title} + {objective.replace('qub', 'QUB')}"
@@ -125,7 +125,7 @@ def _find_variant(request: RowRequest, variant: object, norm: Norm) -> Entry:
     versions = {OFFICIAL: request.entry, **request.variants}
     entry = versions.get(str(variant))
     if entry is None:
-        raise unknown(f"variant of {request.entry.name}", str(variant), versions)
+        raise unknown_name_error(f"variant of {request.entry.name}", str(variant), versions)
     if entry.variant and norm not in entry.norms:
         raise BadInput(
             f"{entry.key} is not defined for threat.norm={norm}: set {ROW_PREFIX}{entry.name}.variant={OFFICIAL}"
@@ -154,10 +154,10 @@ def _check_processes(entry: Entry, train: Train) -> None:
             f"{entry.name} cannot be split among processes: leave it out of the grid, or set "
             f"{ROW_PREFIX}{entry.name}.train.processes=1"
         )
-    if train.batch_size < MIN_SHARE * train.processes:
+    if train.batch_size < MIN_BATCH_PER_RANK * train.processes:
         raise BadInput(
-            f"a batch of {train.batch_size} leaves fewer than {MIN_SHARE} images for each of {train.processes} "
-            "processes: lower train.processes, or raise train.batch_size"
+            f"a batch of {train.batch_size} leaves fewer than {MIN_BATCH_PER_RANK} images for each of "
+            f"{train.processes} processes: lower train.processes, or raise train.batch_size"
         )
 
 

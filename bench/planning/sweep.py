@@ -7,9 +7,9 @@ from itertools import product
 from pathlib import Path
 
 from bench.core.config import Protocol, Recipe
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.limits import MAX_RUNS, MAX_TABLES
-from bench.core.parsing import keys_of
+from bench.core.parsing import dotted_keys
 from bench.planning.grid import is_row_key, parse_sweeps
 from bench.planning.planner import Plan
 from bench.plugins.importer import refuse_clashes
@@ -36,19 +36,21 @@ def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Se
     for values in product(*shared.values()):
         chosen = [f"{key}={value}" for key, value in zip(shared, values, strict=True)]
         plan = make(assignments=[*assignments, *chosen], sweeps=of_rows)
-        plans[plan.table] = _merge_measurements(plans[plan.table], plan) if plan.table in plans else plan
+        plans[plan.experiment_dir] = (
+            _merge_measurements(plans[plan.experiment_dir], plan) if plan.experiment_dir in plans else plan
+        )
         runs = len(plan.specs) * math.prod(len(shared[key]) for key in shared if key not in SCORING_KEYS)
         if runs > MAX_RUNS:
             raise BadInput(f"this sweep has {runs:,} runs, over the limit of {MAX_RUNS:,}: use fewer values")
     # One worker may train them all.
-    refuse_clashes(plan.start.code for plan in plans.values() if plan.start)
+    refuse_clashes(plan.model_source.code for plan in plans.values() if plan.model_source)
     return list(plans.values())
 
 
 def swept_values(plans: Sequence[Plan]) -> dict[Path, str]:
     """Return a suffix such as " (threat.eps = 0.1)" for each plan's folder. It is empty for a single plan."""
     described = differences([shared_settings(plan.specs[0]) for plan in plans])
-    return {plan.table: f" ({words})" if words else "" for plan, words in zip(plans, described, strict=True)}
+    return {plan.experiment_dir: f" ({words})" if words else "" for plan, words in zip(plans, described, strict=True)}
 
 
 def check_sweeps(shared: Mapping[str, list[str]]) -> None:
@@ -56,10 +58,10 @@ def check_sweeps(shared: Mapping[str, list[str]]) -> None:
     for key in shared:
         if key == "seeds":
             raise BadInput("--sweep does not take seeds: give them to --seeds")
-        if key not in keys_of(Protocol):
-            error = unknown("key", key, [*keys_of(Recipe), *SCORING_KEYS])
+        if key not in dotted_keys(Protocol):
+            error = unknown_name_error("key", key, [*dotted_keys(Recipe), *SCORING_KEYS])
             raise BadInput(f"--sweep takes methods.NAME.SETTING and the protocol's keys; {error}")
-        if key not in (*keys_of(Recipe), *SCORING_KEYS):
+        if key not in (*dotted_keys(Recipe), *SCORING_KEYS):
             raise BadInput(
                 f"every value of {key} would go into the same cells, so it cannot be swept: choose one with --set"
             )

@@ -19,9 +19,9 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from bench.core.errors import BadInput, summary, unknown
+from bench.core.errors import BadInput, error_summary, unknown_name_error
 from bench.core.failures import raise_if_device_failure
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.core.references import split_reference
 from bench.plugins.opened_files import files_opened
 from bench.plugins.sources import ANONYMOUS_MAIN, LIBRARY_FOLDERS, Module, UserCode, read_module
@@ -42,14 +42,14 @@ def with_location(error: BaseException) -> str:
     """Return the error in one line, with the last line of the user's own code that it came through."""
     own = [frame for frame in traceback.extract_tb(error.__traceback__) if _is_user_file(Path(frame.filename))]
     if not own:
-        return summary(error)
+        return error_summary(error)
     frame = own[-1]
-    return f"{summary(error)}, from `{frame.line}` at line {frame.lineno} of {Path(frame.filename).name}"
+    return f"{error_summary(error)}, from `{frame.line}` at line {frame.lineno} of {Path(frame.filename).name}"
 
 
 def is_about_devices(error: BaseException) -> bool:
     """Return whether the error is caused by a missing device, or by tensors on different devices."""
-    return bool(DEVICE_ERROR.search(summary(error)))
+    return bool(DEVICE_ERROR.search(error_summary(error)))
 
 
 def _is_user_file(file: Path) -> bool:
@@ -120,7 +120,7 @@ class UserFunction(BaseModel):
     def load(self) -> Callable[..., Any]:
         callables = {key: value for key, value in vars(load(self.code)).items() if callable(value)}
         if self.name not in callables:
-            raise unknown(f"name in {self.code.file.name}", self.name, callables)
+            raise unknown_name_error(f"name in {self.code.file.name}", self.name, callables)
         return callables[self.name]
 
 
@@ -196,11 +196,11 @@ def importing(what: object) -> Iterator[None]:
             cause = f"{with_location(error)}. {DEVICE_FIX}."
         else:
             raise_if_device_failure(error)
-            cause = summary(error)
+            cause = error_summary(error)
         raise BadInput(f"{what} does not import{where}: {cause}") from error
 
 
 def _import_name(code: UserCode, name: str) -> str:
     if name != ANONYMOUS_MAIN:
         return name
-    return MAIN_PREFIX + digest(code.modules[name].model_dump(mode="json"), 16)
+    return MAIN_PREFIX + short_hash(code.modules[name].model_dump(mode="json"), 16)

@@ -17,7 +17,7 @@ from pkgutil import iter_modules
 
 from pydantic import BaseModel
 
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.files import write_text
 from bench.core.hashing import extended_digest, syntax_digest
 
@@ -159,7 +159,7 @@ def read_module(file: Path) -> Module:
     try:
         return Module(file=file, text=decode_source(file.read_bytes()))
     except (SyntaxError, UnicodeDecodeError) as error:
-        raise BadInput(f"{file} does not import: {summary(error)}. Save it again as UTF-8.") from error
+        raise BadInput(f"{file} does not import: {error_summary(error)}. Save it again as UTF-8.") from error
 
 
 def _dynamic_import(name: ast.expr, package: str) -> str:

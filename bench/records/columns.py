@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.limits import MAX_STEPS
 from bench.core.references import is_file_reference
 from bench.records.scores import AUDITED, Score
@@ -108,14 +108,14 @@ def canonical_attack(name: str, classes: int) -> str:
         name = re.sub(r"\D*(\d+).*", r"cifar\1-c", name)
     known = [each for each in COLUMNS if each not in DIAGNOSTICS]
     if name not in known:
-        raise unknown("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *known]))
+        raise unknown_name_error("attack", name, dict.fromkeys([*PAPER_COLUMNS, "cw20", *known]))
     return name
 
 
 def check_diagnostic(name: str, norm: str) -> None:
     """Refuse a diagnostic that does not exist, or that is not defined for this norm."""
     if name not in DIAGNOSTICS:
-        raise unknown("diagnostic", name, DIAGNOSTICS)
+        raise unknown_name_error("diagnostic", name, DIAGNOSTICS)
     if COLUMNS[name].linf_only and norm != "linf":
         raise BadInput(f"{name} is defined for L-infinity only: leave it out of eval.diagnostics")
 

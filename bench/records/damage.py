@@ -10,7 +10,7 @@ from pathlib import Path
 
 import safetensors
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
 from bench.plugins.sources import UserCode, imports_file
 from bench.records.history import History
@@ -54,22 +54,22 @@ def needs_training_again(run: RunFolder, damaged: list[Path]) -> bool:
     return run.training_file.exists() and any(file in damaged for file in (run.training_file, *run.weights_files))
 
 
-def set_aside_damage(run: RunFolder) -> None:
+def move_damaged_files(run: RunFolder) -> None:
     """Rename each damaged file, and say so. If the run must be trained again, all of it goes to superseded/."""
     damaged = damaged_files(run)
     if needs_training_again(run, damaged):
         # Its scores belong to weights that are about to be replaced.
         names = ", ".join(map(str, damaged))
-        say(f"warning: {names} is damaged: the run is moved to superseded/ and trained again")
+        print_stderr(f"warning: {names} is damaged: the run is moved to superseded/ and trained again")
         run.supersede()
         return
     for file in damaged:
-        set_aside(file)
+        rename_damaged(file)
 
 
-def set_aside(file: Path) -> None:
+def rename_damaged(file: Path) -> None:
     """Rename a damaged file, and say so."""
-    say(f"warning: {file} is damaged: it is renamed to {file.name}.damaged and made again")
+    print_stderr(f"warning: {file} is damaged: it is renamed to {file.name}.damaged and made again")
     file.replace(file.with_name(f"{file.name}.damaged"))
 
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from bench.core.formatting import show_setting
-from bench.core.parsing import flattened
+from bench.core.formatting import format_setting
+from bench.core.parsing import flatten_dict
 from bench.records.specs import Spec
 
 HASH = re.compile(r"-[0-9a-f]{8}(?=-|$)")
@@ -20,7 +20,7 @@ CONTENTS = {
 
 def shared_settings(spec: Spec) -> dict[str, Any]:
     """Return the settings of a run's experiment by dotted key, with the hashes of its data and its model."""
-    return flattened(spec.shared.model_dump(mode="json")) | content_hashes(spec)
+    return flatten_dict(spec.shared.model_dump(mode="json")) | content_hashes(spec)
 
 
 def content_hashes(spec: Spec) -> dict[str, str | None]:
@@ -41,7 +41,7 @@ def differences(experiments: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = differing_keys(experiments)
     described = []
     for settings in experiments:
-        words = [show_setting(key, settings.get(key)) for key in keys if key not in CONTENTS]
+        words = [format_setting(key, settings.get(key)) for key in keys if key not in CONTENTS]
         for content, name in CONTENTS.items():
             same_name = [other for other in experiments if other.get(name) == settings.get(name)]
             if content in differing_keys(same_name):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
-from bench.records.storage import Part, Record
+from bench.records.storage import Record, RecordPart
 
 
 class _Threshold(NamedTuple):
@@ -38,7 +38,7 @@ class Validation(NamedTuple):
     gradient_alignment: float | None  # its cosine with the gradient at a random point of the ball
 
 
-class Epoch(Part):
+class Epoch(RecordPart):
     """One epoch of training. The fields of a `Validation` are None if there was none after it."""
 
     epoch: int

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 
 from bench.core import slurm_queue
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 
 HEARTBEAT_SECONDS = 20
 STALE_SECONDS = 5 * 60
@@ -122,7 +122,7 @@ def _is_copy(file: Path, owner: dict[str, Any]) -> bool:
 
 
 def _file_identity(file: Path) -> dict[str, Any]:
-    return {"path": digest(str(file.resolve())), "inode": file.stat().st_ino}
+    return {"path": short_hash(str(file.resolve())), "inode": file.stat().st_ino}
 
 
 def _job_has_ended(file: Path, owner: dict[str, Any]) -> bool:
@@ -156,7 +156,7 @@ def _start_time(process: psutil.Process) -> float:
 
 def _machine() -> str:
     """Return a hash that is equal for processes that see each other's pids, as containers on one host do not."""
-    return digest([socket.gethostname(), round(_start_time(psutil.Process(min(psutil.pids()))))])
+    return short_hash([socket.gethostname(), round(_start_time(psutil.Process(min(psutil.pids()))))])
 
 
 def _this_worker() -> dict[str, Any]:
@@ -174,4 +174,4 @@ def _this_job() -> dict[str, Any]:
 
 def _hashed(name: str | None) -> str | None:
     """Return a name in a form that gives away no site or person."""
-    return digest(name.strip()) if name else None
+    return short_hash(name.strip()) if name else None

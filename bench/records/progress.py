@@ -3,7 +3,7 @@
 from bench.core.migrate import UNRECORDED
 from bench.records.scores import Measurement
 from bench.records.specs import Stage
-from bench.records.storage import Part, Record
+from bench.records.storage import Record, RecordPart
 
 
 class Progress(Record):
@@ -24,7 +24,7 @@ class Failure(Record):
     measurement: Measurement | None = None  # if scoring failed in one
 
 
-class JobIdentity(Part):
+class JobIdentity(RecordPart):
     """Identifies a job that the user has named, since SLURM reuses ids."""
 
     name: str  # as a hash, since it may name a person

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from bench.core.config import Checkpoint
 from bench.core.errors import BadInput, without_paths
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.records.history import Epoch, History
 from bench.records.progress import Failure, Progress, Submitted
 from bench.records.scores import Measurement, Request, Score
@@ -39,14 +39,14 @@ class RunFolder:
     no_graphs_file = _Child("no-graphs.txt")  # the error of a failed capture; it turns CUDA graphs off
     log_file = _Child("log.txt")
     tensorboard_folder = _Child("tensorboard")
-    claims = _Child("claims")  # of lock files
+    locks = _Child("claims")
 
     @classmethod
     def of(cls, spec: Spec, experiment_dir: Path) -> "RunFolder":
         return cls(experiment_dir / "runs" / f"{slug(spec.row.name)}-seed{spec.seed}-{spec.id}")
 
     @property
-    def table(self) -> Path:
+    def experiment_dir(self) -> Path:
         return self.path.parent.parent
 
     def weights_file(self, checkpoint: Checkpoint) -> Path:
@@ -58,7 +58,7 @@ class RunFolder:
 
     def score_file(self, measurement: Measurement) -> Path:
         """Return the file of the score that answers `measurement`, or where its own will be if there is none."""
-        files = [self.own_score_file(answer) for answer in measurement.answered_by]
+        files = [self.own_score_file(answer) for answer in measurement.satisfied_by]
         return next((file for file in files if file.exists()), files[0])
 
     def own_score_file(self, measurement: Measurement) -> Path:
@@ -139,7 +139,7 @@ class RunFolder:
 
     def supersede(self) -> None:
         """Move the run out of its leaderboard, and keep it."""
-        archive = self.table / "superseded"
+        archive = self.experiment_dir / "superseded"
         archive.mkdir(exist_ok=True)
         earlier = sum(path.name.startswith(self.path.name) for path in archive.iterdir())
         self.path.rename(archive / f"{self.path.name}-{earlier + 1}")
@@ -152,7 +152,7 @@ def leaderboard_name(measurement: Measurement, spec: Spec) -> str:
     """
     parts = ["leaderboard"]
     if measurement.eps != spec.shared.threat.eps:
-        parts.append(f"eps{show_eps(measurement.eps).replace('/', '_')}")
+        parts.append(f"eps{format_eps(measurement.eps).replace('/', '_')}")
     parts += [part for part in (measurement.checkpoint, measurement.split) if part not in ("best", "test")]
     return "-".join(parts)
 

@@ -5,14 +5,14 @@ from typing import Annotated, Self
 from pydantic import Field, model_validator
 
 from bench.core.config import Checkpoint, Norm, Search, Split, Threat
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.records.specs import slug
-from bench.records.storage import Part, Record
+from bench.records.storage import Record, RecordPart
 
 AUDITED = "aa-audited"
 
 
-class Measurement(Part):
+class Measurement(RecordPart):
     """All that determines one score of a run."""
 
     name: str  # sa, an attack or a diagnostic
@@ -33,7 +33,7 @@ class Measurement(Part):
 
     @property
     def key(self) -> str:
-        return f"{slug(self.name)}-{digest(self.model_dump(exclude_defaults=True), 8)}"
+        return f"{slug(self.name)}-{short_hash(self.model_dump(exclude_defaults=True), 8)}"
 
     @property
     def in_fp32(self) -> "Measurement":
@@ -41,7 +41,7 @@ class Measurement(Part):
         return self.model_copy(update={"search": "fp32"})
 
     @property
-    def answered_by(self) -> list["Measurement"]:
+    def satisfied_by(self) -> list["Measurement"]:
         """The measurements whose scores can be used for this one: itself first, then stricter ones (fp32, full AA)."""
         searches = [self, self.in_fp32] if self.search == "tf32" else [self]
         if self.name != AUDITED:
@@ -82,7 +82,7 @@ class Outcome(Record):
         return sum(known) / len(known) if known else None
 
 
-class Audit(Part):
+class Audit(RecordPart):
     """What FAB and Square did with a sample of the images that were robust to APGD."""
 
     survivors: int

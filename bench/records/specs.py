@@ -7,18 +7,18 @@ from typing import Any, Literal
 from pydantic import Field
 
 from bench.core.config import OFFICIAL, TRAIN_PREFIX, Model, Norm, Recipe
-from bench.core.formatting import count
-from bench.core.hashing import digest
+from bench.core.formatting import pluralize
+from bench.core.hashing import short_hash
 from bench.core.migrate import FORMAT, RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline, released_variant
 from bench.records.history import Epoch, validations_since_overfitting
-from bench.records.storage import Part, Record
+from bench.records.storage import Record, RecordPart
 
 Stage = Literal["train", "score"]
 # The keys that name a file. A run's ID uses the file's content, not its name.
 FILE_KEYS = {"data": {"name", "extra"}, "model": {"weights"}}
 
 
-class DataInfo(Part):
+class DataInfo(RecordPart):
     fingerprint: str
     shape: tuple[int, int, int]
     classes: int
@@ -27,14 +27,14 @@ class DataInfo(Part):
     subsets: Literal["first", "seeded"]  # N images are the first N as published, or of one fixed shuffle
 
 
-class ExtraImages(Part):
+class ExtraImages(RecordPart):
     """The images of `data.extra`."""
 
     fingerprint: str
     images: int
 
 
-class StartingWeights(Part):
+class StartingWeights(RecordPart):
     """The weights of `model.weights`, with the standardisation that came with them unless the recipe has its own."""
 
     content: str
@@ -43,14 +43,14 @@ class StartingWeights(Part):
 
     @property
     def hash(self) -> str:
-        return digest(self.model_dump())
+        return short_hash(self.model_dump())
 
     def applied_to(self, settings: Model) -> Model:
         """Return a model's settings with this standardisation, if there is one."""
         return settings.model_copy(update={"mean": tuple(self.mean), "std": tuple(self.std)}) if self.mean else settings
 
 
-class Row(Part):
+class Row(RecordPart):
     name: str
     title: str
     method: str
@@ -85,7 +85,7 @@ class Row(Part):
         recipe = {key: value for key, value in self.changes.items() if key.startswith(TRAIN_PREFIX)}
         return [method, self.objective, changes_from(baseline, self.settings) | recipe | variant]
 
-    def collapse_epoch(self, history: Sequence[Epoch]) -> int | None:
+    def overfitting_epoch(self, history: Sequence[Epoch]) -> int | None:
         """Return the epoch at which a run overfit catastrophically, if it did. That needs an attack in training."""
         overfit = validations_since_overfitting(history) if self.steps else []
         return overfit[0].epoch if overfit else None
@@ -129,7 +129,7 @@ class Spec(Record):
 
     @property
     def id(self) -> str:
-        return digest([self.table_id, self.row_identity, self.seed])
+        return short_hash([self.table_id, self.row_identity, self.seed])
 
     @property
     def label(self) -> str:
@@ -153,10 +153,10 @@ def table_id(
     if model_code:
         settings["model"]["name"] = recipe.model.name.rpartition(":")[2]
     changed = {section: values for section, values in settings.items() if values}
-    return digest([changed, data.fingerprint, model_code], 8)
+    return short_hash([changed, data.fingerprint, model_code], 8)
 
 
-class Slice(Part):
+class Slice(RecordPart):
     """A stretch of training in one process."""
 
     device: str
@@ -171,7 +171,7 @@ class Slice(Part):
         """The conditions that its time depends on, in words."""
         parts = [self.device]
         if self.threads:
-            parts.append(count(self.threads, "thread"))
+            parts.append(pluralize(self.threads, "thread"))
         if self.sharing > 1:
             parts.append(f"{self.sharing} runs at once")
         return ", ".join(parts + self.ways)

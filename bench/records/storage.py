@@ -15,13 +15,13 @@ class Unreadable(BadInput):
     """A damaged or unrelated file, where a record should be."""
 
 
-class Part(BaseModel):
+class RecordPart(BaseModel):
     """A part of a record."""
 
     model_config = ConfigDict(frozen=True, protected_namespaces=())
 
 
-class Record(Part):
+class Record(RecordPart):
     """The contents of one JSON file. The default of a field is what older records mean without it, so it stays."""
 
     def text(self) -> str:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.evaluation.external.scores import score_value, shown_value
 from bench.records.columns import CLEAN, column_key, title_for_scores
 from bench.records.score_warnings import score_warnings, worst_accuracy, worst_case
@@ -18,7 +18,7 @@ def score_table(title: str, scores: Mapping[str, Score]) -> Table:
     if summary["search"] != "fp32":
         caption += f" Search: {summary['search']}, judged in fp32."
     if summary["pgd_step"]:
-        caption += f" PGD steps by {show_eps(summary['pgd_step'])}."
+        caption += f" PGD steps by {format_eps(summary['pgd_step'])}."
     table = Table(title, ["Score", "Percent", "Images", "Passes"], [caption])
     for name, score in scores.items():
         texts = (

@@ -8,7 +8,7 @@ from torch import nn
 
 from bench.core.config import Execution
 from bench.core.device import cudnn_kernels
-from bench.core.errors import summary
+from bench.core.errors import error_summary
 from bench.core.precision import Precision, tf32
 from bench.core.seeding import seed_globals
 from bench.core.worker_context import WorkerContext
@@ -46,7 +46,7 @@ def build_trainer(
         classes=dataset.classes,
         precision=precision,
         execution=worker.execution,
-        process_group=worker.team,
+        process_group=worker.process_group,
         extra_samples=len(dataset.extra) if dataset.extra else 0,
     )
     # Seed again, since initialising a method's own modules may have used the generators.
@@ -67,7 +67,7 @@ def warm_up(trainer: Trainer, entry: Entry, *, graphs: bool) -> str | None:
     try:  # imported here, since the checks use names that are private to torch
         from bench.training.graphs.verification import try_graphs
     except (ImportError, AttributeError) as error:
-        return f"this torch lacks a name that they need ({summary(error)})"
+        return f"this torch lacks a name that they need ({error_summary(error)})"
     return try_graphs(trainer, allowed=entry.graphs)
 
 
@@ -102,7 +102,7 @@ def training_kernels(execution: Execution, *, warn_only: bool = False) -> Iterat
 
 def performance_options(trainer: Trainer, execution: Execution) -> list[str]:
     """Describe the trainer's current performance options, leaving out the defaults."""
-    options = [f"{trainer.team.size} processes"] if trainer.team else []
+    options = [f"{trainer.process_group.size} processes"] if trainer.process_group else []
     if trainer.replayer and not trainer.replayer.refusal:
         options.append("CUDA graphs")
     if execution.layout != "auto":

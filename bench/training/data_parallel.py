@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from bench.core.config import MIN_SHARE
+from bench.core.config import MIN_BATCH_PER_RANK
 from bench.core.distributed import DistributedContext
 from bench.training.learner import NetworkLearner
 from bench.training.randomness import stream_seed
@@ -94,7 +94,7 @@ class SplitLearner(NetworkLearner):
         normalised alike.
         """
         period = self._batch_size if len(images) % self._batch_size == 0 else len(images)
-        if period < MIN_SHARE * self._group.size:
+        if period < MIN_BATCH_PER_RANK * self._group.size:
             return None
         stacked = torch.arange(len(images), device=images.device).view(-1, period)
         return stacked[:, self._group.rank :: self._group.size].flatten()

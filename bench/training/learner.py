@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from bench.core.config import DEFAULT_EXECUTION, Execution, Train
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.precision import Precision, tf32
 from bench.models.execution import (
     at_least_fp32,
@@ -265,7 +265,9 @@ def _compiled(model: nn.Module) -> Callable[[Tensor], Tensor]:
 
         config.recompile_limit = MAX_COMPILED_GRAPHS
     except (ImportError, AttributeError) as error:
-        raise BadInput(f"this torch cannot compile the model ({summary(error)}): set train.compile=false") from error
+        raise BadInput(
+            f"this torch cannot compile the model ({error_summary(error)}): set train.compile=false"
+        ) from error
     compiled = torch.compile(model, dynamic=False)
 
     def forward(images: Tensor) -> Tensor:

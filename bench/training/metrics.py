@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.records.history import Epoch, History
 from bench.records.run_folder import RunFolder
 
@@ -29,9 +29,9 @@ def log_epoch(run: RunFolder, history: Sequence[Epoch], epochs: int, writer: Any
     """Log the last epoch of `history`, out of `epochs`. `writer` is from `open_logs`, and None without TensorBoard."""
     epoch = history[-1]
     History(epochs=list(history)).write(run.history_file, durable=False)
-    say(f"{run.spec.label}: epoch {epoch.epoch}/{epochs}: {_summary(epoch)}")
-    if run.spec.row.collapse_epoch(history) == epoch.epoch:
-        say(f"warning: {run.spec.label} has overfit catastrophically at epoch {epoch.epoch}")
+    print_stderr(f"{run.spec.label}: epoch {epoch.epoch}/{epochs}: {_summary(epoch)}")
+    if run.spec.row.overfitting_epoch(history) == epoch.epoch:
+        print_stderr(f"warning: {run.spec.label} has overfit catastrophically at epoch {epoch.epoch}")
     if writer:
         _add_scalars(writer, epoch)
 

@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from methods.core.noise import RandomSource, Shape
 
 
 def stream_seed(*names: str | int) -> int:
     """Return a 32-bit seed for the stream that `names` identify, such as ("data", seed, epoch)."""
-    return int(digest(names, 8), 16)
+    return int(short_hash(names, 8), 16)
 
 
 @dataclass(frozen=True)

@@ -59,7 +59,7 @@ class RankZero:
 
 def follow(build: Callable[[Precision], Trainer], entry: Entry, worker: WorkerContext) -> None:
     """Build a trainer with rank 0's state, and run rank 0's commands until it says to leave."""
-    group = worker.team
+    group = worker.process_group
     assert group
     precision, threads = group.broadcast_object()
     torch.set_num_threads(threads)

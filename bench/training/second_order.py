@@ -16,8 +16,8 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import CheckpointError
 
-from bench.core.cli import say
-from bench.core.failures import Unsupported, attempt
+from bench.core.cli import print_stderr
+from bench.core.failures import Unsupported, try_twice
 from bench.models.execution import graph_nodes
 
 aten = torch.ops.aten
@@ -41,13 +41,15 @@ def closed_forms_work(device_type: str) -> bool:
     """Return whether they agree with autograd here, and warn if not. They read fields that torch keeps private."""
     stock = _trial_gradient(nullcontext, device_type)
     try:
-        ours = attempt(partial(_trial_gradient, closed_forms, device_type))
+        ours = try_twice(partial(_trial_gradient, closed_forms, device_type))
         if torch.allclose(ours, stock, rtol=1e-6, atol=1e-9):
             return True
         reason = "they give another result"
     except Unsupported as cause:
         reason = str(cause)
-    say(f"warning: the closed forms for second derivatives fail under this torch ({reason}): plain autograd is used.")
+    print_stderr(
+        f"warning: the closed forms for second derivatives fail under this torch ({reason}): plain autograd is used."
+    )
     return False
 
 

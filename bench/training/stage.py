@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import device_name, synchronize
 from bench.core.errors import BadInput
 from bench.core.files import atomic_write, remove_leftovers, write_text
@@ -57,7 +57,7 @@ class TrainingStage:
         self.lock = lock
         self.save_every = save_every
         self.recipe = run.spec.recipe
-        assert self.recipe.train.processes == (worker.team.size if worker.team else 1)
+        assert self.recipe.train.processes == (worker.process_group.size if worker.process_group else 1)
         self.validation_images = dataset.split(self.recipe.select.split, self.recipe)[: self.recipe.select.size]
         remove_leftovers(run.resume_file)
         saved = saved_state(run)
@@ -66,7 +66,7 @@ class TrainingStage:
 
         method = partial(build_method, entry, run.spec.row)
         self.trainer = build_trainer(run.spec, partial(new_model, run), method, dataset, worker, self.state.precision)
-        self.ranks = RankZero(self.trainer, worker.team)
+        self.ranks = RankZero(self.trainer, worker.process_group)
         self.best: Weights = {}
         if saved:
             self.trainer.restore(saved["trainer"])
@@ -101,7 +101,9 @@ class TrainingStage:
             self.ranks.release()
             raise
         except CaptureFailed as error:
-            say(f"warning: a CUDA graph could not be captured ({error}). The run goes on without, in a new process.")
+            print_stderr(
+                f"warning: a CUDA graph could not be captured ({error}). The run goes on without, in a new process."
+            )
             write_text(self.run.no_graphs_file, f"{error}\n")
             raise Restart from error
         if len(history) == self.trainer.epochs or self._should_stop_early():
@@ -137,7 +139,7 @@ class TrainingStage:
         if state.code != code:
             raise BadInput("the method's code has changed since this run began: launch it again to start it afresh")
         if state.precision == "bf16" and (warning := emulation_warning("this run", device)):
-            say(warning)
+            print_stderr(warning)
         return state
 
     def _warm_up(self) -> None:
@@ -145,7 +147,7 @@ class TrainingStage:
         self.ranks.broadcast_state(self.state.precision)
         graphs = self.worker.execution.graphs and not self.run.no_graphs_file.exists()
         if refusal := warm_up(self.trainer, self.entry, graphs=graphs):
-            say(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
+            print_stderr(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
         self.state.warmup_seconds += perf_counter() - start
         self._open_slice()
 
@@ -178,7 +180,7 @@ class TrainingStage:
             self.state.add_steps(*self.ranks.drain(), seconds)
             options = performance_options(self.trainer, self.worker.execution)
             if self.trainer.replayer and options != self.state.slices[-1].ways:
-                say(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
+                print_stderr(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
                 self._open_slice()
             self._write_progress()
             # State that cannot be saved should fail its run now, not at the first preemption.
@@ -273,7 +275,7 @@ class TrainingStage:
         share = trainer.position / trainer.length
         images = trainer.batches.samples * self.recipe.train.epochs * share
         if share < 1:
-            say(f"{self.run.spec.label} stops early, since it has overfit catastrophically.")
+            print_stderr(f"{self.run.spec.label} stops early, since it has overfit catastrophically.")
         Training(
             **state.model_dump(include={"code", "precision", "validation_seconds", "warmup_seconds", "best_epoch"}),
             versions=versions("train", "torch"),

@@ -10,7 +10,7 @@ import torch
 from pydantic import BaseModel
 
 from bench.core.precision import Precision
-from bench.records.damage import is_whole_archive, set_aside
+from bench.records.damage import is_whole_archive, rename_damaged
 from bench.records.history import Epoch, Validation
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Slice
@@ -69,7 +69,7 @@ def saved_state(run: RunFolder) -> dict[str, Any] | None:
         return None
     state = _load(run)
     if state is None:
-        set_aside(run.resume_file)
+        rename_damaged(run.resume_file)
     return state
 
 

@@ -11,7 +11,7 @@ from bench.core.config import DEFAULT_EXECUTION, Execution, Train
 from bench.core.distributed import DistributedContext
 from bench.core.errors import BadInput
 from bench.core.precision import Precision
-from bench.models.execution import copied
+from bench.models.execution import copy_model
 from bench.training.data_parallel import SplitLearner
 from bench.training.learner import Counters, NetworkLearner, floating_state
 from bench.training.loader import Batch, Batches, FullBatches
@@ -79,7 +79,7 @@ class Trainer:
         self.ball = BALLS[norm](eps)
         self.replayer: Updater | None = None
         self._lr_on_device: Tensor | None = None
-        self.team = process_group
+        self.process_group = process_group
         arguments = model, self.example, train, precision, execution
         self.learner = SplitLearner(process_group, *arguments) if process_group else NetworkLearner(*arguments)
         self.schedule = Schedule(train, len(self.batches), method.replays, method.ends_with_partial_pass)
@@ -118,7 +118,7 @@ class Trainer:
 
     def _separate_result(self) -> nn.Module:
         if self.result is self.learner.model:
-            self.result = copied(self.result)
+            self.result = copy_model(self.result)
         return self.result
 
     @property
@@ -132,7 +132,7 @@ class Trainer:
         return self.schedule.length
 
     @property
-    def usual_start(self) -> int:
+    def typical_position(self) -> int:
         """The position from which to time or check a few typical batches."""
         return self.epochs // 2 * len(self.batches) if self.method.starts_lighter else 0
 

@@ -44,7 +44,7 @@ def folders(root, suffix="png"):
     "form", [lambda x: x.transpose(0, 3, 1, 2), lambda x: x / 255, lambda x: x.astype("f4") / 255, np.int64]
 )
 def test_every_form_of_an_npz_is_the_same_data(tmp_path, form):
-    assert load(npz(tmp_path / "other.npz", form(PIXELS))).facts == load(npz(tmp_path / "plain.npz")).facts
+    assert load(npz(tmp_path / "other.npz", form(PIXELS))).info == load(npz(tmp_path / "plain.npz")).info
 
 
 def test_images_keep_their_labels_and_grey_has_one_channel(tmp_path):
@@ -53,7 +53,7 @@ def test_images_keep_their_labels_and_grey_has_one_channel(tmp_path):
         train = load(source).train
         pixels = train.pixels.permute(0, 2, 3, 1).numpy()
         assert {(image.tobytes(), int(label)) for image, label in zip(pixels, train.labels, strict=True)} == pairs
-    assert load(npz(tmp_path / "grey.npz", PIXELS[..., 0])).facts.shape == (1, 8, 8)
+    assert load(npz(tmp_path / "grey.npz", PIXELS[..., 0])).info.shape == (1, 8, 8)
 
 
 @pytest.mark.parametrize(
@@ -84,8 +84,8 @@ def test_truncated_oversized_and_mixed_data(tmp_path, monkeypatch):
         with pytest.raises(BadInput, match="too large to decode for a dry run"):
             DataSource.find(str(root), tmp_path).load(cache=False)
         assert load(file).train.is_on_disk
-        mapped = load(file).facts
-    assert mapped == load(file).facts
+        mapped = load(file).info
+    assert mapped == load(file).info
     image = root / "train" / "class1" / "5.png"
     for source, victim in ((file, file), (root, image)):
         victim.write_bytes(victim.read_bytes()[:100])
@@ -101,7 +101,7 @@ def test_stray_files_and_upper_case_change_nothing(tmp_path):
     for stray in ("train/.DS_Store", "train/class0/Thumbs.db", "test/class1/._1.PNG", "train/.ipynb_checkpoints/a.png"):
         (messy / stray).parent.mkdir(exist_ok=True)
         (messy / stray).write_text("junk")
-    assert load(messy).facts == load(folders(tmp_path / "clean")).facts
+    assert load(messy).info == load(folders(tmp_path / "clean")).info
 
 
 @pytest.mark.parametrize("suffix", [".gif", ".tga", ".pnm", ".webp"])
@@ -110,7 +110,7 @@ def test_other_formats_are_the_same_data(tmp_path, capsys, suffix):
     for file in sorted(mixed.glob("*/*/*.png"))[::2]:
         Image.open(file).save(file.with_suffix(suffix), lossless=True)
         file.unlink()
-    assert load(mixed).facts == load(folders(tmp_path / "clean")).facts
+    assert load(mixed).info == load(folders(tmp_path / "clean")).info
     assert capsys.readouterr().err == ""
 
 
@@ -142,12 +142,12 @@ def test_a_linked_folder_and_a_folder_of_unread_files_are_named(tmp_path):
 
 def test_images_are_decoded_once_until_one_changes(tmp_path, monkeypatch):
     root = folders(tmp_path / "data")
-    facts = load(root).facts
+    facts = load(root).info
     with monkeypatch.context() as patch:
         patch.setattr(Image, "open", None)
-        assert load(root).facts == facts
+        assert load(root).info == facts
     Image.new("RGB", (8, 8)).save(root / "train" / "class1" / "5.png")
-    assert load(root).facts != facts
+    assert load(root).info != facts
 
 
 def test_held_out_images_are_never_trained_on(tmp_path):
@@ -224,8 +224,8 @@ def test_both_layouts_of_tiny_imagenet_are_the_same_data(tmp_path, real_data):
         file = (root / "val" / "images" / name).rename(root / "val" / folder / name)
         pixels = np.array(Image.open(io.BytesIO(file.read_bytes())).convert("RGB"))
         assert (torch.from_numpy(pixels).permute(2, 0, 1).numpy().tobytes(), classes.index(folder)) in known
-    assert load("tiny-imagenet", tmp_path).facts == original.facts
-    assert (original.facts.shape, original.classes) == ((3, 64, 64), 200)
+    assert load("tiny-imagenet", tmp_path).info == original.info
+    assert (original.info.shape, original.classes) == ((3, 64, 64), 200)
 
 
 @pytest.mark.parametrize(

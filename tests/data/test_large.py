@@ -16,7 +16,7 @@ from torchvision import datasets, transforms
 from bench import api
 from bench.core.errors import BadInput
 from bench.core.worker_context import Stopped
-from bench.data import cache, standard
+from bench.data import cache, readers
 from bench.data.dataset import Dataset, Images
 from bench.data.sources import DataSource, load_matching
 from bench.planning.planner import make_plan
@@ -48,7 +48,7 @@ def test_a_folder_keeps_the_fingerprint_that_it_had_in_memory(tmp_path):
 
     expected = Dataset(in_files_order(24), in_files_order(8), 4).shuffled()
     root = folders(tmp_path / "data")
-    assert load(root).facts == load(root).facts == expected.facts
+    assert load(root).info == load(root).info == expected.info
 
 
 def test_test_images_are_torchvision_s_resize_and_centre_crop(tmp_path):
@@ -61,30 +61,30 @@ def test_test_images_are_torchvision_s_resize_and_centre_crop(tmp_path):
 
 def test_a_file_that_moves_to_another_class_is_not_served_from_the_cache(tmp_path):
     root = folders(tmp_path / "data")
-    before = load(root).facts
+    before = load(root).info
     (root / "train/class0/8.png").rename(root / "train/class1/8.png")
-    assert load(root).facts != before
+    assert load(root).info != before
 
 
 def test_a_damaged_cache_is_made_again_and_a_dry_run_leaves_none(tmp_path):
     root = folders(tmp_path / "data")
-    facts = DataSource.find("data", tmp_path).load(cache=False).facts
+    facts = DataSource.find("data", tmp_path).load(cache=False).info
     assert not (root / cache.FOLDER).exists()
-    assert load(root).facts == facts
+    assert load(root).info == facts
     (file,) = root.glob(f"{cache.FOLDER}/*.pixels")
     whole = file.read_bytes()
     file.write_bytes(whole[:-30])
-    assert load(root).facts == facts
+    assert load(root).info == facts
     assert file.stat().st_size == len(whole)
 
 
 def test_a_folder_that_cannot_be_written_is_cached_with_the_user(tmp_path):
     root = folders(tmp_path / "data")
     (root / cache.FOLDER).write_text("in the way")
-    facts = load(root).facts
+    facts = load(root).info
     assert list(tmp_path.glob("cache/fatbench/images-*/*.pixels"))
     shutil.rmtree(root / "train")
-    assert load_matching(DataSource("./data", root), facts).facts == facts
+    assert load_matching(DataSource("./data", root), facts).info == facts
 
 
 def test_a_resized_run_resumes_to_the_same_bits(cli, tmp_path):
@@ -135,7 +135,7 @@ def test_svhn_is_downloaded_once_and_its_tens_are_zeros(tmp_path, monkeypatch, s
     train = source.load().train
     assert train.labels.tolist() == [*range(1, 10), 0]
     assert (train.pixels.permute(0, 2, 3, 1).numpy() == pixels).all()
-    assert load("svhn", served).facts == source.load().facts  # torchvision's own layout
+    assert load("svhn", served).info == source.load().info  # torchvision's own layout
     (source.path / "test_32x32.mat").write_bytes(b"cut")
     with pytest.raises(BadInput, match=r"test_32x32\.mat is truncated"):
         source.load()
@@ -149,9 +149,9 @@ def test_a_user_s_own_folder_called_svhn_stays_theirs(tmp_path):
 @pytest.fixture
 def corrupted(tmp_path, monkeypatch):
     """The digits stand in for CIFAR-10. Returns each corruption's pixels."""
-    digits = standard.read_digits()
+    digits = readers.read_digits()
     test = digits.test[:20]
-    monkeypatch.setattr(standard.Cifar, "read", lambda *_: Dataset(digits.train, test[:], 10))
+    monkeypatch.setattr(readers.Cifar, "read", lambda *_: Dataset(digits.train, test[:], 10))
     (tmp_path / "data/cifar-10-batches-py").mkdir(parents=True)
     folder = tmp_path / "data/CIFAR-10-C"
     folder.mkdir()

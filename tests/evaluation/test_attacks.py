@@ -9,9 +9,9 @@ from torch import nn
 
 from bench import api
 from bench.core.errors import BadInput
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble
-from bench.evaluation.attacks.dispatch import find_attack, survivors
+from bench.evaluation.attacks.dispatch import find_attack, robust_examples
 from bench.evaluation.attacks.pgd import ascend, pgd, random_starts
 from bench.evaluation.measure import NAN_LOGITS, ZERO_GRADIENTS
 from bench.evaluation.target import Target
@@ -78,7 +78,7 @@ def test_aa_is_the_stock_ensemble(scene):
     images, labels = images[:16], labels[:16]
     stock = AutoAttack(model, norm="Linf", eps=EPS, seed=0, version="standard", device="cpu")
     _, predictions = stock.run_standard_evaluation(images, labels, batch_size=16)
-    ours = survivors(attack_named("aa"), Target(model, images), images, labels, BALL, 0)
+    ours = robust_examples(attack_named("aa"), Target(model, images), images, labels, BALL, 0)
     assert ours.equal(predictions == labels)
     assert ours.any()
 
@@ -100,7 +100,7 @@ def test_attacks_against_a_linear_model_s_exact_robustness(name, classes, exact)
     if classes == 200:
         eps, truth = eps / 4, (logits.gather(1, labels[:, None]) - logits >= reach / 4).all(1)
 
-    found = survivors(attack_named(name, eps), Target(model, images), images, labels, LinfBall(eps), 0)
+    found = robust_examples(attack_named(name, eps), Target(model, images), images, labels, LinfBall(eps), 0)
     assert 0 < truth.sum() < 40
     assert (found >= truth).all()
     assert found.equal(truth) if exact else found.sum() < 40
@@ -121,7 +121,7 @@ def test_attacks_against_a_linear_model_s_exact_robustness(name, classes, exact)
 def test_attacks_are_not_trusted(scene, result, message):
     model, images, labels = scene
     with pytest.raises(BadInput, match=message):
-        survivors(lambda _, x, *__: result(x), Target(model, images), images, labels, BALL, 0)
+        robust_examples(lambda _, x, *__: result(x), Target(model, images), images, labels, BALL, 0)
 
 
 def test_an_image_that_is_wrong_when_clean_is_never_robust(scene):
@@ -134,7 +134,7 @@ def test_an_image_that_is_wrong_when_clean_is_never_robust(scene):
         return (x - ball.eps * target.loss_gradient(x, y).sign()).clamp(0, 1)
 
     assert (target.judge(helpful(target, images, wrong, BALL, 0)) == wrong).sum() > 1
-    assert survivors(helpful, target, images, wrong, BALL, 0).tolist() == [True] + [False] * 59
+    assert robust_examples(helpful, target, images, wrong, BALL, 0).tolist() == [True] + [False] * 59
 
 
 def test_fooling_only_the_search_network_is_no_success_and_no_escape(scene):
@@ -145,7 +145,7 @@ def test_fooling_only_the_search_network_is_no_success_and_no_escape(scene):
     misled.network[1].bias.data = torch.eye(10)[0]
     others = labels != 0
     expected, found = (
-        survivors(attack_named("fgsm"), t, images[others], labels[others], BALL, 0) for t in (honest, misled)
+        robust_examples(attack_named("fgsm"), t, images[others], labels[others], BALL, 0) for t in (honest, misled)
     )
     assert found.equal(expected)
 
@@ -156,7 +156,7 @@ def test_neither_memory_nor_fast_search_moves_the_score(scene, name):
     roomy, cramped, fast = Target(model, images), Target(model, images), Target(model, images, "fast")
     cramped.call_size, cramped.graph_size = 25, 25
     expected, split, searched = (
-        survivors(attack_named(name), t, images, labels, BALL, 0) for t in (roomy, cramped, fast)
+        robust_examples(attack_named(name), t, images, labels, BALL, 0) for t in (roomy, cramped, fast)
     )
     assert split.equal(expected)
     assert (searched != expected).sum() <= 1
@@ -216,4 +216,4 @@ def test_an_image_that_a_fickle_model_gets_right_only_later_is_not_robust(scene)
     target = Target(model, images)
     verdicts = iter([labels.where(torch.arange(60) < 5, -1), labels])
     target.judge = lambda _: next(verdicts)
-    assert survivors(lambda _, x, *__: x, target, images, labels, BALL, 0).sum() == 5
+    assert robust_examples(lambda _, x, *__: x, target, images, labels, BALL, 0).sum() == 5

@@ -13,7 +13,7 @@ from bench.core import failures
 from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.core.worker_context import WorkerContext
-from bench.data import standard
+from bench.data import readers
 from bench.data.catalog import CATALOG
 from bench.evaluation.target import Target
 from bench.evaluation.validation import validate_model
@@ -67,7 +67,7 @@ def pgd20(model):
 
 
 def validation(model):
-    return validate_model(model, standard.read_digits().test[:20], LinfBall(0.3), "fp32", WorkerContext(CPU, 1)).robust
+    return validate_model(model, readers.read_digits().test[:20], LinfBall(0.3), "fp32", WorkerContext(CPU, 1)).robust
 
 
 @pytest.mark.parametrize("error", [OUT_OF_MEMORY, UNKNOWN])
@@ -95,7 +95,7 @@ def test_a_device_that_fails_at_every_gradient_is_not_a_model_without_one(natura
 
 
 def test_a_gradient_that_goes_missing_is_an_error_and_not_zero(natural):
-    images, labels = standard.read_digits().test[:4].floats(CPU)
+    images, labels = readers.read_digits().test[:4].floats(CPU)
     target = Target(Failing(natural, UNKNOWN, lambda images: images.requires_grad), images)
     with pytest.raises(RuntimeError, match="no list names"):
         target.loss_gradient(images, labels)
@@ -108,7 +108,7 @@ def batch_norm_network():
 FALLBACKS = {
     "single image": execution.takes_one_image,
     "contiguous layout": lambda model, images: execution.use_layout(model, images, "channels-last", reduced=False),
-    "folding BatchNorm": execution.folded,
+    "folding BatchNorm": execution.fold_batch_norm,
     "search in fp32": execution.in_bf16,
 }
 
@@ -166,13 +166,13 @@ def test_a_model_is_not_blamed_for_a_lack_of_memory(tmp_path, place):
 def test_files_are_not_called_damaged_for_a_lack_of_memory(tmp_path, monkeypatch):
     torch.save({"weight": torch.ones(3)}, tmp_path / "weights.pt")
     monkeypatch.setattr(torch, "load", exhaust_memory)
-    monkeypatch.setattr(standard, "_torchvision", lambda _: exhaust_memory)
+    monkeypatch.setattr(readers, "_torchvision", lambda _: exhaust_memory)
     with pytest.raises(RuntimeError, match="memory"):
         reader.read_entries(tmp_path / "weights.pt")
     with pytest.raises(RuntimeError, match="memory"):
-        standard.Cifar(CATALOG["cifar10"], tmp_path).read()
+        readers.Cifar(CATALOG["cifar10"], tmp_path).read()
     with pytest.raises(RuntimeError, match="memory"):
-        standard.Svhn(CATALOG["svhn"], tmp_path).read()
+        readers.Svhn(CATALOG["svhn"], tmp_path).read()
 
 
 def test_a_saved_state_is_renamed_only_if_the_file_itself_is_bad(tmp_path, monkeypatch):

@@ -8,9 +8,9 @@ from torch import nn
 
 from bench import api
 from bench.core.errors import BadInput
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation.attacks.autoattack import SCREENING, Ensemble
-from bench.evaluation.attacks.dispatch import find_attack, survivors
+from bench.evaluation.attacks.dispatch import find_attack, robust_examples
 from bench.evaluation.attacks.pgd import ascend, random_starts
 from bench.evaluation.target import Target
 from bench.records.scores import Measurement
@@ -49,7 +49,7 @@ def test_apgd_leaves_the_images_that_stock_autoattack_does(scene):
     stock = AutoAttack(model, norm="L2", eps=BALL.eps, seed=0, version="standard", device="cpu")
     stock.attacks_to_run = list(SCREENING)
     theirs = model(stock.run_standard_evaluation(images, labels, batch_size=40)[0]).argmax(1) == labels
-    assert survivors(Ensemble(SCREENING), Target(model, images), images, labels, BALL, 0).equal(theirs)
+    assert robust_examples(Ensemble(SCREENING), Target(model, images), images, labels, BALL, 0).equal(theirs)
 
 
 @pytest.mark.parametrize("name", ["pgd20", "cw20", "bim10", "fgsm", "mi-fgsm", "deepfool"])
@@ -61,7 +61,7 @@ def test_a_linear_model_is_robust_where_its_boundary_is_further_than_eps(name):
     logits = model(images).detach()
     distances = (logits[:, 0] - logits[:, 1]).abs() / (model[1].weight[0] - model[1].weight[1]).norm().item()
     attack = find_attack(Measurement(name=name, norm="l2", eps=0.08, size=1, shard=1, pgd_step=0.25), {})
-    robust = survivors(attack, Target(model, images), images, logits.argmax(1), L2Ball(0.08), 0)
+    robust = robust_examples(attack, Target(model, images), images, logits.argmax(1), L2Ball(0.08), 0)
     assert robust[distances > 0.0801].all()
     assert not robust[distances < 0.076].any()
 
@@ -69,7 +69,7 @@ def test_a_linear_model_is_robust_where_its_boundary_is_further_than_eps(name):
 def test_an_image_outside_the_ball_is_refused_though_no_pixel_moves_far(scene):
     model, images, labels = scene
     with pytest.raises(BadInput, match="moved an image"):
-        survivors(lambda _, x, *__: (x + 0.2).clamp(0, 1), Target(model, images), images, labels, BALL, 0)
+        robust_examples(lambda _, x, *__: (x + 0.2).clamp(0, 1), Target(model, images), images, labels, BALL, 0)
 
 
 def test_the_norm_reaches_training_validation_the_tables_and_evaluate(cli, tmp_path):
@@ -79,7 +79,7 @@ def test_the_norm_reaches_training_validation_the_tables_and_evaluate(cli, tmp_p
     score = run.score(run.requested()[1])
     assert run.training().history[-1].robust == score.accuracy > twin.training().history[-1].clean + 20
     assert "Trained at L2 eps 0.5." in cli("report", "--no-figures").out
-    assert read_csv(run.table / "leaderboard.csv")[0]["threat.norm"] == "l2"
+    assert read_csv(run.experiment_dir / "leaderboard.csv")[0]["threat.norm"] == "l2"
     again = json.loads(cli("evaluate", run.path, "--attacks", "pgd10", "--size", 40, "--json").out)
     assert (again["norm"], again["eps"], again["pgd10"]) == ("l2", 0.5, score.accuracy)
     assert "L-infinity eps 0.2" in cli("evaluate", run.path, "--attacks", "sa", "--norm", "linf").out

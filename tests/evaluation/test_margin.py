@@ -5,7 +5,7 @@ import torch
 from foolbox.attacks.carlini_wagner import best_other_classes
 
 from bench import api
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation.attacks.dispatch import find_attack
 from bench.evaluation.attacks.pgd import random_starts
 from bench.evaluation.target import Target

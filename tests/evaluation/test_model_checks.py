@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from bench import api
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation.external.scores import score_model
 from bench.evaluation.model_checks import ModelProperties, inspect_model
 from bench.records.columns import title_for_scores
@@ -74,7 +74,7 @@ def test_an_ordinary_model_has_none(model):
 
 def test_a_generator_that_cannot_be_seeded_is_named(model):
     noisy = Before(model, lambda x: x + np.random.default_rng().random())
-    assert "may not repeat" in inspect_model(noisy, torch.rand(2, 1, 8, 8)).alarms[1]
+    assert "may not repeat" in inspect_model(noisy, torch.rand(2, 1, 8, 8)).warnings[1]
 
 
 def test_a_random_model_is_attacked_with_averaged_gradients_and_scores_the_same_twice(model, monkeypatch):

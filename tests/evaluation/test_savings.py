@@ -10,13 +10,13 @@ from torch import nn
 
 from bench import api
 from bench.core.worker_context import Stopped, WorkerContext
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation import scorer as scoring
 from bench.evaluation import target as targets
 from bench.evaluation.attacks import audit, pgd
-from bench.evaluation.attacks.audit import audit_sample, audited, most_missed
+from bench.evaluation.attacks.audit import audit_sample, most_missed, run_audit
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Budget, Ensemble
-from bench.evaluation.measure import joined
+from bench.evaluation.measure import merge_shards
 from bench.evaluation.scorer import FELL_BACK, Scorer
 from bench.evaluation.target import Target, memory_budget
 from bench.records.run_folder import RunFolder
@@ -54,8 +54,8 @@ def scorer_for(model, folder, stop=lambda: False, images=None):
 
 def score(scorer, name, size=60, eps=0.1, **settings):
     measurement = Measurement(name=name, eps=eps, size=size, shard=400, pgd_step=0.25, **settings)
-    found = joined(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
-    return audited(scorer, found) if name == AUDITED else found
+    found = merge_shards(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
+    return run_audit(scorer, found) if name == AUDITED else found
 
 
 @pytest.mark.parametrize("steps", [7, 20, 51])
@@ -201,7 +201,7 @@ def test_an_audited_column_is_headed_aa_only_after_full_aa(cli, monkeypatch, sam
     plan = tiny_plan("results", "no-at", "eval.attacks=aa-audited", "threat.eps=0.001", "train.epochs=6")
     finished(plan)
     cli("report", "--no-figures")
-    text = (plan.table / "leaderboard.md").read_text()
+    text = (plan.experiment_dir / "leaderboard.md").read_text()
     header = next(line for line in text.splitlines() if line.startswith("| Method"))
     assert {"AA", "APGD-audited"} & set(header.split(" | ")) == {heading}
     assert ("95%" in text) == (heading != "AA")

@@ -129,7 +129,7 @@ def test_changed_code_is_reported_and_redo_retrains(cli, tmp_path, monkeypatch):
     assert "mix versions of its code" in cli("run", *flags).out
     assert "mix versions" not in cli("run", *flags, "--redo").out
     assert run.training().code != old
-    assert len(list(run.table.glob("superseded/*/train.json"))) == 1
+    assert len(list(run.experiment_dir.glob("superseded/*/train.json"))) == 1
 
 
 def test_an_edited_default_is_what_a_retry_trains_with(tmp_path):
@@ -180,7 +180,7 @@ def test_sharing_the_machine(tmp_path, monkeypatch, variables, gpus, runs, expec
 
 
 def test_help_status_and_report_never_import_torch(trained, tmp_path):
-    results = str(trained["no-at"].table)
+    results = str(trained["no-at"].experiment_dir)
     code = f"""
 import contextlib, importlib, sys
 from bench.__main__ import COMMANDS

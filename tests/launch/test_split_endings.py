@@ -10,7 +10,7 @@ from torch import distributed
 
 from bench.core import distributed as process_groups
 from bench.core import slurm_queue
-from bench.launch.distributed import leader
+from bench.launch.distributed import rank_zero
 from bench.launch.prepare import context_of, prepare
 from bench.launch.slurm import array_job
 from bench.launch.slurm.array_job import Manifest
@@ -60,7 +60,7 @@ class Job:
     def __init__(self, folder, monkeypatch):
         self.folder = folder
         self.requeues = 0
-        monkeypatch.setattr(slurm_queue, "ask", self._ask)
+        monkeypatch.setattr(slurm_queue, "run_client", self._ask)
 
     def _ask(self, *command):
         if "requeue" in command:
@@ -74,7 +74,7 @@ class Job:
         plan = tiny_plan(self.folder / "results", grid, *settings, plugins=[plugin])
         tasks = sorted(prepare(plan, redo=False), key=lambda task: -task.processes)
         self.runs = [task.folder for task in tasks]
-        contexts = {plan.table: context_of(plan, 60)}
+        contexts = {plan.experiment_dir: context_of(plan, 60)}
         self.manifest = Manifest(contexts=contexts, device="cpu", figures=False, groups=[tasks])
         return array_job.work(self.manifest, 0)
 
@@ -109,7 +109,7 @@ def split_job(tmp_path, monkeypatch):
 @pytest.fixture
 def short_deadline(monkeypatch):
     monkeypatch.setattr(process_groups, "CLOSE_SECONDS", 0.5)
-    monkeypatch.setattr(leader, "CLOSE_SECONDS", 0.5)
+    monkeypatch.setattr(rank_zero, "CLOSE_SECONDS", 0.5)
 
 
 @pytest.mark.parametrize(("event", "status", "requeues"), [("pass", 0, 0), (WARNING, array_job.INTERRUPTED, 1)])

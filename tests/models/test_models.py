@@ -6,7 +6,7 @@ from torch import nn
 from bench import api
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.models.execution import folded, output_layer
+from bench.models.execution import fold_batch_norm, output_layer
 from bench.models.weights import load_weights
 from bench.models.zoo import build_model, check_model
 from tests.support import finished, tiny_plan, write
@@ -52,7 +52,7 @@ def test_every_model_takes_every_shape(name):
 def test_folding_removes_batchnorm_and_keeps_the_function():
     model, images = build_model(Model(mean=[0.5], std=[0.25]), (3, 8, 8), 10), torch.rand(4, 3, 8, 8)
     model(images)
-    fused = folded(model, images)
+    fused = fold_batch_norm(model, images)
     assert not any(isinstance(module, torch.nn.BatchNorm2d) for module in fused.modules())
     torch.testing.assert_close(fused(images), model.eval()(images), atol=1e-4, rtol=1e-4)
 

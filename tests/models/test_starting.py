@@ -54,7 +54,7 @@ def test_weights_are_known_by_content():
     safetensors.torch.save_file({f"module.{name}": tensor for name, tensor in state.items()}, "same.safetensors")
     saved("b/best.pt", seed=1)
     first, same, other = map(plan_from, ["a/best.pt", "same.safetensors", "b/best.pt"])
-    assert first.table == same.table != other.table
+    assert first.experiment_dir == same.experiment_dir != other.experiment_dir
     words = differences([shared_settings(plan.specs[0]) for plan in (first, other)])
     assert words[0] != words[1]
     assert "of the starting weights" in words[0]

@@ -6,7 +6,7 @@ import torch
 
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.models.weights import copy_weights, load_some
+from bench.models.weights import copy_weights, load_partial
 from bench.models.zoo import build_model
 from bench.planning.protocol import load_protocol
 from bench.tools.speed.samples import on_few_images
@@ -54,5 +54,5 @@ def test_a_check_on_few_images_takes_few_extra_ones(pixels):
 def test_a_network_that_asks_for_its_layers_versions_loads():
     model = build_model(Model(name="torchvision:mnasnet0_5"), (3, 32, 32), 10)
     weights = {name: torch.ones_like(tensor) for name, tensor in copy_weights(model).items()}
-    load_some(model, weights)
+    load_partial(model, weights)
     assert all(weight.eq(1).all() for weight in model.parameters())

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from bench.core.config import Protocol
 from bench.core.errors import BadInput
-from bench.core.parsing import keys_of
+from bench.core.parsing import dotted_keys
 from bench.planning.grid import RowRequest, choose_rows, registered_rows
 from bench.planning.protocol import load_protocol
 from bench.planning.rows import resolve_row
@@ -17,7 +17,9 @@ from methods.core.registry import Entry
 from tests.support import TINY_FLAGS, finished, tiny_plan, write
 
 ABSURD = ["1000000000000", "9" * 401, "9" * 5000]
-COUNTS = [key for key in keys_of(Protocol) if key.endswith(("size", "epochs", "every", "shard", "threads", "padding"))]
+COUNTS = [
+    key for key in dotted_keys(Protocol) if key.endswith(("size", "epochs", "every", "shard", "threads", "padding"))
+]
 
 
 @pytest.mark.parametrize("number", ABSURD, ids=len)
@@ -106,7 +108,9 @@ def test_protocols_in_other_scripts_get_folders_of_their_own_and_keep_a_released
         return tiny_plan("results", "no-at", protocol=write(tmp_path / f"{name}.toml", 'extends = "digits"'))
 
     plans = [table(name) for name in ("実験", "опыт два")]
-    assert [plan.table.name.rpartition("-")[0] for plan in plans] == ["実験", "опыт_два"]
+    assert [plan.experiment_dir.name.rpartition("-")[0] for plan in plans] == ["実験", "опыт_два"]
     finished(plans[0])
-    released = plans[0].table.rename(plans[0].table.with_name(plans[0].table.name.replace("実験", "_")))
-    assert (table("実験").table, table("опыт два").table) == (released, plans[1].table)
+    released = plans[0].experiment_dir.rename(
+        plans[0].experiment_dir.with_name(plans[0].experiment_dir.name.replace("実験", "_"))
+    )
+    assert (table("実験").experiment_dir, table("опыт два").experiment_dir) == (released, plans[1].experiment_dir)

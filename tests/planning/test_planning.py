@@ -102,7 +102,7 @@ def test_identities_never_change():
 def test_what_changes_an_identity(tmp_path):
     def identity(*settings, grid="trades"):
         plan = make_plan("digits", grid, assignments=settings, results=tmp_path)
-        return plan.table.name, plan.specs[0].id
+        return plan.experiment_dir.name, plan.specs[0].id
 
     usual = identity()
     assert usual[0] == "digits"
@@ -120,7 +120,7 @@ def test_an_edited_protocol_file_gets_a_new_folder(tmp_path):
     file = write(tmp_path / "mine.toml", 'extends = "digits"\ntrain.epochs = 1\neval.attacks = []')
     (first,) = finished(make_plan(file, "no-at"))
     write(file, 'extends = "digits"\ntrain.epochs = 2')
-    assert first.table.name == "mine" != make_plan(file, "no-at").table.name
+    assert first.experiment_dir.name == "mine" != make_plan(file, "no-at").experiment_dir.name
 
 
 def test_grids_and_sweeps(tmp_path):

@@ -49,8 +49,8 @@ def test_one_launch_sweeps_radii_models_and_a_method_s_setting(cli, tmp_path):
     listed = [line.partition(".md)")[2] for line in (tmp_path / "results" / "index.md").read_text().splitlines()[4:]]
     assert len(set(listed)) == len(listed) == 8
     assert sum(apart in line for line in listed) == 2
-    assert read_csv(swept.table / "leaderboard-eps0.3.csv")[0]["eval.eps"] == "0.3"
-    assert "threat.eps = 0.1) Clean" in cli("report", "--paper", swept.table.name).out
+    assert read_csv(swept.experiment_dir / "leaderboard-eps0.3.csv")[0]["eval.eps"] == "0.3"
+    assert "threat.eps = 0.1) Clean" in cli("report", "--paper", swept.experiment_dir.name).out
 
 
 def test_tables_that_differ_in_a_model_s_code_say_so(cli, tmp_path):

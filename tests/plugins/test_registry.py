@@ -166,5 +166,5 @@ def test_a_plugin_wins_over_a_later_built_in_and_their_runs_stay_apart(tmp_path)
     (stored,) = finished(tiny_plan(tmp_path, "zerograd", plugins=plugins))
     finished(tiny_plan(tmp_path, "zerograd"))
     assert work_here(tiny_plan(tmp_path, "zerograd", plugins=plugins)) == []
-    (board,) = api.leaderboards(stored.table).values()
+    (board,) = api.leaderboards(stored.experiment_dir).values()
     assert board.cost.to_dict() == {"zerograd": 3, "zerograd@built-in": 5}

@@ -171,7 +171,7 @@ def loading(request, tmp_path):
 
 
 def test_two_starting_points_never_share_a_table(loading):
-    tables = [loading(*start).table for start in [(0.0,), (0.1,), (0.0, 0.2), (0.0,)]]
+    tables = [loading(*start).experiment_dir for start in [(0.0,), (0.1,), (0.0, 0.2), (0.0,)]]
     assert len(set(tables)) == 3
     assert tables[0] == tables[3]
 
@@ -197,7 +197,7 @@ def test_a_seed_that_is_set_on_import_leaves_runs_their_own_weights(code, monkey
     starts = []
     for seed in (0, 1):
         plan = plan_of(code, "results", f"seeds={seed}", "train.lr=1e-20")
-        for name in modules_of(plan.start.code):  # as in a new worker
+        for name in modules_of(plan.model_source.code):  # as in a new worker
             del sys.modules[name]
         starts.append(api.load_model(finished(plan)[0].path)[1].weight)
     assert not starts[0].allclose(starts[1])

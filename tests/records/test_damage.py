@@ -56,7 +56,7 @@ def test_any_file_may_be_cut_short(tmp_path, capsys, moment, kept):
         content = (run.path / name).read_bytes()
         (run.path / name).write_bytes(content[: int(kept * len(content))])
         plan = plan_in(results)
-        ((_, state),) = overview(find_runs(results))[run.table]
+        ((_, state),) = overview(find_runs(results))[run.experiment_dir]
         foreseen = [task.stages for task in missing_work(plan, redo=False)]
         capsys.readouterr()
 
@@ -64,11 +64,11 @@ def test_any_file_may_be_cut_short(tmp_path, capsys, moment, kept):
         if name.parts[0] not in BOOKKEEPING:
             assert (state.name, str(name) in state.detail) == ("damaged", True), name
             assert str(run.path / name) in capsys.readouterr().err
-            assert list(results.rglob(f"{name.name}.damaged")) or (run.table / "superseded").exists()
+            assert list(results.rglob(f"{name.name}.damaged")) or (run.experiment_dir / "superseded").exists()
         else:
-            shutil.rmtree(run.claims)  # a half-written lock is waited out for some seconds
+            shutil.rmtree(run.locks)  # a half-written lock is waited out for some seconds
         assert fingerprint(finished(plan)[0]) == fingerprint(calm), name
-        assert overview(find_runs(results))[run.table][0][1].name == "done"
+        assert overview(find_runs(results))[run.experiment_dir][0][1].name == "done"
 
 
 def interrupted(results, grid="n-fgsm", **options):
@@ -91,7 +91,7 @@ def test_an_edited_method_is_noticed_without_progress_json(tmp_path):
     _, run = interrupted(tmp_path, "zerograd", plugins=[write(tmp_path / "zerograd.py", source)])
     run.progress_file.write_text("")
     finished(tiny_plan(tmp_path, "zerograd", plugins=[write(tmp_path / "zerograd.py", source + "EDITED = 1\n")]))
-    assert list(run.table.glob("superseded/*/resume.pt"))
+    assert list(run.experiment_dir.glob("superseded/*/resume.pt"))
 
 
 def test_scores_do_not_outlive_the_training_that_they_belong_to(tmp_path):
@@ -100,7 +100,7 @@ def test_scores_do_not_outlive_the_training_that_they_belong_to(tmp_path):
     run.training_file.unlink()
     prepare(plan, redo=False)
     assert not list(run.path.glob("s*/*.json"))
-    assert list(run.table.glob("superseded/*/stages/*.json"))
+    assert list(run.experiment_dir.glob("superseded/*/stages/*.json"))
 
 
 def test_a_file_that_cannot_be_opened_for_now_is_not_damaged(tmp_path, monkeypatch):

@@ -71,4 +71,4 @@ def test_records_are_anonymous(trained):
     text = "".join(file.read_text() for file in run.path.rglob("*.json"))
     assert '"/' not in text
     assert not any(f'"{name}"' in text for name in (getpass.getuser(), socket.gethostname()))
-    assert str(run.table.parent) not in text
+    assert str(run.experiment_dir.parent) not in text

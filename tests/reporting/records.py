@@ -26,4 +26,4 @@ def fabricate(plan, percent=lambda spec, name: 50, probes=lambda spec: (40, 50),
                 robust = ("1" * round(value * measurement.size / 100)).ljust(measurement.size, "0")
                 score = Score(measurement=measurement, correct="1" * measurement.size, robust=robust)
                 score.write(run.score_file(measurement), durable=False)
-    return plan.table
+    return plan.experiment_dir

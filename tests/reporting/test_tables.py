@@ -144,7 +144,7 @@ def test_rescoring_gets_a_table_of_its_own(cli, tmp_path):
     trained_at = run.training_file.stat().st_mtime_ns
     for setting in ("eval.eps=8/255", "eval.checkpoint=last", "eval.split=val"):
         finished(tiny_plan("results", "n-fgsm", setting))
-    boards = {name.removeprefix(run.table.name): board.iloc[0] for name, board in api.leaderboards().items()}
+    boards = {name.removeprefix(run.experiment_dir.name): board.iloc[0] for name, board in api.leaderboards().items()}
     assert list(boards) == ["", "-eps8_255", "-last", "-val"]
     assert boards["-eps8_255"].pgd10 > boards[""].pgd10
     assert boards["-val"].sa_images == 32
@@ -288,7 +288,7 @@ def test_an_attack_that_never_ran_has_not_failed(report, tmp_path):
     broken = write(tmp_path / "broken.py", "def attack(model, images, labels, eps):\n    return images + 1\n")
     plan = tiny_plan("results", "n-fgsm", f"eval.attacks={broken}:attack,cw")
     assert "outside [0, 1]" in work_here(plan)[0]
-    assert "| failed | missing |" in report(plan.table)[0]
+    assert "| failed | missing |" in report(plan.experiment_dir)[0]
 
 
 def test_marks_are_letters_and_a_note_on_a_whole_column_stands_once(report):

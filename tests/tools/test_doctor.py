@@ -160,7 +160,7 @@ def test_missing_data_fails_before_any_training(cli):
 
 def test_a_disk_that_is_too_small_or_closed_fails(cli, monkeypatch, tmp_path):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=10**5))
-    monkeypatch.setattr(checks.Examination, "_check_steps", lambda _: None)
+    monkeypatch.setattr(checks.Doctor, "_check_steps", lambda _: None)
     status, out, _ = cli("doctor", *FLAGS)
     assert (status, out.splitlines()[-1].startswith("- disk --results. Free some space")) == (1, True)
     assert checks.check_writable(write(tmp_path / "file", "") / "results").outcome == "failed"

@@ -80,10 +80,10 @@ def test_grid_times_become_a_column(cli):
     report = json.loads(cli("speed", *FLAGS, "--grid", "free-at,zerograd", "--plugin", plugin).out)
     # 4 batches an epoch, and Free-AT makes one pass where the others make 3.
     expected = [line["median"] * batches for line, batches in zip(report["results"], (4, 12), strict=True)]
-    assert [float(line["fair_train_seconds"]) for line in read_csv(runs[0].table / "leaderboard.csv")] == pytest.approx(
-        expected
-    )
-    assert "Fair time" in (runs[0].table / "leaderboard.md").read_text()
+    assert [
+        float(line["fair_train_seconds"]) for line in read_csv(runs[0].experiment_dir / "leaderboard.csv")
+    ] == pytest.approx(expected)
+    assert "Fair time" in (runs[0].experiment_dir / "leaderboard.md").read_text()
 
 
 def test_times_under_other_conditions_are_not_mixed(cli):

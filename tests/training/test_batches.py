@@ -115,12 +115,12 @@ def test_extra_images_are_known_by_content_and_scoring_does_without_them(tmp_pat
     assert run.training().cost == plain.training().cost
     assert run.training().history[-1].loss > plain.training().history[-1].loss  # noise is hard to learn
     rescore = tiny_plan("results", "n-fgsm", *extra_file("renamed.npz"), "eval.attacks=fgsm")
-    assert rescore.table == first.table
+    assert rescore.experiment_dir == first.experiment_dir
     (tmp_path / "renamed.npz").unlink()
     finished(rescore)
 
     changed = tiny_plan("results", "n-fgsm", *extra_file("more.npz", seed=1))
-    assert changed.table != first.table
+    assert changed.experiment_dir != first.experiment_dir
     words = differences([shared_settings(plan.specs[0]) for plan in (first, changed)])
     assert words[0] != words[1]
     assert "of the extra images" in words[0]

@@ -154,7 +154,7 @@ def test_a_run_may_begin_with_graphs_and_end_without(cli):
         work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=CUDA)
     finished(tiny_plan("results", "fgsm-uap"))
     cli("report", "--no-figures")
-    (line,) = read_csv(plan.table / "leaderboard.csv")
+    (line,) = read_csv(plan.experiment_dir / "leaderboard.csv")
     assert ", CUDA graphs then CPU" in line["timed_on"]
 
 

@@ -60,5 +60,5 @@ def test_local_workers_share_the_cores_whatever_their_threads(tmp_path, monkeypa
     cores = []
     monkeypatch.setattr(local, "usable_cores", lambda: 12)
     monkeypatch.setattr(local.ChildProcess, "call", lambda *arguments: cores.append(arguments[-1].cores))
-    local.run_locally([plan], tasks, {plan.table: context}, 3)
+    local.run_locally([plan], tasks, {plan.experiment_dir: context}, 3)
     assert cores == [4, 4, 4]

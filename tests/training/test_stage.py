@@ -130,13 +130,13 @@ def test_a_worker_that_has_been_taken_over_writes_nothing_more(tmp_path, monkeyp
     run = plan.folder(plan.specs[0])
 
     def take_over():
-        (run.claims / "train.1").write_text("released")
-        assert Lock.take(run.claims, "train")
+        (run.locks / "train.1").write_text("released")
+        assert Lock.take(run.locks, "train")
 
     after_steps(monkeypatch, 4, take_over)
     with pytest.raises(Stopped):
         # The request to stop ends its wait for the new owner.
-        work_here(plan, stop=(run.claims / "train.2").exists)
+        work_here(plan, stop=(run.locks / "train.2").exists)
     assert not run.training_file.exists()
     assert not run.resume_file.exists()
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from bench import api
 from bench.core.worker_context import Stopped, WorkerContext
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.evaluation.validation import validate_model
 from bench.records.history import Epoch, Validation, validations_since_overfitting
 from bench.training import stage
@@ -124,6 +124,6 @@ def test_an_overfit_run_stops_early_and_the_table_says_so(falling, cli):
     shown = cli("report", "--no-figures").out
     assert "A run stops after 2 validations with catastrophic overfitting." in shown
     assert "make this time too short" in shown
-    (line,) = read_csv(run.table / "leaderboard.csv")
+    (line,) = read_csv(run.experiment_dir / "leaderboard.csv")
     assert "overfit catastrophically, at epoch 3. 1 stopped early for that reason, after epoch 4." in line["notes"]
     assert "was stopped after epoch 4" in cli("status").out

@@ -6,7 +6,7 @@ import numpy as np
 from scipy.stats import hypergeom
 
 from bench.evaluation.attacks.autoattack import AUDITING
-from bench.evaluation.measure import joined, robust_indices, total_cost
+from bench.evaluation.measure import merge_shards, robust_indices, total_cost
 from bench.evaluation.scorer import Scorer
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP
 from bench.records.score_warnings import score_warnings
@@ -17,7 +17,7 @@ MIN_SAMPLED = 100
 CONFIDENCE = 0.95
 
 
-def audited(scorer: Scorer, screened: Score) -> Score:
+def run_audit(scorer: Scorer, screened: Score) -> Score:
     """Return `screened`, which APGD-CE and APGD-T gave, with its audit, or else the score of full AutoAttack."""
     measurement = screened.measurement
     robust = robust_indices(range(measurement.size), screened)
@@ -58,13 +58,13 @@ def most_missed(robust: int, sampled: int) -> int:
 
 def _reference_score(scorer: Scorer, measurement: Measurement, name: str) -> Score:
     reference = measurement.model_copy(update={"name": name, "pgd_step": DEFAULT_PGD_STEP})
-    return joined(reference, [scorer.shard(reference, index) for index in range(len(reference.shards))])
+    return merge_shards(reference, [scorer.shard(reference, index) for index in range(len(reference.shards))])
 
 
 def _escalated(scorer: Scorer, screened: Score, spent: list[Outcome], sampled: int, reason: str) -> Score:
     """Return the score of full AutoAttack, whose first two stages are saved already."""
     measurement = screened.measurement
     full = measurement.model_copy(update={"name": "aa"})
-    score = joined(measurement, [scorer.shard(full, index) for index in range(len(full.shards))])
+    score = merge_shards(measurement, [scorer.shard(full, index) for index in range(len(full.shards))])
     audit = Audit(survivors=screened.robust.count("1"), sampled=sampled, bound=0, escalated=reason)
     return score.model_copy(update=total_cost([score, *spent]) | {"audit": audit})

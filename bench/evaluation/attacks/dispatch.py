@@ -72,7 +72,7 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
     return ATTACKS[name]
 
 
-def survivors(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
+def robust_examples(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
     """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
     robust, retry = _attack_once(attack, target, images, labels, ball, seed)
     if retry.any() and target.draws == 1:  # a random model disagrees even with itself

@@ -62,13 +62,13 @@ def load_named_model(name: str, options: ModelOptions) -> tuple[LoadedModel, Eva
     resize = validate(Data, {"resize": options.resize}, "--").resize or (spec.shared.data.resize if spec else None)
     if spec and not options.dataset:
         source = DataSource.recorded(spec.shared.data.name, options.data, resize)
-        if _fetch(source).facts.fingerprint != spec.data.fingerprint:
+        if _fetch(source).info.fingerprint != spec.data.fingerprint:
             raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
     else:
         source = DataSource.find(options.dataset or "cifar10", options.data, resize)
     threat = _threat(options, source, spec.shared.threat if spec else None)
     # A bad checkpoint is refused before its data is downloaded.
-    data_info = _fetch(source).facts if source.is_present else source.expected_facts()
+    data_info = _fetch(source).info if source.is_present else source.expected_info()
     return load_checkpoint(origin, data_info, source.name, threat.norm), EvalSetup(source, _fetch(source), threat)
 
 
@@ -80,7 +80,7 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
     first = setups[0]
     for loaded, setup in zip(models, setups, strict=True):
         both = f"{loaded.origin.title} and {models[0].origin.title}"
-        if setup.dataset.facts != first.dataset.facts:
+        if setup.dataset.info != first.dataset.info:
             raise BadInput(f"{both} are on different data: give --dataset")
         if setup.threat != first.threat:
             raise BadInput(f"{both} have different eps or norms: give --eps and --norm")

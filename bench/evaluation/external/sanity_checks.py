@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Model, Threat
 from bench.core.device import default_device
 from bench.core.errors import BadInput
@@ -25,9 +25,9 @@ from bench.core.references import is_file_reference
 from bench.data.dataset import Dataset, Images, to_unit_range
 from bench.evaluation.attacks.pgd import ball_of, pgd
 from bench.evaluation.model_checks import ModelProperties, inspect_model
-from bench.evaluation.scorer import WITNESSES
+from bench.evaluation.scorer import INSPECTED_IMAGES
 from bench.evaluation.target import Target, margin
-from bench.models.checkpoints.key_matching import some
+from bench.models.checkpoints.key_matching import first_few
 from bench.models.checkpoints.loader import LoadedModel, several_copies
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
@@ -157,7 +157,7 @@ def other_choices(given: Choice, loaded: LoadedModel, name: str, dataset: Datase
         for form, target in networks.items():
             if (form, standardisation) != (given.form, given.standardisation):
                 yield Choice(form, target, given.channels, standardisation)
-    if dataset.facts.shape[0] == COLOURS:
+    if dataset.info.shape[0] == COLOURS:
         yield replace(given, is_bgr=True)
     if not is_file_reference(given.form):  # the authors' own file has their activation
         yield from (replace(given, activation=activation) for activation in ACTIVATIONS)
@@ -175,7 +175,7 @@ def _target(network: nn.Module, dataset: Dataset, channels: int) -> Target:
 
 def properties_of(loaded: LoadedModel, dataset: Dataset) -> ModelProperties:
     """Return what about the model would mislead an attack."""
-    return inspect_model(loaded.model, dataset.test[:WITNESSES].floats(default_device())[0])
+    return inspect_model(loaded.model, dataset.test[:INSPECTED_IMAGES].floats(default_device())[0])
 
 
 def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str) -> None:
@@ -216,8 +216,8 @@ def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat:
     if isinstance(loaded.origin, CheckpointFile):
         notes, warnings = _check_file(loaded, dataset, data_name, threat, properties, size)
     loaded = replace(loaded, notes=[*dataset.notes, *loaded.notes, *notes], warnings=[*loaded.warnings, *warnings])
-    for warning in (*loaded.warnings, *properties.alarms):
-        say(f"warning: {loaded.origin.title}: {warning}.")
+    for warning in (*loaded.warnings, *properties.warnings):
+        print_stderr(f"warning: {loaded.origin.title}: {warning}.")
     return loaded
 
 
@@ -252,7 +252,7 @@ def _check_file(
     elif _percent(right) < near_chance and _percent(given.right(dataset.test[: len(images)])) < near_chance:
         warnings.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
     warnings += _other_order(predictions, images.labels, dataset.classes)
-    if is_repeatable and not (warnings or properties.alarms):
+    if is_repeatable and not (warnings or properties.warnings):
         warnings += _more_robust(given, choices, images[:BATCH], threat)
     if is_repeatable and loaded.accuracies:
         right_on_test = given.right(dataset.test[: max(len(images), size)])
@@ -315,8 +315,8 @@ def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]
         return []
     moved = [f"{output} is class {label}" for output, label in enumerate(order.tolist()) if output != label]
     return [
-        f"the model seems to have its classes in another order: if output {some(moved)}, clean accuracy on training "
-        f"images is {_percent(after):.1f}%, not {_percent(before):.1f}%. Reorder its logits in a model file"
+        f"the model seems to have its classes in another order: if output {first_few(moved)}, clean accuracy on "
+        f"training images is {_percent(after):.1f}%, not {_percent(before):.1f}%. Reorder its logits in a model file"
     ]
 
 

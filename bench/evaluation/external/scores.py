@@ -10,23 +10,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Threat
 from bench.core.device import default_device, deterministic_kernels, device_name
-from bench.core.formatting import show_duration
-from bench.core.hashing import digest
+from bench.core.formatting import format_duration
+from bench.core.hashing import short_hash
 from bench.core.precision import tf32
 from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
 from bench.evaluation.external.sanity_checks import properties_of
-from bench.evaluation.scorer import WITNESSES
+from bench.evaluation.scorer import INSPECTED_IMAGES
 from bench.evaluation.stage import AnnotatingScorer, MeasurementFailed, score_shards
 from bench.evaluation.target import Target
 from bench.models.checkpoints.loader import LoadedModel
 from bench.plugins.importer import UserFunction
 from bench.records.columns import DIAGNOSTICS, is_attack, title_for_scores
-from bench.records.damage import set_aside_damage
+from bench.records.damage import move_damaged_files
 from bench.records.progress import Progress
 from bench.records.run_folder import RunFolder, leaderboard_name
 from bench.records.scores import Measurement, Score
@@ -69,7 +69,7 @@ def score_model(
     run = RunFolder(folder)
     worker = WorkerContext(default_device(), torch.get_num_threads())
     scorer = AnnotatingScorer(model, dataset.test, run, worker, attack_files, notes=notes, warnings=warnings)
-    set_aside_damage(run)
+    move_damaged_files(run)
     scores = {}
     for measurement in measurements:
         while not (score := run.score(measurement)):  # another process may be scoring the same model
@@ -78,13 +78,13 @@ def score_model(
             except MeasurementFailed as error:
                 raise error.__cause__ or error from None
         scores[measurement.name] = score
-        say(f"{title_for_scores(measurement.name, [score], ())}: {shown_value(score)}")
+        print_stderr(f"{title_for_scores(measurement.name, [score], ())}: {shown_value(score)}")
     return scores
 
 
 def _print_progress(progress: Progress) -> None:
     if progress.seconds_left and progress.seconds_left > SLOW_SECONDS:
-        say(f"{progress.detail}, about {show_duration(progress.seconds_left)} left")
+        print_stderr(f"{progress.detail}, about {format_duration(progress.seconds_left)} left")
 
 
 def score_value(score: Score) -> float | None:
@@ -106,17 +106,19 @@ def work_folder(loaded: LoadedModel, dataset: Dataset, root: Path | None) -> Pat
         folder.mkdir(parents=True, exist_ok=True)
         TemporaryFile(dir=folder).close()
     except OSError as error:
-        say(f"warning: {root} cannot be written ({error.strerror}), so this cannot be resumed. Choose another --work.")
+        print_stderr(
+            f"warning: {root} cannot be written ({error.strerror}), so this cannot be resumed. Choose another --work."
+        )
         return None
     if any(folder.iterdir()):
-        say(f"Finished work is taken from {folder}")
+        print_stderr(f"Finished work is taken from {folder}")
     return folder
 
 
 def _cache_key(loaded: LoadedModel, dataset: Dataset) -> str:
     """Return a hash of all that scores depend on. Logits and gradients cover the code of installed libraries."""
     device = default_device()
-    images, labels = dataset.test[:WITNESSES].floats(device)
+    images, labels = dataset.test[:INSPECTED_IMAGES].floats(device)
     has_gradient = not properties_of(loaded, dataset).without_gradient
     with fork_all_rngs(uses_gpu=True), deterministic_kernels(), tf32(False):
         seed_globals(0)  # the model may be random
@@ -124,4 +126,4 @@ def _cache_key(loaded: LoadedModel, dataset: Dataset) -> str:
         outputs = torch.cat([target(images).flatten(), target.loss_gradient(images, labels).flatten()])
     content = hashlib.sha256(outputs.detach().cpu().double().numpy().tobytes()).hexdigest()
     software = versions("score", "torch", "pyautoattack", "foolbox")
-    return digest([loaded.ref.identity, content, dataset.facts.fingerprint, device_name(device), software], 16)
+    return short_hash([loaded.ref.identity, content, dataset.info.fingerprint, device_name(device), software], 16)

@@ -8,7 +8,7 @@ import traceback
 from functools import partial
 from pathlib import Path
 
-from bench.core.errors import summary
+from bench.core.errors import error_summary
 from bench.launch.distributed.rendezvous import FollowerConfig, Rendezvous
 
 # SLURM and Ctrl-C send these to every process. Only rank 0 acts on them, and it needs the others until it has saved.
@@ -31,7 +31,7 @@ def main() -> None:
     except (Exception, SystemExit) as error:
         if not rendezvous.is_over:
             traceback.print_exception(error)
-        rendezvous.fail(rank, f"failed: {summary(error)}")
+        rendezvous.fail(rank, f"failed: {error_summary(error)}")
         os._exit(1)
     os._exit(0)
 
@@ -66,7 +66,7 @@ def _train(rendezvous: Rendezvous, rank: int, gpu: int) -> None:
     size = run.spec.recipe.train.processes
     try:
         with process_group(rendezvous.store_file, rank, size, device, one_machine=config.one_machine) as group:
-            worker = WorkerContext(device, 1, execution=context.execution, team=group, cores=config.cores)
+            worker = WorkerContext(device, 1, execution=context.execution, process_group=group, cores=config.cores)
             method = partial(build_method, entry, run.spec.row)
             follow(partial(build_trainer, run.spec, partial(new_model, run), method, dataset, worker), entry, worker)
     except RuntimeError as error:

@@ -13,7 +13,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
 from bench.core.files import write_text
 from bench.launch.distributed.rendezvous import JobRendezvous
@@ -92,7 +92,7 @@ def write_tables(job_dir: str, figures: bool) -> None:
     from bench.reporting.leaderboard.write import refresh
 
     record_lost_jobs(Path(job_dir))
-    for experiment_dir in dict.fromkeys(run.table for run in find_runs(Path(job_dir))):
+    for experiment_dir in dict.fromkeys(run.experiment_dir for run in find_runs(Path(job_dir))):
         refresh(experiment_dir, figures=figures)
 
 
@@ -103,16 +103,16 @@ def work(manifest: Manifest, index: int, rendezvous: JobRendezvous | None = None
     from bench.launch.job import run_task
 
     tasks = manifest.groups[index]
-    for experiment_dir in dict.fromkeys(task.folder.table for task in tasks):
+    for experiment_dir in dict.fromkeys(task.folder.experiment_dir for task in tasks):
         if not experiment_dir.is_dir():
-            say(f"error: {experiment_dir} has been moved or deleted since this job was made: launch again")
+            print_stderr(f"error: {experiment_dir} has been moved or deleted since this job was made: launch again")
             return 1
     if not slurm_queue.own_restarts():
         _record_user_job(tasks)
     try:
         device = open_device(manifest.device)
     except BadInput as error:
-        say(f"error: {error}")
+        print_stderr(f"error: {error}")
         for task in tasks:
             task.folder.fail(next_stage(task.folder), str(error))
         return 1
@@ -134,19 +134,23 @@ def work(manifest: Manifest, index: int, rendezvous: JobRendezvous | None = None
         try:
             if (
                 run_task(
-                    task, manifest.contexts[run.table], worker, _lock_wait_check(task, worker.check_stop), rendezvous
+                    task,
+                    manifest.contexts[run.experiment_dir],
+                    worker,
+                    _lock_wait_check(task, worker.check_stop),
+                    rendezvous,
                 )
                 is not None
             ):
                 failed += 1
         except _Busy:
-            say(f"{run.spec.label} is left to the worker that has it")
+            print_stderr(f"{run.spec.label} is left to the worker that has it")
         except Restart:
             return _requeue()
         except Stopped:
             return _exit_after_save(task, _progress(task) != before, task is not tasks[-1])
         if "score" in task.stages:
-            _refresh(run.table, manifest.figures)
+            _refresh(run.experiment_dir, manifest.figures)
     return int(failed > 0)
 
 
@@ -158,8 +162,10 @@ def _record_user_job(tasks: list[Task]) -> None:
             run = task.folder
             log = slurm_queue.log_of(job)
             run.failure_file.unlink(missing_ok=True)
-            jobs = {job: os.path.relpath(log, run.table) if log else ""}
-            record_of_user_job(run.table, jobs, task.measurements, run.submitted().emitted).write(run.submitted_file)
+            jobs = {job: os.path.relpath(log, run.experiment_dir) if log else ""}
+            record_of_user_job(run.experiment_dir, jobs, task.measurements, run.submitted().emitted).write(
+                run.submitted_file
+            )
 
 
 def _failed_earlier(task: Task) -> bool:
@@ -189,7 +195,7 @@ def _lock_wait_check(task: Task, check_stop: Callable[[], None]) -> Callable[[],
 
     def between_tries() -> None:
         check_stop()
-        heartbeats.add(last_heartbeat(task.folder.claims))
+        heartbeats.add(last_heartbeat(task.folder.locks))
         # A single change may be the other worker releasing the lock.
         if len(heartbeats) > 2:
             raise _Busy
@@ -212,7 +218,7 @@ def _exit_after_save(task: Task, progressed: bool, more_tasks: bool) -> int:
     run = task.folder
     if signal.SIGTERM in _received or job is None:
         return INTERRUPTED
-    counter_file = run.claims / f"barren-{job}"
+    counter_file = run.locks / f"barren-{job}"
     earlier = int(counter_file.read_text() or 0) if counter_file.exists() else 0
     stalled = 0 if progressed else earlier + 1
     write_text(counter_file, str(stalled))
@@ -226,9 +232,11 @@ def _exit_after_save(task: Task, progressed: bool, more_tasks: bool) -> int:
 def _requeue() -> int:
     if signal.SIGTERM in _received:  # a requeue would bring a cancelled job back
         return INTERRUPTED
-    say(f"Requeueing job {slurm_queue.own_job()}")
-    if slurm_queue.ask("scontrol", "requeue", slurm_queue.own_job() or "") is None:
-        say("SLURM did not take the requeue. Unless it restarts this job by itself, the launch command resumes it.")
+    print_stderr(f"Requeueing job {slurm_queue.own_job()}")
+    if slurm_queue.run_client("scontrol", "requeue", slurm_queue.own_job() or "") is None:
+        print_stderr(
+            "SLURM did not take the requeue. Unless it restarts this job by itself, the launch command resumes it."
+        )
     return INTERRUPTED
 
 

@@ -63,8 +63,8 @@ def _classify(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
     deferred: list[Task] = []
     for task in tasks:
         submitted = jobs_of(task.folder)
-        training = live_jobs(task.folder.table, submitted, "train")
-        scoring = live_jobs(task.folder.table, submitted, "score")
+        training = live_jobs(task.folder.experiment_dir, submitted, "train")
+        scoring = live_jobs(task.folder.experiment_dir, submitted, "score")
         if "train" in task.stages and not training:
             untrained.append(task)
         elif task.stop_after:
@@ -78,7 +78,7 @@ def _classify(tasks: Sequence[Task]) -> tuple[list[Task], list[Task], list[Task]
 
 
 def _queued_jobs(task: Task) -> list[str]:
-    return list(live_jobs(task.folder.table, jobs_of(task.folder)))
+    return list(live_jobs(task.folder.experiment_dir, jobs_of(task.folder)))
 
 
 def _for_stage(groups: list[list[Task]], stage: Stage, part: int = 0, parts: int = 1) -> list[list[Task]]:

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.launch.slurm.ownership import KINDS, folder_in, folder_key, is_from_elsewhere, is_own, job_name, sweep_key
 from bench.records.progress import Submitted
 from bench.records.run_folder import RunFolder, find_runs
@@ -16,7 +16,7 @@ from bench.records.storage import Unreadable
 
 def cancel_kind(experiment_dir: Path, kind: str) -> list[str]:
     """Cancel the folder's jobs of one kind, and return them."""
-    jobs = slurm_queue.named(job_name(experiment_dir, kind))
+    jobs = slurm_queue.jobs_with_prefix(job_name(experiment_dir, kind))
     _scancel(slurm_queue.arrays_of(jobs))
     return jobs
 
@@ -27,8 +27,8 @@ def cancel_stuck(experiment_dirs: Iterable[Path]) -> None:
     keys = {key for folder in experiment_dirs for key in (folder_key(folder), sweep_key(folder))}
     stuck = [name for name, job in known.items() if job.is_stuck and folder_in(job.name) in keys]
     if stuck:
-        slurm_queue.ask("scancel", *stuck)
-        say(f"Cancelled {count(len(stuck), 'job')} that could never start.")
+        slurm_queue.run_client("scancel", *stuck)
+        print_stderr(f"Cancelled {pluralize(len(stuck), 'job')} that could never start.")
 
 
 def cancel(folder: Path) -> None:
@@ -39,9 +39,9 @@ def cancel(folder: Path) -> None:
         )
     by_experiment: dict[Path, list[RunFolder]] = {}
     for run in find_runs(folder):
-        by_experiment.setdefault(run.table, []).append(run)
+        by_experiment.setdefault(run.experiment_dir, []).append(run)
     if folder not in by_experiment and (of_sweeps := [job for kind in KINDS for job in cancel_kind(folder, kind)]):
-        say(f"Cancelled {count(len(of_sweeps), 'job')} of sweeps in {folder}.")
+        print_stderr(f"Cancelled {pluralize(len(of_sweeps), 'job')} of sweeps in {folder}.")
     for experiment_dir, runs in by_experiment.items():
         _cancel_experiment(experiment_dir, runs)
 
@@ -60,7 +60,7 @@ def _cancel_experiment(experiment_dir: Path, runs: Sequence[RunFolder]) -> None:
     for run in runs:
         run.submitted_file.unlink(missing_ok=True)
     total = len(cancelled + of_the_user + of_sweeps)
-    say(f"Cancelled {count(total, 'job')} of {experiment_dir}. The launch command resumes them.")
+    print_stderr(f"Cancelled {pluralize(total, 'job')} of {experiment_dir}. The launch command resumes them.")
 
 
 def warn_of_jobs_from_elsewhere(experiment_dir: Path, runs: Sequence[RunFolder]) -> None:
@@ -73,12 +73,14 @@ def warn_of_jobs_from_elsewhere(experiment_dir: Path, runs: Sequence[RunFolder])
                 records.append(submitted)
     if not records:
         return
-    say(
-        f"warning: {experiment_dir} was moved or copied after jobs were made for {count(len(records), 'run')}. "
+    print_stderr(
+        f"warning: {experiment_dir} was moved or copied after jobs were made for {pluralize(len(records), 'run')}. "
         "Those jobs point at the old path, so they do not count here."
     )
     if left := slurm_queue.arrays_of(job for submitted in records for job in _still_queued(submitted)):
-        say(f"They are left alone. If the old folder is gone, they will fail: end them with scancel {' '.join(left)}")
+        print_stderr(
+            f"They are left alone. If the old folder is gone, they will fail: end them with scancel {' '.join(left)}"
+        )
 
 
 def _still_queued(submitted: Submitted) -> list[str]:
@@ -97,13 +99,13 @@ def _recorded_jobs(runs: Sequence[RunFolder], known: dict[str, slurm_queue.Job])
         try:
             submitted = run.submitted()
         except Unreadable as error:
-            say(f"warning: {error}: it is deleted, and the launch command makes it again")
+            print_stderr(f"warning: {error}: it is deleted, and the launch command makes it again")
             continue
         jobs = submitted.score | submitted.train
-        own += [job for job in jobs if job in known and is_own(run.table, submitted, job, known[job])]
+        own += [job for job in jobs if job in known and is_own(run.experiment_dir, submitted, job, known[job])]
     return list(dict.fromkeys(own))
 
 
 def _scancel(jobs: Sequence[str]) -> None:
-    if jobs and slurm_queue.ask("scancel", *jobs) is None:
+    if jobs and slurm_queue.run_client("scancel", *jobs) is None:
         raise BadInput("scancel failed: try again, or look at the jobs with squeue --me")

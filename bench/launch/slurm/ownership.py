@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from bench.core import slurm_queue
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.records.progress import JobIdentity, Submitted
 from bench.records.scores import Measurement
 
@@ -22,7 +22,7 @@ FATBENCH_NAME = re.compile(rf"fatbench-(?:{'|'.join(KINDS)})-(?P<folder>[0-9a-f]
 
 def folder_key(experiment_dir: Path) -> str:
     """Return a hash of the folder's path, which a copy or a move changes."""
-    return digest(str(experiment_dir.resolve()), 8)
+    return short_hash(str(experiment_dir.resolve()), 8)
 
 
 def job_dir_of(experiment_dirs: Collection[Path]) -> Path:
@@ -58,7 +58,7 @@ def origins(jobs: Iterable[str]) -> dict[str, JobIdentity]:
     """Return what to record of jobs that are known to be the folder's, so that those named by the user are found."""
     known = slurm_queue.jobs() or {}
     return {
-        job: JobIdentity(name=digest(known[job].name), submitted=known[job].submitted)
+        job: JobIdentity(name=short_hash(known[job].name), submitted=known[job].submitted)
         for job in jobs
         if job in known and folder_in(known[job].name) is None
     }
@@ -82,7 +82,7 @@ def was_own(experiment_dir: Path, submitted: Submitted, job: str, name: str) -> 
     if folder_in(name):
         return is_named_for(name, experiment_dir, submitted)
     origin = submitted.origins.get(job)
-    return submitted.folder == folder_key(experiment_dir) and origin is not None and origin.name == digest(name)
+    return submitted.folder == folder_key(experiment_dir) and origin is not None and origin.name == short_hash(name)
 
 
 def record_of_user_job(

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.files import write_text
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.core.snapshot import snapshot
 from bench.launch.slurm.array_job import Manifest
 from bench.launch.slurm.arrays import round_robin
@@ -48,7 +48,7 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
     step = srun_flags(profile.options(), most_processes(tasks))
     lines = [
         "#!/bin/bash",
-        f"# {count(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
+        f"# {pluralize(len(tasks), 'run')} of fatbench. Submit it again to retry: finished work is never repeated.",
         *directives(folder, job_dir, tasks, profile, stamp),
         "",
         *setup_lines(code, profile),
@@ -65,10 +65,12 @@ def emit(folder: Path, tasks: Sequence[Task], contexts: Contexts, profile: Profi
                     measurements=task.measurements,
                     code=task.code,
                     emitted=(_name(job_dir, stamp), index),
-                    folder=folder_key(task.folder.table),
+                    folder=folder_key(task.folder.experiment_dir),
                 )
                 awaited.write(task.folder.submitted_file, durable=False)
-    say(f"Wrote {count(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}")
+    print_stderr(
+        f"Wrote {pluralize(len(groups), 'task')}. Submit with: sbatch {shlex.quote(str(folder / 'array.sbatch'))}"
+    )
 
 
 def _groups(tasks: Sequence[Task], profile: Profile) -> list[list[Task]]:

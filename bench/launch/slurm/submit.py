@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.core.snapshot import snapshot
 from bench.launch.monitor import Monitor
 from bench.launch.slurm import array_job, job_script
@@ -48,12 +48,14 @@ def check_profile(profile: Profile) -> None:
                 "remove it from the profile, or use --emit-sbatch"
             )
         if stands_for(option, ["clusters"]) and value != slurm_queue.cluster_name():
-            say(
+            print_stderr(
                 f"warning: extra.{option} sends jobs to another cluster. From here, status shows them as failed, "
                 "--cancel misses them and a second launch queues them again: use a login node of that cluster."
             )
         if stands_for(option, ["kill-on-invalid-dep"]) and value != "yes":
-            say(f"warning: extra.{option} does not hold for scoring jobs, which must end if their training fails")
+            print_stderr(
+                f"warning: extra.{option} does not hold for scoring jobs, which must end if their training fails"
+            )
 
 
 def preview(job_dir: Path, tasks: Sequence[Task], profile: Profile) -> str:
@@ -73,8 +75,8 @@ def submit(tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures:
     check_cluster()
     job_dir = job_dir_of(contexts)
     arrays = _arrays(job_dir, tasks, profile)
-    if not arrays and (slurm_queue.named(job_name(job_dir, "tables")) or not _working_jobs(job_dir)):
-        say("Nothing to submit: all that is missing is queued or running.")
+    if not arrays and (slurm_queue.jobs_with_prefix(job_name(job_dir, "tables")) or not _working_jobs(job_dir)):
+        print_stderr("Nothing to submit: all that is missing is queued or running.")
         return
     cancel_kind(job_dir, "tables")  # a new one takes its place, which also waits for the new jobs
     folder = job_dir / "slurm" / job_script.new_stamp()
@@ -92,30 +94,32 @@ def submit(tasks: Sequence[Task], contexts: Contexts, profile: Profile, figures:
         name = jobs[0].partition("_")[0]
         if array.stage == "train":
             training = name
-        say(f"Queued job {name}: {_described(array)}.")
+        print_stderr(f"Queued job {name}: {_described(array)}.")
     options = _tables_options(job_dir, for_job(profile, tasks), _working_jobs(job_dir))
     (last,) = queue_calls(folder, profile, options, array_job.write_tables, [(str(job_dir), figures)])
-    say(f"Queued job {last}: writes the tables in {job_dir} when those have ended.")
+    print_stderr(f"Queued job {last}: writes the tables in {job_dir} when those have ended.")
 
 
 def _arrays(job_dir: Path, tasks: Sequence[Task], profile: Profile) -> list[Array]:
-    others = len(slurm_queue.jobs() or {}) - len(slurm_queue.named(job_name(job_dir, "tables")))
+    others = len(slurm_queue.jobs() or {}) - len(slurm_queue.jobs_with_prefix(job_name(job_dir, "tables")))
     max_size = slurm_queue.max_array_size() or profile.max_queued
     arrays = plan_arrays(tasks, profile.max_queued - others - 1, max_size, profile.scoring_tasks)
     if arrays and arrays[-1].groups[0][0].parts < profile.scoring_tasks:
-        say(f"warning: max_queued leaves no room for {profile.scoring_tasks} scoring_tasks, so each run gets one")
+        print_stderr(
+            f"warning: max_queued leaves no room for {profile.scoring_tasks} scoring_tasks, so each run gets one"
+        )
     return arrays
 
 
 def _working_jobs(job_dir: Path) -> list[str]:
-    slurm_queue.forget()
-    jobs = [job for kind in KINDS if kind != "tables" for job in slurm_queue.named(job_name(job_dir, kind))]
+    slurm_queue.clear_cache()
+    jobs = [job for kind in KINDS if kind != "tables" for job in slurm_queue.jobs_with_prefix(job_name(job_dir, kind))]
     return slurm_queue.arrays_of(jobs)
 
 
 def _described(array: Array) -> str:
     runs = sum(len(group) for group in array.groups)
-    return f"{count(len(array.groups), 'task')} to {array.stage} {count(runs, 'run')}"
+    return f"{pluralize(len(array.groups), 'task')} to {array.stage} {pluralize(runs, 'run')}"
 
 
 def _array_options(job_dir: Path, array: Array, profile: Profile, training: str) -> Options:
@@ -197,9 +201,9 @@ def queue_calls(
 def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
     for queued, group in zip(jobs, array.groups, strict=True):
         for task in group:
-            job_log = {queued: os.path.relpath(folder / f"{queued}_0_log.out", task.folder.table)}
+            job_log = {queued: os.path.relpath(folder / f"{queued}_0_log.out", task.folder.experiment_dir)}
             if array.stage == "train":
-                submitted = Submitted(train=job_log, code=task.code, folder=folder_key(task.folder.table))
+                submitted = Submitted(train=job_log, code=task.code, folder=folder_key(task.folder.experiment_dir))
             else:
                 submitted = _with_scoring(task, array, job_log)
             submitted.write(task.folder.submitted_file, durable=False)
@@ -207,7 +211,7 @@ def _record(array: Array, jobs: Sequence[str], folder: Path) -> None:
 
 def _with_scoring(task: Task, array: Array, job_log: dict[str, str]) -> Submitted:
     """Return the run's record of jobs, with a scoring job added."""
-    experiment_dir = task.folder.table
+    experiment_dir = task.folder.experiment_dir
     before = task.folder.submitted() if array.after == "training" else jobs_of(task.folder)
     earlier = before.score if task.part else live_jobs(experiment_dir, before, "score")
     # Its measurements count as submitted only once all parts are queued.
@@ -224,7 +228,7 @@ def _with_scoring(task: Task, array: Array, job_log: dict[str, str]) -> Submitte
 
 def follow(job_dir: Path, tasks: Sequence[Task]) -> int:
     """Show the tasks' progress until none is queued or running, and return how many did not finish."""
-    say("Following the jobs. Ctrl-C stops following, and leaves them running.")
+    print_stderr("Following the jobs. Ctrl-C stops following, and leaves them running.")
     active = list(tasks)
     failures = 0
     pause = float(FIRST_POLL_SECONDS)
@@ -245,6 +249,6 @@ def follow(job_dir: Path, tasks: Sequence[Task]) -> int:
             monitor.show([task for task, state in states if state.name == "running"])
     record_lost_jobs(job_dir)
     deadline = time.monotonic() + TABLES_JOB_SECONDS
-    while not failures and slurm_queue.named(job_name(job_dir, "tables")) and time.monotonic() < deadline:
+    while not failures and slurm_queue.jobs_with_prefix(job_name(job_dir, "tables")) and time.monotonic() < deadline:
         time.sleep(FIRST_POLL_SECONDS)
     return failures

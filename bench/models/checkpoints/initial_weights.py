@@ -12,7 +12,7 @@ from torch import nn
 
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.models.checkpoints.key_matching import COUNTER, find_copies, own_entries, some
+from bench.models.checkpoints.key_matching import COUNTER, find_copies, first_few, own_entries
 from bench.models.checkpoints.metadata import Standardisation, standardisations
 from bench.models.checkpoints.reader import CheckpointItem, read_entries
 from bench.models.weights import Weights, new_model, save_weights, starting_file
@@ -51,7 +51,7 @@ def read_initial_weights(file: Path, settings: Model, shape: Shape, classes: int
     )
 
 
-def keep_for(run: RunFolder, file: Path) -> None:
+def save_initial_weights(run: RunFolder, file: Path) -> None:
     """Copy the run's initial weights from `file` into the experiment's folder, unless they are there already."""
     assert run.spec.starting_weights
     content = run.spec.starting_weights.content
@@ -70,7 +70,9 @@ def _matching_weights(network: nn.Module, entries: Sequence[CheckpointItem], cla
     if first.problems:
         raise BadInput(f"{file} does not fit the model: it {'; it '.join(first.problems)}. Check model.name.")
     if differing := [other.name for other in others if not first.equals(other)]:
-        raise BadInput(f"{file} has several sets of weights ({some([first.name, *differing])}): save one by itself")
+        raise BadInput(
+            f"{file} has several sets of weights ({first_few([first.name, *differing])}): save one by itself"
+        )
     state = network.state_dict()
     weights = {
         name: tensor.detach().to(state[name].dtype, copy=True).contiguous()
@@ -78,7 +80,7 @@ def _matching_weights(network: nn.Module, entries: Sequence[CheckpointItem], cla
         if tensor.shape == state[name].shape and not name.endswith(COUNTER)
     }
     if broken := [name for name, tensor in weights.items() if tensor.isnan().any()]:
-        raise BadInput(f"{file} has NaN in {some(broken)}: start from other weights")
+        raise BadInput(f"{file} has NaN in {first_few(broken)}: start from other weights")
     return weights
 
 

@@ -26,7 +26,7 @@ RENAMED = {"parametrizations.weight.original0": "weight_g", "parametrizations.we
 
 
 @dataclass
-class Copy:
+class WeightsCopy:
     """The tensors behind one prefix that have the network's names."""
 
     prefix: str
@@ -52,16 +52,18 @@ class Copy:
     def problems(self) -> list[str]:
         """Why it does not fit, as phrases that follow "it"."""
         kinds = {"lacks": self.lacking, "has the extra": self.extra, "has another shape for": self.misshapen}
-        return [f"{problem} {some(names)}" for problem, names in kinds.items() if names]
+        return [f"{problem} {first_few(names)}" for problem, names in kinds.items() if names]
 
-    def equals(self, other: "Copy") -> bool:
+    def equals(self, other: "WeightsCopy") -> bool:
         """Return whether two copies that fit would give the same network."""
         theirs = other.weights
         shared = [(tensor, theirs[name]) for name, tensor in self.weights.items() if name in theirs]
         return all(torch.equal(a.float(), b.float()) for a, b in shared if a.is_floating_point())
 
 
-def find_copies(network: nn.Module, entries: Sequence[CheckpointItem], replaceable: Collection[str] = ()) -> list[Copy]:
+def find_copies(
+    network: nn.Module, entries: Sequence[CheckpointItem], replaceable: Collection[str] = ()
+) -> list[WeightsCopy]:
     """Return every copy of the weights that fits. If none does, return the nearest miss, which has `problems`.
 
     A copy fits although it lacks the `replaceable` tensors, or has them for another number of outputs.
@@ -87,7 +89,7 @@ def find_copies(network: nn.Module, entries: Sequence[CheckpointItem], replaceab
         if fitting := [copy for copy in copies if not copy.problems]:
             return fitting
         misses += copies
-    unrelated = Copy("", lacking=needed, extra=[entry.name for entry in tensors])
+    unrelated = WeightsCopy("", lacking=needed, extra=[entry.name for entry in tensors])
     return [min(misses, key=lambda copy: len(copy.lacking + copy.misshapen), default=unrelated)]
 
 
@@ -108,7 +110,7 @@ def bare(name: str) -> str:
     return name
 
 
-def some(names: Sequence[str]) -> str:
+def first_few(names: Sequence[str]) -> str:
     """Return the first few names, and a count of the rest."""
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
@@ -120,10 +122,10 @@ def _wrappers(names: Sequence[str]) -> Iterator[str]:
         yield "".join(f"{part}." for part in shared[:length])
 
 
-def _by_prefix(names: Mapping[str, str], tensors: Sequence[CheckpointItem]) -> list[Copy]:
+def _by_prefix(names: Mapping[str, str], tensors: Sequence[CheckpointItem]) -> list[WeightsCopy]:
     """Group tensors by what stands before one of `names`, which maps the file's names to the network's."""
     loose = {bare(name): own for name, own in names.items()}
-    copies: dict[str, Copy] = {}
+    copies: dict[str, WeightsCopy] = {}
     for entry in tensors:
         parts = entry.name.split(".")
         for start, first in enumerate(parts):
@@ -131,11 +133,11 @@ def _by_prefix(names: Mapping[str, str], tensors: Sequence[CheckpointItem]) -> l
             name = names.get(rest) or (None if first in WRAPPERS else loose.get(bare(rest)))
             if name:
                 prefix = entry.name.removesuffix(rest)
-                copies.setdefault(prefix, Copy(prefix)).found[name] = entry
+                copies.setdefault(prefix, WeightsCopy(prefix)).found[name] = entry
     return list(copies.values())
 
 
-def _parameter_lists(network: nn.Module, tensors: Sequence[CheckpointItem]) -> list[Copy]:
+def _parameter_lists(network: nn.Module, tensors: Sequence[CheckpointItem]) -> list[WeightsCopy]:
     """Return the lists that have the shapes of the network's parameters, in order. Some averages are kept so."""
     lists = defaultdict(list)
     for entry in tensors:
@@ -144,13 +146,13 @@ def _parameter_lists(network: nn.Module, tensors: Sequence[CheckpointItem]) -> l
     parameters = dict(network.named_parameters())
     shapes = [parameter.shape for parameter in parameters.values()]
     return [
-        Copy(f"{holder}." if holder else "", dict(zip(parameters, items, strict=True)))
+        WeightsCopy(f"{holder}." if holder else "", dict(zip(parameters, items, strict=True)))
         for holder, items in lists.items()
         if [item.value.shape for item in items] == shapes
     ]
 
 
-def _fill_in_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
+def _fill_in_buffers(network: nn.Module, copies: Sequence[WeightsCopy]) -> None:
     """Complete each average of the parameters alone with the buffers of the file's first whole copy."""
     whole = next((copy for copy in copies if not copy.problems), None)
     buffers = dict(network.named_buffers())
@@ -160,7 +162,7 @@ def _fill_in_buffers(network: nn.Module, copies: Sequence[Copy]) -> None:
             copy.lacking = []
 
 
-def _record_unused(copies: Sequence[Copy], tensors: Sequence[CheckpointItem]) -> None:
+def _record_unused(copies: Sequence[WeightsCopy], tensors: Sequence[CheckpointItem]) -> None:
     """Fill in each copy's `extra` and `beside`: its neighbours that are neither bookkeeping nor another copy."""
     known = {entry.name for copy in copies if not copy.problems for entry in copy.found.values()}
     known |= {entry.name for each in standardisations(tensors) for entry in each.entries}

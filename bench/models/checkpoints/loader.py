@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from bench.core.config import Model, Norm
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.references import is_file_reference, split_reference
-from bench.models.checkpoints.key_matching import Copy, bare, find_copies, some
+from bench.models.checkpoints.key_matching import WeightsCopy, bare, find_copies, first_few
 from bench.models.checkpoints.metadata import Standardisation, accuracies, standardisations
 from bench.models.checkpoints.reader import SAVE_AGAIN, CheckpointItem, classes_named, read_entries
 from bench.models.checkpoints.reference import (
@@ -26,16 +26,16 @@ from bench.models.checkpoints.reference import (
 )
 from bench.models.checkpoints.robustbench import load_zoo_model
 from bench.models.small import Shape
-from bench.models.weights import load_copy, trained_model
+from bench.models.weights import load_partial, trained_model
 from bench.models.zoo import (
     COLOURS,
     LIBRARIES,
     RESNETS,
     SMALL_NETWORKS,
-    adapted,
     build_network,
     check_model,
     needs_colour,
+    with_preprocessing,
 )
 from bench.plugins.importer import UserFunction, opened_on_import, register_source
 from bench.plugins.opened_files import files_opened
@@ -89,7 +89,7 @@ def load_checkpoint(origin: Origin, data: DataInfo, data_name: str, norm: Norm) 
             files.add(origin.run.weights_file(origin.checkpoint))
             model = trained_model(origin.run, origin.checkpoint)
             notes = [GREY_NOTE] if needs_colour(model, data.shape) else []
-            loaded = LoadedModel(origin, adapted(model, data.shape), data.shape, notes=notes)
+            loaded = LoadedModel(origin, with_preprocessing(model, data.shape), data.shape, notes=notes)
         else:
             files.add(origin.file)
             loaded = load_file(origin, data.shape, data.classes)
@@ -112,17 +112,17 @@ def load_file(origin: CheckpointFile, shape: Shape, classes: int) -> LoadedModel
     entries = read_entries(origin.file)
     network, copies = _network_and_copies(origin, entries, shape, classes)
     copy, undecided = _choose_copy(origin, copies)
-    load_copy(network, copy)
+    load_partial(network, copy.weights)
     network.eval()
     warnings = []
     if unused := copy.beside or _unread_average(copies, entries):
-        warnings.append(f"the file's weights include {some(unused)}, which the model does not use")
+        warnings.append(f"the file's weights include {first_few(unused)}, which the model does not use")
     if layers := _other_layers(origin.file, network):
         warnings.append(
-            f"the file is of a network with {some(layers)} layers, which the model does not have: check --model"
+            f"the file is of a network with {first_few(layers)} layers, which the model does not have: check --model"
         )
     used, notes, more = _standardisation(origin, network, copy, entries)
-    model = adapted(network, shape, used.mean, used.std) if used else adapted(network, shape)
+    model = with_preprocessing(network, shape, used.mean, used.std) if used else with_preprocessing(network, shape)
     if needs_colour(network, shape):
         notes.append(GREY_NOTE)
         shape = (COLOURS, *shape[1:])
@@ -132,7 +132,7 @@ def load_file(origin: CheckpointFile, shape: Shape, classes: int) -> LoadedModel
     return LoadedModel(origin, model, shape, used, accuracies(entries), notes, warnings + more, undecided)
 
 
-def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -> list[str]:
+def _unread_average(copies: Sequence[WeightsCopy], entries: Sequence[CheckpointItem]) -> list[str]:
     """Return the names of tensors that look like averaged weights, and are in none of the copies."""
     read = {entry.name for copy in copies for entry in copy.found.values()}
     tensors = [entry for entry in entries if isinstance(entry.value, Tensor) and entry.name not in read]
@@ -143,7 +143,7 @@ def _unread_average(copies: Sequence[Copy], entries: Sequence[CheckpointItem]) -
 
 
 def _standardisation(
-    origin: CheckpointFile, network: nn.Module, copy: Copy, entries: Sequence[CheckpointItem]
+    origin: CheckpointFile, network: nn.Module, copy: WeightsCopy, entries: Sequence[CheckpointItem]
 ) -> tuple[Standardisation | None, list[str], list[str]]:
     """Return what goes in front of the network, with notes and warnings about any that the file stores."""
     own = standardisations(_constants(network))
@@ -187,7 +187,7 @@ def _other_layers(file: Path, network: nn.Module) -> list[str]:
 
 def _network_and_copies(
     origin: CheckpointFile, entries: Sequence[CheckpointItem], shape: Shape, classes: int
-) -> tuple[nn.Module, list[Copy]]:
+) -> tuple[nn.Module, list[WeightsCopy]]:
     """Return the network, and the copies of its weights in the file."""
     if not any(isinstance(entry.value, Tensor) for entry in entries):
         raise BadInput(f"{origin.file} holds no weights, and pickled code is never run: {SAVE_AGAIN}")
@@ -218,13 +218,13 @@ def _models_that_fit(entries: Sequence[CheckpointItem], shape: Shape, classes: i
                 yield name
 
 
-def _choose_copy(origin: CheckpointFile, copies: Sequence[Copy]) -> tuple[Copy, list[str]]:
+def _choose_copy(origin: CheckpointFile, copies: Sequence[WeightsCopy]) -> tuple[WeightsCopy, list[str]]:
     """Return the copy to load. If the user has yet to choose, also return the names of all copies."""
     if choice := origin.weights:
         exact = [copy for copy in copies if copy.name == choice]
         within = [copy for copy in copies if f".{choice}." in f".{copy.name}."]
         if not within:
-            raise unknown("copy of the weights", choice, [copy.name for copy in copies])
+            raise unknown_name_error("copy of the weights", choice, [copy.name for copy in copies])
         copies = exact or within
     if all(copy.equals(copies[0]) for copy in copies[1:]):
         return copies[0], []

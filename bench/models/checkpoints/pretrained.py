@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from bench.core.cli import say
-from bench.core.errors import BadInput, summary
+from bench.core.cli import print_stderr
+from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.models.libraries import timm_sizing
 from bench.models.weights import Weights, save_weights
@@ -54,7 +54,7 @@ class Pretrained:
         """Download the weights through their library, unless they are there. Their standardisation goes with them."""
         if self.is_present:
             return
-        say(f"Downloading {self.name} to {self.path.parent}")
+        print_stderr(f"Downloading {self.name} to {self.path.parent}")
         library, _, name = self.model.partition(":")
         download = _from_timm if library == "timm" else _from_torchvision
         try:
@@ -63,8 +63,8 @@ class Pretrained:
         except Exception as error:  # each library, and each version of its client, has errors of its own
             raise_if_device_failure(error)
             raise BadInput(
-                f"{self.name} could not be downloaded ({summary(error)}). Launch once with --fetch where there is a "
-                "network, or give model.weights a file, with its model.mean and model.std."
+                f"{self.name} could not be downloaded ({error_summary(error)}). Launch once with --fetch where there "
+                "is a network, or give model.weights a file, with its model.mean and model.std."
             ) from None
         own = {key: tensor.clone(memory_format=torch.contiguous_format) for key, tensor in weights.items()}
         save_weights(own | {"mean": _exact(mean), "std": _exact(std)}, self.path)

@@ -16,9 +16,8 @@ import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
-from torch._weights_only_unpickler import get_globals_in_pkl
 
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
 
 SAVE_AGAIN = "save the weights alone, with torch.save(model.state_dict(), FILE)"
@@ -133,7 +132,7 @@ def read_entries(path: Path) -> list[CheckpointItem]:
         raise BadInput(f"{path} is not a file of plain weights, and pickled code is never run: {SAVE_AGAIN}") from None
     except Exception as error:
         raise_if_device_failure(error)
-        raise BadInput(f"{path} is truncated or not a checkpoint ({summary(error)}): fetch it again") from None
+        raise BadInput(f"{path} is truncated or not a checkpoint ({error_summary(error)}): fetch it again") from None
 
 
 def classes_named(path: Path) -> set[str]:
@@ -178,6 +177,8 @@ def _named_in_zip(path: Path) -> set[str]:
 
 
 def _named_in_pickles(path: Path) -> set[str]:
+    from torch._weights_only_unpickler import get_globals_in_pkl  # private, so only this feature depends on it
+
     with path.open("rb") as file:
         if get_globals_in_pkl(file):
             raise pickle.UnpicklingError("torch did not write this pickle")

@@ -8,7 +8,7 @@ from pydantic import BaseModel, PositiveFloat, model_validator
 
 from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.core.parsing import Listed, Settings
 from bench.core.references import without_folder
 from bench.plugins.sources import UserCode
@@ -84,11 +84,11 @@ class CheckpointRef(BaseModel):
         origin = self.origin
         contents = sorted(set(self.contents.values()))
         if isinstance(origin, ZooModel):
-            return digest([contents, origin.name], 16)
+            return short_hash([contents, origin.name], 16)
         if isinstance(origin, RunCheckpoint):
-            return digest([contents, origin.run.spec.id], 16)
+            return short_hash([contents, origin.run.spec.id], 16)
         model = [self.code.hash, origin.model.rpartition(":")[2]] if self.code else origin.model
-        return digest([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
+        return short_hash([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
 
     def check_unchanged(self) -> None:
         """Raise if one of its files is not what it was at launch."""

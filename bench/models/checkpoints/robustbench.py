@@ -10,7 +10,7 @@ from types import ModuleType
 from torch import nn
 
 from bench.core.config import LIBRARY_NORMS, Norm
-from bench.core.errors import BadInput, summary, unknown
+from bench.core.errors import BadInput, error_summary, unknown_name_error
 from bench.core.failures import raise_if_device_failure
 
 DATASETS = ("cifar10", "cifar100")
@@ -24,7 +24,7 @@ def import_robustbench() -> ModuleType:
         with warnings.catch_warnings(action="ignore"):  # about pkg_resources, which the extra pins setuptools for
             return importlib.import_module("robustbench")
     except ImportError as error:
-        raise BadInput(f"RobustBench is not installed ({summary(error)}): pip install '.[robustbench]'") from None
+        raise BadInput(f"RobustBench is not installed ({error_summary(error)}): pip install '.[robustbench]'") from None
 
 
 def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Module:
@@ -38,7 +38,7 @@ def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Modul
     if name not in names[norm]:
         if others := [each for each in names if name in names[each]]:
             raise BadInput(f"RobustBench has {name} for another norm: give --norm {others[0]}")
-        raise unknown("RobustBench model", name, names[norm])
+        raise unknown_name_error("RobustBench model", name, names[norm])
     try:
         with redirect_stdout(sys.stderr):
             return robustbench.load_model(name, model_dir=cache, dataset=dataset, threat_model=LIBRARY_NORMS[norm])
@@ -46,4 +46,4 @@ def load_zoo_model(name: str, dataset: str, norm: Norm, cache: Path) -> nn.Modul
         raise_if_device_failure(error)
         file = cache / dataset / LIBRARY_NORMS[norm] / f"{name}.pt"
         fix = "It may be Google Drive's quota page: delete it, and fetch it again" if file.exists() else "Put it there"
-        raise BadInput(f"the weights {file} could not be loaded ({summary(error)}). {fix}.") from None
+        raise BadInput(f"the weights {file} could not be loaded ({error_summary(error)}). {fix}.") from None

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack, strongest, title_for_scores
 from bench.records.differences import shared_settings
 from bench.records.progress import Failure
@@ -82,7 +82,7 @@ class Result:
     @cached_property
     def overfitting_epoch(self) -> int | None:
         """The epoch of catastrophic overfitting, or None if there was none, it recovered or it is still training."""
-        return self.spec.row.collapse_epoch(self.training.history) if self.training else None
+        return self.spec.row.overfitting_epoch(self.training.history) if self.training else None
 
 
 @dataclass(frozen=True)
@@ -91,10 +91,6 @@ class BoardRow:
 
     config: Row
     results: list[Result]
-
-    @property
-    def row(self) -> Row:  # TEMPORARY
-        return self.config
 
     @property
     def name(self) -> str:
@@ -165,10 +161,6 @@ class Board:
     timing: Timing | None
 
     @property
-    def entries(self) -> list[BoardRow]:  # TEMPORARY
-        return self.rows
-
-    @property
     def name(self) -> str:
         return self.folder + self.view.removeprefix("leaderboard")
 
@@ -232,7 +224,7 @@ class Board:
         timing = self.timing
         if not timing:
             return None
-        identity = digest(row.spec.row_identity)
+        identity = short_hash(row.spec.row_identity)
         names = [name for name, timed in timing.identities.items() if timed == identity]
         # A record without identities is matched by name.
         name = names[0] if names else row.name

@@ -4,8 +4,8 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
-from bench.core.formatting import count, show_eps, show_setting
-from bench.core.parsing import flattened
+from bench.core.formatting import format_eps, format_setting, pluralize
+from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
 from bench.records.score_warnings import score_warnings
 from bench.records.scores import AUDITED
@@ -123,7 +123,7 @@ def time_notes(row: BoardRow, *, conditions_differ: bool) -> list[str]:
 
 def show_settings(settings: dict[str, object]) -> str:
     """Return the settings as "key = value", separated by commas."""
-    return ", ".join(show_setting(key, value) for key, value in settings.items())
+    return ", ".join(format_setting(key, value) for key, value in settings.items())
 
 
 def _listed(items: Iterable[object]) -> str:
@@ -160,14 +160,14 @@ def _recipe(spec: Spec) -> str:
     train = spec.shared.train
     others = other_recipe_settings(spec, NAMED_KEYS)
     return (
-        f"Recipe: {count(train.epochs, 'epoch')}, batch {train.batch_size}, {OPTIMIZERS[train.optimizer]}, "
+        f"Recipe: {pluralize(train.epochs, 'epoch')}, batch {train.batch_size}, {OPTIMIZERS[train.optimizer]}, "
         f"{train.schedule} schedule with rate {train.lr:g}{f'; {show_settings(others)}' if others else ''}."
     )
 
 
 def other_recipe_settings(spec: Spec, named: Collection[str]) -> dict[str, object]:
     """Return the training and model settings that are neither at their defaults nor among the `named` keys."""
-    changed = flattened(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
+    changed = flatten_dict(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     return {key.partition(".")[2]: value for key, value in changed.items() if key not in named}
 
 
@@ -184,7 +184,7 @@ def _scoring_harnesses(board: Board) -> str:
 def stopping_rule(spec: Spec) -> str:
     """Return, after a space, a sentence on the rule that stops an overfit run, if the protocol has one."""
     patience = spec.shared.select.stop_collapsed
-    return f" A run stops after {count(patience, 'validation')} with catastrophic overfitting." if patience else ""
+    return f" A run stops after {pluralize(patience, 'validation')} with catastrophic overfitting." if patience else ""
 
 
 def selection(board: Board) -> str:
@@ -195,7 +195,7 @@ def selection(board: Board) -> str:
     if "last" in (clean.checkpoint, select.rule):
         return "the last."
     size = select.held_out or min(select.size or spec.data.test_images, spec.data.test_images)
-    period = count(select.every, "epoch").removeprefix("1 ")
+    period = pluralize(select.every, "epoch").removeprefix("1 ")
     rule = f"the best by PGD10 on {size:,} {SPLITS[select.split]} images, checked every {period}"
     if select.split != clean.split:
         return f"{rule}."
@@ -211,7 +211,7 @@ def _scoring(board: Board) -> str:
     for name, measurement in board.columns.items():
         by_size[measurement.size].append(board.title(name))
     sizes = "; ".join(f"{_listed(titles)} on {size:,} {SPLITS[clean.split]} images" for size, titles in by_size.items())
-    line = f"Scores: accuracy in percent at eps {show_eps(clean.eps)}. {sizes}."
+    line = f"Scores: accuracy in percent at eps {format_eps(clean.eps)}. {sizes}."
     steps = {
         column_title(name): measurement.pgd_step
         for name, measurement in board.columns.items()

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from bench.core.config import OFFICIAL, TRAIN_PREFIX
-from bench.core.formatting import show_value
-from bench.core.hashing import digest
+from bench.core.formatting import format_value
+from bench.core.hashing import short_hash
 from bench.records.columns import column_order, is_attack
 from bench.records.progress import Failure
 from bench.records.run_folder import RunFolder, find_runs, leaderboard_name, timing_file
@@ -57,7 +57,7 @@ class ExperimentRuns:
         attacks = tuple(filter(is_attack, worst_of))
         by_row: dict[str, list[Run]] = defaultdict(list)
         for run in sorted(runs, key=lambda run: run.spec.seed):
-            by_row[digest(run.spec.row_identity)].append(run)
+            by_row[short_hash(run.spec.row_identity)].append(run)
         # A row is called what its latest launch called it.
         latest = {key: max(own, key=lambda run: run.launched) for key, own in by_row.items()}
         name_owners = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
@@ -100,7 +100,7 @@ def read_experiments(folders: Sequence[Path], warn: Warn) -> list[ExperimentRuns
     taken: dict[str, Path] = {}
     for (_, identity), by_key in experiments.items():
         group = list(by_key.values())
-        experiment_dir = group[0].folder.table.absolute()
+        experiment_dir = group[0].folder.experiment_dir.absolute()
         name = experiment_dir.name
         if experiment_dir.name in taken:
             name = f"{experiment_dir.name}-{identity}"
@@ -113,7 +113,7 @@ def read_experiments(folders: Sequence[Path], warn: Warn) -> list[ExperimentRuns
 
 def _first_timing(runs: list[Run], warn: Warn) -> Timing | None:
     """Return the fair times from the first of the runs' protocol folders that has them."""
-    for experiment_dir in dict.fromkeys(run.folder.table for run in runs):
+    for experiment_dir in dict.fromkeys(run.folder.experiment_dir for run in runs):
         if timing := _read(Timing, timing_file(experiment_dir), warn):
             return timing
     return None
@@ -186,7 +186,7 @@ def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:
 
 def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score | None:
     """Return the score for `wanted`. One on more images is cut to its size, since a column has one set of images."""
-    accepted = wanted.answered_by
+    accepted = wanted.satisfied_by
     for measurement in accepted:
         if measurement in scores:
             return scores[measurement]
@@ -211,7 +211,7 @@ def _disambiguated(spec: Spec, owner: Spec) -> Row:
     recipe = {TRAIN_PREFIX + key: value for key, value in spec.shared.train.model_dump(mode="json").items()}
     values = recipe | row.settings | row.changes
     keys = [key for key in sorted(row.changes | owner.row.changes) if key in values]
-    shown = [f"{key}={show_value(values[key])}" for key in keys if row.changes.get(key) != owner.row.changes.get(key)]
+    shown = [f"{key}={format_value(values[key])}" for key in keys if row.changes.get(key) != owner.row.changes.get(key)]
     if spec.external:
         shown = [spec.external[:6]]
     if row.variant != owner.row.variant:

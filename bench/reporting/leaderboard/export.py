@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
-from bench.core.parsing import flattened
+from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.records.differences import CONTENTS, content_hashes, differing_keys, shared_settings
 from bench.records.history import Validation
@@ -180,7 +180,7 @@ def _settings(spec: Spec) -> dict[str, Any]:
     if spec.external:
         return {"data.name": spec.shared.data.name, "model.name": spec.row.source}
     row = spec.row
-    settings = flattened(spec.recipe.model_dump(mode="json"))
+    settings = flatten_dict(spec.recipe.model_dump(mode="json"))
     settings |= {f"methods.{row.method}.{key}": value for key, value in row.settings.items()}
     return {"method": row.method, "objective": row.objective} | {key: _hashable(each) for key, each in settings.items()}
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import split_outside_quotes
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
 from bench.records.differences import differences_by_name, shared_settings, without_hash
@@ -145,7 +145,7 @@ def side_by_side_table(
     known = {board.name: board for board in boards}
     for name in _items(names):
         if name not in known:
-            raise unknown("leaderboard", name, known)
+            raise unknown_name_error("leaderboard", name, known)
     chosen = [known[name] for name in _items(names)]
     titles = {row.name: row.title for board in chosen for row in board.rows}
     row_names = _matching(grid, list(titles))
@@ -247,7 +247,7 @@ def _matching(grid: str, rows: list[str]) -> list[str]:
     for pattern in _items(grid):
         matches = [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]
         if not matches:
-            raise unknown("row", pattern, rows)
+            raise unknown_name_error("row", pattern, rows)
         chosen += matches
     return list(dict.fromkeys(chosen))
 
@@ -257,5 +257,5 @@ def _columns(board: Board, asked: str | None) -> list[str]:
         return list(dict.fromkeys([CLEAN, board.strongest]))
     for column in _items(asked):
         if column not in (*board.columns, WORST):
-            raise unknown(f"column of {board.name}", column, [*board.columns, WORST])
+            raise unknown_name_error(f"column of {board.name}", column, [*board.columns, WORST])
     return _items(asked)

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import quote
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import NORMS, Recipe
 from bench.core.errors import BadInput
 from bench.core.files import write_text
-from bench.core.formatting import show_eps
-from bench.core.parsing import flattened
+from bench.core.formatting import format_eps
+from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN
 from bench.records.differences import differences_by_name
 from bench.records.locks import Lock
@@ -62,7 +62,7 @@ def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, colu
     document = {"format": 1, "about": table.caption, "rows": records}
     _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, document)
     formats.show(table)
-    say(f"Written to {stem}.md, .tex, .csv and .json")
+    print_stderr(f"Written to {stem}.md, .tex, .csv and .json")
 
 
 def write_board(board: Board, folder: Path, *, figures: bool) -> None:
@@ -87,7 +87,7 @@ def read(folders: Sequence[Path]) -> list[Board]:
     for folder in folders:
         if not folder.is_dir():
             raise BadInput(f"there is no folder {folder}: check --results")
-    if boards := collect(folders, lambda message: say(f"warning: {message}")):
+    if boards := collect(folders, lambda message: print_stderr(f"warning: {message}")):
         return boards
     raise BadInput(f"there are no runs in {folders[0]}: check --results, or start some with python -m bench.run")
 
@@ -99,7 +99,7 @@ def _root(folder: Path) -> Path:
 
 def _show(board: Board, folder: Path) -> None:
     formats.show(tables.main_table(board))
-    say(f"Written to {folder / board.view}.md, .csv, .json and .tex")
+    print_stderr(f"Written to {folder / board.view}.md, .csv, .json and .tex")
 
 
 def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, Any]], document: object) -> None:
@@ -141,13 +141,13 @@ def _index_line(file: Path) -> IndexLine | None:
         board = json.loads(file.read_bytes())
         # Through the recipe, which gives their defaults to the keys that an older file lacks.
         recipe = Recipe.model_validate(board["settings"])
-        settings = flattened(recipe.model_dump(mode="json")) | board.get("contents", {})
+        settings = flatten_dict(recipe.model_dump(mode="json")) | board.get("contents", {})
         radii = settings["threat.eps"], board["columns"][CLEAN]["eps"]
         norm = NORMS[settings["threat.norm"]]
-        cells = [settings["data.name"], settings["model.name"], norm, *map(show_eps, radii)]
+        cells = [settings["data.name"], settings["model.name"], norm, *map(format_eps, radii)]
         if all(row["row"].startswith("external:") for row in board["rows"]):
             cells[1] = cells[3] = "-"  # nothing was trained here
         return IndexLine(board["name"], settings, cells, [row["status"] for row in board["rows"]])
     except (ValueError, KeyError, TypeError, AttributeError):
-        say(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
+        print_stderr(f"warning: {file} is damaged, or is not a fatbench leaderboard: skipped")
         return None

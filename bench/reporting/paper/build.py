@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.core.cli import say
-from bench.core.errors import BadInput, unknown
+from bench.core.cli import print_stderr
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.files import write_text
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.reporting.paper.commands import CommandWriter, run_commands, speed_commands
 from bench.reporting.paper.config import PaperConfig, read_config
 from bench.reporting.paper.figures import build_figure, figure_queries
@@ -40,10 +40,12 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     query_results = _query_results(index)
     commands = _missing_commands(index, query_results, results[0], data)
     if commands:
-        say(f"The paper still needs {count(len(commands), 'command')}. None repeats work that is done or queued.")
+        print_stderr(
+            f"The paper still needs {pluralize(len(commands), 'command')}. None repeats work that is done or queued."
+        )
         print("\n".join(commands), flush=True)
         if not draft:
-            say("Nothing was written. --draft builds what there is.")
+            print_stderr("Nothing was written. --draft builds what there is.")
             return False
 
     supplement = out / "supplement.zip"
@@ -59,11 +61,11 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     for name in config.figures:
         _build_figure(index, name, out, may_skip=bool(commands))
     formats.write_latex(out / "settings.tex", settings_paragraph(config, query_results))
-    pieces = count(len(config.tables), "table"), count(len(config.figures), "figure"), "the settings"
-    say(f"Written to {out}: {', '.join(pieces)}.")
+    pieces = pluralize(len(config.tables), "table"), pluralize(len(config.figures), "figure"), "the settings"
+    print_stderr(f"Written to {out}: {', '.join(pieces)}.")
     if not commands:
         write_supplement(index, query_results, supplement)
-        say(f"The supplement is {supplement}.")
+        print_stderr(f"The supplement is {supplement}.")
     return not commands
 
 
@@ -80,10 +82,10 @@ def _query_results(index: ResultIndex) -> list[QueryResult]:
     columns = dict.fromkeys(column for result in query_results for column in result.columns)
     with _in_section(config, "highlight"):
         if config.common.highlight not in (None, *rows):
-            raise unknown("row", str(config.common.highlight), rows)
+            raise unknown_name_error("row", str(config.common.highlight), rows)
     with _in_section(config, "headings"):
         for column in config.common.headings.keys() - columns.keys():
-            raise unknown("column", column, columns)
+            raise unknown_name_error("column", column, columns)
     return query_results
 
 
@@ -91,7 +93,9 @@ def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], 
     writer = CommandWriter(Path.cwd(), index.config.folder, index.plugin_files, results, data)
     launches = [each for result in query_results for each in result.launches if each.is_outdated or not each.is_done]
     if outdated := dict.fromkeys(launch.row for launch in launches if launch.is_outdated):
-        say(f"The code of {', '.join(outdated)} has changed since it was trained, so its results are outdated.")
+        print_stderr(
+            f"The code of {', '.join(outdated)} has changed since it was trained, so its results are outdated."
+        )
     failures = [
         f"{run.spec.label} failed: {run.failure.cause}"
         for result in query_results
@@ -100,10 +104,12 @@ def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], 
         if run.failure and run.has_failed_in(result.columns.values())
     ]
     for failure in dict.fromkeys(failures):
-        say(failure)
+        print_stderr(failure)
     untimed = [result for result in query_results if result.lacks_times]
     if untimed:
-        say("Some rows were timed under different conditions, or stopped early, so they must be timed side by side.")
+        print_stderr(
+            "Some rows were timed under different conditions, or stopped early, so they must be timed side by side."
+        )
     per_folder = [each for launch in launches for each in launch.by_folder(results)]
     return run_commands(per_folder, writer) + speed_commands(untimed, writer)
 
@@ -116,7 +122,7 @@ def _build_figure(index: ResultIndex, name: str, out: Path, *, may_skip: bool) -
     except BadInput as error:
         if not may_skip:
             raise
-        say(f"warning: {error}")
+        print_stderr(f"warning: {error}")
         formats.write_latex(out / f"{stem.name}.tex", _figure_float(name, "Its runs are missing.", None))
         return
     formats.write_latex(out / f"{stem.name}.tex", _figure_float(name, caption, f"{out.name}/{stem.name}.pdf"))
@@ -168,7 +174,9 @@ def _figure_float(name: str, caption: str, file: str | None) -> str:
 def _caption(text: str, what: str, columns: int) -> str:
     room = CAPTION_LINES * CAPTION_LETTERS * columns - len("Figure 1: ")
     if len(text) > room:
-        say(f"warning: {what}: its caption may take over {CAPTION_LINES} lines. Give it one of up to {room} letters.")
+        print_stderr(
+            f"warning: {what}: its caption may take over {CAPTION_LINES} lines. Give it one of up to {room} letters."
+        )
     return formats.latex_caption(text)
 
 

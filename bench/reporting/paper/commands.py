@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bench.core.formatting import as_typed
+from bench.core.formatting import format_for_set_flag
 from bench.records.columns import DIAGNOSTICS, column_order
 from bench.reporting.paper.queries import Launch, QueryResult
 
@@ -53,9 +53,9 @@ def run_commands(launches: Iterable[Launch], writer: CommandWriter) -> list[str]
 
     commands = []
     for (launch, key, grid), swept in values.items():
-        more = ["--seeds", as_typed(launch.seeds), *_scoring_flags(launch.scores)]
+        more = ["--seeds", format_for_set_flag(launch.seeds), *_scoring_flags(launch.scores)]
         if key:
-            more += ["--sweep", f"{key}={as_typed(swept)}"]
+            more += ["--sweep", f"{key}={format_for_set_flag(swept)}"]
         if launch.is_outdated:
             more.append("--redo")
         commands.append(writer.command("run", launch, grid, more))
@@ -74,7 +74,7 @@ def speed_commands(query_results: Iterable[QueryResult], writer: CommandWriter) 
 def _scoring_flags(scores: frozenset[str]) -> list[str]:
     ordered = sorted(scores, key=column_order)
     attacks = [name for name in ordered if name not in DIAGNOSTICS]
-    flags = ["--set", f"eval.attacks={as_typed(attacks or None)}"]
+    flags = ["--set", f"eval.attacks={format_for_set_flag(attacks or None)}"]
     if diagnostics := [name for name in ordered if name in DIAGNOSTICS]:
-        flags += ["--set", f"eval.diagnostics={as_typed(diagnostics)}"]
+        flags += ["--set", f"eval.diagnostics={format_for_set_flag(diagnostics)}"]
     return flags

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from pydantic import Field, model_validator
 
 from bench.core.config import Seed
-from bench.core.errors import BadInput, unknown
+from bench.core.errors import BadInput, unknown_name_error
 from bench.core.limits import MAX_TABLES
 from bench.core.parsing import Listed, Settings, read_toml, validate
 
@@ -188,7 +188,7 @@ def _section(kind: type[S], values: object, name: str) -> S:
     if not isinstance(values, Mapping):
         raise BadInput(f"{name} must be a section: start it with a line such as [{name.partition('.')[0]}.NAME]")
     for key in values.keys() - kind.model_fields.keys():
-        raise BadInput(f"[{name}] has an {unknown('key', key, kind.model_fields)}")
+        raise BadInput(f"[{name}] has an {unknown_name_error('key', key, kind.model_fields)}")
     for key, field in kind.model_fields.items():
         if field.is_required() and key not in values:
             raise BadInput(f"[{name}] has no {key}: add it")
@@ -198,7 +198,7 @@ def _section(kind: type[S], values: object, name: str) -> S:
 def _figure(values: object, name: str) -> FigureConfig:
     kind = str(values.get("kind", "")) if isinstance(values, Mapping) else "curves"
     if kind not in FIGURES:
-        raise BadInput(f"[{name}] has an {unknown('kind', kind, FIGURES)}")
+        raise BadInput(f"[{name}] has an {unknown_name_error('kind', kind, FIGURES)}")
     return _section(FIGURES[kind], values, name)
 
 
@@ -216,4 +216,4 @@ def _check_names(config: PaperConfig) -> None:
     used += [name for row in config.rows.values() for name in row.tuned]
     for name in used:
         if name not in config.experiments:
-            raise unknown("experiment", name, config.experiments)
+            raise unknown_name_error("experiment", name, config.experiments)

@@ -13,9 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from bench.core.cli import say
-from bench.core.errors import BadInput, unknown
-from bench.core.formatting import count, show_value
+from bench.core.cli import print_stderr
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_value, pluralize
 from bench.planning.grid import is_row_key
 from bench.records.columns import DIAGNOSTICS
 from bench.reporting.leaderboard.board import BoardRow, Summary
@@ -95,7 +95,7 @@ class FigureContext:
         """Return the default caption. `marks` names what shows the standard deviation, such as "Bars"."""
         result = self.query_results[0]
         seeds = len(set(result.protocol.settings.seeds))
-        spread = f"{marks}: ± 1 s.d. over {count(seeds, 'seed')}." if seeds > 1 else "One seed."
+        spread = f"{marks}: ± 1 s.d. over {pluralize(seeds, 'seed')}." if seeds > 1 else "One seed."
         return f"{text} ({result.experiment_title}). {spread}"
 
 
@@ -107,14 +107,14 @@ def figure_queries(index: ResultIndex, figure: FigureConfig) -> list[Query]:
     if len(rows) > most:
         raise BadInput(f"{len(rows)} rows cannot be told apart at a column's width: choose up to {most}")
     if figure.highlight and figure.highlight not in rows:
-        raise BadInput(f"it highlights an {unknown('row', figure.highlight, rows)}")
+        raise BadInput(f"it highlights an {unknown_name_error('row', figure.highlight, rows)}")
     if not isinstance(figure, Sweep | Time):
         return [Query(experiment, rows)]
     if figure.column in DERIVED:
         raise BadInput(f"its column is a score, and {figure.column} is none: use one such as sa or aa")
     if isinstance(figure, Time):
         return [Query(experiment, rows, (figure.column, TIME))]
-    queries = [Query(experiment, rows, (figure.column,), (figure.key, show_value(each))) for each in figure.values]
+    queries = [Query(experiment, rows, (figure.column,), (figure.key, format_value(each))) for each in figure.values]
     grids = {tuple(launch.row for launch in index.lookup(query).launches) for query in queries}
     if is_row_key(figure.key) and len(grids) == 1:
         raise BadInput(f"{figure.key} changes none of its rows: write methods.NAME.SETTING, with a method of theirs")
@@ -144,7 +144,7 @@ def build_figure(index: ResultIndex, figure: FigureConfig, stem: Path) -> tuple[
         point = " at {} = {}".format(*result.query.swept) if result.query.swept else ""
         for row in result.query.rows:
             for warning in result.warnings(row):
-                say(f"{stem.name}: {result.titles[row]}{point}: {warning}")
+                print_stderr(f"{stem.name}: {result.titles[row]}{point}: {warning}")
     return figure.caption or caption, context.numbers
 
 
@@ -218,7 +218,7 @@ def _trained(context: FigureContext, value: str) -> dict[str, BoardRow]:
     for row, board_row in board_rows.items():
         known = board_row.trainings[0].history[-1].values
         if value not in known:
-            raise BadInput(f"{row} has an {unknown('value', value, known)}")
+            raise BadInput(f"{row} has an {unknown_name_error('value', value, known)}")
         if not _over_seeds(board_row, value):
             raise BadInput(f"{row} was trained before {value} was recorded: train it again, with another --results")
     return board_rows
@@ -226,7 +226,7 @@ def _trained(context: FigureContext, value: str) -> dict[str, BoardRow]:
 
 def _draw_sweep(context: FigureContext, config: Sweep) -> str:
     """Draw a score against the swept setting, with a line for each row."""
-    texts = [show_value(value) for value in config.values]
+    texts = [format_value(value) for value in config.values]
     numbers = _as_numbers(texts)
     positions = numbers or list(map(float, range(len(texts))))
     label = config.label or _label(config.key, context.query_results[0])
@@ -301,7 +301,7 @@ def _name_points(
     """Put each row's title beside its point, and off the error bars where there is room."""
     boxes = label_points(axes, list(labels.values()), [point for _, point in labels.values()], bars)
     if any(first.overlaps(second) for first, second in combinations(boxes, 2)):
-        say(f"warning: some labels of {context.stem.name} overlap: choose fewer rows, or shorter titles")
+        print_stderr(f"warning: some labels of {context.stem.name} overlap: choose fewer rows, or shorter titles")
     for text, row in zip(axes.texts, labels, strict=True):
         if context.styles[row].is_highlighted:
             text.set_color(context.styles[row].colour)

@@ -7,19 +7,19 @@ from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import OWN_PREFIX, Norm, variant_title
-from bench.core.errors import BadInput, unknown
-from bench.core.formatting import as_typed
-from bench.core.hashing import digest
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_for_set_flag
+from bench.core.hashing import short_hash
 from bench.core.migrate import former_names
-from bench.core.parsing import flattened
+from bench.core.parsing import flatten_dict
 from bench.core.references import distinct_names, is_file_reference
 from bench.data.catalog import CATALOG
 from bench.planning.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, registered_rows, swept_setting
 from bench.planning.measurements import plan_measurements
 from bench.planning.planner import Plan, as_recorded, make_plan
-from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, anchored, is_packaged, load_protocol, locate
+from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, find_protocol, is_packaged, load_protocol, resolve_paths
 from bench.planning.rows import check_row_settings, resolve_row
 from bench.planning.sweep import check_sweeps
 from bench.plugins.code_hash import code_hash, file_of
@@ -73,7 +73,7 @@ class ResultIndex:
     def _norms(self) -> list[Norm]:
         """The norms of the paper's experiments."""
         protocols = [
-            load_protocol(locate(each.protocol, self.config.folder), self._assignments(flattened(each.set)))
+            load_protocol(find_protocol(each.protocol, self.config.folder), self._assignments(flatten_dict(each.set)))
             for each in self.config.experiments.values()
         ]
         return list(dict.fromkeys(protocol.settings.threat.norm for protocol in protocols))
@@ -85,15 +85,15 @@ class ResultIndex:
 
     def _lookup(self, query: Query) -> QueryResult:
         experiment = self.config.experiments[query.experiment]
-        assignments = self._assignments(flattened(experiment.set))
+        assignments = self._assignments(flatten_dict(experiment.set))
         swept = None
         if query.swept and not is_row_key(query.swept[0]):
             key, value = query.swept
             check_sweeps({key: [value]})
-            swept = key, str(anchored({key: value}, self.config.folder)[key])
+            swept = key, str(resolve_paths({key: value}, self.config.folder)[key])
         seeds = experiment.seeds or self.config.common.seeds
-        chosen = [*(["=".join(swept)] if swept else []), *([f"seeds={as_typed(seeds)}"] if seeds else [])]
-        file = locate(experiment.protocol, self.config.folder)
+        chosen = [*(["=".join(swept)] if swept else []), *([f"seeds={format_for_set_flag(seeds)}"] if seeds else [])]
+        file = find_protocol(experiment.protocol, self.config.folder)
         protocol = load_protocol(file, [*assignments, *chosen])
         check_row_settings(protocol, self._known)
         seeds = tuple(dict.fromkeys(protocol.settings.seeds))
@@ -119,7 +119,7 @@ class ResultIndex:
                 _check_external(row, board_row is not None and is_scored, found)
                 continue
             codes = {training.code for training in board_row.trainings} if board_row else set()
-            results_dirs = {run.spec.seed: run.folder.table.parent for run in results}
+            results_dirs = {run.spec.seed: run.folder.experiment_dir.parent for run in results}
             launches.append(
                 Launch(
                     protocol=file.stem if is_packaged(file) else str(file),
@@ -140,7 +140,9 @@ class ResultIndex:
         return QueryResult(self.config, query, protocol, board, board_rows, titles, settings, columns, launches, files)
 
     def _assignments(self, values: dict[str, object]) -> tuple[str, ...]:
-        return tuple(f"{key}={as_typed(value)}" for key, value in anchored(values, self.config.folder).items())
+        return tuple(
+            f"{key}={format_for_set_flag(value)}" for key, value in resolve_paths(values, self.config.folder).items()
+        )
 
     def _score(self, typed: str) -> str:
         """Return a column as `eval.attacks` or `eval.diagnostics` takes it."""
@@ -168,7 +170,7 @@ class ResultIndex:
             return text
         head = text.partition("@")[0].partition("+")[0]
         if head not in self._registry and not is_group(head, self._known):
-            error = unknown("row", head, [*self.config.rows, *self._known])
+            error = unknown_name_error("row", head, [*self.config.rows, *self._known])
             raise BadInput(f"{error} (a plug-in's file goes in the list `plugins`)")
         choices = choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)
         if len(choices) > 1:
@@ -218,7 +220,7 @@ def _runs_of(row: Row | str, found: ExperimentRuns, seeds: Sequence[int]) -> lis
 def _is_of(spec: Spec, row: Row | str) -> bool:
     if isinstance(row, str):
         return spec.row.name == row
-    return digest(spec.row_identity) == digest(row.identity(spec.shared.threat.norm))
+    return short_hash(spec.row_identity) == short_hash(row.identity(spec.shared.threat.norm))
 
 
 def _board_row(board: Board | None, row: Row | str) -> BoardRow | None:
@@ -256,7 +258,7 @@ class ExperimentFinder:
     """Finds the runs that were trained under an experiment's protocol."""
 
     def __init__(self, results: Sequence[Path]) -> None:
-        self._warn = cache(lambda message: say(f"warning: {message}"))
+        self._warn = cache(lambda message: print_stderr(f"warning: {message}"))
         self._experiments = read_experiments(results, self._warn)
         self._pins: dict[str, str] = {}
         self._found: dict[str, ExperimentRuns | None] = {}
@@ -303,7 +305,7 @@ def _with_content(experiments: list[ExperimentRuns], named: list[ExperimentRuns]
     wanted = content_hashes(plan.specs[0])
     if not plan.source.is_present:
         del wanted["the data's content"]
-    if plan.origin and not plan.origin.fitted:
+    if plan.weights_source and not plan.weights_source.fitted:
         del wanted["the starting weights"]
     return [each for each in experiments if wanted.items() <= content_hashes(each.runs[0].spec).items()]
 

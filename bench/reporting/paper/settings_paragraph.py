@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from bench.core.config import PRETRAINED, Train
-from bench.core.formatting import count, show_eps
+from bench.core.formatting import format_eps, pluralize
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_entry, pgd_budget
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
@@ -91,7 +91,7 @@ def _task(spec: Spec) -> str:
     return (
         f"We train {model_title(recipe.model.name)}{start} on {recipe.data.train_size or available:,} images of "
         f"{data_title(recipe.data.name)}, against {NORMS[recipe.threat.norm]} perturbations of radius "
-        f"ε = {show_eps(recipe.threat.eps)}.{captions.data_details(spec)}"
+        f"ε = {format_eps(recipe.threat.eps)}.{captions.data_details(spec)}"
     )
 
 
@@ -108,7 +108,7 @@ def _recipe(spec: Spec) -> str:
     if train.cutout:
         augmentations.append(f"Cutout ({train.cutout} pixels)")
     sentence = (
-        f"Training takes {count(train.epochs, 'epoch')} of {_optimizer(train)} in "
+        f"Training takes {pluralize(train.epochs, 'epoch')} of {_optimizer(train)} in "
         f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
     sentence = " ".join([sentence, *_extra_sentences(train)])
@@ -195,7 +195,7 @@ def _scoring(query_results: Sequence[QueryResult]) -> Iterator[str]:
             title = result.heading(column)
             titles.setdefault(measurement.size, {})["clean" if title == "Clean" else title] = None
     clean = _measurements(query_results[0])[CLEAN]
-    radius = "" if query_results[0].protocol.settings.eval.eps is None else f", at radius {show_eps(clean.eps)}"
+    radius = "" if query_results[0].protocol.settings.eval.eps is None else f", at radius {format_eps(clean.eps)}"
     sizes = [
         f"{_listed(names)} accuracy on {size:,} {captions.SPLITS[clean.split]} images" for size, names in titles.items()
     ]
@@ -230,7 +230,7 @@ def _attack(measurement: Measurement) -> str | None:
     start = "a random start" if restarts == 1 else f"each of {restarts} random starts"
     if measurement.name.startswith("bim"):
         start = "the clean image"
-    return f"{count(steps, 'projected step')} of {size} on {loss}, from {start}"
+    return f"{pluralize(steps, 'projected step')} of {size} on {loss}, from {start}"
 
 
 def _shown_board(result: QueryResult) -> Board:

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import product
 from typing import Any
 
-from bench.core.errors import BadInput, unknown
-from bench.core.formatting import count, show_value
-from bench.core.parsing import flattened
+from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_value, pluralize
+from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
 from bench.reporting.leaderboard.board import WORST, BoardRow, Summary
 from bench.reporting.leaderboard.captions import time_notes
@@ -160,7 +160,7 @@ class _PaperTable:
         known = dict.fromkeys(key for settings in all_settings for key in settings)
         key, equals, value = (part.strip() for part in condition.partition("="))
         if all_settings and key not in known:
-            raise BadInput(f"a tick has an {unknown('setting', key, known)}")
+            raise BadInput(f"a tick has an {unknown_name_error('setting', key, known)}")
         found = set()
         for result in self.query_results:
             if row in result.present:
@@ -181,7 +181,7 @@ class _PaperTable:
     def _legend(self) -> list[str]:
         """Return the sentences that say how to read the cells."""
         seeds = sorted({len(set(result.protocol.settings.seeds)) for result in self.query_results})
-        over = " or ".join([*map(str, seeds[:-1]), count(seeds[-1], "seed")])
+        over = " or ".join([*map(str, seeds[:-1]), pluralize(seeds[-1], "seed")])
         legend = []
         if any(column not in (TIME, COST, *DIAGNOSTICS) for column in self.config.columns):
             spread = f"mean ± standard deviation over {over}" if seeds[-1] > 1 else "one seed"
@@ -195,7 +195,7 @@ class _PaperTable:
             interval = "95% t interval" if seeds[-1] > 1 else "95% interval"
             correction = "not corrected for the number of comparisons"
             if self.config.correction == "bonferroni":
-                correction = f"Bonferroni-corrected for {count(self.comparisons, 'comparison')}"
+                correction = f"Bonferroni-corrected for {pluralize(self.comparisons, 'comparison')}"
             legend.append(
                 f"Δ: points above {self._title(self.config.baseline)}, paired over {over}, with a {interval}, "
                 f"{correction}; in bold if that excludes 0."
@@ -219,7 +219,7 @@ def _settings(result: QueryResult, row: str) -> dict[str, Any]:
     spec = result.present[row].spec
     if spec.external:
         return {}
-    train = flattened(spec.recipe.model_dump(mode="json", include={"train"}))
+    train = flatten_dict(spec.recipe.model_dump(mode="json", include={"train"}))
     return result.settings[row] | spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
 
 
@@ -227,7 +227,7 @@ def _equals_text(value: object, text: str) -> bool:
     """Return whether the text is that value, however a number is spelt."""
     with suppress(ValueError):
         return value == float(text)
-    return show_value(value).lower() == text.lower()
+    return format_value(value).lower() == text.lower()
 
 
 def _cell_key(result: QueryResult, row: str, column: str) -> dict[str, Any]:

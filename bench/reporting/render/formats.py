@@ -12,7 +12,7 @@ import rich.table
 from rich.console import Console, JustifyMethod
 from rich.text import Text
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.files import write_text
 from bench.reporting.render.latex_text import latex_text, unsupported_symbols
 from bench.reporting.render.table import Cell, Table, mark
@@ -74,7 +74,9 @@ def latex_caption(text: str) -> str:
 def write_latex(file: Path, source: str) -> None:
     """Write LaTeX source, and warn of any symbol in it that pdflatex cannot typeset."""
     if symbols := unsupported_symbols(source):
-        say(f"warning: pdflatex cannot set {symbols!r} in {file.name}: change the text, or compile with XeLaTeX")
+        print_stderr(
+            f"warning: pdflatex cannot set {symbols!r} in {file.name}: change the text, or compile with XeLaTeX"
+        )
     write_text(file, source, durable=False)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from matplotlib.ticker import NullFormatter, StrMethodFormatter
 
 from bench.core.config import Eval
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.evaluation.external.named_model import EvalSetup
 from bench.evaluation.external.scores import score_model
 from bench.models.checkpoints.loader import LoadedModel
@@ -51,7 +51,7 @@ def compare(name: str, models: Sequence[LoadedModel], setup: EvalSetup, size: in
     caption = f"The first {measurement.size:,} test images"
     if name == "sparsity":
         header += ["Wrong when clean", "Unbroken"]
-        caption += f", at eps {show_eps(eps)}"
+        caption += f", at eps {format_eps(eps)}"
     table = Table(what, header, [f"{caption}. {reading}"])
     numbers = []
     for title, score in scores.items():

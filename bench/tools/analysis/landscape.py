@@ -15,7 +15,7 @@ from torch import Tensor
 
 from bench.core.device import default_device
 from bench.core.errors import BadInput
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.core.precision import tf32
 from bench.evaluation.external.named_model import EvalSetup
 from bench.evaluation.target import Target
@@ -73,7 +73,7 @@ def landscape(models: Sequence[LoadedModel], setup: EvalSetup, index: int, out: 
     _draw(surfaces, sizes, out / "landscape")
 
     header = ["Model", "Clean loss", "Highest loss", "Right (% of the surface)"]
-    table = Table("Loss landscape", header, [f"Test image {index}, up to eps {show_eps(eps)} in both directions."])
+    table = Table("Loss landscape", header, [f"Test image {index}, up to eps {format_eps(eps)} in both directions."])
     for title, (loss, right) in surfaces.items():
         texts = [title, f"{loss[0, 0]:.3f}", f"{loss.max():.3f}", f"{100 * right.mean():.1f}"]
         table.rows.append([Cell(text) for text in texts])

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import default_device
 from bench.core.files import write_text
 from bench.data.dataset import Dataset
@@ -24,7 +24,7 @@ def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> N
     write_text(stem.with_suffix(".csv"), formats.csv(numbers))
     write_text(stem.with_suffix(".md"), f"{formats.markdown(table, 1)}\n![{stem.name}]({stem.name}.png)\n")
     formats.show(table)
-    say(f"Written to {stem}.md, .csv, .png and .pdf")
+    print_stderr(f"Written to {stem}.md, .csv, .png and .pdf")
 
 
 def distinct_titles(models: Sequence[LoadedModel]) -> list[str]:

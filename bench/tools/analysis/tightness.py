@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor, nn
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Train
 from bench.core.device import default_device
 from bench.core.precision import tf32
@@ -181,7 +181,7 @@ def _ones_and_threes(images: Images) -> Images:
 
 
 def _trained(images: Images, scale: float | None, epochs: int) -> nn.Module:
-    say("Training the natural network" if scale is None else f"Training with lambda = {scale:g}")
+    print_stderr("Training the natural network" if scale is None else f"Training with lambda = {scale:g}")
     seed_globals(0)
     device = default_device()
     network = nn.Sequential(

@@ -40,10 +40,10 @@ def error_split(score: Score) -> dict[str, float]:
 
 def tradeoff(plan: Plan, out: Path) -> None:
     """Write the errors at each beta into `out`. `plan` is a sweep over beta that has been launched."""
-    board = board_of(plan.table, plan.measurements[0])
+    board = board_of(plan.experiment_dir, plan.measurements[0])
     rows = {spec.row.name for spec in plan.specs}
     attack = strongest(m.name for m in plan.measurements if is_attack(m.name))
-    found = [_setting(board_row, attack) for board_row in board.entries if board_row.row.name in rows]
+    found = [_setting(board_row, attack) for board_row in board.rows if board_row.name in rows]
     settings = sorted(filter(None, found), key=lambda setting: setting.beta)
     if not settings:
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
@@ -78,4 +78,4 @@ def _setting(board_row: BoardRow, attack: str) -> Setting | None:
     """Return a row's beta and errors, or None if none of its runs has a score under `attack`."""
     splits = [error_split(result.scores[attack]) for result in board_row.results if attack in result.scores]
     errors = {name: summary for name in ERRORS if (summary := Summary.of(split[name] for split in splits))}
-    return Setting(board_row.row.settings["beta"], errors) if errors else None
+    return Setting(board_row.config.settings["beta"], errors) if errors else None

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 
 from bench.core.config import Layout
-from bench.core.formatting import show_value
+from bench.core.formatting import format_value
 from bench.core.precision import resolve_precision, resolve_search
 from bench.models.execution import resolve_layout
 from bench.planning.planner import Plan
@@ -44,9 +44,9 @@ def fastest_training(plan_args: PlanArgs, plan: Plan, note: Note) -> list[str]:
     settings = plan.protocol.settings
     precision = resolve_precision(spec.recipe.train.precision, torch.device(plan_args.device))
     layout = resolve_layout(settings.execution.layout, plan_args.device, reduced=precision != "fp32")
-    options = [f"execution.layout={_other_layout(layout)}", f"train.compile={show_value(not settings.train.compile)}"]
+    options = [f"execution.layout={_other_layout(layout)}", f"train.compile={format_value(not settings.train.compile)}"]
     if plan_args.device == "cuda":
-        options.append(f"execution.graphs={show_value(not settings.execution.graphs)}")
+        options.append(f"execution.graphs={format_value(not settings.execution.graphs)}")
     trial = partial(_try_row, name=spec.row.name, seconds=TRIAL_SECONDS)
     return _fastest(plan_args, spec.row.name, trial, options, note)
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, Self, TypeVar, cast
 import torch
 
 from bench.core.device import KEEP_FREED_MEMORY
-from bench.core.errors import summary
-from bench.core.formatting import show_duration
+from bench.core.errors import error_summary
+from bench.core.formatting import format_duration
 from bench.core.worker_context import WorkerContext
 from bench.launch.child_process import ChildProcess, ProcessDied
 from bench.planning.planner import Plan, make_plan
@@ -74,7 +74,7 @@ class CheckProcess:
         try:
             result = self._process.call(_run_check, self.plan_args, threads, check, arguments, timeout=TIMEOUT_SECONDS)
         except TimeoutError:
-            raise CheckFailed(f"it gave no answer in {show_duration(TIMEOUT_SECONDS)}") from None
+            raise CheckFailed(f"it gave no answer in {format_duration(TIMEOUT_SECONDS)}") from None
         except ProcessDied as death:
             raise CheckFailed(f"its process {death}") from None
         if isinstance(result, CheckFailed):
@@ -92,4 +92,4 @@ def _run_check(
     try:
         return check(_load_once(plan_args, threads), *arguments)
     except (Exception, SystemExit) as error:
-        return CheckFailed(summary(error))
+        return CheckFailed(error_summary(error))

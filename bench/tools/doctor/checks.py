@@ -10,10 +10,10 @@ from typing import Literal
 
 import torch
 
-from bench.core.cli import say
-from bench.core.device import OTHER_BUILD, build_name, card_problem, device_name, driver_problem, open_device
+from bench.core.cli import print_stderr
+from bench.core.device import INSTALL_HINT, build_name, card_problem, device_name, driver_problem, open_device
 from bench.core.errors import BadInput
-from bench.core.formatting import show_bytes, show_duration
+from bench.core.formatting import format_bytes, format_duration
 from bench.core.precision import emulation_warning
 from bench.launch.estimate import Speeds, estimate, pass_key, step_key, store_speeds
 from bench.launch.prepare import missing_work
@@ -31,7 +31,7 @@ RAISED_CURE = "Find the cause with bench.run --debug for a row, or with bench.ev
 
 
 @dataclass
-class Examination:
+class Doctor:
     plan_args: PlanArgs
     plan: Plan
     at_once: int  # how many runs may train at one time
@@ -41,7 +41,7 @@ class Examination:
         self.report = Report(protocol=self.plan.protocol.name, runs=len(self.plan.specs), versions=software)
         self._timed: dict[str, Timed] = {}  # by key, so that what a setting cannot change is timed once
 
-    def carry_out(self) -> Report:
+    def run_checks(self) -> Report:
         """Run the checks, say each finding as it comes, and store the speeds for `--dry-run`."""
         for check in (self._check_machine, self._check_steps, self._check_space, self._check_speed):
             if self.report.passed:
@@ -50,7 +50,7 @@ class Examination:
 
     def _note(self, finding: Finding) -> None:
         self.report.findings.append(finding)
-        say(f"{finding.outcome}: {finding.check} {finding.subject}: {finding.detail}")
+        print_stderr(f"{finding.outcome}: {finding.check} {finding.subject}: {finding.detail}")
 
     def _check_machine(self) -> None:
         device = torch.device(self.plan_args.device)
@@ -99,7 +99,7 @@ class Examination:
         plan_args = self.plan_args.with_settings(settings)
         plan = plan_args.plan() if settings else self.plan
         options = " ".join(settings) or "as the protocol sets it"
-        say(f"Timing every row, {options}")
+        print_stderr(f"Timing every row, {options}")
         trials: dict[str, tuple[str, Callable[..., Timed]]] = {
             step_key(plan, spec): (spec.row.name, partial(time_row, spec=spec)) for spec in plan.rows
         }
@@ -126,7 +126,7 @@ class Examination:
         whole = estimate(plan, _whole_grid(plan), self.at_once, speeds)
         hours = whole.training_hours + whole.scoring_hours
         self._note(
-            Finding(check="speed", subject=f"the grid, {options}", outcome="ok", detail=show_duration(3600 * hours))
+            Finding(check="speed", subject=f"the grid, {options}", outcome="ok", detail=format_duration(3600 * hours))
         )
         if not settings or hours < (report.training_hours or 0) + (report.scoring_hours or 0):
             report.settings = settings
@@ -148,7 +148,7 @@ def check_build(plan: Plan, device: torch.device) -> Finding:
     """Check that torch can compute on the device, and that it leaves no GPU idle."""
     name = build_name()
     if problem := card_problem() or driver_problem():
-        return Finding(check="build", subject=name, outcome="failed", detail=problem, cure=OTHER_BUILD)
+        return Finding(check="build", subject=name, outcome="failed", detail=problem, cure=INSTALL_HINT)
     try:
         open_device(device.type)
     except BadInput as error:
@@ -186,7 +186,7 @@ def check_space(results: Path, needed: int) -> Finding:
     """Check that there is room for `needed` bytes under `results`."""
     found = partial(Finding, check="disk", subject="--results")
     free = shutil.disk_usage(results).free
-    detail = f"the grid needs up to {show_bytes(needed)}, and {show_bytes(free)} is free, quotas aside"
+    detail = f"the grid needs up to {format_bytes(needed)}, and {format_bytes(free)} is free, quotas aside"
     if needed > free:
         return found(outcome="failed", detail=detail, cure="Free some space, choose another, or run fewer at once.")
     return found(outcome="ok", detail=detail)

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from bench.core import slurm_queue
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import job_threads
 from bench.core.files import write_text
 from bench.core.snapshot import snapshot
@@ -17,7 +17,7 @@ from bench.launch.slurm.job_script import check_log_folder, new_stamp
 from bench.launch.slurm.profile import Profile
 from bench.planning.planner import Plan
 from bench.tools.doctor.check_process import PlanArgs
-from bench.tools.doctor.checks import Examination
+from bench.tools.doctor.checks import Doctor
 from bench.tools.doctor.report import Finding, Report
 
 JOB_MINUTES = 30
@@ -35,12 +35,12 @@ def run_checks_in_job(plan_args: PlanArgs, plan: Plan, profile: Profile, at_once
     options.pop("time-min", None)
     file = folder / "report.json"
     (job,) = submit.queue_calls(folder, profile, options, _run_checks, [(plan_args, at_once, file)])
-    say(f"Queued job {job}, and waiting for it. Its findings so far are in its log, in {folder}.")
+    print_stderr(f"Queued job {job}, and waiting for it. Its findings so far are in its log, in {folder}.")
     try:
         ending = _wait_for(job)
     finally:
         if job in (slurm_queue.jobs(fresh=True) or {}):
-            slurm_queue.ask("scancel", job)
+            slurm_queue.run_client("scancel", job)
     if file.name in (path.name for path in folder.iterdir()):  # listed, since NFS remembers that a file was missing
         return Report.model_validate_json(file.read_bytes())
     cure = "Check the profile's requests, time and set-up lines. The job's log is under doctor/ in --results."
@@ -64,5 +64,5 @@ def _run_checks(plan_args: PlanArgs, at_once: int, file: Path) -> None:
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)  # submitit would requeue the job, which cannot resume
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     torch.set_num_threads(job_threads())
-    report = Examination(plan_args, plan_args.plan(), at_once).carry_out()
+    report = Doctor(plan_args, plan_args.plan(), at_once).run_checks()
     write_text(file, report.model_dump_json())

@@ -59,7 +59,7 @@ class CheckContext:
         """Return the run's trainer for `network`, uncompiled and on a few small batches."""
         precision = precision or self.precision(spec)
         trainer = self.trainer(spec, network, precision, FEW_BATCHES, batch_size=FEW_IMAGES, compile=False)
-        trainer.position = trainer.usual_start
+        trainer.position = trainer.typical_position
         return trainer
 
     def attack_batch(self) -> tuple[Tensor, Tensor]:

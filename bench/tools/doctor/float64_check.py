@@ -12,14 +12,14 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from bench.core.device import deterministic_kernels
-from bench.core.errors import summary
+from bench.core.errors import error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.core.precision import resolve_search, tf32
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble, collecting_warnings
-from bench.evaluation.attacks.dispatch import find_attack, survivors
+from bench.evaluation.attacks.dispatch import find_attack, robust_examples
 from bench.evaluation.attacks.pgd import ball_of
 from bench.evaluation.target import Target
-from bench.models.execution import copied, frozen_copy
+from bench.models.execution import copy_model, frozen_copy
 from bench.planning.planner import Plan
 from bench.records.columns import ENSEMBLES, is_attack
 from bench.records.scores import Measurement
@@ -84,7 +84,7 @@ def check_row(context: CheckContext, spec: Spec) -> Finding:
     network = context.new_network()
     precision = context.precision(spec)
     with trace.recording(), training_kernels(context.worker.execution):
-        _train(context.small_trainer(spec, copied(network)), trace)
+        _train(context.small_trainer(spec, copy_model(network)), trace)
 
     def replay() -> None:
         _train(context.on_cpu().small_trainer(spec, network.double(), "fp32"), trace)
@@ -118,7 +118,7 @@ def check_attack(context: CheckContext, name: str, measurement: Measurement) -> 
             trace.watch(watched)
         _stop_after(NETWORK_CALLS, {target.model, target.network})
         with suppress(_StopAttack), deterministic_kernels(), tf32(False), collecting_warnings():
-            survivors(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
+            robust_examples(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
 
     target = Target(network, images, search, context.worker)
     reference = Target(network.double(), images.to(CPU, torch.float64)).exact()
@@ -174,7 +174,9 @@ def _compare_with_replay(
         return found(outcome="failed", detail=str(error), cure=cure)
     except Exception as error:
         raise_if_device_failure(error)
-        detail = f"it runs on the device, but not in float64 on the CPU, so it was not compared ({summary(error)})"
+        detail = (
+            f"it runs on the device, but not in float64 on the CPU, so it was not compared ({error_summary(error)})"
+        )
         return found(outcome="warning", detail=detail)
 
     def tolerance(kind: str) -> float:

@@ -9,7 +9,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field, field_validator
 
 from bench.core.errors import without_paths
-from bench.core.formatting import count, show_bytes, show_duration
+from bench.core.formatting import format_bytes, format_duration, pluralize
 
 Outcome = Literal["ok", "warning", "failed"]
 # Checks that have a finding for every row or attack. Those that pass are counted, not listed.
@@ -62,7 +62,7 @@ class Report(BaseModel):
 def as_text(report: Report) -> str:
     """Return the report as plain text, with its verdict last."""
     software = ", ".join(f"{name} {version}" for name, version in report.versions.items())
-    heading = f"{report.protocol}, {count(report.runs, 'run')}, on {report.device or 'no working device'}"
+    heading = f"{report.protocol}, {pluralize(report.runs, 'run')}, on {report.device or 'no working device'}"
     blocks = [[heading, software], _findings(report), _figures(report), _verdict(report)]
     return "\n\n".join("\n".join(block) for block in blocks if block)
 
@@ -75,7 +75,7 @@ def _findings(report: Report) -> list[str]:
             passed = [finding for finding in listed if finding.outcome == "ok"]
             listed = [finding for finding in listed if finding.outcome != "ok"]
             if passed:
-                things = count(len(passed), "attack" if check == "attack" else "row")
+                things = pluralize(len(passed), "attack" if check == "attack" else "row")
                 lines.append(f"{'ok':8}{check:8}{COUNTED[check].format(things)}")
         lines += [f"{finding.outcome:8}{check:8}{finding.subject}: {finding.detail}" for finding in listed]
     return lines
@@ -88,12 +88,12 @@ def _figures(report: Report) -> list[str]:
     lines = [f"Fastest settings: {flags or 'those of the protocol'}"]
     if any(setting.startswith("train.") for setting in report.settings):
         lines.append("train.compile is part of a run's identity: choose it before the first launch, and keep it.")
-    training = show_duration(3600 * report.training_hours)
-    scoring = show_duration(3600 * report.scoring_hours)
+    training = format_duration(3600 * report.training_hours)
+    scoring = format_duration(3600 * report.scoring_hours)
     return [
         *lines,
         f"The grid, one run at a time: {training} of training, and {scoring} of scoring if half the images are robust.",
-        f"Peak memory of one run: {show_bytes(report.peak_bytes)}.",
+        f"Peak memory of one run: {format_bytes(report.peak_bytes)}.",
     ]
 
 
@@ -101,7 +101,9 @@ def _verdict(report: Report) -> list[str]:
     if report.passed:
         return ["Verdict: ready."]
     failed = [finding for finding in report.findings if finding.outcome == "failed"]
-    lines = [f"Verdict: not ready, since {count(len(failed), 'check')} failed. Later checks may have been left out."]
+    lines = [
+        f"Verdict: not ready, since {pluralize(len(failed), 'check')} failed. Later checks may have been left out."
+    ]
     for cure in dict.fromkeys(map(_cure, failed)):
         subjects = ", ".join(f"{finding.check} {finding.subject}" for finding in failed if _cure(finding) == cure)
         lines.append(f"- {subjects}. {cure}")

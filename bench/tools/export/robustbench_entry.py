@@ -8,12 +8,12 @@ from typing import Any
 
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import PRETRAINED
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.core.files import atomic_write, write_text
-from bench.core.formatting import show_eps
+from bench.core.formatting import format_eps
 from bench.core.references import is_file_reference
 from bench.evaluation.external.named_model import EvalSetup
 from bench.models.checkpoints.loader import LoadedModel
@@ -91,7 +91,10 @@ def _program(loaded: LoadedModel, setup: EvalSetup, run: RunFolder) -> bytes | N
         return traced.traced_program(loaded.model, images)
     except Exception as error:  # tracing runs the model's own code on placeholder tensors
         raise_if_device_failure(error)
-        say(f"warning: the exported code still reads {', '.join(needed)}, as it cannot be traced ({summary(error)}).")
+        print_stderr(
+            f"warning: the exported code still reads {', '.join(needed)}, "
+            f"as it cannot be traced ({error_summary(error)})."
+        )
         return None
 
 
@@ -159,7 +162,7 @@ def _entry(origin: RunCheckpoint, setup: EvalSetup, scores: Mapping[str, Score])
         "dataset": setup.source.name.removeprefix("./"),
         "venue": "",
         "architecture": origin.architecture,
-        "eps": show_eps(setup.threat.eps),
+        "eps": format_eps(setup.threat.eps),
         "clean_acc": percent[CLEAN],
         "reported": percent.get("aa"),
         "autoattack_acc": percent.get("aa"),

@@ -6,7 +6,7 @@ import warnings
 import torch
 from torch import Tensor, nn
 
-from bench.models.execution import frozen_copy, pair_of
+from bench.models.execution import frozen_copy, trial_batch
 
 PROGRAM_FILE = "network.pt2"
 SOURCE = f'''"""The network was traced in eval mode by torch {torch.__version__}, and is in {PROGRAM_FILE}."""
@@ -60,7 +60,7 @@ def traced_program(model: nn.Module, images: Tensor) -> bytes:
     any_batch = ({0: torch.export.Dim.AUTO},)
     content = io.BytesIO()
     with warnings.catch_warnings(action="ignore"):
-        program = torch.export.export(model, (pair_of(images),), dynamic_shapes=any_batch)
+        program = torch.export.export(model, (trial_batch(images),), dynamic_shapes=any_batch)
         for node in program.graph.nodes:
             node.meta.pop("stack_trace", None)  # its paths would name the author
         torch.export.save(program, content)

@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.precision import Precision, tf32
 from bench.tools.speed.timer import mean_seconds
 
@@ -40,11 +40,11 @@ class Case:
 
 def run_benchmark(cases: Sequence[Case], rounds: int, device: torch.device) -> None:
     """Warm up every case, then time each once in every round. The figures are recorded in the cases."""
-    say(f"Warming up {len(cases)} cases")
+    print_stderr(f"Warming up {len(cases)} cases")
     for case in cases:
         case.warmup_seconds += mean_seconds(case.warm_up or case.turn, device)
     for number in range(rounds):
-        say(f"Round {number + 1}/{rounds}")
+        print_stderr(f"Round {number + 1}/{rounds}")
         for case in cases:
             case.seconds.append(mean_seconds(case.run, device, MIN_TURN_SECONDS) / case.steps)
 

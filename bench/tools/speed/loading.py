@@ -19,7 +19,7 @@ import psutil
 import torch
 from PIL import Image
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Recipe, Select
 from bench.core.device import default_device, device_name
 from bench.core.errors import BadInput
@@ -52,11 +52,11 @@ def measure_loading(rounds: int) -> dict[str, Any]:
         folders = {size: _noise_folder(Path(temporary, str(size)), size * CIFAR_BYTES) for size in sizes}
         memory = []
         for size, cap in FOLDERS:
-            say(f"Decoding and reading {size} times CIFAR-10's bytes" + (", under a cap" if cap else ""))
+            print_stderr(f"Decoding and reading {size} times CIFAR-10's bytes" + (", under a cap" if cap else ""))
             with ProcessPoolExecutor(1, get_context("spawn")) as process:
                 figures = process.submit(_read_epochs, folders[size], cap, 1 if cap else rounds).result()
             memory.append({"data_bytes": size * CIFAR_BYTES, "cap_bytes": cap, **figures})
-        say("Timing steps")
+        print_stderr("Timing steps")
         return {"folders": memory, "step": _step_share(folders[min(folders)], rounds)}
 
 

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 import torch
 import torch.multiprocessing
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.device import KEEP_FREED_MEMORY, check_gpus, synchronize
 from bench.core.distributed import DistributedContext, process_group
 from bench.core.precision import resolve_precision
@@ -58,11 +58,11 @@ def _time_rank(
     execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})  # which a split run cannot use
     worker = WorkerContext(device, threads, execution=execution)
     with process_group(folder / "store", rank, size, device, one_machine=True) as group:
-        trainers = [WarmTrainer(plan, spec, dataset, each) for each in (worker, replace(worker, team=group))]
+        trainers = [WarmTrainer(plan, spec, dataset, each) for each in (worker, replace(worker, process_group=group))]
         turns: list[list[float]] = [[], []]
         for number in range(1 + rounds):
             if rank == 0:
-                say(f"Round {number}/{rounds}" if number else "Warming up")
+                print_stderr(f"Round {number}/{rounds}" if number else "Warming up")
             for seconds, trainer in zip(turns, trainers, strict=True):
                 seconds.append(_batch_seconds(trainer, group))
     if rank == 0:
@@ -75,8 +75,8 @@ def _batch_seconds(warm: WarmTrainer, group: DistributedContext) -> float:
     batches = TURN_BATCHES[device.type] * group.size
 
     def train() -> None:
-        for _ in range(batches if warm.trainer.team else batches // group.size):
-            if warm.trainer.team:
+        for _ in range(batches if warm.trainer.process_group else batches // group.size):
+            if warm.trainer.process_group:
                 group.broadcast_object("advance")  # as rank 0 of a run does
             warm.advance()
         synchronize(device)

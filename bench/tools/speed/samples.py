@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Select
 from bench.data.dataset import Dataset, Images
 from bench.planning.planner import Plan
@@ -16,7 +16,7 @@ def data_or_noise(plan: Plan) -> Dataset:
     """Return the plan's data, or noise if it is absent. Speed does not depend on the images, so none are downloaded."""
     if plan.source.is_present:
         return plan.source.load()
-    say(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
+    print_stderr(f"{plan.source.name} is not at {plan.source.path}, so the images are noise. --data gives real ones.")
     data = plan.specs[0].data
     random = np.random.default_rng(0)
     pixels = random.integers(256, size=(2048, *data.shape[1:], data.shape[0]), dtype=np.uint8)

@@ -17,9 +17,9 @@ from bench.core.device import deterministic_kernels
 from bench.core.precision import has_fast_bf16, has_tf32, tf32
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
-from bench.evaluation.attacks.audit import MIN_SAMPLED, SAMPLED_SHARE, audited
+from bench.evaluation.attacks.audit import MIN_SAMPLED, SAMPLED_SHARE, run_audit
 from bench.evaluation.attacks.autoattack import FULL, Budget, collecting_warnings
-from bench.evaluation.measure import joined
+from bench.evaluation.measure import merge_shards
 from bench.evaluation.scorer import Scorer
 from bench.records.columns import DEFAULT_PGD_STEP
 from bench.records.run_folder import RunFolder
@@ -111,9 +111,9 @@ def _ours(setup: AttackSetup, attack: str, search: Search, layout: Layout, image
         options: dict[str, Any] = {"budget": setup.budgets.autoattack, "tries_search": setup.budgets == STANDARD}
         scorer = Scorer(setup.model, images, RunFolder(Path(folder)), worker, **options)
         shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
-        score = joined(measurement, shards)
+        score = merge_shards(measurement, shards)
         if attack == AUDITED:
-            score = audited(scorer, score)
+            score = run_audit(scorer, score)
     return score.robust.count("1")
 
 

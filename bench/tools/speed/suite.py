@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import Model
 from bench.core.device import default_device, device_name
 from bench.core.errors import BadInput
-from bench.core.formatting import count
+from bench.core.formatting import pluralize
 from bench.data.dataset import Images
 from bench.evaluation.target import Target
 from bench.models.weights import load_weights
 from bench.planning.planner import Plan
-from bench.records.damage import is_readable, set_aside
+from bench.records.damage import is_readable, rename_damaged
 from bench.records.run_folder import find_runs, timing_file
 from bench.records.specs import Timing
 from bench.reporting.leaderboard.write import refresh
@@ -83,21 +83,23 @@ def fair_times(plan: Plan, rounds: int) -> dict[str, Any]:
     The times join earlier ones from the same device, and the leaderboard shows them.
     """
     device = default_device()
-    file = timing_file(plan.table)
+    file = timing_file(plan.experiment_dir)
     timing, cases = time_grid(plan, plan.source.load(), device, rounds)
     if not is_readable(Timing, file):
-        set_aside(file)
+        rename_damaged(file)
     earlier = Timing.read(file)
     by_row = {"train_seconds", "code", "identities"}
     if earlier and earlier.model_dump(exclude=by_row) == timing.model_dump(exclude=by_row):
         merged = {key: getattr(earlier, key) | getattr(timing, key) for key in by_row}
         timing = timing.model_copy(update=merged)
     elif earlier and (dropped := earlier.train_seconds.keys() - timing.train_seconds.keys()):
-        say(f"warning: {count(len(dropped), 'row')} had a time from another device, precision or version: dropped.")
+        print_stderr(
+            f"warning: {pluralize(len(dropped), 'row')} had a time from another device, precision or version: dropped."
+        )
     timing.write(file)
-    if find_runs(plan.table):
-        refresh(plan.table, figures=True)
-    say(f"Written to {file}, from which the leaderboard takes its Fair time column.")
+    if find_runs(plan.experiment_dir):
+        refresh(plan.experiment_dir, figures=True)
+    print_stderr(f"Written to {file}, from which the leaderboard takes its Fair time column.")
     return _report(plan, cases, device, rounds) | {"train_seconds": timing.train_seconds}
 
 
@@ -156,12 +158,12 @@ def _model_to_attack(plan: Plan) -> tuple[nn.Module, bool]:
 def as_table(report: dict[str, Any]) -> Table:
     """Return the table for a report from `suite.compare` or `suite.fair_times`."""
     ceilings = ", ".join(f"{rate / 1e9:,.0f} GFLOP/s in {name}" for name, rate in report["matmul_flops"].items())
-    machine = f"{report['device']}, {count(report['threads'], 'thread')}, torch {report['torch']}."
+    machine = f"{report['device']}, {pluralize(report['threads'], 'thread')}, torch {report['torch']}."
     caption = [
         f"{machine} Matrix products: {ceilings}." if ceilings else machine,
         f"{report['model']} on {report['data']}. Seconds are for a training step at batch {report['batch_size']}"
         + (_about_attacks(report) if "eps" in report else "."),
-        f"Medians of {count(report['rounds'], 'interleaved round')}, after warm-up.",
+        f"Medians of {pluralize(report['rounds'], 'interleaved round')}, after warm-up.",
     ]
     if any(line["precision"] == "tf32" for line in report["results"]):
         caption.append("The baselines keep cuDNN's default, TF32 convolutions. Our fp32 is strict.")

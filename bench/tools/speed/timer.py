@@ -38,7 +38,7 @@ class WarmTrainer:
     ) -> None:
         precision = precision or resolve_precision(spec.recipe.train.precision, worker.device)
         self.trainer = build_trainer(spec, plan.network, partial(plan.method, spec), dataset, worker, precision)
-        self.trainer.position = self.trainer.usual_start
+        self.trainer.position = self.trainer.typical_position
         self.batches = 0  # trained so far
         self._execution = worker.execution
         start = perf_counter()

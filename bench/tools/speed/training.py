@@ -6,10 +6,10 @@ from functools import partial
 
 import torch
 
-from bench.core.cli import say
+from bench.core.cli import print_stderr
 from bench.core.config import LAYOUTS, Execution
 from bench.core.device import device_name
-from bench.core.hashing import digest
+from bench.core.hashing import short_hash
 from bench.core.precision import Precision, resolve_precision
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset, training_size
@@ -104,7 +104,7 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
         versions=versions("train", "torch"),
         train_seconds=seconds,
         code=code,
-        identities={spec.row.name: digest(spec.row_identity) for spec in specs},
+        identities={spec.row.name: short_hash(spec.row_identity) for spec in specs},
     )
     return timing, timed
 
@@ -127,7 +127,7 @@ def _ours(
     spec, dataset = on_few_images(spec, dataset, batches * train.batch_size)
     warm = WarmTrainer(plan, spec, dataset, WorkerContext(device, 1, execution=execution), precision)
     if warm.graphs_refusal:
-        say(f"{spec.row.name} trains without CUDA graphs: {warm.graphs_refusal}.")
+        print_stderr(f"{spec.row.name} trains without CUDA graphs: {warm.graphs_refusal}.")
     flops = forward_flops(plan.network(), spec.data.shape)
 
     def step_flops() -> float:

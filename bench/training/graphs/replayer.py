@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from bench.core.errors import summary
+from bench.core.errors import error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.training.graphs.host_checks import WatchedIndex, host_state
 from bench.training.learner import Counters
@@ -108,9 +108,9 @@ class Replayer:
             graph = _Graph(self._record(work), learner.counters)
         except Exception as error:
             # An operation that is illegal in a capture looks like a device fault, but its message says "capture".
-            if "captur" not in summary(error):
+            if "captur" not in error_summary(error):
                 raise_if_device_failure(error)
-            raise CaptureFailed(summary(error.__context__ or error)) from error
+            raise CaptureFailed(error_summary(error.__context__ or error)) from error
         finally:
             learner.counters = kept
 

@@ -23,7 +23,7 @@ def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     assert isinstance(trainer.noise, NoiseSource)
     if not trainer.example.is_cuda:
         return "this device has none"
-    if trainer.team:
+    if trainer.process_group:
         return "it is split among processes"
     if not allowed:
         return "its method is not registered with graphs=True"

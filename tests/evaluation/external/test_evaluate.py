@@ -106,7 +106,7 @@ def test_bad_input(cli, trained, arguments, message):
 
 def test_an_external_row(cli, trained, tmp_path, monkeypatch):
     monkeypatch.setattr(add_to, "refresh", lambda folder, figures: refresh(folder, figures=False))
-    table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
+    table = shutil.copytree(trained["n-fgsm"].experiment_dir, tmp_path / "results" / "mine")
     torch.save(api.load_model(trained["n-fgsm"].path).state_dict(), tmp_path / "rival.pt")
     for _ in range(2):
         assert cli("evaluate", "rival.pt", "--model", "digits-cnn", "--add-to", table, "--title", "Rival").status == 0

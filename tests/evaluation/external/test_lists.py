@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from bench import api
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.launch import add_to, launcher
 from bench.records.locks import Lock
 from bench.records.run_folder import find_runs
@@ -171,7 +171,7 @@ def test_a_file_that_changes_after_the_launch_fails_alone_and_damage_is_mended(c
     torch.save({"net": models["b"].state_dict()}, "lab/nets/a.pt")
     first, second = find_runs(Path("results"))
     second.score_files()[0].write_text("{")
-    with Lock.wait_for(first.claims, "score-1of1"):
+    with Lock.wait_for(first.locks, "score-1of1"):
         assert "stop it first" in launch(section("nets/*.pt"), status=2).err
     launch(section("nets/*.pt"))
     assert rows()["a"]["pgd10"] == rows()["b"]["pgd10"] != ""

@@ -12,7 +12,7 @@ from torch.nn.functional import cross_entropy, relu
 
 from bench import api
 from bench.core.config import Model
-from bench.data.standard import read_digits
+from bench.data.readers import read_digits
 from bench.launch import add_to
 from bench.models import resnets
 from bench.models.zoo import PREACT_FORMS, build_model
@@ -76,7 +76,7 @@ def test_another_form_is_a_warning_in_the_leaderboard_until_it_is_chosen(evaluat
     raw = "preact-resnet18-raw-shortcut"
     model = fitted(raw, 50)
     torch.save(model.state_dict(), "theirs.pt")
-    table = shutil.copytree(trained["n-fgsm"].table, tmp_path / "results" / "mine")
+    table = shutil.copytree(trained["n-fgsm"].experiment_dir, tmp_path / "results" / "mine")
     (warning,) = evaluate("--model", "preact-resnet18", "--add-to", table)["alarms"]
     assert f"% with --model {raw}" in warning
     assert raw in (table / "leaderboard.md").read_text()

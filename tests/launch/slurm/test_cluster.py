@@ -62,7 +62,7 @@ def test_a_grid_submitted_twice_at_once_with_a_row_that_crashes(cluster, tmp_pat
     cluster.run("scontrol", "update", "PartitionName=gpu", "State=UP")
     cluster.wait_until_empty()
     assert_as_local(results, tiny_plan(tmp_path / "local", "n-fgsm,fgsm-uap+qub-static"))
-    assert all(len(list(run.claims.glob("train.*"))) == 1 for run in find_runs(results))
+    assert all(len(list(run.locks.glob("train.*"))) == 1 for run in find_runs(results))
     (table,) = results.glob("*/leaderboard.csv")
     assert [line["status"] for line in read_csv(table)] == ["done", "done", "failed"]
     shown = cluster.bench("status", "--results", results).stdout
@@ -83,13 +83,13 @@ def test_warned_preempted_and_killed_runs_end_with_the_same_weights(cluster, tmp
     assert "epoch " in cluster.bench("status").stdout
     cluster.run("scancel", "--signal=USR2", warned_job)
     cluster.run("scancel", "--signal=KILL", killed_job)
-    wait_until(lambda: (warned.claims / "train.2").exists(), "the requeue")
+    wait_until(lambda: (warned.locks / "train.2").exists(), "the requeue")
     progress = warned.progress().fraction
     wait_until(lambda: warned.progress().fraction > progress, "more training")
     assert f"job {killed_job} ended without a result" in cluster.bench("status").stdout
 
     cluster.run("srun", "--partition=urgent", "--cpus-per-task=8", "true")
-    wait_until(lambda: (warned.claims / "train.2").read_text() == "released", "the preemption")
+    wait_until(lambda: (warned.locks / "train.2").read_text() == "released", "the preemption")
     gate.unlink()
     retried = cluster.bench("run", *arguments, "--wait")
     assert "1 task to train 1 run" in retried.stderr
@@ -209,7 +209,7 @@ def test_a_sweep_is_one_array_that_can_be_paused_and_cancelled_for_one_experimen
     cluster.bench("status", "--results", "copy", "--cancel")
     assert len(cluster.jobs()) == 2 + 2 + 1
     first, _ = find_runs(tmp_path / "results")
-    cluster.bench("status", "--results", first.table, "--cancel")
+    cluster.bench("status", "--results", first.experiment_dir, "--cancel")
     assert len(cluster.jobs()) == 1 + 1 + 1
 
     assert "1 task to train 1 run" in cluster.bench("run", *arguments).stderr

@@ -23,7 +23,7 @@ class Slurm:
 
     def add(self, job, name, submitted=100, restarts=0):
         self.queued[job] = (job, "PENDING", restarts, "None", name, submitted)
-        slurm_queue.forget()
+        slurm_queue.clear_cache()
 
     def asked(self, program):
         return [arguments for name, *arguments in self.calls if name == program]
@@ -41,7 +41,7 @@ class Slurm:
 @pytest.fixture
 def slurm(monkeypatch):
     fake = Slurm()
-    monkeypatch.setattr(slurm_queue, "ask", fake.ask)
+    monkeypatch.setattr(slurm_queue, "run_client", fake.ask)
     monkeypatch.setattr(slurm_queue, "is_configured", lambda: True)
     return fake
 
@@ -52,14 +52,14 @@ def runs(tmp_path):
 
 
 def record(run, job):
-    Submitted(train={job: ""}, score={job: ""}, folder=folder_key(run.table), origins=origins([job])).write(
+    Submitted(train={job: ""}, score={job: ""}, folder=folder_key(run.experiment_dir), origins=origins([job])).write(
         run.submitted_file
     )
 
 
 @pytest.mark.parametrize("ready_script", [False, True])
 def test_a_copy_has_no_jobs(slurm, runs, cli, tmp_path, ready_script):
-    slurm.add("7_0", "my table" if ready_script else job_name(runs[0].table, "train"))
+    slurm.add("7_0", "my table" if ready_script else job_name(runs[0].experiment_dir, "train"))
     record(runs[0], "7_0")
     shutil.copytree("results", "backup")
     assert "queued" not in cli("status", "--results", "backup").out
@@ -71,8 +71,8 @@ def test_a_copy_has_no_jobs(slurm, runs, cli, tmp_path, ready_script):
 
 
 def test_a_copy_does_not_take_the_original_s_emitted_array(slurm, runs, tmp_path):
-    name = f"{job_name(runs[0].table, 'array')}-stamp"
-    Submitted(emitted=(name, 0), folder=folder_key(runs[0].table)).write(runs[0].submitted_file)
+    name = f"{job_name(runs[0].experiment_dir, 'array')}-stamp"
+    Submitted(emitted=(name, 0), folder=folder_key(runs[0].experiment_dir)).write(runs[0].submitted_file)
     slurm.add("7_0", name)
     copy = shutil.copytree(tmp_path / "results", tmp_path / "backup")
     assert has_live_job(runs[0])
@@ -104,14 +104,16 @@ def test_the_user_s_array_is_still_known_after_a_requeue(slurm, runs):
 
 
 def test_one_call_of_sacct_explains_all_lost_jobs_but_not_those_of_others(slurm, runs, cli):
-    for run, job, name in zip(runs, ("7", "8"), (job_name(runs[0].table, "train"), "other\nwork"), strict=True):
+    for run, job, name in zip(
+        runs, ("7", "8"), (job_name(runs[0].experiment_dir, "train"), "other\nwork"), strict=True
+    ):
         record(run, job)
         slurm.ended[job] = (job, "OUT_OF_MEMORY", "0:125", name)
     shown = cli("status").out
     assert "job 7 ended without a result (OUT_OF_MEMORY, exit code 0:125)" in shown
     assert "job 8 ended without a result (cancelled or killed)" in shown
     assert len(slurm.asked("sacct")) == 1
-    record_lost_jobs(runs[0].table)
+    record_lost_jobs(runs[0].experiment_dir)
     assert len(slurm.asked("sacct")) == 2
     assert "OUT_OF_MEMORY" in run_state(runs[0]).detail
 
@@ -122,7 +124,9 @@ def test_cancel_goes_on_past_a_torn_record(slurm, runs, cli):
     runs[0].submitted_file.write_text('{"format": 1, "tra')
     outcome = cli("status", "--cancel")
     assert outcome.status == 0
-    assert f"warning: {runs[0].submitted_file.relative_to(runs[0].table.parent.parent)} is damaged" in outcome.err
+    assert (
+        f"warning: {runs[0].submitted_file.relative_to(runs[0].experiment_dir.parent.parent)} is damaged" in outcome.err
+    )
     assert slurm.asked("scancel") == [["7"]]
 
 

@@ -36,7 +36,7 @@ def slices(tmp_path, monkeypatch):
     """Runs a job's time slices, as long as it asks for more. Returns the run and the requeue commands."""
     requeues = []
     monkeypatch.setattr(
-        slurm_queue, "ask", lambda *command: requeues.append(command) or "" if "requeue" in command else None
+        slurm_queue, "run_client", lambda *command: requeues.append(command) or "" if "requeue" in command else None
     )
     for name, value in (("SLURM_JOB_ID", "40"), ("SLURM_ARRAY_JOB_ID", "40"), ("SLURM_ARRAY_TASK_ID", "3")):
         monkeypatch.setenv(name, value)
@@ -44,7 +44,9 @@ def slices(tmp_path, monkeypatch):
     def run_job():
         plan = tiny_plan(tmp_path / "sliced")
         (task,) = prepare(plan, redo=False)
-        manifest = Manifest(contexts={plan.table: context_of(plan, 60)}, device="cpu", figures=False, groups=[[task]])
+        manifest = Manifest(
+            contexts={plan.experiment_dir: context_of(plan, 60)}, device="cpu", figures=False, groups=[[task]]
+        )
         for restarts in range(30):
             monkeypatch.setattr(array_job, "_received", set())
             monkeypatch.setenv("SLURM_RESTART_COUNT", str(restarts))
@@ -84,9 +86,11 @@ def test_a_queued_run_with_old_code_is_not_passed_over(tmp_path, monkeypatch, ca
 
 def test_a_lost_job_s_record_names_no_node(tmp_path, monkeypatch):
     (task,) = prepare(plan := tiny_plan(tmp_path), redo=False)
-    write(plan.table / "log", "slurmstepd: error: *** JOB 7 ON gpu07 CANCELLED AT 12:00 DUE TO NODE FAILURE ***")
+    write(
+        plan.experiment_dir / "log", "slurmstepd: error: *** JOB 7 ON gpu07 CANCELLED AT 12:00 DUE TO NODE FAILURE ***"
+    )
     Submitted(train={"7": "log"}).write(task.folder.submitted_file)
     monkeypatch.setattr(slurm_queue, "can_see", lambda _: True)
-    monkeypatch.setattr(slurm_queue, "ask", lambda *_: None)
-    record_lost_jobs(plan.table)
+    monkeypatch.setattr(slurm_queue, "run_client", lambda *_: None)
+    record_lost_jobs(plan.experiment_dir)
     assert task.folder.failure().cause == "job 7 ended without a result (NODE FAILURE)"

@@ -26,7 +26,9 @@ class FollowerFailed(RuntimeError):
 
 
 @contextmanager
-def gathered(task: Task, context: Context, worker: WorkerContext, job: JobRendezvous | None) -> Iterator[WorkerContext]:
+def with_all_ranks(
+    task: Task, context: Context, worker: WorkerContext, job: JobRendezvous | None
+) -> Iterator[WorkerContext]:
     """Yield the worker, with a process group if the run is split. Without a SLURM `job`, all ranks run here.
 
     After an error the followers are killed, and this process's group stays open: see `has_open_group`.
@@ -47,7 +49,7 @@ def gathered(task: Task, context: Context, worker: WorkerContext, job: JobRendez
             time.sleep(POLL_SECONDS)
         try:
             with process_group(rendezvous.store_file, 0, size, worker.device, one_machine=one_machine) as group:
-                yield replace(worker, team=group, cores=cores)
+                yield replace(worker, process_group=group, cores=cores)
         except Stopped:  # the followers have been told to stop, as at the end of a run
             close_group()
             _wait_for_followers(rendezvous, size)

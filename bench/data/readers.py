@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from bench.core.errors import BadInput, summary
+from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.data.catalog import CATALOG, DatasetEntry
 from bench.data.dataset import Dataset, Images
@@ -64,7 +64,7 @@ class _Torchvision(Reader):
             parts = [dataset_class(self.folder.parent, train=train) for train in (True, False)]
         except Exception as error:
             raise_if_device_failure(error)
-            cause = self.damage() or f"{self.folder} cannot be read ({summary(error)})"
+            cause = self.damage() or f"{self.folder} cannot be read ({error_summary(error)})"
             raise BadInput(f"{cause}. Delete {self.folder}, and it is unpacked or downloaded again.") from None
         channels, height, width = self.entry.shape
         train, test = (
