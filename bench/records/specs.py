@@ -165,6 +165,7 @@ class Slice(RecordPart):
     train_seconds: float
     harness: str = UNRECORDED
     ways: list[str] = []  # performance options that are not the default, such as CUDA graphs
+    outside_load: bool = False  # whether other programs took a noticeable share of the device
 
     @property
     def conditions(self) -> str:
@@ -174,6 +175,8 @@ class Slice(RecordPart):
             parts.append(pluralize(self.threads, "thread"))
         if self.sharing > 1:
             parts.append(f"{self.sharing} runs at once")
+        if self.outside_load:
+            parts.append("under outside load")
         return ", ".join(parts + self.ways)
 
 
