@@ -8,11 +8,12 @@ from bench.core.errors import BadInput
 from bench.core.limits import MAX_IMAGES, MAX_ROUNDS
 
 # The rows that are timed against a plain loop.
+# The variants are those that the plain loops compute, so that both sides do the same work.
 TRAINING_BENCHMARKS = {
     "n-fgsm": "n-fgsm,n-fgsm+qub-static",
-    "pgd-at": "pgd-at,pgd-at+qub-static",
-    "trades": "trades",
-    "fgsm-ga": "fgsm-ga",
+    "pgd-at": "pgd-at@variant=table1,pgd-at+qub-static@variant=table1",
+    "trades": "trades@variant=table1",
+    "fgsm-ga": "fgsm-ga@variant=table1",
 }
 
 

@@ -36,16 +36,18 @@ TABLES = {
 FINISHED = {
     "small": ["n-fgsm", "elle-a", "zerograd", "heir"],
     "digits": ["n-fgsm"],
-    "defaults": ["fgsm-rs", "pgd-at"],
+    "defaults": ["fgsm-rs@variant=table1", "pgd-at@variant=table1"],
     "averaged": ["n-fgsm", "sora@max_step=1.5", "pgd-at-awp", "half-step"],
     "audited": ["n-fgsm"],
 }
 HALF_TRAINED = {
-    "small": ["elle-a+qub-decreasing", "fgsm-uap", "heir+qub-static"],
+    "small": ["elle-a+qub-decreasing", "fgsm-uap@variant=table1", "heir+qub-static"],
     "defaults": ["n-fgsm"],
     "averaged": ["atas", "half-step+qub-decreasing"],
 }
 HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
+# What the launch names as the way to go on with runs that were left to defaults which have changed.
+OLD_DEFAULTS = {"defaults": ["--set=train.flip=true", "--set=select.split=test"]}
 SLOW = pytest.mark.slow  # for a case that runs AutoAttack
 
 
@@ -74,7 +76,7 @@ def _workers_in_this_process(monkeypatch):
 def launch(cli, table, rows, *flags):
     release, protocol, _ = TABLES[table]
     plugins = [word for file in PLUGINS[release] for word in ("--plugin", file)]
-    grid = "--grid", ",".join(rows), "--protocol", protocol
+    grid = "--grid", ",".join(rows), "--protocol", protocol, *OLD_DEFAULTS.get(table, [])
     outcome = cli("run", *grid, *plugins, "--launcher", "local", "--workers", 1, "--no-figures", *flags)
     assert outcome.status == 0, outcome.err
     return outcome
@@ -96,12 +98,15 @@ def check_table(table, folder):
     _, _, released = TABLES[table]
     for expected, line in zip(read_csv(released), read_csv(folder / "leaderboard.csv"), strict=True):
         assert bool(line["notes"]) >= bool(expected.pop("notes"))  # their wording may change
+        if expected["row"] in ("fgsm-rs", "fgsm-uap", "pgd-at"):
+            expected["row"] += "@variant=table1"
+            expected["title"] += " (You & Lee's version)"
         assert expected.items() <= line.items()
 
 
 def runs_by_row(results, table):
     runs = api.runs(results)
-    return runs[runs.experiment_dir == table].set_index("row")
+    return runs[runs.table == table].set_index("row")
 
 
 @pytest.mark.parametrize("table", TABLES)

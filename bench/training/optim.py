@@ -120,7 +120,9 @@ class Schedule:
 
     def _step_of(self, update: int) -> tuple[int, int]:
         """Return the schedule's step at `update`, and its total number of steps."""
-        return update // self._updates_per_step, math.ceil(self.length * self.replays / self._updates_per_step)
+        steps = math.ceil(self.length * self.replays / self._updates_per_step)
+        # A warm-up may step past the end of a very short run.
+        return min(update // self._updates_per_step, steps - 1), steps
 
 
 def _triangular(train: Train, step: int, steps: int) -> float:

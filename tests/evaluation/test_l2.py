@@ -88,5 +88,5 @@ def test_the_norm_reaches_training_validation_the_tables_and_evaluate(cli, tmp_p
 def test_a_method_for_another_norm_is_left_out_of_all_and_refused_by_name(cli, tmp_path):
     methods = {spec.row.method for spec in tiny_plan(tmp_path, "all", *L2).specs}
     assert ({"no-at", "pgd-at", "trades"} <= methods, "n-fgsm" in methods) == (True, False)
-    status, _, err = cli("run", "--grid", "n-fgsm", *TINY_FLAGS, "--set", L2[0])
+    status, _, err = cli("run", "--grid", "n-fgsm", *TINY_FLAGS, *(f"--set={setting}" for setting in L2))
     assert (status, "n-fgsm is not defined for threat.norm=l2: choose from " in err) == (2, True)

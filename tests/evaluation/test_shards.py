@@ -15,14 +15,14 @@ SHARDED = "eval.shard=10", "eval.attacks=pgd3-2,pgd2"
 def measured(monkeypatch):
     """The shards that have been measured, in order."""
     shards = []
-    take = stage.take_shard
+    take = stage.score_shard
 
     def noted(scorer, measurement, index):
         outcome = take(scorer, measurement, index)
         shards.append((measurement.name, index))
         return outcome
 
-    monkeypatch.setattr(stage, "take_shard", noted)
+    monkeypatch.setattr(stage, "score_shard", noted)
     return shards
 
 

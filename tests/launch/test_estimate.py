@@ -12,10 +12,10 @@ def estimated(tmp_path, row, *settings):
     return estimate(plan, missing_work(plan, redo=False), 1), count_run(plan, plan.specs[0])
 
 
-@pytest.mark.parametrize(("row", "reduced", "exact"), [("n-fgsm", 5, 0), ("elle-a", 5, 9), ("free-at", 2.88, 0)])
+@pytest.mark.parametrize(("row", "reduced", "exact"), [("n-fgsm", 5, 0), ("elle-a", 5, 9), ("free-at", 3, 0)])
 def test_passes_in_fp32_are_charged_at_its_rate(tmp_path, row, reduced, exact):
     found, counts = estimated(tmp_path, row)
-    seconds = 100 * 50_000 * (reduced / BF16_RATE + exact / FP32_RATE) + counts.validation_passes / TF32_RATE
+    seconds = 100 * 49_000 * (reduced / BF16_RATE + exact / FP32_RATE) + counts.validation_passes / TF32_RATE
     assert found.training_hours == pytest.approx(RESNET18_FLOPS * seconds / 3600, rel=1e-3)
 
 

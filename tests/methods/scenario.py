@@ -116,6 +116,7 @@ def traced_trainer(file, row, objective=None, method=None, **recipe):
     weights = initial_weights(scenario)
     method = method or entry.method(**settings_of(entry.name, hyper, scenario))
     shared = {key: scenario[key] for key in ("epochs", "batch_size", "lr", "momentum", "weight_decay")}
+    shared["epochs"] -= shared["epochs"] % method.replays  # the traces have whole passes over the data
     norm, eps = ("l2", hyper["l2_eps"]) if "l2_eps" in hyper else ("linf", scenario["eps_255"] / 255)
     assert norm in entry.norms
     trainer = Trainer(

@@ -3,9 +3,9 @@
 from itertools import product
 
 import pytest
-from bench.plugins.build import validated_settings
 
 from bench.plugins.registry import load_methods
+from bench.training.method_settings import validated_settings
 from methods import register
 from methods.core import registry
 from methods.core.defaults import DATA_NAMES

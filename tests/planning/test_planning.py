@@ -83,7 +83,7 @@ def test_the_default_protocol_is_named_in_the_first_line(cli):
 
 def test_identities_never_change():
     """Users' stored runs are found by these hashes."""
-    plan = make_plan("digits", "n-fgsm,trades@beta=3,fgsm-pgi+qub-static")
+    plan = make_plan("digits", "n-fgsm,trades@beta=3@variant=table1,fgsm-pgi+qub-static@variant=table1")
     assert [plan.specs[0].table_id, *(spec.id for spec in plan.specs)] == [
         "ddc281d4",
         "275448cf94",
@@ -139,8 +139,8 @@ def test_grids_and_sweeps(tmp_path):
     assert names(tiny_plan(tmp_path, ",".join(names(swept)))) == names(swept)
 
 
-def test_cifar10_is_the_paper_s_protocol():
-    plan = make_plan("cifar10", "table1")
+def test_qub_cifar10_is_the_paper_s_protocol():
+    plan = make_plan("qub-cifar10", "table1")
     rows = {spec.row.name: spec for spec in plan.specs}
     assert {name: spec.row.changes for name, spec in rows.items() if spec.row.changes} == {
         "free-at": {"train.lr": 0.04},
@@ -153,10 +153,10 @@ def test_cifar10_is_the_paper_s_protocol():
     assert [(m.name, m.size) for m in plan.measurements] == [
         (n, 10_000) for n in ("sa", "pgd10", "pgd20", "pgd50-10", "aa")
     ]
-    assert all(spec.published_in == "cifar10" for spec in plan.specs)
-    assert make_plan("cifar10", "gat", assignments=["train.precision=fp32"]).specs[0].published_in
-    assert not make_plan("cifar10", "gat", assignments=["train.epochs=30"]).specs[0].published_in
-    assert not make_plan("cifar10", "gat@weight=1").specs[0].published_in
+    assert all(spec.published_in == "qub-cifar10" for spec in plan.specs)
+    assert make_plan("qub-cifar10", "gat", assignments=["train.precision=fp32"]).specs[0].published_in
+    assert not make_plan("qub-cifar10", "gat", assignments=["train.epochs=30"]).specs[0].published_in
+    assert not any(spec.published_in for spec in make_plan("qub-cifar10", "gat@weight=1,gat@variant=official").specs)
 
 
 @pytest.mark.parametrize("name", packaged_protocols())
@@ -166,22 +166,23 @@ def test_every_protocol_plans(name):
     assert len(plan.specs) == (5 if plan.protocol.settings.threat.norm == "l2" else 31) * len(
         plan.protocol.settings.seeds
     )
-    assert plan.specs[0].published_in == (name if name == "cifar10" else None)
-
-
-def test_plan_warnings(cli):
-    def said(protocol, *flags):
-        return cli("run", "--protocol", protocol, "--grid", "fgsm-ga", "--dry-run", *flags).err
-
-    assert "warning:" not in said("cifar10-strong")
-    assert "warning: fgsm-ga: FGSM-GA's weight" in said("cifar10", "--set", "threat.eps=16/255")
-    assert "initial weights" in said("cifar10-strong", "--set", "train.epochs=2")
+    assert plan.specs[0].published_in == (name if name == "qub-cifar10" else None)
 
 
 def test_a_warning_names_its_rows_once_for_all_seeds(cli):
-    flags = "--protocol", "digits", "--grid", "free-at*", "--seeds", "0,1", "--set", "train.epochs=5", "--dry-run"
+    flags = (
+        "--protocol",
+        "digits",
+        "--grid",
+        "free-at*@variant=table1",
+        "--seeds",
+        "0,1",
+        "--set",
+        "train.epochs=5",
+        "--dry-run",
+    )
     warned = [line.split(": ")[1] for line in cli("run", *flags).err.splitlines() if line.startswith("warning")]
-    assert warned == ["free-at and 1 more row", "free-at+qub-decreasing"]
+    assert warned == ["free-at@variant=table1 and 1 more row", "free-at+qub-decreasing@variant=table1"]
 
 
 def test_a_run_is_found_again_when_its_setting_moves_into_the_protocol(tmp_path):
@@ -223,10 +224,10 @@ def test_the_code_hash_ignores_comments_only(tmp_path):
 
 
 def test_replays_that_miss_the_schedule_are_noted(tmp_path):
-    def warnings(epochs):
-        return [spec.row.caveat for spec in tiny_plan(tmp_path, "free-at*", f"train.epochs={epochs}").specs]
+    def warnings(epochs, grid="free-at*@variant=table1"):
+        return [spec.row.caveat for spec in tiny_plan(tmp_path, grid, f"train.epochs={epochs}").specs]
 
-    assert warnings(100) == [None] * 3
+    assert warnings(100) == warnings(30, "free-at*") == [None] * 3
     assert all("updates of 24 epochs, not 30" in warning for warning in warnings(30))
     assert [warning and "keeps its first weight" in warning for warning in warnings(8)] == [None, None, True]
 

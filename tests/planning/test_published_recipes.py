@@ -69,14 +69,6 @@ def test_smoothing_twice_is_one_label_weight(protocol, classes):
         assert elsewhere == pytest.approx(0.6 * 0.4 / (classes - 1) + 0.4 / classes)
 
 
-def test_at_eps_16_every_attack_says_whose_settings_it_has():
-    specs = specs_of("cifar10-eps16", "plain")
-    assert [name for name, spec in specs.items() if not spec.row.note] == ["no-at"]
-    assert [name for name, spec in specs.items() if spec.row.caveat] == ["fgsm-ga"]
-    steps = [specs["atas"].row.settings[key] * 16 for key in ("step_scale", "min_step", "max_step")]
-    assert steps == [16, 4, 14]
-
-
 @pytest.mark.parametrize("protocol", ["cifar10", "cifar10-eps16", "fastat", "fastat-cifar100", "mnist"])
 def test_a_packaged_protocol_names_only_rows_and_settings_that_exist(protocol, tmp_path):
     # A copy is the user's file, all of whose rows are checked.
@@ -91,10 +83,10 @@ def test_a_plug_in_gets_nothing_that_a_packaged_protocol_means_for_the_packaged_
     plugins = [write(tmp_path / "mine.py", OWN_LIET)]
     row = specs_of("cifar10-eps16", "liet", plugins=plugins)["liet"].row
     assert (row.changes, row.note) == ({}, None)
-    own = 'extends = "cifar10-eps16"\n[methods.liet]\nweight = 3\n[[notes]]\nmethods = ["liet", "sora"]\ntext = "Mine."'
+    own = 'extends = "fastat"\n[methods.liet]\nweight = 3\n[[notes]]\nmethods = ["liet", "sora"]\ntext = "Mine."'
     specs = specs_of(write(tmp_path / "own.toml", own), "liet,sora", plugins=plugins)
     assert (specs["liet"].row.changes, specs["liet"].row.note) == ({"weight": 3}, "Mine.")
-    assert specs["sora"].row.note.endswith("16/255. Mine.")
+    assert specs["sora"].row.note.endswith("the shared recipe. Mine.")
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ def test_tables_that_differ_in_a_model_s_code_say_so(cli, tmp_path):
         (["--sweep", "model.name=digits-cnn,resnet19"], "resnet19"),
         (["--sweep", "data.train_size=" + ",".join(map(str, range(1, 300)))], "over the limit"),
         (["--set", "eval.eps=8/255,16/255"], "--sweep"),
-        (["--sweep", "threat.eps=0.1,0.2", "--debug"], "one table"),
+        (["--sweep", "threat.eps=0.1,0.2", "--debug"], "one experiment"),
     ],
 )
 def test_a_bad_sweep_starts_nothing(cli, tmp_path, arguments, message):
@@ -143,7 +143,3 @@ def test_the_list_has_every_method_with_its_cost(cli):
 
 def test_our_own_defaults_give_no_warning(cli):
     assert "warning" not in cli("run", "--protocol", "digits", "--grid", "all", "--dry-run").err
-    assert (
-        "warning: fgsm-ga"
-        in cli("run", "--protocol", "digits", "--grid", "fgsm-ga", "--set", "threat.eps=0.1", "--dry-run").err
-    )

@@ -32,7 +32,7 @@ def test_the_packaged_rows_begin_with_table_1():
 
 def test_every_later_method_yields_its_name_and_marks_its_qub_rows():
     registry = load_methods()
-    assert registry.keys() - table1().keys() == LATER_BUILT_INS
+    assert {entry.name for entry in registry.values()} - table1().keys() == LATER_BUILT_INS
     assert {name for name, entry in registry.items() if entry.qub_is_extension} == LATER_BUILT_INS - {"trades-awp"}
 
 

@@ -66,7 +66,7 @@ def test_the_heading_cost_and_best_epoch_follow_changed_settings(report):
 
 
 def test_one_seed_says_what_its_interval_ignores_and_pairs_that_differ_are_noted(report):
-    plan = plan_for("fgsm-pgi*", "seeds=0", "eval.size=10000", protocol="cifar10")
+    plan = plan_for("fgsm-pgi*", "seeds=0", "eval.size=10000", protocol="qub-cifar10")
     text, rows, _ = report(fabricate(plan, lambda spec, name: None if spec.row.base and name == "aa" else 50))
     assert "ignores training noise" in text
     assert text.count("more than the loss: weight = 12.5 against weight = 10.") == 1

@@ -11,6 +11,7 @@ from bench import api
 from bench.core.config import LAYOUTS, Model, Train
 from bench.models.zoo import build_model
 from bench.plugins.registry import load_methods
+from bench.speed import TRAINING_BENCHMARKS
 from bench.tools.speed import benchmark
 from bench.tools.speed.baselines import LOSSES
 from bench.training.learner import NetworkLearner
@@ -37,7 +38,7 @@ def test_a_plain_loop_computes_the_same_loss_as_its_row(name):
     )  # fmt: skip
     settings = {"steps": 3} if name in ("pgd-at", "trades") else {}
     torch.manual_seed(0)
-    ours = load_methods()[name].method(**settings).loss(step)
+    ours = load_methods()[TRAINING_BENCHMARKS[name].partition(",")[0]].method(**settings).loss(step)
     torch.manual_seed(0)
     torch.testing.assert_close(LOSSES[name](model, images, labels, 0.1, 3), ours)
 
@@ -78,8 +79,8 @@ def test_grid_times_become_a_column(cli):
     plugin = ROOT / "docs" / "examples" / "zerograd.py"
     runs = finished(tiny_plan("results", "free-at,zerograd", plugins=[plugin]))
     report = json.loads(cli("speed", *FLAGS, "--grid", "free-at,zerograd", "--plugin", plugin).out)
-    # 4 batches an epoch, and Free-AT makes one pass where the others make 3.
-    expected = [line["median"] * batches for line, batches in zip(report["results"], (4, 12), strict=True)]
+    # 4 batches an epoch, and Free-AT's 8 replays of each leave it 3/8 of a pass.
+    expected = [line["median"] * batches for line, batches in zip(report["results"], (1.5, 12), strict=True)]
     assert [
         float(line["fair_train_seconds"]) for line in read_csv(runs[0].experiment_dir / "leaderboard.csv")
     ] == pytest.approx(expected)

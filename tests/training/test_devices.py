@@ -20,7 +20,7 @@ from tests.training.trainers import ROWS, losses_of, trainer_for
 METHODS = [row for row in table1() if "+" not in row]
 # Counted by hand from each method's forward and backward passes.
 COSTS = {
-    "no-at": 3, "nuat": 9, "gat": 9, "trades": 30, "free-at": 3, "fgsm-rs": 5, "fgsm-ckpt": 8, "fgsm-ga": 17,
+    "no-at": 3, "nuat": 9, "gat": 9, "trades": 30, "free-at": 3, "fgsm-rs": 5, "fgsm-ckpt": 7, "fgsm-ga": 11,
     "fgsm-pgi": 7, "n-fgsm": 5, "fgsm-uap": 8, "elle-a": 14, "pgd-at": 24,
 }  # fmt: skip
 

@@ -169,4 +169,4 @@ def test_they_are_on_unless_switched_off(monkeypatch, tmp_path):
     (run,) = finished(tiny_plan(tmp_path / "off", "fgsm-ga", "execution.closed_forms=false"))
     assert (calls, run.training().slices[0].ways) == ([], ["no closed forms"])
     finished(tiny_plan(tmp_path, "fgsm-ga"))
-    assert len(calls) == 2 * 12  # two input gradients in each step
+    assert len(calls) == 12  # one in each step, since the clean gradient is a constant

@@ -6,7 +6,7 @@ import torch
 from bench.core.config import Model, Train
 from bench.data.dataset import Images
 from bench.models.zoo import build_model
-from bench.planning.grid import registered_rows
+from bench.planning.grid import RowRequest, registered_rows
 from bench.plugins.registry import load_methods
 from bench.records.published import table1
 from bench.training.loader import AugmentedBatches
@@ -18,6 +18,7 @@ ROWS = registered_rows(load_methods())
 LATER_ROWS = [row for row in ROWS if row not in table1()]
 # QUB-static does nothing that QUB-decreasing does not.
 DISTINCT_LATER_ROWS = [row for row in LATER_ROWS if not row.endswith("static")]
+VARIANTS = {entry.key: RowRequest(entry, "plain") for entry in load_methods().values() if entry.variant}
 
 
 def trainer_for(
@@ -32,7 +33,7 @@ def trainer_for(
     norm="linf",
     **recipe,
 ):
-    choice, random = ROWS[row], np.random.default_rng(0)
+    choice, random = (ROWS | VARIANTS)[row], np.random.default_rng(0)
     pixels = random.integers(256, size=(samples or 3 * batch_size, *shape[1:], shape[0]), dtype=np.uint8)
     train = Train(batch_size=batch_size, lr=0.01, **recipe)
     batches = AugmentedBatches(Images.from_arrays(pixels, np.arange(len(pixels)) % 5), train, 0, device)
