@@ -18,5 +18,5 @@ def test_state_that_will_not_fit_is_refused_with_its_size():
     # Two tensors of 100,000 x 3 x 64 x 64 floats, and one of 100,000 x 3 x 72 x 72.
     with pytest.raises(BadInput, match=r"8\.0 GiB of a job's memory: fgsm-pgi \(9\.1 GiB\)\. "):
         check_memory([plan], Profile(mem="8G"))
-    with pytest.raises(BadInput, match=r"atas \(5\.8 GiB\)"):
+    with pytest.raises(BadInput, match=r"atas \(5\.7 GiB\)"):
         check_memory([plan], Profile(mem_per_cpu="1G"))

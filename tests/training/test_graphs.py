@@ -25,9 +25,10 @@ from tests.support import (
     work_here,
     write,
 )
-from tests.training.trainers import DISTINCT_LATER_ROWS, ROWS, losses_of, shortened, trainer_for
+from tests.training.trainers import DISTINCT_LATER_ROWS, ROWS, VARIANTS, losses_of, shortened, trainer_for
 
 GRAPHED_ROWS = [row for row in (*table1(), *DISTINCT_LATER_ROWS) if ROWS[row].entry.graphs]
+GRAPHED_VARIANTS = [key for key, row in VARIANTS.items() if row.entry.graphs]
 GRAPHS = "execution.graphs=true"
 DETERMINISTIC = "execution.deterministic=true"
 # Five full batches and a short one.
@@ -66,7 +67,7 @@ cuda_trainer = partial(trainer_for, device=CUDA)
 def two_passes(row):
     """The options for two passes over the data. Free-AT replays each batch twice, where its default is eight times."""
     if row.startswith("free-at"):
-        return {"epochs": 4, "method": ROWS[row].entry.method(replays=2)}
+        return {"epochs": 4, "method": (ROWS | VARIANTS)[row].entry.method(replays=2)}
     return {"epochs": 2}
 
 
@@ -83,7 +84,7 @@ def test_all_methods_but_two_allow_graphs():
 
 @pytest.mark.cuda
 @pytest.mark.usefixtures("deterministic")
-@pytest.mark.parametrize(("number", "row"), list(enumerate(GRAPHED_ROWS)))
+@pytest.mark.parametrize(("number", "row"), list(enumerate(GRAPHED_ROWS + GRAPHED_VARIANTS)))
 def test_a_graphed_row_equals_eager_training_bit_for_bit(replays, number, row):
     # Each method meets every schedule, in one of its three rows.
     recipe = {"schedule": ("step", "one-cycle", "triangular")[number % 3], "milestones": (0.3, 0.7), **SIZES}
