@@ -67,7 +67,7 @@ class Images:
 
     def content(self) -> Iterator[bytes | memoryview]:
         """Yield the pixels' bytes, for the fingerprint."""
-        yield self._pixels.permute(0, 2, 3, 1).contiguous().numpy().data
+        yield self._pixels.permute(0, 2, 3, 1).contiguous().numpy().reshape(-1).data
 
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return a copy of the images on `device`, contiguous and in [0, 1], and their labels."""
@@ -84,13 +84,16 @@ class Images:
 
 @dataclass(frozen=True)
 class Dataset:
-    train: Images
+    train: Images  # empty if the data can only be scored on
     test: Images
     classes: int
     subsets: Literal["first", "seeded"] = "first"
     notes: tuple[str, ...] = ()  # about files that were left out
     fingerprint: str = ""  # if it is known without reading every image
     extra: Images | None = None  # to mix into training batches. They are not in the fingerprint
+    # By label: the names of folders or in a CSV file, or the labels of arrays that were not 0 to n-1.
+    class_names: tuple[str, ...] | None = None
+    is_renumbered: bool = False  # whether `class_names` are the labels of arrays
 
     def shuffled(self) -> "Dataset":
         """Return data that may be sorted by class in a fixed random order, so that its first N are a fair sample."""
@@ -100,7 +103,7 @@ class Dataset:
     def info(self) -> DataInfo:
         return DataInfo(
             fingerprint=self.fingerprint or fingerprint_of([self.train, self.test]),
-            shape=self.train.shape,
+            shape=self.test.shape,
             classes=self.classes,
             train_images=len(self.train),
             test_images=len(self.test),

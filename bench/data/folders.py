@@ -29,7 +29,7 @@ def read_folders(root: Path, resize: int | None, *, cache: bool) -> Dataset:
     notes = _left_out(root, {file for file, _ in train + test})
     for note in notes:
         print_stderr(f"warning: {note}")
-    return replace(Cache(root, resize).decoded(train, test, keep=cache), notes=notes)
+    return replace(Cache(root, resize).decoded(train, test, keep=cache), notes=notes, class_names=tuple(classes))
 
 
 def _left_out(root: Path, used: set[Path]) -> tuple[str, ...]:

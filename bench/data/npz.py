@@ -3,7 +3,8 @@
 import struct
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -11,9 +12,16 @@ import numpy as np
 from bench.core.errors import BadInput
 from bench.data import dataset
 from bench.data.dataset import Dataset, Images, check_size
+from bench.data.layouts import LAYOUTS, refuse_other_container
 from bench.data.mapped import MappedImages
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
+# The keys of a split's images and labels. The first pair that a file has is read. The second is MedMNIST's.
+TRAIN_KEYS = (("x_train", "y_train"), ("train_images", "train_labels"))
+TEST_KEYS = (
+    *(("x_test", "y_test"), ("test_images", "test_labels")),
+    *(("x_val", "y_val"), ("val_images", "val_labels")),
+    *(("x", "y"), ("image", "label"), ("images", "labels")),
+)
 # The second pair is that of the published synthetic CIFAR images (Gowal et al., 2021; Wang et al., 2023).
 EXTRA_KEYS = (("x_train", "y_train"), ("image", "label"), ("x", "y"))
 CHANNELS = (1, 3)
@@ -23,55 +31,79 @@ MEMBER_HEADER = struct.Struct("<26xHH")
 
 def read_npz(path: Path) -> Dataset:
     """Return the data set in an .npz file, once its shapes, pixel range and labels have been checked."""
-    arrays = _read_arrays(path, [KEYS])
-    train = _images(arrays, "x_train", "y_train", path)
-    test = _images(arrays, "x_test", "y_test", path)
+    keys = _members(path)
+    train_keys = _find_pair(keys, TRAIN_KEYS, path)
+    test_keys = _find_pair(keys, TEST_KEYS, path)
+    if not test_keys:
+        raise BadInput(f"{path} has no array 'x_test', only {', '.join(keys) or 'none'}. {LAYOUTS}")
+    arrays = _read_arrays(path, [*train_keys or (), *test_keys])
+    _, y_key = train_keys or test_keys
+    classes = tuple(map(str, np.unique(_labels(arrays, y_key, path))))
+    if len(classes) < 2:
+        raise BadInput(f"{path}: {y_key} has fewer than two distinct labels: give images of two or more classes")
+    test = _images(arrays, *test_keys, classes, path)
+    train = _images(arrays, *train_keys, classes, path) if train_keys else test[:0]
     if train.shape != test.shape:
-        shapes = f"x_train is {arrays['x_train'].shape} and x_test {arrays['x_test'].shape}"
-        raise BadInput(f"{path}: {shapes}: give all images one size")
-    seen = train.labels.unique()
-    classes = int(train.labels.max()) + 1
-    if len(seen) != classes or classes < 2:
-        raise BadInput(
-            f"{path}: y_train has {len(seen)} distinct labels, from {int(seen[0])} to {classes - 1}. "
-            "Number two or more classes from 0, with none left out."
-        )
-    if (highest := int(test.labels.max())) >= classes:
-        raise BadInput(f"{path}: y_test has the label {highest}, out of the range 0 to {classes - 1} of y_train")
-    return Dataset(train, test, classes).shuffled()
+        raise BadInput(f"{path}: the training images are {train.shape} and the test images {test.shape}: give all one size")
+    names = None if classes == _numbers(len(classes)) else classes
+    return Dataset(train, test, len(classes), class_names=names, is_renumbered=bool(names)).shuffled()
 
 
 def read_extra(path: Path, data: Dataset) -> Images:
     """Return the images in an .npz file, once it is known that they can be mixed with those of `data`."""
-    arrays = _read_arrays(path, EXTRA_KEYS)
-    x_key, y_key = arrays
-    extra = _images(arrays, x_key, y_key, path)
+    keys = _find_pair(_members(path), EXTRA_KEYS, path)
+    if not keys:
+        raise BadInput(f"{path} has no array 'x_train': save it with the keys x_train, y_train")
+    classes = data.class_names if data.class_names and data.is_renumbered else _numbers(data.classes)
+    extra = _images(_read_arrays(path, keys), *keys, classes, path)
     if extra.shape != data.train.shape:
         raise BadInput(f"{path} has images shaped {extra.shape}, and the data {data.train.shape}: give them that shape")
     if extra.dtype != data.train.dtype:
         raise BadInput(f"{path} has pixels of {extra.dtype}, and the data of {data.train.dtype}: save both as uint8")
-    if (highest := int(extra.labels.max())) >= data.classes:
-        raise BadInput(f"{path} has the label {highest}, out of the data's range of 0 to {data.classes - 1}")
     return extra
 
 
-def _read_arrays(path: Path, layouts: Sequence[Sequence[str]]) -> dict[str, np.ndarray]:
-    """Return the arrays of the first of `layouts` that the file has. Images too large for memory stay on disk."""
+def _numbers(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
+
+
+def _find_pair(keys: Collection[str], pairs: Sequence[tuple[str, str]], path: Path) -> tuple[str, str] | None:
+    """Return the first pair whose images are among the `keys`, spelled as there: X_train stands for x_train."""
+    spelled = {key.lower(): key for key in keys}
+    for x_key, y_key in pairs:
+        if x_key in spelled:
+            if y_key not in spelled:
+                raise BadInput(f"{path} has no array {y_key!r}: save the labels of {spelled[x_key]} under that key")
+            return spelled[x_key], spelled[y_key]
+    return None
+
+
+@contextmanager
+def _as_bad_input(path: Path) -> Iterator[None]:
     try:
-        with zipfile.ZipFile(path) as archive:
-            members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-        keys = max(layouts, key=lambda layout: sum(key in members for key in layout))
-        if missing := [key for key in keys if key not in members]:
-            raise BadInput(f"{path} has no array {missing[0]!r}: save it with the keys {', '.join(keys)}")
-        is_large = sum(members[key].file_size for key in keys) > dataset.MAX_BYTES
-        mapped = {key: array for key in keys if is_large and (array := _mapped(path, members[key])) is not None}
-        check_size(sum(members[key].file_size for key in keys if key not in mapped), path)
-        with np.load(path) as arrays:
-            return {key: mapped[key] if key in mapped else arrays[key] for key in keys}
+        yield
     except BadInput:
         raise
     except (zipfile.BadZipFile, zlib.error, EOFError, ValueError) as error:
         raise BadInput(f"{path} is truncated, or not an .npz file of plain arrays ({error}): save it again") from None
+
+
+def _members(path: Path) -> dict[str, zipfile.ZipInfo]:
+    """Return the archive's arrays by key."""
+    refuse_other_container(path)
+    with _as_bad_input(path), zipfile.ZipFile(path) as archive:
+        return {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
+
+
+def _read_arrays(path: Path, keys: Sequence[str]) -> dict[str, np.ndarray]:
+    """Return the arrays with these keys. Images too large for memory stay on disk."""
+    members = _members(path)
+    is_large = sum(members[key].file_size for key in keys) > dataset.MAX_BYTES
+    with _as_bad_input(path):
+        mapped = {key: array for key in keys if is_large and (array := _mapped(path, members[key])) is not None}
+        check_size(sum(members[key].file_size for key in keys if key not in mapped), path)
+        with np.load(path) as arrays:
+            return {key: mapped[key] if key in mapped else arrays[key] for key in keys}
 
 
 def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
@@ -88,17 +120,34 @@ def _mapped(path: Path, member: zipfile.ZipInfo) -> np.ndarray | None:
     return np.memmap(path, dtype, "r", offset, shape) if is_images and dtype == np.uint8 and not is_fortran else None
 
 
-def _images(arrays: dict[str, np.ndarray], x_key: str, y_key: str, path: Path) -> Images:
+def _images(arrays: dict[str, np.ndarray], x_key: str, y_key: str, classes: Sequence[str], path: Path) -> Images:
+    """Return images whose labels are positions in `classes`."""
     x_name = f"{path}: {x_key}"
-    y_name = f"{path}: {y_key}"
     pixels = _checked_values(_channels_last(arrays[x_key], x_name), x_name)
-    labels = arrays[y_key]
-    if labels.shape not in ((len(pixels),), (len(pixels), 1)):
-        raise BadInput(f"{y_name} is shaped {labels.shape}: give one class number for each of the {len(pixels)} images")
-    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels >= 0) & (labels % 1 == 0)).all():
-        raise BadInput(f"{y_name} has labels out of range: number the classes 0, 1, 2 and so on")
+    labels = _labels(arrays, y_key, path)
+    if len(labels) != len(pixels):
+        raise BadInput(f"{path}: {y_key} has {len(labels)} labels: give one class number for each of the {len(pixels)} images")
+    names, positions = np.unique(labels, return_inverse=True)
+    known = {name: label for label, name in enumerate(classes)}
+    if unknown := [name for name in names.astype(str) if name not in known]:
+        raise BadInput(
+            f"{path}: {y_key} has the label {unknown[-1]}, out of the range of the training labels, which run from "
+            f"{classes[0]} to {classes[-1]}: number the classes alike in both"
+        )
     kind = MappedImages if isinstance(pixels, np.memmap) else Images
-    return kind.from_arrays(pixels, labels.reshape(-1))
+    return kind.from_arrays(pixels, np.array([known[name] for name in names.astype(str)])[positions])
+
+
+def _labels(arrays: dict[str, np.ndarray], key: str, path: Path) -> np.ndarray:
+    """Return a label for each image, as a whole number or as text."""
+    labels = arrays[key]
+    if labels.shape[1:] not in ((), (1,)) or not labels.ndim:
+        raise BadInput(f"{path}: {key} is shaped {labels.shape}: give one class number for each image")
+    if labels.dtype.kind in "SU":
+        return labels.astype(str).reshape(-1)
+    if labels.dtype.kind not in "biuf" or not (np.isfinite(labels) & (labels >= 0) & (labels % 1 == 0)).all():
+        raise BadInput(f"{path}: {key} has labels out of range: number the classes 0, 1, 2 and so on")
+    return labels.astype(np.int64).reshape(-1)
 
 
 def _channels_last(pixels: np.ndarray, where: str) -> np.ndarray:
