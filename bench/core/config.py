@@ -21,6 +21,7 @@ PRETRAINED = "pretrained"
 NOT_DOWNLOADED = "not downloaded"  # in place of a hash, in a plan that is made again after the download
 
 Share = Annotated[float, Field(ge=0, lt=1)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
 Images = Annotated[int, Field(ge=1, le=MAX_IMAGES)]
 FileName = Annotated[str, Field(min_length=1)]
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
@@ -40,7 +41,7 @@ OFFICIAL = "official"  # the `variant` that is the authors' own version
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
 MIN_BATCH_PER_RANK = 2
 TRAIN_PREFIX = "train."
-MOMENTUM_CYCLES = ("one-cycle", "cyclic")
+MOMENTUM_CYCLES = ("one-cycle", "cyclic", "piecewise")
 # (key, other key, values): train.KEY has an effect only if the other key has one of these values.
 DEPENDENT_KEYS = (
     ("momentum", "optimizer", ("sgd",)),
@@ -50,6 +51,8 @@ DEPENDENT_KEYS = (
     ("milestones", "schedule", ("step",)),
     ("peak", "schedule", ("one-cycle", "cyclic", "triangular")),
     ("warmup", "schedule", ("cosine",)),
+    ("knots", "schedule", ("piecewise",)),
+    ("factors", "schedule", ("piecewise",)),
 )
 
 
@@ -127,11 +130,13 @@ class Train(Settings):
     nesterov: bool = False
     weight_decay: NonNegativeFloat = 5e-4
     clip_norm: PositiveFloat | None = None
-    schedule: Literal["step", "one-cycle", "cyclic", "triangular", "cosine"] = "step"
+    schedule: Literal["step", "one-cycle", "cyclic", "triangular", "cosine", "piecewise"] = "step"
     schedule_every: Literal["update", "epoch"] = "update"
     milestones: Listed[Share] = (0.7, 0.85)
     peak: Annotated[float, Field(gt=0, lt=1)] = 0.3
     warmup: Share = 0.0
+    knots: Listed[Fraction] = ()
+    factors: Listed[Fraction] = ()
     crop_padding: Annotated[int, Field(ge=0, le=128)] = 4
     flip: bool = True
     cutout: Annotated[int, Field(ge=0, le=4096)] = 0
@@ -149,6 +154,16 @@ class Train(Settings):
     def _nesterov_has_momentum(self) -> Self:
         if self.nesterov and not self.momentum:
             raise ValueError("nesterov needs a momentum above 0: raise train.momentum, or turn train.nesterov off")
+        return self
+
+    @model_validator(mode="after")
+    def _piecewise_has_knots(self) -> Self:
+        if self.schedule != "piecewise":
+            return self
+        if self.knots[:1] + self.knots[-1:] != (0, 1) or self.knots != tuple(sorted(self.knots)):
+            raise ValueError("a piecewise schedule needs train.knots that rise from 0 to 1, as in 0,0.4,1")
+        if len(self.factors) != len(self.knots) or not min(self.factors) < max(self.factors) == 1:
+            raise ValueError("give train.factors a value for each knot, with 1 at the peak and less elsewhere")
         return self
 
     @property

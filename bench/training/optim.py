@@ -1,6 +1,7 @@
 """Optimisers and learning-rate schedules. A schedule is a function of the update alone, so it has no state."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -99,9 +100,11 @@ class Schedule:
             return train.momentum
         assert train.peak_momentum is not None
         step, steps = self._step_of(update)
-        if train.schedule == "cyclic":
-            return train.momentum + (train.peak_momentum - train.momentum) * _cyclic(train, step, steps)
-        return _cycle(train.momentum, train.peak_momentum, train.momentum, train.peak, step, steps)
+        if train.schedule == "one-cycle":
+            return _cycle(train.momentum, train.peak_momentum, train.momentum, train.peak, step, steps)
+        lowest = min(train.factors) if train.schedule == "piecewise" else 0
+        height = (SHAPES[train.schedule](train, step, steps) - lowest) / (1 - lowest)
+        return train.momentum + (train.peak_momentum - train.momentum) * height
 
     @property
     def lr_drops(self) -> tuple[int, ...]:
@@ -147,12 +150,24 @@ def _cosine_decay(train: Train, step: int, steps: int) -> float:
     return _cosine(1, 0, (step - rising) / (steps - rising))
 
 
+def _piecewise(train: Train, step: int, steps: int) -> float:
+    """Straight lines between `train.factors`, each at its knot. A repeated knot makes a jump."""
+    position = step / steps
+    if position >= 1:
+        return train.factors[-1]
+    after = bisect_right(train.knots, position)
+    start, end = train.knots[after - 1], train.knots[after]
+    first, last = train.factors[after - 1], train.factors[after]
+    return first + (last - first) * (position - start) / (end - start)
+
+
 # Each maps (train, step, total steps) to a factor for `train.lr`.
 SHAPES: dict[str, Callable[[Train, int, int], float]] = {
     "triangular": _triangular,
     "cyclic": _cyclic,
     "one-cycle": _one_cycle,
     "cosine": _cosine_decay,
+    "piecewise": _piecewise,
 }
 
 

@@ -20,7 +20,7 @@ NAMED_KEYS = {"model.name", "model.weights"} | {
     for keys in (
         ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
         ("nesterov", "peak_momentum", "clip_norm", "warmup", "schedule_every", "crop_padding", "flip", "cutout"),
-        ("label_smoothing", "attack_smoothing", "weight_averaging", "average_from"),
+        ("knots", "factors", "label_smoothing", "attack_smoothing", "weight_averaging", "average_from"),
         ("precision", "compile", "threads", "processes"),
     )
     for key in keys
@@ -161,6 +161,10 @@ def _schedule_shape(train: Train) -> str:
     if train.schedule == "cosine":
         rise = f" after a linear warm-up over {100 * train.warmup:g}% of the run" if train.warmup else ""
         return f"a learning rate that falls from {train.lr:g} to 0 on a cosine{rise}"
+    if train.schedule == "piecewise":
+        knots = zip(train.knots, train.factors, strict=True)
+        rates = _listed(f"{train.lr * factor:g} at {knot:.0%}" for knot, factor in knots)
+        return f"a piecewise linear learning rate of {rates} of the run"
     if train.schedule != "step":
         return f"a {train.schedule} learning rate that peaks at {train.lr:g} after {train.peak:.0%} of the run"
     if not train.milestones:
