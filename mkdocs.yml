@@ -59,6 +59,8 @@ nav:
       - docs/performance.md
       - docs/records.md
       - docs/glossary.md
+      - CHANGELOG.md
   - Contribute:
+      - CONTRIBUTING.md
       - docs/architecture.md
       - docs/development.md

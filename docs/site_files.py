@@ -8,6 +8,8 @@ from mkdocs.structure.files import File, Files, set_exclusions
 ROOT = Path(__file__).parent.parent
 PAGES_AND_WHAT_THEY_LINK_TO = (
     "README.md",
+    "CHANGELOG.md",
+    "CONTRIBUTING.md",
     "CITATION.cff",
     "docs/*.md",
     "docs/site.css",

@@ -26,7 +26,7 @@ from bench.tools.doctor.checks import Doctor
 from bench.tools.speed import benchmark
 from tests.support import ROOT, in_this_process, require, write
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"  # it has a test of its own
 LISTS = ROOT / "docs" / "checkpoints.md"  # its TOML is a list of checkpoints, which its commands run
 SHRUNK = """
@@ -47,6 +47,12 @@ SMALLER = {
     "run": "--no-figures",
 }
 REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "mnist", "data/checkpoints")
+
+
+def test_contributing_names_only_files_that_exist():
+    paths = re.findall(r"`((?:bench|methods|tests|docs)/[a-z_0-9/.-]+)`", (ROOT / "CONTRIBUTING.md").read_text("utf-8"))
+    assert paths
+    assert [path for path in paths if not (ROOT / path).exists()] == []
 
 
 def blocks(page, language):
