@@ -3,7 +3,7 @@
 #
 # With fatbench's environment active, fetch the data once on the login node, then submit:
 #
-#     python -m bench.run --grid table1 --protocol cifar10 --fetch
+#     python -m bench.run --grid table1 --protocol qub-cifar10 --fetch
 #     sbatch --partition=PARTITION slurm/table1.sbatch
 #
 # Arguments after the script's name go to bench.run. Submit it again to retry: finished work is never repeated.
@@ -24,4 +24,4 @@
 
 # Through srun, since the warning before the time limit reaches job steps only.
 srun --unbuffered --cpus-per-task="$SLURM_CPUS_PER_TASK" \
-    python -m bench.run --grid table1 --protocol cifar10 --array-task "$@"
+    python -m bench.run --grid table1 --protocol qub-cifar10 --array-task "$@"

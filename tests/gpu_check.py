@@ -37,7 +37,7 @@ def pieces(folder, data, rehearse, settings):
         folder / "work",
         *(f"--set={setting}" for setting in SMALL_SETTINGS if rehearse),
     ]
-    plan = ["--protocol", "cifar10", *shared]
+    plan = ["--protocol", "qub-cifar10", *shared]
     local = ["--launcher=local", "--seeds=0", "--no-figures"]
     fast = ["bench.run", "--protocol", "cifar10-fast", *shared, *local, "--grid=fgsm-rs"]
     one_epoch = ["bench.run", *plan, *local, "--grid=n-fgsm", "--stop-after=1"]

@@ -20,6 +20,7 @@ from methods.core.registry import Entry
 
 GROUPS = ("all", "table1", "single-step", "plain")
 LEAVE_OUT = "!"
+VARIANT = "variant"  # the setting that chooses among the versions of a method that has several
 
 
 @dataclass(frozen=True)
@@ -120,7 +121,12 @@ def _expand(item: str, rows: Mapping[str, RowRequest], norm: Norm) -> list[RowRe
             f'register it with norms=["{norm}"]'
         )
     settings = dict(split_assignment(change, unquoted) for change in split_outside_quotes(changes, "@"))
-    return [replace(row, settings=settings) for row in defined]
+    if not is_group(pattern, rows):
+        return [replace(row, settings=settings) for row in defined]
+    # In a group, a variant is for the methods that have one.
+    others = {key: value for key, value in settings.items() if key != VARIANT}
+    has_variant = [bool(row.variants) or VARIANT in setting_types(row.entry.method) for row in defined]
+    return [replace(row, settings=settings if has else others) for row, has in zip(defined, has_variant, strict=True)]
 
 
 def _without(pattern: str, chosen: Sequence[RowRequest], rows: Mapping[str, RowRequest]) -> list[RowRequest]:

@@ -21,9 +21,10 @@ from bench.core.migrate import (
 from bench.core.parsing import flatten_dict, unflatten_dict, validate
 from bench.data.dataset import training_size
 from bench.planning.experiment_dir import find_experiment_dir
+from bench.planning.grid import VARIANT
 from bench.planning.planner import Plan, as_recorded
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, is_packaged
-from bench.planning.rows import VARIANT, settings_for
+from bench.planning.rows import settings_for
 from bench.records.run_folder import find_runs
 from bench.records.specs import Row, Spec
 from bench.records.storage import Unreadable

@@ -10,7 +10,7 @@ from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import format_value
 from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
-from bench.planning.grid import RowRequest, find_row
+from bench.planning.grid import VARIANT, RowRequest, find_row
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings, load_protocol
 from bench.plugins.registry import is_later_built_in, shadows_built_in
 from bench.records.published import PUBLICATIONS, table1
@@ -22,7 +22,6 @@ from methods.core.registry import Entry
 
 # How a run is computed, not what it computes.
 EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
-VARIANT = "variant"  # the setting that chooses among the versions of a method that has several
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:

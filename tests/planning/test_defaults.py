@@ -96,6 +96,8 @@ def test_a_variant_is_named_as_one_and_is_another_run():
     assert len({spec.id for spec in plan.specs}) == 3
     assert row_of("qub-cifar10", "nuat").title == "NuAT (You & Lee's version)"
     assert row_of("qub-cifar10", "nuat@variant=official").variant is None
+    group = make_plan("digits", "table1@variant=table1").specs
+    assert {spec.row.method for spec in group if not spec.row.variant} == {"no-at", "n-fgsm", "elle-a"}
     with pytest.raises(BadInput, match="did you mean 'table1'"):
         row_of("digits", "nuat@variant=table-1")
 
