@@ -12,7 +12,7 @@ from typing import NoReturn
 from bench.core.errors import BadInput
 from bench.core.limits import MAX_WORKERS
 
-MODEL_HELP = "a run's folder, a file of weights, or robustbench:NAME"
+MODEL_HELP = "a run's folder, a file of weights, a hub's folder or OWNER/NAME, timm:NAME, or robustbench:NAME"
 
 
 def print_stderr(message: str) -> None:
@@ -100,6 +100,8 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="NAME", help="which copy, if the file holds several")
     parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")
     parser.add_argument("--std", metavar="R,G,B")
+    parser.add_argument("--classes", metavar="3,8", help="the output of each of the data's classes, counted from 0")
+    parser.add_argument("--input-size", type=int, metavar="224", help="the side at which the network gets images")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
     parser.add_argument("--resize", type=int, metavar="224", help="as data.resize, for a folder; default: the run's")
     add_data_flag(parser)
