@@ -92,7 +92,7 @@ def docs_workdir(tmp_path, monkeypatch):
         shutil.copy("rival-digits.pt", f"rivals/{name}.pt")
     write(tmp_path / "rivals.toml", blocks(LISTS, "toml")[0])
     x, y = np.random.default_rng(0).integers(256, size=(40, 32, 32, 3), dtype=np.uint8), np.arange(40) % 4
-    np.savez("my-images.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    np.savez("my-images.npz", x_train=x, y_train=y, x_test=255 - x, y_test=y)
     assert DataSource.find("my-images.npz", tmp_path).is_present
 
 

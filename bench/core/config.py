@@ -67,6 +67,8 @@ class Data(Settings):
     resize: Annotated[int, Field(ge=8, le=1024)] | None = None
     extra: FileName | None = None
     extra_share: Share = 0.0
+    classes: Listed[str] | None = None
+    drop_copies: bool = False
 
     @model_validator(mode="after")
     def _extra_with_share(self) -> Self:

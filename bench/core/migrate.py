@@ -66,6 +66,15 @@ RENAMED_PROTOCOLS = {name: f"qub-{name}" for name in ("cifar10", "cifar100", "ti
 FORMER_SETTINGS: dict[str, dict[str, Any]] = {
     "cifar10": {"select.split": "test", "select.rule": "paper"},
     "fastat": {"train.precision": "fp32"},
+    "imagenet100": {
+        "data.classes": None,
+        "model.mean": [0.485, 0.456, 0.406],
+        "model.std": [0.229, 0.224, 0.225],
+        "threat.eps": "4/255",
+        "train.epochs": 50,
+        "train.batch_size": 128,
+        "train.milestones": [0.7, 0.85],
+    },
 }
 # What `cifar10` set for single rows, and so passed on to every protocol that extended it.
 FORMER_ROW_SETTINGS = {("free-at", "train.lr"): 0.04, ("fgsm-pgi", "weight"): 12.5, ("fgsm-uap", "weight"): 15}

@@ -18,6 +18,7 @@ from bench.records.specs import DataInfo, ExtraImages
 
 # The most that a worker holds in memory, and on its device. More stays on disk, and is read batch by batch.
 MAX_BYTES = 8 * 2**30
+HASHED_AT_ONCE = 256
 
 
 class Images:
@@ -69,6 +70,20 @@ class Images:
         """Yield the pixels' bytes, for the fingerprint."""
         yield self._pixels.permute(0, 2, 3, 1).contiguous().numpy().reshape(-1).data
 
+    def hashes(self) -> np.ndarray:
+        """Return a number for each image that is equal for equal pixels, be they stored as bytes or as floats."""
+        hashes = np.empty(len(self), np.uint64)
+        for start in range(0, len(self), HASHED_AT_ONCE):
+            pixels = self[start : start + HASHED_AT_ONCE].pixels.numpy()
+            levels = (
+                pixels.astype(np.uint16) * 257
+                if pixels.dtype == np.uint8
+                else np.rint(pixels * 65535).astype(np.uint16)
+            )
+            for index, image in enumerate(levels, start):
+                hashes[index] = int.from_bytes(hashlib.sha256(image.tobytes()).digest()[:8])
+        return hashes
+
     def floats(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """Return a copy of the images on `device`, contiguous and in [0, 1], and their labels."""
         # `contiguous` would leave one channel with strides that convolutions take for channels-last.
@@ -88,7 +103,7 @@ class Dataset:
     test: Images
     classes: int
     subsets: Literal["first", "seeded"] = "first"
-    notes: tuple[str, ...] = ()  # about files that were left out
+    notes: tuple[str, ...] = ()  # about files that were left out, or changed in reading
     fingerprint: str = ""  # if it is known without reading every image
     extra: Images | None = None  # to mix into training batches. They are not in the fingerprint
     # By label: the names of folders or in a CSV file, or the labels of arrays that were not 0 to n-1.

@@ -5,6 +5,8 @@ from pathlib import Path
 
 from bench.core.errors import BadInput
 
+TEST_SPLITS = ("test", "val", "valid", "validation")  # the first that has labels is scored
+SPLITS = ("train", *TEST_SPLITS)
 LAYOUTS = (
     "These layouts are read: folders of images as train/CLASS/ with test/CLASS/ or val/CLASS/; images with a CSV file "
     "of their names and labels; and an .npz file from np.savez with x_train, y_train, x_test and y_test, or with "

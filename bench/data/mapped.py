@@ -30,14 +30,20 @@ class Packed:
 
 
 class MappedImages(Images):
-    """Some `rows` of a store. An image larger than `shape` is centre-cropped, except in `whole`."""
+    """Some `rows` of a store. An image larger than `shape` is centre-cropped, except in `whole`.
+
+    `hashes` has that of every row of the store, if they are known without reading it.
+    """
 
     is_on_disk = True
 
-    def __init__(self, store: Store, rows: Tensor, labels: Tensor, shape: tuple[int, int, int]) -> None:
+    def __init__(
+        self, store: Store, rows: Tensor, labels: Tensor, shape: tuple[int, int, int], hashes: np.ndarray | None = None
+    ) -> None:
         super().__init__(torch.empty(0, *shape, dtype=torch.uint8), labels)
         self._store = store
         self._rows = rows.numpy()
+        self._hashes = hashes
 
     @classmethod
     def from_arrays(cls, pixels: np.ndarray, labels: np.ndarray) -> Images:
@@ -57,10 +63,15 @@ class MappedImages(Images):
         return torch.from_numpy(centres).permute(0, 3, 1, 2)
 
     def __getitem__(self, index: slice | Tensor) -> Images:
-        return MappedImages(self._store, torch.from_numpy(self._rows)[index], self.labels[index], self.shape)
+        return MappedImages(
+            self._store, torch.from_numpy(self._rows)[index], self.labels[index], self.shape, self._hashes
+        )
 
     def whole(self, index: int) -> np.ndarray:
         return self._store[self._rows[index]]
+
+    def hashes(self) -> np.ndarray:
+        return super().hashes() if self._hashes is None else self._hashes[self._rows]
 
     def content(self) -> Iterator[bytes | memoryview]:
         for index in range(len(self)):

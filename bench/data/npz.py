@@ -36,7 +36,7 @@ def read_npz(path: Path) -> Dataset:
     test_keys = _find_pair(keys, TEST_KEYS, path)
     if not test_keys:
         raise BadInput(f"{path} has no array 'x_test', only {', '.join(keys) or 'none'}. {LAYOUTS}")
-    arrays = _read_arrays(path, [*train_keys or (), *test_keys])
+    arrays = _read_arrays(path, [*(train_keys or ()), *test_keys])
     _, y_key = train_keys or test_keys
     classes = tuple(map(str, np.unique(_labels(arrays, y_key, path))))
     if len(classes) < 2:
@@ -44,7 +44,7 @@ def read_npz(path: Path) -> Dataset:
     test = _images(arrays, *test_keys, classes, path)
     train = _images(arrays, *train_keys, classes, path) if train_keys else test[:0]
     if train.shape != test.shape:
-        raise BadInput(f"{path}: the training images are {train.shape} and the test images {test.shape}: give all one size")
+        raise BadInput(f"{path}: training images are {train.shape} and test images {test.shape}: give all one size")
     names = None if classes == _numbers(len(classes)) else classes
     return Dataset(train, test, len(classes), class_names=names, is_renumbered=bool(names)).shuffled()
 
@@ -126,7 +126,9 @@ def _images(arrays: dict[str, np.ndarray], x_key: str, y_key: str, classes: Sequ
     pixels = _checked_values(_channels_last(arrays[x_key], x_name), x_name)
     labels = _labels(arrays, y_key, path)
     if len(labels) != len(pixels):
-        raise BadInput(f"{path}: {y_key} has {len(labels)} labels: give one class number for each of the {len(pixels)} images")
+        raise BadInput(
+            f"{path}: {y_key} has {len(labels)} labels: give one class number for each of {len(pixels)} images"
+        )
     names, positions = np.unique(labels, return_inverse=True)
     known = {name: label for label, name in enumerate(classes)}
     if unknown := [name for name in names.astype(str) if name not in known]:

@@ -24,6 +24,7 @@ class Reader(ABC):
     folder: Path  # the data set's own
     resize: int | None = None
     cache: bool = True  # whether decoded image files may be kept
+    classes: tuple[str, ...] | None = None  # the only class folders to read
 
     @abstractmethod
     def read(self) -> Dataset:
@@ -44,7 +45,7 @@ class Reader(ABC):
 
 class ImageFolders(Reader):
     def read(self) -> Dataset:
-        return read_folders(self.folder, self.resize, cache=self.cache)
+        return read_folders(self.folder, self.resize, cache=self.cache, classes=self.classes)
 
 
 class Digits(Reader):

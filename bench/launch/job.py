@@ -103,15 +103,14 @@ def _perform_stage(
 def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
     """Load the code of a user's model, and return the data that a stage of the task needs."""
     run = task.folder
-    dataset = load_matching(
-        DataSource(context.data_name, context.data_path, run.spec.shared.data.resize), run.spec.data
-    )
+    data = run.spec.shared.data
+    dataset = load_matching(DataSource(context.data_name, context.data_path, data.resize).read_as(data), run.spec.data)
     if context.model and not task.checkpoint:
         context.model.check_unchanged()
         register_source(run.model_file, context.model.code)
         load(context.model.code)  # before the run's seed is set, since an import may set its own
     if stage == "train" and context.extra_path and run.spec.extra:
-        dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint)
+        dataset = with_matching_extra(dataset, context.extra_path, run.spec.extra.fingerprint, data.drop_copies)
     return dataset
 
 

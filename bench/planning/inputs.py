@@ -1,20 +1,31 @@
-"""Checking a launch's other inputs: starting weights, extra images and corrupted test images."""
+"""Checking a launch's inputs: leaks and labels in its data, starting weights, and corrupted test images."""
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+from torch import Tensor
+from torch.nn.functional import adaptive_avg_pool2d
+
 from bench.core.config import NOT_DOWNLOADED, PRETRAINED, Model, Recipe
 from bench.core.errors import BadInput
-from bench.core.formatting import pluralize
+from bench.data.copies import leaks
 from bench.data.corruptions import corrupted_images
-from bench.data.dataset import Dataset, Images
+from bench.data.dataset import Dataset, Images, to_unit_range
+from bench.data.sources import DataSource
 from bench.models.checkpoints.initial_weights import InitialWeights, read_initial_weights
 from bench.models.checkpoints.pretrained import Pretrained
 from bench.records.scores import Measurement
 from bench.records.specs import DataInfo, Spec, StartingWeights
 from methods import Method
+
+# What `numbering_warning` looks at.
+COMPARED_IMAGES = 5000
+MIN_CLASS_IMAGES = 15
+MAX_CLASS_IMAGES = 200
+THUMBNAIL = 8
 
 
 @dataclass(frozen=True)
@@ -50,19 +61,53 @@ def find_file(key: str, name: str, data: Path) -> Path:
     raise BadInput(f"{key}: there is no file {name}, here or under {data}: check the path")
 
 
-def check_extra_is_unseen(dataset: Dataset, recipe: Recipe) -> None:
-    """Refuse extra images that include exact copies of test or held-out images."""
-    if dataset.extra is None:
-        return
-    extra = set(_hashes(dataset.extra))
-    for kind, images in {"test": dataset.test, "held-out": dataset.split("val", recipe)}.items():
-        if copies := len(extra.intersection(_hashes(images))):
-            found = pluralize(copies, f"{kind} image")
-            raise BadInput(f"data.extra has {found}, which would be trained on: remove them")
+def find_leak(dataset: Dataset, source: DataSource, recipe: Recipe) -> str | None:
+    """Return why no run may begin on this data, if test or held-out images have copies where they must not."""
+    found = leaks(dataset, recipe, only_extra=source.is_public)
+    if not found:
+        return None
+    return (
+        f"in {source.path.name}, {', and '.join(found)}. Nothing was started. To drop these copies and keep every "
+        "test image, add --set data.drop_copies=true"
+    )
 
 
-def _hashes(images: Images) -> Iterator[int]:
-    return (hash(images.whole(index).tobytes()) for index in range(len(images)))
+def numbering_warning(dataset: Dataset) -> str | None:
+    """Return a warning if the test images of some classes look like the training images of others.
+
+    It compares the classes' mean images. Two means of one class differ by little more than their standard errors.
+    """
+    parts = dataset.train[:COMPARED_IMAGES], dataset.test[:COMPARED_IMAGES]
+    counts = [part.labels.bincount(minlength=dataset.classes) for part in parts]
+    labels = (torch.minimum(*counts) >= MIN_CLASS_IMAGES).nonzero().flatten().tolist()
+    if len(labels) < 2:
+        return None
+    (train, train_error), (test, test_error) = (_class_means(part, labels) for part in parts)
+    distances = torch.cdist(test, train).square()
+    is_apart = distances.diag() > 5 * (train_error + test_error)
+    nearest = distances.min(1)
+    # Where the test images are merely of another source, they are far from every class.
+    fits_another = nearest.values < (distances.diag() / 3).minimum(3 * (train_error[nearest.indices] + test_error))
+    moved = (is_apart & fits_another).nonzero().flatten().tolist()
+    if len(moved) < 2:
+        return None
+    names = dataset.class_names or range(dataset.classes)
+    own, other = names[labels[moved[0]]], names[labels[nearest.indices[moved[0]]]]
+    return (
+        f"The test images of {len(moved)} classes look like the training images of others, as those of {own} look like "
+        f"{other}. Check that both splits number their classes in the same order."
+    )
+
+
+def _class_means(images: Images, labels: list[int]) -> tuple[Tensor, Tensor]:
+    """Return each class's mean thumbnail, and its squared standard error summed over the pixels."""
+    classes = [
+        adaptive_avg_pool2d(
+            to_unit_range(images[(images.labels == label).nonzero().flatten()[:MAX_CLASS_IMAGES]].pixels), THUMBNAIL
+        ).flatten(1)
+        for label in labels
+    ]
+    return torch.stack([x.mean(0) for x in classes]), torch.stack([x.var(0).sum() / len(x) for x in classes])
 
 
 def check_corruptions(dataset: Dataset, measurements: Iterable[Measurement]) -> None:

@@ -55,6 +55,7 @@ def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, re
         data=data,
         results=results,
         cache=cache,
+        trains=False,
     )
     if base.protocol.settings.eval.split != "test":
         raise BadInput("an external checkpoint may have been trained on the held-out images: set eval.split to test")
@@ -83,7 +84,8 @@ def plan_list(listed: CheckpointList, assignments: Sequence[str], data: Path, re
 def _plan_row(item: Item, base: Plan, dataset: Dataset | None) -> tuple[Spec, CheckpointRef, list[Measurement]]:
     """Load a checkpoint, print its warnings, and return its spec, its reference and what can be measured of it."""
     sibling = base.specs[0]
-    loaded = load_checkpoint(item.origin, sibling.data, base.source.name, sibling.shared.threat.norm)
+    names = dataset.class_names if dataset else None
+    loaded = load_checkpoint(item.origin, sibling.data, base.source.name, sibling.shared.threat.norm, names)
     if loaded.ref.code:
         refuse_clashes([loaded.ref.code, *(attack.code for attack in base.attack_files.values())])
     for warning in loaded.warnings:

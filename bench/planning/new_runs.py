@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from bench.core.config import OFFICIAL, Recipe
+from bench.core.config import OFFICIAL, PRETRAINED, Recipe
 from bench.core.errors import BadInput
 from bench.core.formatting import format_for_set_flag, pluralize
 from bench.core.hashing import short_hash
@@ -53,6 +53,8 @@ def check_new_runs(plans: Sequence[Plan], *, new_defaults: bool) -> None:
         new = [spec for spec in plan.specs if not plan.folder(spec).spec_file.exists()]
         if new and not new_defaults:
             _refuse_changed_defaults(plan, new)
+        if new and plan.leak:
+            raise BadInput(plan.leak)
         for spec in new:
             _refuse_short_average(spec)
 
@@ -111,6 +113,8 @@ def _former_recipe(protocol: LoadedProtocol, spec: Spec) -> Recipe:
     values = flatten_dict(RECIPE_BASELINE)
     for file, layer in protocol.layers.items():
         values |= layer | (FORMER_SETTINGS.get(file.stem, {}) if is_packaged(file) else {})
+    if protocol.settings.model.weights == PRETRAINED:  # they brought their own standardisation then too
+        values |= {"model.mean": protocol.settings.model.mean, "model.std": protocol.settings.model.std}
     values |= protocol.typed
     recipe = {section: keys for section, keys in unflatten_dict(values).items() if section in Recipe.model_fields}
     with suppress(BadInput):  # no release could have run it

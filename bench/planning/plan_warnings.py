@@ -6,7 +6,7 @@ from bench.core.cli import print_stderr
 from bench.core.formatting import pluralize
 from bench.models.checkpoints.key_matching import first_few
 from bench.models.zoo import LIBRARIES
-from bench.planning.experiment_dir import any_spec
+from bench.planning.experiment_dir import any_spec, folders_with
 from bench.planning.planner import Plan
 from bench.records.run_folder import RunFolder, run_paths
 from bench.records.score_warnings import short_pgd_warning
@@ -21,8 +21,13 @@ def print_plan_warnings(*plans: Plan, already_printed: Sequence[Plan] = ()) -> N
 
 
 def _warnings(plans: Sequence[Plan]) -> list[str]:
-    checks = (_check_weights, _check_rows, _check_attacks, _check_other_experiments)
+    checks = (_check_data, _check_weights, _check_rows, _check_attacks, _check_other_experiments)
     return list(dict.fromkeys(warning for plan in plans for check in checks for warning in check(plan)))
+
+
+def _check_data(plan: Plan) -> Iterator[str]:
+    if plan.data_warning:
+        yield plan.data_warning
 
 
 def _check_weights(plan: Plan) -> Iterator[str]:
@@ -57,10 +62,10 @@ def _check_attacks(plan: Plan) -> Iterator[str]:
 def _check_other_experiments(plan: Plan) -> Iterator[str]:
     """Yield a warning for each other experiment that already has runs of this plan.
 
-    A protocol file under a new name gets a new folder, even if it only adds a row to an old one.
+    Earlier releases gave a protocol file under a new name a folder of its own.
     """
     wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
-    for folder in sorted(plan.experiment_dir.parent.glob("*/")):
+    for folder in folders_with(plan.experiment_dir.parent, plan.specs[0].table_id):
         found = [RunFolder(path) for key, path in run_paths(folder).items() if key in wanted]
         same = [run for run in found if run.training_file.exists()]
         if same and (spec := any_spec(folder)):

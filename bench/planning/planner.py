@@ -12,6 +12,7 @@ from bench.core.config import Model, Recipe, recorded_name
 from bench.core.errors import BadInput
 from bench.core.references import is_file_reference, without_folder
 from bench.data.dataset import training_size
+from bench.data.layouts import LAYOUTS
 from bench.data.sources import DataSource
 from bench.models.checkpoints.pretrained import Pretrained
 from bench.models.checkpoints.reference import CheckpointRef
@@ -19,7 +20,14 @@ from bench.models.weights import load_partial
 from bench.models.zoo import build_model, check_model
 from bench.planning.experiment_dir import find_experiment_dir
 from bench.planning.grid import choose_rows, registered_rows
-from bench.planning.inputs import WeightsSource, check_batches, check_corruptions, check_extra_is_unseen, find_file
+from bench.planning.inputs import (
+    WeightsSource,
+    check_batches,
+    check_corruptions,
+    find_file,
+    find_leak,
+    numbering_warning,
+)
 from bench.planning.measurements import plan_measurements
 from bench.planning.protocol import LoadedProtocol, load_protocol
 from bench.planning.rows import check_row_settings, marked_as_published, resolve_row
@@ -50,6 +58,9 @@ class Plan:
     model_source: ModelSource | None  # of a user's model
     weights_source: WeightsSource | None  # of `model.weights`
     stop_after: int | None  # the epochs after which training pauses
+    # What is wrong with the data. It is looked for only if a run is still to begin.
+    leak: str | None
+    data_warning: str | None
 
     @property
     def downloads(self) -> list[DataSource | Pretrained]:
@@ -116,6 +127,7 @@ def make_plan(
     results: Path = Path("results"),
     cache: bool = True,
     stop_after: int | None = None,
+    trains: bool = True,
 ) -> Plan:
     """Return the plan for a grid under a protocol, or raise BadInput.
 
@@ -131,6 +143,7 @@ def make_plan(
         results: The folder that holds all experiments.
         cache: Whether a folder of image files may be given a cache of its decoded pixels.
         stop_after: The number of epochs after which training pauses. It changes no run's schedule or identity.
+        trains: False for a plan that only scores external checkpoints, and so needs no training images.
     """
     loaded = load_protocol(protocol, assignments)
     settings = loaded.settings
@@ -144,7 +157,7 @@ def make_plan(
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
 
-    source = DataSource.find(settings.data.name, data, settings.data.resize)
+    source = DataSource.find(settings.data.name, data, settings.data.resize).read_as(settings.data)
     if settings.data.extra:
         source = replace(source, extra=find_file("data.extra", settings.data.extra, data))
     dataset = source.load(cache=cache) if source.is_present else None
@@ -152,12 +165,14 @@ def make_plan(
     extra = dataset.extra_info if dataset else None
     settings = settings.for_data(info.train_images)
     loaded = replace(loaded, settings=settings)
-    training_size(info, settings)  # raises if no image is left to train on
+    if trains:
+        if not info.train_images:
+            raise BadInput(f"{source.path} has no training images, so it can only be scored on. {LAYOUTS}")
+        training_size(info, settings)  # raises if no image is left to train on
     images = info.test_images if settings.eval.split == "test" else settings.select.held_out
     measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, info.classes)
     if dataset:
         check_corruptions(dataset, measurements)
-        check_extra_is_unseen(dataset, settings.recipe)
     weights_source = WeightsSource.of(settings.model, info, data, results)
     weights = weights_source.record if weights_source else None
     model = _checked_model(_model_settings(settings.model, weights_source), info)
@@ -185,6 +200,11 @@ def make_plan(
     for spec in specs[: len(rows)]:
         check_batches(spec, registry[spec.row.key].method)
     folder = find_experiment_dir(results.absolute(), loaded, table_id(shared, info, code, weights, extra))
+    leak = data_warning = None
+    launched = {key for key, path in run_paths(folder).items() if RunFolder(path).spec_file.exists()}
+    if trains and dataset and any(spec.id not in launched for spec in specs):
+        leak = find_leak(dataset, source, settings.recipe)
+        data_warning = None if source.is_public else numbering_warning(dataset)
     return Plan(
         loaded,
         source,
@@ -197,6 +217,8 @@ def make_plan(
         model,
         weights_source,
         stop_after,
+        leak,
+        data_warning,
     )
 
 

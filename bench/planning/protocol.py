@@ -7,10 +7,10 @@ from typing import Any
 
 from bench.core.config import PRETRAINED, Note, Protocol
 from bench.core.errors import BadInput, unknown_name_error
-from bench.core.formatting import without_quotes
+from bench.core.formatting import split_list, without_quotes
 from bench.core.parsing import flatten_dict, read_toml, unflatten_dict, validate
 from bench.core.references import is_file_reference
-from bench.data.catalog import CATALOG
+from bench.data.catalog import CATALOG, published_list
 from bench.planning.data_defaults import combine_layers, refuse_inherited_eps
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
@@ -48,12 +48,12 @@ class LoadedProtocol:
     @property
     def data_name(self) -> str:
         """The name by which methods choose their defaults. A folder of the user's goes by its last part."""
-        return Path(self.settings.data.name).name
+        return published_list(self.settings.data.classes) or Path(self.settings.data.name).name
 
 
 def packaged_protocols() -> dict[str, Path]:
     """Return the file of each protocol that comes with fatbench, by name."""
-    return {path.stem: path for path in sorted(PACKAGED.glob("*.toml"))}
+    return {path.stem: path for path in sorted(PACKAGED.rglob("*.toml"))}
 
 
 def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> LoadedProtocol:
@@ -92,7 +92,7 @@ def split_assignment(assignment: str, unquote: Callable[[str], str] = without_qu
 
 def is_packaged(file: Path) -> bool:
     """Return whether a protocol's file is one of fatbench's own."""
-    return file.parent.resolve() == PACKAGED.resolve()
+    return file.parent.resolve().is_relative_to(PACKAGED.resolve())
 
 
 def find_protocol(name: str, folder: Path) -> Path:
@@ -150,7 +150,7 @@ def resolve_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
         if isinstance(name := values.get(key), str):
             values[key] = anchor(name, (folder / name).is_file())
     if isinstance(attacks, str) and is_file_reference(attacks):
-        attacks = [attack.strip() for attack in attacks.split(",")]
+        attacks = split_list(attacks)
     if isinstance(attacks, list):
         values["eval.attacks"] = [anchor(attack, is_file_reference(str(attack))) for attack in attacks]
     return values

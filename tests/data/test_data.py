@@ -62,7 +62,7 @@ def test_images_keep_their_labels_and_grey_has_one_channel(tmp_path):
         ({"pixels": (PIXELS / 255 - 0.5) / 0.25}, "already normalised"),
         ({"pixels": PIXELS.astype(float)}, "floats in"),
         ({"pixels": PIXELS * np.nan}, "floats in"),
-        ({"labels": LABELS + 1}, "from 0"),
+        ({"labels": LABELS * 0}, "two or more classes"),
         ({"labels": LABELS - 1}, "out of range"),
         ({"y_test": LABELS[:8] + 3}, "out of the range"),
         ({"y_test": LABELS[:5]}, "one class number for each"),

@@ -38,7 +38,7 @@ def mixed_sizes(root):
 
 def resized_plan(results, grid, *settings):
     own = "data.name=photos", "data.resize=14", "select.size=4", "train.batch_size=8", "model.name=digits-cnn"
-    return tiny_plan(results, grid, *own, "eval.search=fp32", *settings, protocol="imagenet100")
+    return tiny_plan(results, grid, *own, "data.classes=none", "eval.search=fp32", *settings, protocol="imagenet100")
 
 
 def test_a_folder_keeps_the_fingerprint_that_it_had_in_memory(tmp_path):

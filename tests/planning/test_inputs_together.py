@@ -14,9 +14,9 @@ from tests.support import tiny_plan, write
 
 
 def test_pretrained_weights_keep_their_standardisation_under_a_packaged_protocol(tmp_path):
-    assert load_protocol("imagenet100").settings.model.mean
-    assert not load_protocol("imagenet100", ["model.weights=pretrained"]).settings.model.mean
-    own = write(tmp_path / "own.toml", 'extends = "imagenet100"\nmodel = { mean = 0.4, std = 0.2 }')
+    assert load_protocol("cifar10-fast").settings.model.mean
+    assert not load_protocol("cifar10-fast", ["model.weights=pretrained"]).settings.model.mean
+    own = write(tmp_path / "own.toml", 'extends = "cifar10-fast"\nmodel = { mean = 0.4, std = 0.2 }')
     assert load_protocol(own, ["model.weights=pretrained"]).settings.model.mean == (0.4,)
 
 

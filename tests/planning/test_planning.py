@@ -162,7 +162,9 @@ def test_qub_cifar10_is_the_paper_s_protocol():
 @pytest.mark.parametrize("name", packaged_protocols())
 def test_every_protocol_plans(name):
     mixed_sizes(Path("data/imagenet100"))  # the user's own folder, which is too small to hold out 1,000 images
-    plan = make_plan(name, "table1", assignments=["select.size=4"] if name == "imagenet100" else [])
+    plan = make_plan(
+        name, "table1", assignments=["select.size=4", "data.classes=none"] if name == "imagenet100" else []
+    )
     assert len(plan.specs) == (5 if plan.protocol.settings.threat.norm == "l2" else 31) * len(
         plan.protocol.settings.seeds
     )
@@ -232,12 +234,14 @@ def test_replays_that_miss_the_schedule_are_noted(tmp_path):
     assert [warning and "keeps its first weight" in warning for warning in warnings(8)] == [None, None, True]
 
 
-def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):
+def test_runs_that_another_folder_already_has_are_used_or_named(cli, tmp_path):
     fabricate(make_plan("digits", "gat,nuat"))
-    for name, warned in (("mine", True), ("digits", False)):
-        file = write(tmp_path / f"{name}.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
-        err = cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").err
-        assert ("already has 1 run that this would train again" in err) == warned
+    file = write(tmp_path / "mine.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
+    assert "gat seed 0: done" in cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").out
+    # Earlier releases gave each name a folder.
+    fabricate(make_plan(file, "nuat", results=tmp_path / "old")).rename("results/mine")
+    err = cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").err
+    assert "already has 1 run that this would train again" in err
 
 
 def test_the_pgd_step_is_in_pixel_units_at_any_eps(tmp_path):

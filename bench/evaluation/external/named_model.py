@@ -1,6 +1,6 @@
 """Loading the model that a command names, with the data and the threat model to evaluate it on."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
 
@@ -11,9 +11,12 @@ from bench.core.errors import BadInput
 from bench.core.parsing import validate
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
+from bench.data.prepared import PreparedSource
 from bench.data.sources import DataSource
 from bench.evaluation.external.sanity_checks import refuse_if_undecided, with_warnings
+from bench.models.checkpoints import hub
 from bench.models.checkpoints.loader import LoadedModel, load_checkpoint
+from bench.models.checkpoints.published import read_published
 from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, Origin, RunCheckpoint, ZooModel
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Spec
@@ -27,6 +30,8 @@ class ModelOptions(BaseModel):
     weights: str | None
     mean: str | None
     std: str | None
+    classes: str | None
+    input_size: int | None
     dataset: str | None
     resize: int | None
     data: Path
@@ -35,7 +40,7 @@ class ModelOptions(BaseModel):
     model_dir: Path
 
     @property
-    def file_keys(self) -> dict[str, str]:
+    def file_keys(self) -> dict[str, str | int]:
         """Those that were given to describe a file of weights."""
         return self.model_dump(include=set(CheckpointFile.model_fields), exclude_none=True)
 
@@ -55,21 +60,40 @@ class EvalSetup:
     threat: Threat
 
 
-def load_named_model(name: str, options: ModelOptions) -> tuple[LoadedModel, EvalSetup]:
-    """Load a run's folder, a file of weights or robustbench:NAME. Only a file reads `options.file_keys`."""
+def load_named_model(name: str, options: ModelOptions, *, is_data_fixed: bool = False) -> tuple[LoadedModel, EvalSetup]:
+    """Load a run's folder, a file of weights, a hub's model or robustbench:NAME.
+
+    A folder of images is resized and cropped as a hub's model publishes, unless a leaderboard has fixed the data.
+    """
     origin = _origin(name, options)
     spec = origin.run.spec if isinstance(origin, RunCheckpoint) else None
     resize = validate(Data, {"resize": options.resize}, "--").resize or (spec.shared.data.resize if spec else None)
     if spec and not options.dataset:
-        source = DataSource.recorded(spec.shared.data.name, options.data, resize)
+        source = DataSource.recorded(spec.shared.data.name, options.data, resize).read_as(spec.shared.data)
         if _fetch(source).info.fingerprint != spec.data.fingerprint:
             raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
     else:
         source = DataSource.find(options.dataset or "cifar10", options.data, resize)
     threat = _threat(options, source, spec.shared.threat if spec else None)
+    if isinstance(origin, CheckpointFile) and not (is_data_fixed or resize or origin.input_size):
+        source = _as_published(source, origin)
     # A bad checkpoint is refused before its data is downloaded.
-    data_info = _fetch(source).info if source.is_present else source.expected_info()
-    return load_checkpoint(origin, data_info, source.name, threat.norm), EvalSetup(source, _fetch(source), threat)
+    present = _fetch(source) if source.is_present else None
+    data_info, names = (present.info, present.class_names) if present else (source.expected_info(), None)
+    loaded = load_checkpoint(origin, data_info, source.name, threat.norm, names)
+    if isinstance(source, PreparedSource):
+        _, height, width = data_info.shape
+        note = f"Images are resized and cropped to {width}x{height} as the model's published settings say."
+        loaded = replace(loaded, notes=[note, *loaded.notes])
+    return loaded, EvalSetup(source, _fetch(source), threat)
+
+
+def _as_published(source: DataSource, origin: CheckpointFile) -> DataSource:
+    """Return the user's folder of images with the model's own resize and crop, if it publishes them."""
+    if source.name in CATALOG or not source.path.is_dir():
+        return source
+    preparation = read_published(origin).preparation
+    return PreparedSource(source.name, source.path, preparation=preparation) if preparation else source
 
 
 def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[LoadedModel], EvalSetup]:
@@ -81,7 +105,7 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
     for loaded, setup in zip(models, setups, strict=True):
         both = f"{loaded.origin.title} and {models[0].origin.title}"
         if setup.dataset.info != first.dataset.info:
-            raise BadInput(f"{both} are on different data: give --dataset")
+            raise BadInput(f"{both} are on different data: give --dataset, and for a folder --resize")
         if setup.threat != first.threat:
             raise BadInput(f"{both} have different eps or norms: give --eps and --norm")
     for loaded in models:
@@ -91,7 +115,7 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
 
 def _origin(name: str, options: ModelOptions) -> Origin:
     path = Path(name).expanduser()
-    if path.is_dir():
+    if path.is_dir() and (RunFolder(path).spec_file.exists() or not hub.weights_in(path)):
         return RunCheckpoint(run=RunFolder(path.absolute()), checkpoint=options.which or "best")
     run = RunFolder(path.absolute().parent)
     for checkpoint in ("best", "last"):
@@ -99,7 +123,9 @@ def _origin(name: str, options: ModelOptions) -> Origin:
             return RunCheckpoint(run=run, checkpoint=options.which or checkpoint)
     if name.startswith(ZOO_PREFIX):
         return ZooModel(name=name.removeprefix(ZOO_PREFIX), cache=options.model_dir)
-    return validate(CheckpointFile, {"file": path} | options.file_keys, "--")
+    if hub.is_hub_name(name, Path()):
+        return hub.checkpoint_at(hub.download(name), options.file_keys, "--", name)
+    return hub.checkpoint_at(path, options.file_keys, "--")
 
 
 def _threat(options: ModelOptions, source: DataSource, own: Threat | None) -> Threat:

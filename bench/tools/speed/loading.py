@@ -129,7 +129,7 @@ def _watch_memory(samples: list[int], over: Event) -> None:
 def _step_share(folder: Path, rounds: int) -> dict[str, Any]:
     """Return the seconds of a training step, and the shares of it that the loader works and that it is waited for."""
     device = default_device()
-    settings = [f"data.name={folder}", "select.size=1"]
+    settings = [f"data.name={folder}", "data.classes=none", "select.size=1"]
     if device.type == "cpu":
         settings.append(f"train.batch_size={CPU_BATCH}")
     plan = make_plan(PROTOCOL, "n-fgsm", assignments=settings, results=folder / "results")

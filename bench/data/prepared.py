@@ -1,0 +1,51 @@
+"""A folder's test images, resized and cropped as a published model's own settings say."""
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from bench.core.preparation import Preparation
+from bench.data.cache import read_image
+from bench.data.dataset import Dataset
+from bench.data.folders import _find_splits, _left_out, _numbered, read_folders
+from bench.data.layouts import TEST_SPLITS
+from bench.data.mapped import MappedImages
+from bench.data.sources import DataSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedSource(DataSource):
+    """It can only be scored on, so no training image is decoded."""
+
+    preparation: Preparation
+
+    def load(self, *, cache: bool = True) -> Dataset:
+        splits = _find_splits(self.path, ())
+        train = splits.get("train", [])
+        test = next((splits[name] for name in TEST_SPLITS if splits.get(name)), [])
+        names = sorted({name for _, name in train or test})
+        if len(names) < 2 or not test:
+            return read_folders(self.path, None, cache=False)  # which says what is wrong
+        if all(map(str.isdecimal, names)) and not all(name in file.parent.parts for file, name in train or test):
+            names.sort(key=int)
+        notes = _left_out(self.path, {file for file, _ in train + test}, ())
+        files, labels = zip(*_numbered(test, names), strict=True)
+        shape = (len(files), *self._decoded(files[0]).shape)
+        with tempfile.TemporaryFile() as store:  # a map outlives its file
+            is_grey = True
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                for image in pool.map(self._decoded, files):
+                    is_grey = is_grey and bool((image == image[..., :1]).all())
+                    store.write(image.tobytes())
+            store.flush()
+            pixels = np.memmap(store, np.uint8, "r", shape=shape)
+        images = MappedImages.from_arrays(pixels[..., :1] if is_grey else pixels, np.array(labels))
+        return Dataset(images[:0], images, len(names), notes=notes, class_names=tuple(names)).shuffled()
+
+    def _decoded(self, file: Path) -> np.ndarray:
+        return np.asarray(self.preparation.apply(Image.fromarray(read_image(file, None))))
