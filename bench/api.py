@@ -16,6 +16,7 @@ from bench.core.seeding import fork_all_rngs
 from bench.data.sources import DataSource
 from bench.evaluation.external.scores import score_model
 from bench.launch.launcher import Options, launch
+from bench.models.adapter import adapt
 from bench.models.execution import frozen_copy
 from bench.models.weights import trained_model
 from bench.models.zoo import check_model, with_preprocessing
@@ -163,12 +164,13 @@ def evaluate(
     data: str | Path = "data",
     norm: Literal["linf", "l2"] = "linf",
     resize: int | None = None,
+    outputs: Sequence[int] = (),
 ) -> dict[str, Any]:
     """Score a model on the test images of a data set, on the GPU if there is one.
 
     Args:
         model: It takes images shaped (n, channels, height, width) in [0, 1], and gives logits shaped (n, classes).
-            It is copied, and left as it is.
+            It may have more outputs than the data has classes, or one logit for two. It is copied, and left as it is.
         dataset: The name of a known data set, such as "cifar10", or the path of an .npz file or a folder of images.
         eps: The radius in pixel units, where images are in [0, 1]: a number, or a fraction such as "8/255".
         attacks: The attacks, as `eval.attacks` names them. Clean accuracy is always measured too.
@@ -176,6 +178,7 @@ def evaluate(
         data: The folder that data sets are looked for in and downloaded to.
         norm: The norm in which `eps` is measured.
         resize: For a folder of images, the side of the centre crop to score, as `data.resize` gives it.
+        outputs: The output of each of the data's classes, counted from 0, where their names do not show it.
 
     Returns:
         What `bench.evaluate --json` prints. Accuracies are in percent: "sa" is the clean one, each attack has its own
@@ -190,11 +193,15 @@ def evaluate(
     source = DataSource.find(str(dataset), user_path(data), validate(Data, {"resize": resize}).resize)
     source.fetch()
     loaded = source.load()
-    model = with_preprocessing(frozen_copy(model).cpu(), loaded.info.shape)
-    check_model(model, "the model", loaded.info.shape, loaded.classes)
-    measurements, files = plan_measurements(settings, threat, len(loaded.test), loaded.classes)
+    shape = loaded.info.shape
+    network, logits, notes = adapt(
+        frozen_copy(model).cpu(), shape, loaded.classes, loaded.class_names or (), given=outputs
+    )
+    model = with_preprocessing(network, shape)
+    check_model(model, "the model", shape, logits)
+    measurements, files = plan_measurements(settings, threat, len(loaded.test), logits)
     check_corruptions(loaded, measurements)
-    return as_json(score_model(model, loaded, measurements, files))
+    return as_json(score_model(model, loaded, measurements, files, notes=notes))
 
 
 def _boards(results: Sequence[str | Path]) -> list[Board]:

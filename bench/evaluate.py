@@ -120,19 +120,21 @@ def score_one(args: argparse.Namespace) -> int:
     settings = validate(Eval, given, "--")
     options = ModelOptions.model_validate(vars(args))
     add_to = AddTo.open(args.add_to) if args.add_to else None
+    if add_to:
+        options = options.with_defaults_of(add_to.board.spec)
     with redirect_stdout(sys.stderr):  # a model may print
-        loaded, setup = load_named_model(args.name, options.with_defaults_of(add_to.board.spec) if add_to else options)
+        loaded, setup = load_named_model(args.name, options, add_to.board.spec.shared.data if add_to else None)
     origin, dataset = loaded.origin, setup.dataset
     title = args.title or origin.title
     if options.file_keys and not isinstance(origin, CheckpointFile):
-        raise BadInput(f"{origin.title} comes with its model: leave out --model, --weights, --mean and --std")
+        raise BadInput(f"{origin.title} comes with its model: leave out {', '.join(map(_flag, options.file_keys))}")
     if isinstance(origin, RunCheckpoint):
         settings = validate(Eval, as_launched(origin.run, setup.threat) | given, "--")
     elif options.which:
         raise BadInput(f"--checkpoint chooses among a run's weights, and {origin.title} is not a run: leave it out")
     if add_to and not args.attacks:
         settings = settings.model_copy(update={"attacks": ()})
-    measurements, files = plan_measurements(settings, setup.threat, len(dataset.test), dataset.classes)
+    measurements, files = plan_measurements(settings, setup.threat, len(dataset.test), loaded.outputs)
     check_corruptions(dataset, measurements)
     if add_to:
         measurements = add_to.measurements(setup, measurements if args.attacks else None)

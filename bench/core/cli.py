@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NoReturn
 
-from bench.core.errors import BadInput
+from bench.core.errors import BadInput, as_disk_full
 from bench.core.limits import MAX_WORKERS
 
 MODEL_HELP = "a run's folder, a file of weights, a hub's folder or OWNER/NAME, timm:NAME, or robustbench:NAME"
@@ -70,7 +70,7 @@ def exit_with(main: Callable[[], int]) -> NoReturn:
     except BrokenPipeError:  # as in `fatbench status | head`
         os._exit(141)
     except (BadInput, OSError) as error:
-        print_stderr(f"error: {error}")
+        print_stderr(f"error: {as_disk_full(error) or error}")
         sys.exit(2)
     except KeyboardInterrupt:
         print_stderr("Interrupted.")
@@ -100,7 +100,7 @@ def add_model_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--weights", metavar="NAME", help="which copy, if the file holds several")
     parser.add_argument("--mean", metavar="R,G,B", help="if the weights were trained on standardised images")
     parser.add_argument("--std", metavar="R,G,B")
-    parser.add_argument("--classes", metavar="3,8", help="the output of each of the data's classes, counted from 0")
+    parser.add_argument("--outputs", metavar="3,8", help="the output of each of the data's classes, counted from 0")
     parser.add_argument("--input-size", type=int, metavar="224", help="the side at which the network gets images")
     parser.add_argument("--dataset", metavar="NAME|PATH", help="default: the run's, else cifar10")
     parser.add_argument("--resize", type=int, metavar="224", help="as data.resize, for a folder; default: the run's")

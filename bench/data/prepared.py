@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from PIL import Image
 
+from bench.core.formatting import pluralize
 from bench.core.preparation import Preparation
 from bench.data.cache import read_image
 from bench.data.dataset import Dataset
@@ -35,17 +36,22 @@ class PreparedSource(DataSource):
             names.sort(key=int)
         notes = _left_out(self.path, {file for file, _ in train + test}, ())
         files, labels = zip(*_numbered(test, names), strict=True)
-        shape = (len(files), *self._decoded(files[0]).shape)
+        shape = (len(files), *self._decoded(files[0])[0].shape)
         with tempfile.TemporaryFile() as store:  # a map outlives its file
             is_grey = True
+            transparent = 0
             with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-                for image in pool.map(self._decoded, files):
+                for image, is_transparent in pool.map(self._decoded, files):
+                    transparent += is_transparent
                     is_grey = is_grey and bool((image == image[..., :1]).all())
                     store.write(image.tobytes())
             store.flush()
             pixels = np.memmap(store, np.uint8, "r", shape=shape)
+        if transparent:
+            notes += (f"The transparent parts of {pluralize(transparent, 'image')} are taken to be black.",)
         images = MappedImages.from_arrays(pixels[..., :1] if is_grey else pixels, np.array(labels))
         return Dataset(images[:0], images, len(names), notes=notes, class_names=tuple(names)).shuffled()
 
-    def _decoded(self, file: Path) -> np.ndarray:
-        return np.asarray(self.preparation.apply(Image.fromarray(read_image(file, None))))
+    def _decoded(self, file: Path) -> tuple[np.ndarray, bool]:
+        pixels, is_transparent = read_image(file, None)
+        return np.asarray(self.preparation.apply(Image.fromarray(pixels))), is_transparent

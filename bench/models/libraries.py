@@ -7,13 +7,13 @@ from torch import nn
 Shape = tuple[int, int, int]  # channels, height, width
 
 
-def from_timm(name: str, shape: Shape, classes: int) -> nn.Module:
+def from_timm(name: str, shape: Shape, classes: int, **options: Any) -> nn.Module:
     """Return one of timm's networks. One that is built for a single size of image is built for this one."""
     import timm
 
     channels, height, width = shape
-    sizing = timm_sizing(name, height, width)
-    return timm.create_model(name, pretrained=False, num_classes=classes, in_chans=channels, **sizing)
+    options |= {"num_classes": classes, "in_chans": channels} | timm_sizing(name, height, width)
+    return timm.create_model(name, pretrained=False, checkpoint_path="", **options)
 
 
 def timm_sizing(name: str, height: int, width: int) -> dict[str, Any]:

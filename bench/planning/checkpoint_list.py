@@ -6,18 +6,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from pydantic import PositiveFloat
+from pydantic import NonNegativeInt, PositiveFloat, PositiveInt
 
 from bench.core.errors import BadInput
 from bench.core.formatting import format_for_set_flag
 from bench.core.limits import MAX_RUNS
 from bench.core.parsing import Listed, Settings, flatten_dict, read_toml, validate
 from bench.core.references import is_file_reference
+from bench.models.checkpoints import hub
 from bench.models.checkpoints.reference import ZOO_PREFIX, CheckpointFile, ZooModel
 from bench.planning.protocol import find_protocol, resolve_paths
-
-# The files that a folder contributes. A pattern matches files with any suffix.
-SUFFIXES = (".pt", ".pth", ".pth.tar", ".ckpt", ".safetensors", ".bin")
 
 
 class FileKeys(Settings):
@@ -27,6 +25,8 @@ class FileKeys(Settings):
     mean: Listed[float] = ()
     std: Listed[PositiveFloat] = ()
     weights: str | None = None
+    outputs: Listed[NonNegativeInt] = ()
+    input_size: PositiveInt | None = None
 
 
 class Top(FileKeys):
@@ -39,7 +39,7 @@ class Top(FileKeys):
 class Section(FileKeys):
     """One [[checkpoint]]."""
 
-    file: str  # or a folder, a pattern, or robustbench:NAME
+    file: str  # or a folder, a pattern, a hub's name, or robustbench:NAME
     title: str | None = None
     skip: bool = False
 
@@ -65,7 +65,7 @@ class CheckpointList:
 
 @dataclass(frozen=True)
 class _Match:
-    name: str  # an absolute path, or robustbench:NAME
+    name: str  # an absolute path, a hub's name, or robustbench:NAME
     keys: dict[str, Any]
 
 
@@ -128,15 +128,17 @@ def _matches(sections: list[dict[str, Any]], folder: Path) -> tuple[list[_Match]
 
 
 def _single(section: Section, folder: Path, keys: dict[str, Any]) -> _Match:
-    is_zoo = section.file.startswith(ZOO_PREFIX)
-    return _Match(section.file if is_zoo else str(_path(section.file, folder)), keys)
+    is_name = section.file.startswith(ZOO_PREFIX) or hub.is_hub_name(section.file, folder)
+    return _Match(section.file if is_name else str(_path(section.file, folder)), keys)
 
 
 def _group(section: Section, folder: Path) -> dict[str, str]:
     """Return the files of a folder or a pattern with their default titles, or nothing if the section names one."""
     path = _path(section.file, folder)
+    if hub.is_hub_folder(path):
+        return {}
     if path.is_dir():
-        found = [file for file in path.iterdir() if file.name.lower().endswith(SUFFIXES) and file.name[0] != "."]
+        found = hub.weight_files(path)
     elif glob.has_magic(section.file) and not path.exists():
         # Unlike Path.glob, this takes an absolute pattern and passes over hidden files.
         names = glob.glob(str(_path(section.file, Path())), root_dir=folder, recursive=True)  # noqa: PTH207
@@ -158,7 +160,10 @@ def _path(name: str, folder: Path) -> Path:
 
 
 def _default_title(name: str) -> str:
-    return name.removeprefix(ZOO_PREFIX) if name.startswith(ZOO_PREFIX) else Path(name).stem
+    path = Path(name)
+    if not path.is_absolute():
+        return name.removeprefix(ZOO_PREFIX)
+    return path.name if path.is_dir() else path.stem
 
 
 def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> CheckpointFile | ZooModel:
@@ -169,7 +174,10 @@ def _origin(match: _Match, top: Top, folder: Path, zoo_cache: Path) -> Checkpoin
         if own:
             raise BadInput(f"it comes with its model: leave out {', '.join(own)}")
         return ZooModel(name=match.name.removeprefix(ZOO_PREFIX), cache=zoo_cache.absolute())
-    keys = top.model_dump(include=set(FileKeys.model_fields), exclude_none=True) | own
+    is_hub_name = not Path(match.name).is_absolute()
+    keys = top.model_dump(include={"outputs"} if is_hub_name else set(FileKeys.model_fields), exclude_none=True) | own
     if is_file_reference(keys.get("model", "")):
         keys["model"] = str(_path(keys["model"], folder))
-    return validate(CheckpointFile, {"file": match.name} | keys)
+    if is_hub_name:
+        return hub.checkpoint_at(hub.download(match.name), keys, name=match.name)
+    return hub.checkpoint_at(Path(match.name), keys)

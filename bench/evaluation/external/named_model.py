@@ -30,7 +30,7 @@ class ModelOptions(BaseModel):
     weights: str | None
     mean: str | None
     std: str | None
-    classes: str | None
+    outputs: str | None
     input_size: int | None
     dataset: str | None
     resize: int | None
@@ -60,10 +60,10 @@ class EvalSetup:
     threat: Threat
 
 
-def load_named_model(name: str, options: ModelOptions, *, is_data_fixed: bool = False) -> tuple[LoadedModel, EvalSetup]:
+def load_named_model(name: str, options: ModelOptions, board_data: Data | None = None) -> tuple[LoadedModel, EvalSetup]:
     """Load a run's folder, a file of weights, a hub's model or robustbench:NAME.
 
-    A folder of images is resized and cropped as a hub's model publishes, unless a leaderboard has fixed the data.
+    A folder of images is resized and cropped as a hub's model publishes, unless a leaderboard's `board_data` is given.
     """
     origin = _origin(name, options)
     spec = origin.run.spec if isinstance(origin, RunCheckpoint) else None
@@ -74,8 +74,10 @@ def load_named_model(name: str, options: ModelOptions, *, is_data_fixed: bool = 
             raise BadInput(f"{source.path} is not the data that {spec.label} was trained on: give --data or --dataset")
     else:
         source = DataSource.find(options.dataset or "cifar10", options.data, resize)
+    if board_data:
+        source = source.read_as(board_data)
     threat = _threat(options, source, spec.shared.threat if spec else None)
-    if isinstance(origin, CheckpointFile) and not (is_data_fixed or resize or origin.input_size):
+    if isinstance(origin, CheckpointFile) and not (board_data or resize or origin.input_size):
         source = _as_published(source, origin)
     # A bad checkpoint is refused before its data is downloaded.
     present = _fetch(source) if source.is_present else None

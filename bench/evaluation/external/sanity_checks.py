@@ -1,7 +1,8 @@
 """Checks that an external checkpoint is run as its authors ran it, such as with the right standardisation.
 
 Weights load into any network that has their names, and say nothing of how images were standardised. So other choices
-are tried on clean training images, which leaves the test images out of any choice that the user then makes.
+are tried on clean training images, which leaves the test images out of any choice that the user then makes. Data that
+has too few of those is checked on its test images. So is the order of classes, in which the two may differ.
 """
 
 import math
@@ -27,11 +28,13 @@ from bench.evaluation.attacks.pgd import ball_of, pgd
 from bench.evaluation.model_checks import ModelProperties, inspect_model
 from bench.evaluation.scorer import INSPECTED_IMAGES
 from bench.evaluation.target import Target, margin
+from bench.models.adapter import Adapter
+from bench.models.checkpoints.hub import TRANSFORMERS
 from bench.models.checkpoints.key_matching import first_few
 from bench.models.checkpoints.loader import LoadedModel, several_copies
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
-from bench.models.execution import forward_flops
+from bench.models.execution import copy_model, forward_flops
 from bench.models.zoo import COLOURS, PREACT_FORMS, Normalized, build_network, unwrapped
 from methods.core.threat import Ball
 
@@ -65,6 +68,7 @@ SCREENED = 50
 FINALISTS = 3
 RUNNER_UP_POINTS = 3  # a choice that is further behind the best is not worth naming
 STANDARD_ERRORS = 3
+MAX_LISTED = 20  # classes whose order a warning spells out
 # More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
 LARGE_GAIN_POINTS = 5
 LARGE_GAIN_SHARE = 1 / 3  # of the mistakes
@@ -74,6 +78,7 @@ SLACK = 0.5
 LOOSE_SLACK = 3
 # Clean accuracy below this many times chance suggests that the images are not what the model expects.
 NEAR_CHANCE = 2.5
+NEAR_CHANCE_POINTS = 5  # the least, for a network with many more outputs than the data has classes
 NOT_COMPARED = (
     "Its clean accuracy varies with the draw or the batch, so it was not compared with that of other forms and "
     "standardisations, or with a stored one."
@@ -143,12 +148,9 @@ class Choice:
 def other_choices(given: Choice, loaded: LoadedModel, name: str, dataset: Dataset) -> Iterator[Choice]:
     """Yield each choice that is worth trying in place of the given one, on the data set with this `name`."""
     networks = {given.form: given.network}
-    weights = unwrapped(loaded.model).state_dict()
     for form in PREACT_FORMS if given.form in PREACT_FORMS else ():
         if form != given.form and PREACT_FORMS[form].get("final_bn") == PREACT_FORMS[given.form].get("final_bn"):
-            network = build_network(Model(name=form), loaded.shape, dataset.classes)
-            network.load_state_dict(weights)
-            networks[form] = _target(network, dataset, given.channels)
+            networks[form] = _target(_in_form(loaded, form), dataset, given.channels)
     usual = [*(USUAL.get(name) or [_measured(dataset)]), *ON_ANY_DATA]
     if given.channels == COLOURS:
         usual.append(IMAGENET)
@@ -157,19 +159,40 @@ def other_choices(given: Choice, loaded: LoadedModel, name: str, dataset: Datase
         for form, target in networks.items():
             if (form, standardisation) != (given.form, given.standardisation):
                 yield Choice(form, target, given.channels, standardisation)
+    if loaded.is_published and given.form.startswith((TRANSFORMERS, "timm:")):
+        return  # the hub's settings name the network too
     if dataset.info.shape[0] == COLOURS:
         yield replace(given, is_bgr=True)
     if not is_file_reference(given.form):  # the authors' own file has their activation
         yield from (replace(given, activation=activation) for activation in ACTIVATIONS)
 
 
+def _in_form(loaded: LoadedModel, form: str) -> nn.Module:
+    """Return the weights in another form of PreActResNet, which is fitted to the data in the same way."""
+    given = unwrapped(loaded.model)
+    weights = (given.network if isinstance(given, Adapter) else given).state_dict()
+    network = build_network(Model(name=form), loaded.shape, len(weights["linear.bias"]))
+    network.load_state_dict(weights)
+    if not isinstance(given, Adapter):
+        return network
+    adapter = copy_model(given)
+    adapter.network = network
+    return adapter
+
+
+def _trial_images(dataset: Dataset) -> tuple[Images, str]:
+    """Return the images to try other choices on, and the name of their split."""
+    has_enough = len(dataset.train) >= min(MIN_IMAGES, len(dataset.test))
+    return (dataset.train, "training") if has_enough else (dataset.test, "test")
+
+
 def _measured(dataset: Dataset) -> Standardisation:
-    std, mean = torch.std_mean(to_unit_range(dataset.train[:MEASURED_IMAGES].pixels), (0, 2, 3))
+    std, mean = torch.std_mean(to_unit_range(_trial_images(dataset)[0][:MEASURED_IMAGES].pixels), (0, 2, 3))
     return Standardisation(tuple(mean.tolist()), tuple(std.clamp(min=1e-3).tolist()))
 
 
 def _target(network: nn.Module, dataset: Dataset, channels: int) -> Target:
-    example, _ = dataset.train[:2].floats(default_device())
+    example, _ = dataset.test[:2].floats(default_device())
     return Target(network, example.expand(-1, channels, -1, -1))
 
 
@@ -181,14 +204,15 @@ def properties_of(loaded: LoadedModel, dataset: Dataset) -> ModelProperties:
 def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str) -> None:
     """Raise BadInput if the user must choose a file's copy of the weights or its standardisation before any scoring.
 
-    A standardisation that the user gave is never refused. Without `dataset`, none is checked.
+    A standardisation that the user gave, or that is published with the model, is never refused. Without `dataset`,
+    none is checked.
     """
     origin = loaded.origin
     if not isinstance(origin, CheckpointFile):
         return
     if loaded.undecided_copies:
         raise several_copies(origin.file, loaded.undecided_copies)
-    if origin.mean or dataset is None or not _is_repeatable(properties_of(loaded, dataset)):
+    if origin.mean or loaded.is_published or dataset is None or not _is_repeatable(properties_of(loaded, dataset)):
         return
     given, choices, images = _trial(loaded, dataset, data_name)
     right = given.right(images)
@@ -199,9 +223,9 @@ def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name:
     if better and _is_large_gain(right, better) and better[0][1].standardisation != given.standardisation:
         kept = "no standardisation" if given.standardisation == Standardisation() else "the one that the file stores"
         raise BadInput(
-            f"{origin.file} needs another standardisation. {_evidence(given, right, better)}. Give the authors' "
-            f"--mean and --std, or {given.standardisation.flags} to insist on {kept}. In a list, the keys are mean "
-            "and std"
+            f"{origin.file} needs another standardisation. {_evidence(given, right, better, dataset)}. Give the "
+            f"authors' --mean and --std, or {given.standardisation.flags} to insist on {kept}. In a list, the keys "
+            "are mean and std"
         )
 
 
@@ -222,11 +246,11 @@ def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat:
 
 
 def _trial(loaded: LoadedModel, dataset: Dataset, data_name: str) -> tuple[Choice, list[Choice], Images]:
-    """Return how a file was loaded, the other choices, and the training images to compare them on."""
+    """Return how a file was loaded, the other choices, and the images to compare them on."""
     assert isinstance(loaded.origin, CheckpointFile)
     network = unwrapped(loaded.model)
     affordable = int(TRIAL_FLOPS / (1 + forward_flops(network, loaded.shape)))
-    images = dataset.train[: min(max(affordable, MIN_IMAGES), MAX_IMAGES)]
+    images = _trial_images(dataset)[0][: min(max(affordable, MIN_IMAGES), MAX_IMAGES)]
     channels = loaded.shape[0]
     given = Choice(loaded.origin.model, _target(network, dataset, channels), channels, loaded.standardisation)
     return given, list(other_choices(given, loaded, data_name, dataset)), images
@@ -237,25 +261,28 @@ def _check_file(
 ) -> tuple[list[str], list[str]]:
     """Return notes and warnings about how a file of weights was loaded."""
     given, choices, images = _trial(loaded, dataset, data_name)
-    predictions = given.predictions(images)
-    right = predictions == images.labels
-    near_chance = min(60, 100 * NEAR_CHANCE / dataset.classes)
+    right = given.right(images)
+    scored = dataset.test[: max(len(images), size, MIN_IMAGES)]
+    predictions = given.predictions(scored)
+    right_on_test = predictions == scored.labels
+    near_chance = min(60, 100 * NEAR_CHANCE / loaded.outputs)
+    if loaded.outputs > dataset.classes:
+        near_chance = max(near_chance, NEAR_CHANCE_POINTS)
     is_repeatable = _is_repeatable(properties)
     notes = [] if is_repeatable else [NOT_COMPARED]
     warnings = []
     if is_repeatable and (better := _clearly_better(right, images, choices)):
-        evidence = _evidence(given, right, better)
+        evidence = _evidence(given, right, better, dataset)
         if _is_large_gain(right, better) or any(choice.form != given.form for _, choice in better):
             warnings.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
         else:
             notes.append(f"{evidence}. Check the authors' code.")
-    elif _percent(right) < near_chance and _percent(given.right(dataset.test[: len(images)])) < near_chance:
+    elif _percent(right) < near_chance and _percent(right_on_test) < near_chance:
         warnings.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
-    warnings += _other_order(predictions, images.labels, dataset.classes)
+    warnings += _other_order(predictions, scored.labels, loaded, dataset.classes)
     if is_repeatable and not (warnings or properties.warnings):
         warnings += _more_robust(given, choices, images[:BATCH], threat)
     if is_repeatable and loaded.accuracies:
-        right_on_test = given.right(dataset.test[: max(len(images), size)])
         warnings += _disagreement(loaded.accuracies, right_on_test, len(dataset.test))
     return notes, warnings
 
@@ -265,9 +292,10 @@ def _is_repeatable(properties: ModelProperties) -> bool:
     return not (properties.is_random or properties.mixes_images)
 
 
-def _evidence(given: Choice, right: Tensor, better: Sequence[tuple[float, Choice]]) -> str:
+def _evidence(given: Choice, right: Tensor, better: Sequence[tuple[float, Choice]], dataset: Dataset) -> str:
     others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
-    return f"On {len(right):,} clean training images the weights get {_percent(right):.1f}% as loaded, but {others}"
+    _, split = _trial_images(dataset)
+    return f"On {len(right):,} clean {split} images the weights get {_percent(right):.1f}% as loaded, but {others}"
 
 
 def _is_large_gain(right: Tensor, better: Sequence[tuple[float, Choice]]) -> bool:
@@ -299,24 +327,29 @@ def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) ->
     return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
 
 
-def _other_order(predictions: Tensor, labels: Tensor, classes: int) -> list[str]:
+def _other_order(predictions: Tensor, labels: Tensor, loaded: LoadedModel, classes: int) -> list[str]:
     """Return a warning if the model is clearly more accurate with its classes in another order.
 
     The order is found on half of the images and judged on the rest, since among so many one fits by chance.
     """
-    confusions = torch.zeros(classes, classes).index_put_(
-        (predictions[::2], labels[::2]), torch.ones(()), accumulate=True
+    confusions = torch.zeros(classes, loaded.outputs).index_put_(
+        (labels[::2], predictions[::2]), torch.ones(()), accumulate=True
     )
     # A class stays where it is unless the images say otherwise.
-    order = torch.from_numpy(linear_sum_assignment(confusions + torch.eye(classes) / 2, maximize=True)[1])
+    best = torch.from_numpy(linear_sum_assignment(confusions + torch.eye(*confusions.shape) / 2, maximize=True)[1])
     before = predictions[1::2] == labels[1::2]
-    after = order[predictions[1::2]] == labels[1::2]
+    after = predictions[1::2] == best[labels[1::2]]
     if not _is_clear(int((after & ~before).sum()), int((before & ~after).sum())):
         return []
-    moved = [f"{output} is class {label}" for output, label in enumerate(order.tolist()) if output != label]
+    own = loaded.adaptation.get("order") or range(loaded.outputs)
+    outputs = [own[position] for position in best.tolist()]
+    names = loaded.class_names or range(classes)
+    moved = sorted((output, names[label]) for label, output in enumerate(outputs) if output != own[label])
+    flag = f"--outputs {','.join(map(str, outputs))}" if classes <= MAX_LISTED else "--outputs"
     return [
-        f"the model seems to have its classes in another order: if output {first_few(moved)}, clean accuracy on "
-        f"training images is {_percent(after):.1f}%, not {_percent(before):.1f}%. Reorder its logits in a model file"
+        "the model seems to have its classes in another order: if output "
+        f"{first_few([f'{output} is class {name}' for output, name in moved])}, clean accuracy on test images is "
+        f"{_percent(after):.1f}%, not {_percent(before):.1f}%. Check the labels, and if they are right give {flag}"
     ]
 
 
@@ -333,7 +366,7 @@ def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threa
     if best is None or robust[best] - own < ROBUST_GAIN_POINTS:
         return []
     return [
-        f"this may not be the authors' standardisation. Under a short attack on {len(images)} training images the "
+        f"this may not be the authors' standardisation. Under a short attack on {len(images)} images the "
         f"weights keep {own:.0f}% as loaded, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
     ]
 

@@ -3,8 +3,8 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -33,6 +33,7 @@ class WeightsCopy:
     found: dict[str, CheckpointItem] = field(default_factory=dict)  # by the network's names
     lacking: list[str] = field(default_factory=list)
     misshapen: list[str] = field(default_factory=list)
+    untied: list[str] = field(default_factory=list)  # one tensor in the network, and different ones here
     extra: list[str] = field(default_factory=list)  # behind the prefix, and unknown to the network
     beside: list[str] = field(default_factory=list)  # in the same state dict, but outside the prefix
 
@@ -52,6 +53,7 @@ class WeightsCopy:
     def problems(self) -> list[str]:
         """Why it does not fit, as phrases that follow "it"."""
         kinds = {"lacks": self.lacking, "has the extra": self.extra, "has another shape for": self.misshapen}
+        kinds["has different values for the shared"] = self.untied
         return [f"{problem} {first_few(names)}" for problem, names in kinds.items() if names]
 
     def equals(self, other: "WeightsCopy") -> bool:
@@ -68,16 +70,22 @@ def find_copies(
 
     A copy fits although it lacks the `replaceable` tensors, or has them for another number of outputs.
     """
-    state = network.state_dict()
+    state = network.state_dict(keep_vars=True)
+    aliases = defaultdict(list)  # safetensors stores a shared tensor under only one of its names
+    for name, tensor in state.items():
+        aliases[id(tensor)].append(name)
     constants = {entry.name for each in standardisations(own_entries(network)) for entry in each.entries}
     # Old checkpoints lack the counter, which evaluation never reads. A normaliser is made with its constants.
     needed = [name for name in state if not name.endswith(COUNTER) and name not in constants]
     tensors = [entry for entry in entries if isinstance(entry.value, Tensor)]
+    if not any(name.endswith("_mask") and f"{name.removesuffix('_mask')}_orig" in state for name in state):
+        tensors = _with_masks_applied(tensors)
     misses = []
     for wrapper in _wrappers(needed):
         copies = _by_prefix({name.removeprefix(wrapper): name for name in state}, tensors)
         copies += _parameter_lists(network, tensors)
         for copy in copies:
+            _fill_in_aliases(copy, aliases.values())
             copy.lacking = [name for name in needed if name not in copy.found and name not in replaceable]
             copy.misshapen = [
                 f"{name} ({list(tensor.shape)}, not {list(state[name].shape)})"
@@ -91,6 +99,28 @@ def find_copies(
         misses += copies
     unrelated = WeightsCopy("", lacking=needed, extra=[entry.name for entry in tensors])
     return [min(misses, key=lambda copy: len(copy.lacking + copy.misshapen), default=unrelated)]
+
+
+def _with_masks_applied(tensors: Sequence[CheckpointItem]) -> list[CheckpointItem]:
+    """Replace each NAME_orig and NAME_mask, as torch.nn.utils.prune stores a weight, with their product."""
+    found = {entry.name: entry for entry in tensors}
+    for entry in tensors:
+        name = entry.name.removesuffix("_orig")
+        mask = found.get(f"{name}_mask")
+        if name != entry.name and mask and mask.value.shape == entry.value.shape:
+            del found[entry.name], found[mask.name]
+            found[name] = replace(entry, name=name, value=entry.value * mask.value)
+    return list(found.values())
+
+
+def _fill_in_aliases(copy: WeightsCopy, aliases: Iterable[Sequence[str]]) -> None:
+    """Give each tensor that the network has under several names to all of them."""
+    for names in aliases:
+        if stored := [copy.found[name] for name in names if name in copy.found]:
+            if not all(torch.equal(entry.value, stored[0].value) for entry in stored[1:]):
+                copy.untied.append(" and ".join(names))
+            for name in names:
+                copy.found.setdefault(name, stored[0])
 
 
 def _has_shape(tensor: Tensor, own: Tensor, *, any_length: bool) -> bool:

@@ -121,7 +121,7 @@ class CheckpointItem:
 
 
 def read_entries(path: Path) -> list[CheckpointItem]:
-    """Return every tensor, number and list of numbers in a safetensors or torch file."""
+    """Return every tensor, number, string and list of numbers in a safetensors or torch file."""
     if not path.is_file():
         raise BadInput(f"there is no checkpoint {path}: check the path")
     try:
@@ -189,7 +189,7 @@ def _entries(value: Any, name: str, holder: str, seen: dict[int, object]) -> Ite
     if isinstance(value, NumpyArray):
         value = value.tensor
     is_numbers = type(value) in (list, tuple) and all(isinstance(item, int | float) for item in value)
-    if is_numbers or isinstance(value, Tensor | int | float):
+    if is_numbers or isinstance(value, Tensor | int | float | str):
         yield CheckpointItem(name, value, holder)
         return
     children = _children(value)

@@ -2,9 +2,9 @@
 
 import hashlib
 from pathlib import Path
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-from pydantic import BaseModel, PositiveFloat, model_validator
+from pydantic import BaseModel, Field, NonNegativeInt, PositiveFloat, model_validator
 
 from bench.core.config import Checkpoint, Model
 from bench.core.errors import BadInput
@@ -15,16 +15,20 @@ from bench.plugins.sources import UserCode
 from bench.records.run_folder import RunFolder
 
 ZOO_PREFIX = "robustbench:"
+MAX_INPUT_SIZE = 4096
 
 
 class CheckpointFile(Settings):
-    """How to read a checkpoint. Each key but `file` is a flag of `bench.evaluate`."""
+    """How to read a checkpoint. Each key but `file` and `name` is a flag of `bench.evaluate`."""
 
     file: Path
+    name: str | None = None  # of the hub's model or folder that the file is from
     model: str = Model().name
     mean: Listed[float] = ()
     std: Listed[PositiveFloat] = ()
     weights: str | None = None  # which copy, if the file holds several
+    outputs: Listed[NonNegativeInt] = ()  # the output of each of the data's classes
+    input_size: int | None = Field(None, gt=0, le=MAX_INPUT_SIZE)  # the side at which the network gets images
 
     @model_validator(mode="after")
     def _mean_with_std(self) -> Self:
@@ -34,7 +38,7 @@ class CheckpointFile(Settings):
 
     @property
     def title(self) -> str:
-        return self.file.stem
+        return self.name or self.file.stem
 
     @property
     def architecture(self) -> str:
@@ -77,6 +81,8 @@ class CheckpointRef(BaseModel):
     origin: Origin
     code: UserCode | None  # of its model, if that is the user's
     contents: dict[Path, str]  # a hash of the checkpoint, and of each file that its model reads
+    class_names: tuple[str, ...] = ()  # the data's
+    adaptation: dict[str, Any] = {}  # what else decides its outputs: a published mean, a size, an order of classes
 
     @property
     def identity(self) -> str:
@@ -88,7 +94,8 @@ class CheckpointRef(BaseModel):
         if isinstance(origin, RunCheckpoint):
             return short_hash([contents, origin.run.spec.id], 16)
         model = [self.code.hash, origin.model.rpartition(":")[2]] if self.code else origin.model
-        return short_hash([contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights], 16)
+        parts = [contents, self.contents[origin.file], model, origin.mean, origin.std, origin.weights]
+        return short_hash([*parts, self.adaptation] if self.adaptation else parts, 16)
 
     def check_unchanged(self) -> None:
         """Raise if one of its files is not what it was at launch."""
