@@ -21,6 +21,7 @@ from bench.core.cli import (
 from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
 from bench.core.limits import MAX_EPOCHS
+from bench.records.published import AUTHORS_PREFIX
 
 if TYPE_CHECKING:
     from bench.planning.planner import Plan
@@ -29,13 +30,13 @@ if TYPE_CHECKING:
 def parser() -> argparse.ArgumentParser:
     parser = command_parser("run", __doc__)
     what = parser.add_argument_group("what to run")
-    rows = what.add_mutually_exclusive_group(required=True)
+    rows = what.add_mutually_exclusive_group()
     rows.add_argument(
         "--grid",
         help="all, table1, single-step, plain, or names and globs: 'n-fgsm*,trades@beta=3'; !NAME leaves rows out",
     )
     rows.add_argument("--list", action="store_true", help="show every method, and stop")
-    add_protocol_flags(what, "default: cifar10 with a GPU or a cluster, else digits")
+    add_protocol_flags(what, "default: cifar10 with a GPU or a cluster, else digits; authors-METHOD needs no --grid")
     what.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
     what.add_argument(
         "--sweep",
@@ -76,6 +77,7 @@ def main() -> int:
 
         show(method_table(args.plugin))
         return 0
+    grid = _authors_method(args.protocol) if args.grid is None else args.grid
     if args.array_task:
         from bench.launch.slurm.array_job import listen_for_signals
 
@@ -92,7 +94,7 @@ def main() -> int:
         assignments.append(f"seeds={args.seeds}")
     protocol = launcher.default_protocol(options.launcher) if args.protocol is None else args.protocol
     paths = {"plugins": args.plugin, "data": args.data, "results": args.results}
-    plan_one = partial(make_plan, protocol, args.grid, cache=not args.dry_run, stop_after=args.stop_after, **paths)
+    plan_one = partial(make_plan, protocol, grid, cache=not args.dry_run, stop_after=args.stop_after, **paths)
     plan_all = partial(make_plans, plan_one, assignments, args.sweep)
     try:
         plans = plan_all()
@@ -131,6 +133,13 @@ def main() -> int:
         )
         return 1
     return 0
+
+
+def _authors_method(protocol: str | None) -> str:
+    """Return the method whose own recipe a protocol is. No other protocol can do without `--grid`."""
+    if protocol is None or not protocol.startswith(AUTHORS_PREFIX) or protocol.endswith(".toml"):
+        raise BadInput("--grid is required, as in --grid n-fgsm. --list shows every method")
+    return protocol.removeprefix(AUTHORS_PREFIX)
 
 
 def _check_new_runs(plans: "list[Plan]", args: argparse.Namespace) -> None:

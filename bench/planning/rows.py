@@ -1,7 +1,7 @@
 """Checking a row's settings, giving it its canonical name, and marking it if it has published figures."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -95,29 +95,30 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     )
 
 
-def marked_as_published(specs: Iterable[Spec], recipe: Recipe, known: Mapping[str, RowRequest]) -> list[Spec]:
-    """Return the specs, which share `recipe`, with a mark on each that has published figures."""
-    protocol = _published_protocol(recipe)
-    if protocol is None:
-        return list(specs)
-    names = PUBLICATIONS[protocol.name].figures()
-    mark = {"published_in": protocol.name}
+def marked_as_published(specs: Sequence[Spec], recipe: Recipe, known: Mapping[str, RowRequest]) -> list[Spec]:
+    """Return the specs, which share `recipe`, with a mark on each that has published figures.
 
-    def is_published(row: Row) -> bool:
-        if row.name not in names or shadows_built_in(known[row.name].entry):
-            return False
-        theirs = resolve_row(known[row.name], protocol)
-        return (row.variant, row.changes) == (theirs.variant, theirs.changes)
+    Several publications may share a recipe, each with rows of its own.
+    """
+    planned = {spec.row.name: spec.row for spec in specs}
+    published_in = {}
+    for name, publication in PUBLICATIONS.items():
+        rows = [planned[row] for row in publication.figures() if row in planned]
+        if not rows:  # which saves loading the protocol
+            continue
+        protocol = load_protocol(name)
+        theirs = protocol.settings.recipe.for_data(specs[0].data.train_images)
+        if recipe.model_dump(exclude=EXECUTION_KEYS) == theirs.model_dump(exclude=EXECUTION_KEYS):
+            published_in |= {row.name: name for row in rows if _is_unchanged(row, known[row.name], protocol)}
+    return [spec.model_copy(update={"published_in": published_in.get(spec.row.name)}) for spec in specs]
 
-    return [spec.model_copy(update=mark) if is_published(spec.row) else spec for spec in specs]
 
-
-def _published_protocol(recipe: Recipe) -> LoadedProtocol | None:
-    """Return the protocol of the publication that has this recipe, if any has."""
-    for protocol in map(load_protocol, PUBLICATIONS):
-        if recipe.model_dump(exclude=EXECUTION_KEYS) == protocol.settings.recipe.model_dump(exclude=EXECUTION_KEYS):
-            return protocol
-    return None
+def _is_unchanged(row: Row, request: RowRequest, protocol: LoadedProtocol) -> bool:
+    """Return whether a row is the packaged method, with the settings that `protocol` gives it."""
+    if shadows_built_in(request.entry):
+        return False
+    theirs = resolve_row(request, protocol)
+    return (row.variant, row.changes) == (theirs.variant, theirs.changes)
 
 
 def _find_variant(request: RowRequest, variant: object, norm: Norm) -> Entry:
