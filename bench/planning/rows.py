@@ -101,7 +101,7 @@ def marked_as_published(specs: Sequence[Spec], recipe: Recipe, known: Mapping[st
     Several publications may share a recipe, each with rows of its own.
     """
     planned = {spec.row.name: spec.row for spec in specs}
-    published_in = {}
+    published_in: dict[str, str] = {}
     for name, publication in PUBLICATIONS.items():
         rows = [planned[row] for row in publication.figures() if row in planned]
         if not rows:  # which saves loading the protocol
