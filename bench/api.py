@@ -7,6 +7,7 @@ from typing import Any, Literal
 import pandas as pd
 from torch import nn
 
+from bench.core.arguments import checks_arguments
 from bench.core.cli import user_path
 from bench.core.config import Data, Eval, Threat
 from bench.core.errors import BadInput, unknown_name_error
@@ -35,6 +36,7 @@ __all__ = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "r
 
 
 @fork_all_rngs()
+@checks_arguments
 def run(
     grid: str,
     *,
@@ -91,6 +93,7 @@ def run(
     return _frame(write.board_of(plan.experiment_dir, plan.measurements[0]))
 
 
+@checks_arguments
 def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
     """Return the leaderboards that are stored in results folders.
 
@@ -103,6 +106,7 @@ def leaderboards(*results: str | Path) -> dict[str, pd.DataFrame]:
     return {board.name: _frame(board) for board in _boards(results)}
 
 
+@checks_arguments
 def runs(*results: str | Path) -> pd.DataFrame:
     """Return a line for each run that is stored in results folders.
 
@@ -118,6 +122,7 @@ def runs(*results: str | Path) -> pd.DataFrame:
     return pd.DataFrame(export.run_lines(_boards(results)))
 
 
+@checks_arguments
 def histories(*results: str | Path) -> pd.DataFrame:
     """Return a line for each run and epoch. A run that is still training has its epochs so far.
 
@@ -135,6 +140,7 @@ def histories(*results: str | Path) -> pd.DataFrame:
 
 
 @fork_all_rngs()
+@checks_arguments
 def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") -> nn.Module:
     """Return a run's trained model, on the CPU and in eval mode.
 
@@ -154,6 +160,7 @@ def load_model(run: str | Path, checkpoint: Literal["best", "last"] = "best") ->
 
 
 @fork_all_rngs(uses_gpu=True)
+@checks_arguments
 def evaluate(
     model: nn.Module,
     *,

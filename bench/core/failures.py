@@ -1,12 +1,14 @@
 """Telling device errors, such as running out of memory, from errors in a model, a method or a file."""
 
+import io
 import re
 from collections.abc import Callable
+from contextlib import redirect_stderr
 from functools import cache
 from typing import TypeVar
 
 from bench.core.cli import print_stderr
-from bench.core.errors import error_summary
+from bench.core.errors import error_chain, error_summary
 
 T = TypeVar("T")
 
@@ -27,11 +29,8 @@ def raise_if_device_failure(error: BaseException) -> None:
 
     Call it first in any broad `except`: such an error says nothing about the user's code or files.
     """
-    link: BaseException | None = error
-    while link is not None:
-        if DEVICE_FAILURE.search(f"{type(link).__name__}: {link}"):
-            raise error
-        link = link.__cause__ or link.__context__
+    if any(DEVICE_FAILURE.search(f"{type(link).__name__}: {link}") for link in error_chain(error)):
+        raise error
 
 
 def try_twice(trial: Callable[[], T]) -> T:
@@ -41,7 +40,8 @@ def try_twice(trial: Callable[[], T]) -> T:
     """
     for _ in range(2):
         try:
-            return trial()
+            with redirect_stderr(io.StringIO()):  # a traced network prints a traceback before it raises
+                return trial()
         except Exception as error:
             raise_if_device_failure(error)
             cause = error_summary(error)

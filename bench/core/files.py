@@ -7,6 +7,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
+from bench.core.errors import as_disk_full
+
 TEMPORARY_SUFFIX = ".tmp"
 
 
@@ -22,6 +24,10 @@ def atomic_write(path: Path, *, durable: bool = True) -> Iterator[BinaryIO]:
                 file.flush()
                 os.fsync(file.fileno())
         temporary.replace(path)
+    except Exception as error:
+        if full := as_disk_full(error, path):
+            raise full from error
+        raise
     finally:
         temporary.unlink(missing_ok=True)
 

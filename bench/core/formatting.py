@@ -46,9 +46,19 @@ def format_value(value: Any) -> str:
 
 def format_for_set_flag(value: object) -> str:
     """Return a setting's value as it would be typed after `--set`."""
-    if isinstance(value, list | tuple):
-        return ",".join(map(str, value))
-    return "none" if value is None else str(value)
+    if not isinstance(value, list | tuple):
+        return "none" if value is None else str(value)
+    items = [str(item) for item in value]
+    return json.dumps(items, ensure_ascii=False) if any("," in item for item in items) else ",".join(items)
+
+
+def split_list(text: str) -> list[str]:
+    """Return the items of `a,b`, or of `["a", "b"]`, in which an item may hold a comma, as a folder's name can."""
+    with suppress(ValueError, RecursionError):
+        items = json.loads(text)
+        if isinstance(items, list) and all(isinstance(item, str) for item in items):
+            return items
+    return [item.strip() for item in text.split(",") if item.strip()]
 
 
 def format_setting(key: str, value: Any) -> str:
@@ -75,7 +85,9 @@ def pluralize(number: int, noun: str) -> str:
 
 
 def format_bytes(size: float) -> str:
-    """Return a number of bytes in MB or GB."""
+    """Return a number of bytes in kB, MB or GB."""
+    if size < 1e6:
+        return f"{size / 1e3:,.0f} kB"
     return f"{size / 1e6:,.0f} MB" if size < 1e9 else f"{size / 1e9:,.1f} GB"
 
 

@@ -10,10 +10,12 @@ from typing import Annotated, Any, TypeVar, get_args, get_origin
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, ValidationInfo, field_validator
 
 from bench.core.errors import BadInput, unknown_name_error
-from bench.core.formatting import parse_eps
+from bench.core.formatting import parse_eps, split_list
 from bench.core.limits import MAX_INTEGER
 
 MAX_FILE_BYTES = 1_000_000
+# Of tables and lists within each other. No setting needs half as many, and far more would overflow the stack.
+MAX_DEPTH = 20
 
 T = TypeVar("T")
 S = TypeVar("S", bound=BaseModel)
@@ -23,7 +25,8 @@ def _split(value: Any) -> Any:
     if value == "none":
         return []
     if isinstance(value, str):
-        return [item.strip().strip("\"'") for item in value.strip("[]").split(",") if item.strip()]
+        items = (item.strip("[] ").strip("\"'") for item in split_list(value))
+        return [item for item in items if item]
     return value if isinstance(value, list | tuple) else [value]
 
 
@@ -70,6 +73,7 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise BadInput(f"there is no file {path}: check the path")
     if path.stat().st_size > MAX_FILE_BYTES:
         raise BadInput(f"{path} is over 1 MB, the limit for a settings file: check the path")
+    too_deep = BadInput(f"{path} nests its tables or lists over {MAX_DEPTH} deep, which no setting does: check it")
     try:
         values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
     except UnicodeDecodeError:
@@ -78,9 +82,20 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise BadInput(f'{path} is not valid TOML: {error}. Text and fractions go in quotes, as in "8/255".') from None
     except ValueError:
         raise BadInput(f"{path} holds a number with thousands of digits: lower it") from None
+    except RecursionError:
+        raise too_deep from None
     if not values:
         raise BadInput(f"{path} sets nothing: check that it was saved")
+    if _is_deeper(values, MAX_DEPTH):
+        raise too_deep
     return values
+
+
+def _is_deeper(value: Any, depth: int) -> bool:
+    if not isinstance(value, dict | list):
+        return False
+    items = value.values() if isinstance(value, dict) else value
+    return depth == 0 or any(_is_deeper(item, depth - 1) for item in items)
 
 
 def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
@@ -128,6 +143,8 @@ def unflatten_dict(flat: Mapping[str, Any]) -> dict[str, Any]:
     tree: dict[str, Any] = {}
     for key, value in flat.items():
         *sections, leaf = key.split(".")
+        if len(sections) > MAX_DEPTH:
+            raise BadInput(f"the key {reprlib.repr(key)} has over {MAX_DEPTH} parts, which no setting has: check it")
         node = tree
         for section in sections:
             node = node.setdefault(section, {})

@@ -17,6 +17,8 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import BinaryIO, TypeVar
 
+from bench.core.errors import describe_death
+
 T = TypeVar("T")
 
 STOP = b""  # sent in place of a pickled call
@@ -58,7 +60,7 @@ class ChildProcess:
             self.close()
             if timeout is not None and monotonic() - start >= timeout:
                 raise TimeoutError from None
-            raise ProcessDied(f"died with exit status {status}") from None
+            raise ProcessDied(describe_death(status)) from None
         finally:
             watchdog.cancel()
 
@@ -98,7 +100,8 @@ def serve() -> None:
     while True:
         function, arguments = pickle.loads(calls.get())
         result = function(*arguments)
-        sys.stdout.flush()
+        with suppress(OSError):  # the log may be on a full disk
+            sys.stdout.flush()
         pickle.dump(result, results)
         results.flush()
 

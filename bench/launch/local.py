@@ -14,6 +14,7 @@ import torch
 
 from bench.core.cli import print_stderr
 from bench.core.device import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
+from bench.core.errors import error_summary
 from bench.core.formatting import pluralize
 from bench.core.snapshot import snapshot
 from bench.core.worker_context import Restart, Stopped, WorkerContext
@@ -93,7 +94,7 @@ class Worker:
         try:
             outcome = self.process.call(_run_logged, task, context, self._resources)
         except ProcessDied as death:
-            cause = f"its worker {death}; -9 usually means too little memory"
+            cause = f"its worker {death}"
             if not self.process.is_stopping:
                 with suppress(OSError):
                     task.folder.fail(next_stage(task.folder), cause)
@@ -109,7 +110,11 @@ def _run_logged(task: Task, context: Context, worker: WorkerContext) -> str | St
     """Do the task inside a worker process, with all output sent to the run's log."""
     from bench.launch.job import run_task  # which the launcher itself does not need
 
-    with task.folder.log_file.open("a") as log:
+    try:
+        log = task.folder.log_file.open("a")
+    except OSError as error:
+        return error_summary(error)
+    with log:
         os.dup2(log.fileno(), 1)
         os.dup2(log.fileno(), 2)
     try:

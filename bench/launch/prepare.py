@@ -54,6 +54,7 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
     unscored = [m for m in wanted if run.score_file(m) in damaged or run.unscored([m])]
     code = plan.code(spec)
     afresh = not run.training_file.exists() or needs_training_again(run, damaged)
+    afresh = afresh or _must_retrain_to_score(run, spec, unscored, redo)
     if checkpoint or not (afresh or (redo and _is_outdated(run, code))):
         task = Task(run=run.path, stages=["score"], measurements=unscored, code=code or None, checkpoint=checkpoint)
         return task if unscored else None
@@ -70,6 +71,19 @@ def _task(plan: Plan, spec: Spec, damaged: list[Path], redo: bool) -> Task | Non
     )
 
 
+def _must_retrain_to_score(run: RunFolder, spec: Spec, unscored: list[Measurement], redo: bool) -> bool:
+    """Return whether a trained run's weights are gone, though a score needs them. Without `redo` that is refused."""
+    deleted = [file for m in unscored if not (file := run.weights_file(m.checkpoint)).exists()]
+    if spec.external or not (deleted and run.training_file.exists()):
+        return False
+    if redo:
+        return True
+    raise BadInput(
+        f"{spec.label} cannot be scored any further, since {deleted[0]} has been deleted. Restore that file, ask only "
+        "for scores that the run has, or add --redo to train it again."
+    )
+
+
 def prepare(plan: Plan, *, redo: bool) -> list[Task]:
     """Write each run's spec and request, clear failures so that they are retried, and return the work."""
     slurm_queue.clear_cache()
@@ -78,6 +92,9 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
         move_damaged_files(run)
         if not spec.external:
             _supersede_scores_without_training(run)
+        if _must_retrain_to_score(run, spec, run.unscored(plan.scoring_of(spec)[1]), redo):
+            print_stderr(f"{spec.label} starts afresh, since its weights are gone. The old run is in superseded/.")
+            run.supersede()
     supersede_replaced_rows(plan.experiment_dir, plan.specs)
     _handle_changed_code([(run, spec) for run, spec in runs if _is_outdated(run, plan.code(spec))], redo)
     _mention_other_harness([run for run, _ in runs], plan.measurements)

@@ -69,7 +69,8 @@ def trained_model(run: RunFolder, checkpoint: Checkpoint) -> nn.Module:
     """Return a run's network with the weights of a checkpoint, on the CPU and in eval mode."""
     file = run.weights_file(checkpoint)
     if not file.exists():
-        fix = "only its records were kept, so train it again elsewhere" if run.is_trained() else "finish training it"
+        again = "only its records were kept, so restore them, or move the folder away and launch the run again"
+        fix = again if run.is_trained() else "finish training it"
         raise BadInput(f"{run.path} has no weights: {fix}")
     model = new_model(run, starting_weights=False)
     _load(model, _read_run_weights(file), file)

@@ -9,7 +9,7 @@ from typing import Any
 
 from bench.core.config import TRAIN_PREFIX, Norm
 from bench.core.errors import BadInput, unknown_name_error
-from bench.core.formatting import split_outside_quotes, unquoted
+from bench.core.formatting import split_list, split_outside_quotes, unquoted
 from bench.core.limits import MAX_RUNS
 from bench.planning.protocol import ROW_PREFIX, split_assignment
 from bench.plugins.registry import refuse_unloadable
@@ -161,7 +161,7 @@ def parse_sweeps(sweeps: Sequence[str]) -> dict[str, list[str]]:
     """Return the values of each key, from the text of each `--sweep`."""
     swept: dict[str, list[str]] = {}
     for key, values in map(split_assignment, sweeps):
-        swept.setdefault(key, []).extend(value.strip() for value in values.split(",") if value.strip())
+        swept.setdefault(key, []).extend(split_list(values))
         if not swept[key]:
             raise BadInput(f"--sweep {key} has no values: write {key}=A,B,C")
     return swept

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bench.core.config import Protocol, Recipe
 from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import format_for_set_flag
 from bench.core.limits import MAX_RUNS, MAX_TABLES
 from bench.core.parsing import dotted_keys
 from bench.planning.grid import is_row_key, parse_sweeps
@@ -29,7 +30,7 @@ def make_plans(make: Callable[..., Plan], assignments: Sequence[str], sweeps: Se
         sweeps: The text of each `--sweep`.
     """
     swept = parse_sweeps(sweeps)
-    of_rows = [f"{key}={','.join(values)}" for key, values in swept.items() if is_row_key(key)]
+    of_rows = [f"{key}={format_for_set_flag(values)}" for key, values in swept.items() if is_row_key(key)]
     shared = {key: values for key, values in swept.items() if not is_row_key(key)}
     check_sweeps(shared)
     plans: dict[Path, Plan] = {}

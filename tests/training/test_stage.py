@@ -118,7 +118,7 @@ def test_a_full_disk_keeps_the_last_save(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(torch, "save", until_full)
         patch.setattr(stage, "MAX_SAVING_SHARE", 1e9)
-        assert "No space left" in work_here(plan, save_every=0)[0]
+        assert "resume.pt is full" in work_here(plan, save_every=0)[0]
     run = plan.folder(plan.specs[0])
     assert torch.load(run.resume_file)["trainer"]["position"] == 2
     assert not list(run.path.glob(".*"))

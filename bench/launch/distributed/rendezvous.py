@@ -14,6 +14,7 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
+from bench.core.errors import describe_death
 from bench.core.files import write_text
 from bench.launch.tasks import Context, Task
 
@@ -105,4 +106,4 @@ def supervise_rank(rendezvous: Rendezvous, rank: int, gpu: int) -> None:
             time.sleep(POLL_SECONDS)
         follower.kill()
     if follower.returncode:
-        rendezvous.fail(rank, f"died with exit status {follower.returncode}; -9 usually means too little memory")
+        rendezvous.fail(rank, describe_death(follower.returncode))
