@@ -12,6 +12,7 @@ from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
 from bench.core.config import LIBRARY_NORMS
+from bench.evaluation.attacks.square import PaddedSquare, tiles_fit
 from methods.core.threat import Ball
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
@@ -55,6 +56,9 @@ class Ensemble:
         )
         ensemble.attacks_to_run = list(self.attacks)
         self.budget.apply(ensemble, classes=model(images[:1]).shape[1])
+        height, width = images.shape[2:]
+        if ball.norm == "l2" and not tiles_fit(height, width):
+            ensemble.square = PaddedSquare(ensemble.square, height)
         tracer = sys.gettrace()
         try:
             return ensemble.run_standard_evaluation(images, labels, batch_size=len(images))[0]
