@@ -11,12 +11,15 @@ from hypothesis import settings
 from bench.core import slurm_queue
 from bench.core.cli import exit_with
 from bench.core.config import Execution
+from bench.training import outside_load
 from bench.training.build import training_kernels
 from tests.support import finished, require, tiny_plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+# Here, not in `isolated`, so that it holds for session fixtures too. Workers inherit it.
+os.environ[outside_load.IGNORE_VARIABLE] = "1"
 
 
 class Outcome(NamedTuple):

@@ -164,6 +164,7 @@ _UPGRADES: dict[str, Callable[[Json], None]] = {
 def upgrade_resume_state(state: Json) -> None:
     """Bring the contents of a resume.pt to today's format, in place."""
     state["trainer"].setdefault("exact_passes", 0)
+    state["trainer"].setdefault("method_flops", 0)
     for part in state["ledger"]["slices"]:
         part["harness"] = part.get("harness") or UNRECORDED
 

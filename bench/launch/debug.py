@@ -39,4 +39,5 @@ def debug(plan: Plan) -> None:
         extras = "".join(f", {name} {value:.4g}" for name, value in dict(logged).items())
         print(f"step {step + 1}: loss {losses[-1]:.4f}{extras}")
     trainer.state()  # raises if the method's state cannot be saved
-    print(f"cost: {trainer.learner.counters.passes / images:g} forward-equivalents for each image of a batch")
+    trainer.method_networks.check_training()
+    print(f"cost: {trainer.forward_equivalents() / images:g} forward-equivalents for each image of a batch")

@@ -39,6 +39,7 @@ FP32_RATE = 15e12
 TRAINING_RATES = {"auto": BF16_RATE, "bf16": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
 SEARCH_RATES = {"fast": BF16_RATE, "tf32": TF32_RATE, "fp32": FP32_RATE}
 ROBUST_SHARE = 0.5
+GPU_HOURS = "GPU-hours"
 
 
 @dataclass(frozen=True)
@@ -142,12 +143,12 @@ def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
             trainer.learner.counters = Counters()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
+        passes = trainer.forward_equivalents()
     except Exception as error:  # a plug-in may need real values
         raise_if_device_failure(error)
         log_fallback(f"the cost of {spec.row.method} is estimated, not counted", error_summary(error))
         return None
-    counters = trainer.learner.counters
-    return counters.passes / COUNTED_IMAGES, counters.exact_passes / COUNTED_IMAGES, state
+    return passes / COUNTED_IMAGES, trainer.learner.counters.exact_passes / COUNTED_IMAGES, state
 
 
 class Speeds(Record):
@@ -209,11 +210,25 @@ class Estimate:
 
     @property
     def text(self) -> str:
+        training, scoring = map(_format_hours, (self.training_hours, self.scoring_hours))
         return (
-            f"Estimate: {self.training_hours:,.1f} {self.unit} of training, {self.scoring_hours:,.1f} of scoring, and "
+            f"Estimate: {training} {self.unit} of training, {scoring} of scoring, and "
             f"at most {self.disk_bytes / 1e9:.2f} GB of disk. Basis: {self.basis}, half the images robust under each "
             "attack, and no start-up time."
         )
+
+    @property
+    def cpu_text(self) -> str:
+        """The text for work on a CPU, to which a GPU's assumed speeds do not apply."""
+        if self.unit != GPU_HOURS:
+            return self.text
+        return (
+            f"Estimate: at most {self.disk_bytes / 1e9:.2f} GB of disk. For the hours on a CPU, run bench.doctor first."
+        )
+
+
+def _format_hours(hours: float) -> str:
+    return "under 0.1" if 0 < hours < 0.1 else f"{hours:,.1f}"
 
 
 def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | None = None) -> Estimate:
@@ -245,7 +260,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
         training_hours=sum(seconds[spec.row.name] for spec in untrained) / 3600,
         scoring_hours=sum(map(scoring_passes, tasks)) * pass_seconds / 3600,
         disk_bytes=2 * weights * len(untrained) + sum(resuming[:at_once]),
-        unit="hours" if on_cpu and any(timed) else "GPU-hours",
+        unit="hours" if on_cpu and any(timed) else GPU_HOURS,
         basis=_basis(speeds, timed, flops),
     )
 

@@ -2,9 +2,8 @@
 
 import copy
 import gc
-import io
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -77,6 +76,22 @@ def takes_one_image(model: nn.Module, example: Tensor) -> bool:
         return False
 
 
+def trains_on(model: nn.Module, images: Tensor) -> bool:
+    """Return whether a copy takes this batch in train mode. BatchNorm needs more than one value for each channel."""
+    trial = copy_model(model)
+    trial.train()
+    try:
+        with torch.no_grad(), _fork_rng(images.device):
+            try_twice(lambda: trial(images.clone()))
+    except Unsupported:
+        return False
+    return True
+
+
+def _fork_rng(device: torch.device) -> AbstractContextManager[None]:
+    return torch.random.fork_rng([device] if device.type == "cuda" else [])
+
+
 def copy_model(model: nn.Module) -> nn.Module:
     """Return a deep copy, also of a model that holds computed tensors, as weight normalisation does."""
     with _DetachingCopies():
@@ -111,8 +126,7 @@ def _runs_channels_last(model: nn.Module, example: Tensor) -> bool:
 
     def run() -> None:
         trial = copy_model(model).to(memory_format=torch.channels_last)
-        # A traced network prints its error before it raises it.
-        with torch.random.fork_rng([example.device] if example.is_cuda else []), redirect_stderr(io.StringIO()):
+        with _fork_rng(example.device):
             for training in (False, True) if is_trainable else (False,):
                 trial.train(training)
                 _logits_and_gradient(trial, example, torch.channels_last)
@@ -202,6 +216,14 @@ def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
     with FlopCounterMode(display=False) as counter, torch.no_grad(), eval_mode(model):
         model(torch.zeros(2, *shape))
     return counter.get_total_flops() // 2
+
+
+def call_flops(module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> int:
+    """Return the FLOPs of `module(*args, **kwargs)`. Neither the module nor a random generator changes."""
+    trial = frozen_copy(module)
+    with _fork_rng(device), torch.no_grad(), FlopCounterMode(display=False) as counter:
+        trial(*args, **kwargs)
+    return counter.get_total_flops()
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:

@@ -1,9 +1,11 @@
 """The forward and backward passes behind a method's `Step`: layout, precision, compilation and pass counts."""
 
 import weakref
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,7 @@ from bench.models.execution import (
     keep_logits_exact,
     output_layer,
     takes_one_image,
+    trains_on,
     use_layout,
 )
 from bench.training.optim import make_optimizer
@@ -29,18 +32,28 @@ from methods import Mode
 MAX_COMPILED_GRAPHS = 64
 
 
+class Call(NamedTuple):
+    """A call of one of a method's own networks."""
+
+    module: nn.Module
+    shapes: tuple[torch.Size, ...]  # of its arguments
+
+
 @dataclass
 class Counters:
     """Pass counts, losses and logged values. Tensors stay on the device until `Trainer.drain` reads them."""
 
     passes: int = 0  # forward-equivalents, summed over images
     exact_passes: int = 0  # those that the method forced to fp32 with exact=True
+    method_flops: int = 0  # of the method's own networks
+    method_calls: Counter[Call] = field(default_factory=Counter)  # their passes that are not yet in `method_flops`
     losses: list[Tensor] = field(default_factory=list)
     logged: list[tuple[str, Tensor | float]] = field(default_factory=list)
 
     def add_copy(self, other: "Counters") -> None:
         self.passes += other.passes
         self.exact_passes += other.exact_passes
+        self.method_calls += other.method_calls
         self.losses += [loss.clone() for loss in other.losses]
         self.logged += [(name, value.clone() if isinstance(value, Tensor) else value) for name, value in other.logged]
 
@@ -57,6 +70,7 @@ class NetworkLearner:
         model.train()
         check_device(model, example)
         self.model = model
+        self.device = example.device
         self._may_change_input = _may_change_input(model)
         self._takes_one_image = _takes_one_image(model, example)
         self.output_layer = output_layer(model, example)
@@ -71,7 +85,7 @@ class NetworkLearner:
         self._allows_closed_forms = execution.closed_forms and not example.is_meta
         self.counters = Counters()
         self.method_has_weights = False
-        self._backward_cost: int | None = None  # per image, while a backward pass of this class runs
+        self.backward_cost: int | None = None  # per image, while a backward pass of this class runs
         # For each forward pass that a method's own .backward() went through: did its images or logits get a .grad?
         self._method_backwards: list[bool] = []
         self._has_exact_pass = False  # since the last update
@@ -80,6 +94,10 @@ class NetworkLearner:
     def updating(self, batch_size: int) -> Iterator[None]:
         """Wrap one whole update. This is a hook for `SplitLearner`."""
         yield
+
+    def trains_on_one_image(self, example: Tensor) -> bool:
+        """Return whether the network takes a batch of one image in train mode."""
+        return not self._takes_one_image or trains_on(self.model, example[:1])
 
     def ranks_agree(self) -> bool:
         """Return whether all ranks saw the same images and losses since the last call."""
@@ -194,10 +212,10 @@ class NetworkLearner:
         result_ref = weakref.ref(result)  # weak, since the result holds the hook
 
         def count(_: Tensor) -> None:
-            if self._backward_cost is None:
+            if self.backward_cost is None:
                 self._method_backwards.append(reaches_images or getattr(result_ref(), "retains_grad", False))
                 self.optimizer.zero_grad()  # so that any gradient that is found later is the method's
-            self._count((self._backward_cost or 1) * size, exact)
+            self._count((self.backward_cost or 1) * size, exact)
 
         if result.requires_grad:
             result.register_hook(count)
@@ -205,13 +223,13 @@ class NetworkLearner:
 
     @contextmanager
     def _backward(self, cost: int) -> Iterator[None]:
-        self._backward_cost = cost
+        self.backward_cost = cost
         try:
             # Unlike autocast, TF32 is read when a kernel runs, so an exact pass needs TF32 off in its backward too.
             with self._tf32_unless(self._has_exact_pass):
                 yield
         finally:
-            self._backward_cost = None
+            self.backward_cost = None
 
     def _tf32_unless(self, exact: bool) -> AbstractContextManager[None]:
         return tf32(not exact, cudnn_only=True) if self._precision == "tf32" else nullcontext()

@@ -26,6 +26,7 @@ from bench.records.versions import HARNESS, versions
 from bench.training.build import build_trainer, performance_options, training_kernels, warm_up
 from bench.training.method_settings import build_method
 from bench.training.metrics import log_epoch, open_logs
+from bench.training.outside_load import LoadMeter
 from bench.training.randomness import generator_states, restore_generators
 from bench.training.ranks import RankZero
 from bench.training.train_state import Candidate, TrainState, saved_state
@@ -154,6 +155,7 @@ class TrainingStage:
     def _open_slice(self) -> None:
         """Start a new slice: a stretch of training on one device with the same performance options."""
         device = self.worker.device
+        self.load = LoadMeter(device, self.worker.sharing * self.recipe.train.processes)
         self.state.slices.append(
             Slice(
                 device=device_name(device),
@@ -169,15 +171,9 @@ class TrainingStage:
         end = self._position_after(len(self.state.history) + 1)
         while self.trainer.position < end:
             self.worker.check_stop()
-            synchronize(self.worker.device)
-            start = perf_counter()
-            deadline = start + min(TICK_SECONDS, self.save_every)
-            self.ranks.advance()
-            while self.trainer.position < end and perf_counter() < deadline and not self.worker.stop_requested():
-                self.ranks.advance()
-            synchronize(self.worker.device)
-            seconds = perf_counter() - start
-            self.state.add_steps(*self.ranks.drain(), seconds)
+            with self.load.measuring():
+                seconds = self._timed_steps(end)
+            self.state.add_steps(*self.ranks.drain(), seconds, outside_load=self.load.outside_load)
             options = performance_options(self.trainer, self.worker.execution)
             if self.trainer.replayer and options != self.state.slices[-1].ways:
                 print_stderr(f"{self.run.spec.label} goes on without CUDA graphs: {self.trainer.replayer.refusal}.")
@@ -188,8 +184,20 @@ class TrainingStage:
             if perf_counter() >= self.next_save:
                 self._save()
 
+    def _timed_steps(self, end: int) -> float:
+        """Train for one tick, or up to the position `end`, and return the seconds that it took."""
+        synchronize(self.worker.device)
+        start = perf_counter()
+        deadline = start + min(TICK_SECONDS, self.save_every)
+        self.ranks.advance()
+        while self.trainer.position < end and perf_counter() < deadline and not self.worker.stop_requested():
+            self.ranks.advance()
+        synchronize(self.worker.device)
+        return perf_counter() - start
+
     def _end_epoch(self) -> None:
         trainer = self.trainer
+        trainer.method_networks.check_training()
         state = self.state
         index = len(state.history)
         epoch = self._epoch_after(index + 1)
@@ -282,7 +290,7 @@ class TrainingStage:
             slices=[part for part in state.slices if part.train_seconds],
             train_seconds=state.train_seconds,
             lost_seconds=self.lost_seconds,
-            cost=counters.passes / images,
+            cost=trainer.forward_equivalents() / images,
             exact_cost=counters.exact_passes / images if state.precision != "fp32" else 0,
             history=state.history,
             stopped_early=share < 1,

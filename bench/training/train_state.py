@@ -37,12 +37,15 @@ class TrainState(BaseModel):
     def train_seconds(self) -> float:
         return sum(part.train_seconds for part in self.slices)
 
-    def add_steps(self, losses: list[float], logged: list[tuple[str, float]], seconds: float) -> None:
+    def add_steps(
+        self, losses: list[float], logged: list[tuple[str, float]], seconds: float, *, outside_load: bool
+    ) -> None:
         self.losses += losses
         for name, value in logged:
             self.logged.setdefault(name, []).append(value)
         current = self.slices[-1]
-        self.slices[-1] = current.model_copy(update={"train_seconds": current.train_seconds + seconds})
+        changes = {"train_seconds": current.train_seconds + seconds, "outside_load": outside_load}
+        self.slices[-1] = current.model_copy(update=changes)
 
     def end_epoch(
         self, epoch: int, lr: float, validation: Validation | None, candidate: Candidate | None = None

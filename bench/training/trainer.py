@@ -11,10 +11,11 @@ from bench.core.config import DEFAULT_EXECUTION, Execution, Train
 from bench.core.distributed import DistributedContext
 from bench.core.errors import BadInput
 from bench.core.precision import Precision
-from bench.models.execution import copy_model
+from bench.models.execution import call_flops, copy_model, trial_batch
 from bench.training.data_parallel import SplitLearner
 from bench.training.learner import Counters, NetworkLearner, floating_state
 from bench.training.loader import Batch, Batches, FullBatches
+from bench.training.method_networks import MethodNetworks
 from bench.training.method_state import (
     detach_state,
     differentiable_state,
@@ -71,7 +72,6 @@ class Trainer:
     ) -> None:
         self.method = method
         self.example = batches.get(0, 0).images
-        self.batches = FullBatches(batches, len(self.example)) if method.skips_short_batch else batches
         self.noise = noise
         self.objective = objective
         self.train = train
@@ -82,6 +82,7 @@ class Trainer:
         self.process_group = process_group
         arguments = model, self.example, train, precision, execution
         self.learner = SplitLearner(process_group, *arguments) if process_group else NetworkLearner(*arguments)
+        self.batches = self._usable(batches)
         self.schedule = Schedule(train, len(self.batches), method.replays, method.ends_with_partial_pass)
         self.epochs = math.ceil(self.length / len(self.batches))  # passes over the data
         self.position = 0  # batches done
@@ -91,6 +92,15 @@ class Trainer:
         self._averaged: tuple[list[Tensor], list[Tensor]] | None = None
         if train.weight_averaging and self.result is model:
             self._averaged = floating_state(self._separate_result()), floating_state(model)
+
+    def _usable(self, batches: Batches) -> Batches:
+        """Return the batches, without a short last one if the method skips it or the network cannot train on it."""
+        size = len(self.example)
+        has_single_image = size == 1 or batches.samples % size == 1
+        is_too_short = has_single_image and not self.learner.trains_on_one_image(self.example)
+        if is_too_short and size == 1:
+            raise BadInput("the model cannot train on one image at a time, as under BatchNorm: raise train.batch_size")
+        return FullBatches(batches, size) if is_too_short or self.method.skips_short_batch else batches
 
     def _prepare_method(self, classes: int, extra_samples: int) -> None:
         method = self.method
@@ -115,6 +125,7 @@ class Trainer:
         self._differentiable = differentiable_state(method)
         others = [name for name in self._method_modules if getattr(method, name) is not self.result]
         self.learner.method_has_weights = bool(others or self._differentiable)
+        self.method_networks = MethodNetworks(method, self.learner, self.result)
 
     def _separate_result(self) -> nn.Module:
         if self.result is self.learner.model:
@@ -140,6 +151,15 @@ class Trainer:
     def lr(self) -> float:
         """The learning rate of the latest update."""
         return self.schedule.rate(self.position * self.method.replays - 1)
+
+    def forward_equivalents(self) -> float:
+        """Return the passes so far, summed over images. The method's own networks count by their FLOPs."""
+        passes = self.learner.counters.passes
+        if not (method_flops := self.method_networks.total_flops()):
+            return passes
+        images = trial_batch(self.example)
+        flops = call_flops(self.learner.model, [images], {}, images.device) / len(images)
+        return passes + method_flops / max(1, flops)
 
     def advance(self) -> None:
         """Train on the next batch. This does not synchronise with the device."""
@@ -175,7 +195,7 @@ class Trainer:
         )
         losses = self.learner.counters.losses
         updates_before = len(losses)
-        with self.learner.updating(len(batch.labels)):
+        with self.learner.updating(len(batch.labels)), self.method_networks.counting():
             if self.objective != PLAIN and self.method.clean_forward == "first":
                 step._clean_forward()
             self.method.update(step)
@@ -211,6 +231,7 @@ class Trainer:
             "position": self.position,
             "passes": self.learner.counters.passes,
             "exact_passes": self.learner.counters.exact_passes,
+            "method_flops": self.method_networks.total_flops(),
             "model": self.learner.model.state_dict(),
             "result": self.result.state_dict(),
             "optimizer": self.learner.optimizer.state_dict(),
@@ -219,7 +240,7 @@ class Trainer:
 
     def restore(self, state: dict[str, Any]) -> None:
         self.position = state["position"]
-        self.learner.counters = Counters(state["passes"], state["exact_passes"])
+        self.learner.counters = Counters(state["passes"], state["exact_passes"], state["method_flops"])
         self.learner.model.load_state_dict(state["model"])
         self.result.load_state_dict(state["result"])
         load_optimizer(self.learner.optimizer, state["optimizer"])

@@ -9,6 +9,7 @@ import torch
 from bench.core.cli import print_stderr
 from bench.core.config import LAYOUTS, Execution
 from bench.core.device import device_name
+from bench.core.errors import BadInput
 from bench.core.hashing import short_hash
 from bench.core.precision import Precision, resolve_precision
 from bench.core.worker_context import WorkerContext
@@ -22,6 +23,7 @@ from bench.tools.speed.benchmark import Case, run_benchmark
 from bench.tools.speed.samples import on_few_images, repeated
 from bench.tools.speed.timer import WarmTrainer
 from bench.training.build import performance_options
+from bench.training.outside_load import LoadMeter
 from methods.core.objectives import PLAIN
 
 # Whole batches only, and few enough that 31 rows' state fits in memory together.
@@ -88,7 +90,14 @@ def time_grid(plan: Plan, dataset: Dataset, device: torch.device, rounds: int) -
     for first in range(0, len(specs), ROWS_AT_ONCE):
         some = specs[first : first + ROWS_AT_ONCE]
         cases = [case_for(spec) for spec in some]
-        run_benchmark(cases, rounds, device)
+        load = LoadMeter(device)
+        with load.measuring():
+            run_benchmark(cases, rounds, device)
+        if load.outside_load:
+            raise BadInput(
+                "other programs took CPU time while the rows were timed, so the times are not fair and are not kept: "
+                "try again on an idle machine, or in a job with cores of its own"
+            )
         for spec, case in zip(some, cases, strict=True):
             train = spec.recipe.train
             batches = math.ceil(training_size(spec.data, spec.recipe) / train.batch_size)
