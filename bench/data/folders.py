@@ -60,19 +60,35 @@ def _find_splits(root: Path, chosen: Collection[str]) -> dict[str, Labelled]:
             splits[name] = listing
             if name != "train":
                 break
-    if "train" in splits and len(splits) > 1:
+    has_test = bool(splits.keys() - {"train"})
+    if has_test and "train" in splits:
         return splits
-    tables = [file for folder in (root, *(root / name for name in SPLITS)) for file in sorted(folder.glob("*"))]
+    files = [file for folder in (root, *(root / name for name in SPLITS)) for file in sorted(folder.glob("*"))]
+    tables = [file for file in filter(is_label_file, files) if _split_named_by(file) not in splits]
+    if has_test:  # so a table of predictions is never taken for their labels
+        tables = [table for table in tables if _split_named_by(table) == "train"]
+    listed = _from_tables(tables)
+    if splits or not _has_only_classes(root):
+        return listed | splits
+    if any(file.relative_to(root).parts[0] != name for part in listed.values() for file, name in part):
+        raise BadInput(
+            f"the folders and the CSV file in {root} give the images different classes: name that file in place of "
+            "the folder, or move it away"
+        )
+    return listed or {"test": _in_class_folders(root, chosen)}
+
+
+def _from_tables(tables: list[Path]) -> dict[str, Labelled]:
+    """Return the images that the tables label, by split. A table that names no image is about something else."""
+    splits = {}
     listed_in: dict[str, Path] = {}
-    for table in filter(is_label_file, tables):
-        if _split_named_by(table) in splits:
-            continue
+    for table in tables:
         with suppress(NoFileNames):
             for name, listing in _from_table(table).items():
                 if listed_in.setdefault(name, table) != table:
                     raise BadInput(f"{listed_in[name]} and {table} both label images: name one in place of the folder")
-                splits.setdefault(name, listing)
-    return splits or {"test": _in_class_folders(root, chosen) if _has_only_classes(root) else []}
+                splits[name] = listing
+    return splits
 
 
 def is_label_file(path: Path) -> bool:
@@ -93,7 +109,7 @@ def _has_only_classes(root: Path) -> bool:
     """Return whether the folders in `root` are classes, rather than splits under other names."""
     folders = _class_folders(root)
     has_test_split = any(folder.name.lower() in (*TEST_SPLITS, "testing") for folder in folders)
-    return not has_test_split and all(len(_class_folders(folder)) < 2 for folder in folders)
+    return len(folders) > 1 and not has_test_split and all(len(_class_folders(folder)) < 2 for folder in folders)
 
 
 def _refuse_missing_classes(source: Path, chosen: set[str], parts: list[Labelled]) -> None:

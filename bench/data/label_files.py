@@ -29,7 +29,7 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
     is_file = cells.map(lambda cell: _as_name(cell) in files)
     if not is_file.any(axis=None):
         raise NoFileNames(f"{table} is a table in which no column names the image files in its folder. {LAYOUTS}")
-    file_column = cells.where(is_file).nunique().idxmax()
+    file_column = _file_column(cells.where(is_file), table)
     has_header = not is_file[file_column].iloc[0]
     titles = {column: re.sub("[^a-z]", "", title.lower()) for column, title in cells.iloc[0].items() if has_header}
     if has_header and Path(cells[file_column].iloc[0]).suffix:
@@ -43,14 +43,16 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
 
     splits: dict[str, Labelled] = defaultdict(list)
     labels: dict[Path, str] = {}
-    for number, row in cells.iloc[int(has_header) :].iterrows():
+    rows = cells.iloc[int(has_header) :]
+    for number, row in zip(rows.index, rows.to_dict("records"), strict=True):
         where = f"{table}, row {number + 1}"
         name = row[file_column]
         label = re.sub(r"^(\d+)\.0*$", r"\1", row[label_columns[0]])
         found = files.get(_as_name(name), [])
         if len(found) != 1:
             raise BadInput(
-                f"{where}: {len(found) or 'no'} image files are called {name!r}: give its path from the table"
+                f"{where}: {len(found) or 'no'} image files are called {name!r}: "
+                "give each image's path from the table, under at most one row of titles"
             )
         if not label:
             raise BadInput(f"{where}: {name} has no label: give it one, or remove the row")
@@ -60,7 +62,23 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
         if its_split not in SPLITS:
             raise BadInput(f"{where}: the split is {its_split!r}: give one of {', '.join(SPLITS)}")
         splits[its_split].append((found[0], label))
+    spellings: dict[str, str] = {}
+    for label in labels.values():
+        # Single letters may well be classes in both cases.
+        if len(label) > 1 and (other := spellings.setdefault(label.casefold(), label)) != label:
+            raise BadInput(f"{table} has the labels {other!r} and {label!r}: spell each class in one way")
     return {name: list(dict.fromkeys(listing)) for name, listing in splits.items()}
+
+
+def _file_column(names: pd.DataFrame, table: Path) -> int:
+    """Return the column that names the most files. Row numbers may match files too, so bare numbers come last."""
+    words = names.replace(r"^\d+$", None, regex=True)
+    counts = (words if words.notna().any(axis=None) else names).nunique()
+    first, *others = counts.index[counts == counts.max()]
+    stems = names.map(lambda name: Path(_as_name(name)).stem, na_action="ignore")
+    if not all(stems[other].equals(stems[first]) for other in others):
+        raise BadInput(f"{table} has several columns that could name the image files: remove all but one")
+    return int(first)
 
 
 def _read_cells(table: Path) -> pd.DataFrame:

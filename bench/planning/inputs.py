@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
@@ -26,6 +27,7 @@ COMPARED_IMAGES = 5000
 MIN_CLASS_IMAGES = 15
 MAX_CLASS_IMAGES = 200
 THUMBNAIL = 8
+STANDARD_ERRORS = 2
 
 
 @dataclass(frozen=True)
@@ -84,15 +86,15 @@ def numbering_warning(dataset: Dataset) -> str | None:
         return None
     (train, train_error), (test, test_error) = (_class_means(part, labels) for part in parts)
     distances = torch.cdist(test, train).square()
-    is_apart = distances.diag() > 5 * (train_error + test_error)
-    nearest = distances.min(1)
-    # Where the test images are merely of another source, they are far from every class.
-    fits_another = nearest.values < (distances.diag() / 3).minimum(3 * (train_error[nearest.indices] + test_error))
+    is_apart = distances.diag() > STANDARD_ERRORS**2 * (train_error + test_error)
+    # Matched one to one, since a shift that all test images share then changes nothing.
+    matches = torch.from_numpy(linear_sum_assignment(distances)[1])
+    fits_another = distances[torch.arange(len(labels)), matches] < distances.diag() / 2
     moved = (is_apart & fits_another).nonzero().flatten().tolist()
     if len(moved) < 2:
         return None
     names = dataset.class_names or range(dataset.classes)
-    own, other = names[labels[moved[0]]], names[labels[nearest.indices[moved[0]]]]
+    own, other = names[labels[moved[0]]], names[labels[matches[moved[0]]]]
     return (
         f"The test images of {len(moved)} classes look like the training images of others, as those of {own} look like "
         f"{other}. Check that both splits number their classes in the same order."

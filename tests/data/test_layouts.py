@@ -111,6 +111,8 @@ def test_csv_files_give_the_same_data_as_class_folders(tmp_path, name):
         ("7.png,b\n0.png,a\n1.png,b", "row 1: no image files"),
         ("file,label\n0.png,a\n1.png,", "1.png has no label"),
         ("file,label\n0.png,a\n0.png,b", "give each image one"),
+        ("file,label\n0.png,cat\n1.png,Cat", "spell each class in one way"),
+        ("row,id,label\n0,1,a\n1,0,b", "several columns"),
         ("file,cat,dog\n0.png,0,1\n1.png,1,0", "no single column of labels"),
         ("label,p0,p1\n7,200,255", "no column names the image files.*x_train"),
     ],
@@ -119,6 +121,22 @@ def test_a_bad_csv_file_is_named_with_its_cause(tmp_path, text, message):
     flat(tmp_path / "data", 2)
     with pytest.raises(BadInput, match=message):
         load(write(tmp_path / "data/labels.csv", text))
+
+
+def test_row_numbers_are_not_taken_for_the_files_names(tmp_path):
+    flat(tmp_path / "data", 2)
+    assert pairs(load(write(tmp_path / "data/labels.csv", ",file,label\n0,1.png,b\n1,0.png,a")).test) == expected(2)
+
+
+def test_a_table_of_predictions_is_not_taken_for_the_labels(tmp_path):
+    root = folders(tmp_path / "data")
+    shutil.rmtree(root / "train")
+    (root / "test").rename(root / "val")
+    write(root / "predictions.csv", "file,class\n0.png,class1\n1.png,class0")
+    assert pairs(load(root).test) == expected(8)
+    (root / "predictions.csv").rename(root / "val/predictions.csv")
+    with pytest.raises(BadInput, match="different classes"):
+        load(root / "val")
 
 
 def test_another_container_is_called_what_it_is(tmp_path):

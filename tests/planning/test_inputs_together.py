@@ -8,6 +8,7 @@ from bench.core.config import Model
 from bench.core.errors import BadInput
 from bench.models.weights import copy_weights, load_partial
 from bench.models.zoo import build_model
+from bench.planning.new_runs import check_new_runs
 from bench.planning.protocol import load_protocol
 from bench.tools.speed.samples import on_few_images
 from tests.support import tiny_plan, write
@@ -40,10 +41,10 @@ def with_extra(images):
     return tiny_plan("results", "fgsm", "data.name=own.npz", "data.extra=extra.npz", "data.extra_share=0.5")
 
 
-@pytest.mark.parametrize(("first", "message"), [(77, "3 test images"), (0, "32 held-out images")])
+@pytest.mark.parametrize(("first", "message"), [(77, "3 of .* test images"), (0, "32 of .* held-out images")])
 def test_extra_images_may_not_be_those_that_are_scored(pixels, first, message):
     with pytest.raises(BadInput, match=message):
-        with_extra(pixels[first : first + 60])
+        check_new_runs([with_extra(pixels[first : first + 60])], new_defaults=False)
 
 
 def test_a_check_on_few_images_takes_few_extra_ones(pixels):
