@@ -70,6 +70,7 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
         after_fgsm=bits(after_fgsm),
         values=values,
         predicted=predictions[predictions != WRONG].bincount().tolist() if what == CLEAN else [],
+        labelled=labels.bincount().tolist() if what == CLEAN else [],
         alarms=list(dict.fromkeys(warnings)),
         seconds=round(perf_counter() - start, 3),
         devices=[device_name(target.worker.device)],
@@ -83,7 +84,9 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
 def merge_shards(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
     """Merge the outcomes of all of a measurement's shards, in order, into its score."""
     library = column_entry(measurement.name).library
+    all_counted = all(shard.labelled for shard in shards)  # an earlier release's shards have no counts
     by_class = zip_longest(*(shard.predicted for shard in shards), fillvalue=0)
+    by_label = zip_longest(*(shard.labelled for shard in shards), fillvalue=0) if all_counted else ()
     return Score(
         measurement=measurement,
         correct="".join(shard.correct for shard in shards),
@@ -91,6 +94,7 @@ def merge_shards(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         after_fgsm="".join(shard.after_fgsm for shard in shards) if all(shard.after_fgsm for shard in shards) else "",
         values=[value for shard in shards for value in shard.values],
         predicted=[sum(counts) for counts in by_class],
+        labelled=[sum(counts) for counts in by_label],
         alarms=sorted({warning for shard in shards for warning in shard.alarms}),
         searched=sorted({search for shard in shards for search in shard.searched or [measurement.search]}),
         averaged=any(shard.averaged for shard in shards),

@@ -30,7 +30,7 @@ from bench.planning.planner import Plan
 from bench.planning.sweep import swept_values
 from bench.records.locks import Lock
 from bench.records.run_folder import find_runs
-from bench.reporting.leaderboard.write import refresh
+from bench.reporting.leaderboard.write import write_experiment, write_index
 
 Launcher = Literal["local", "slurm", "sbatch"]
 
@@ -145,11 +145,12 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
     """Return a line on what each plan's tasks will take."""
     swept = swept_values(plans)
     at_once = runs_at_once(options, len(tasks))
+    kind = device_kind(options)
     lines = []
     for plan in plans:
         if own := [task for task in tasks if task.folder.experiment_dir == plan.experiment_dir]:
-            speeds = stored_speeds(plan, device_kind(options))
-            lines.append(estimate(plan, own, at_once, speeds).text + swept[plan.experiment_dir])
+            needs = estimate(plan, own, at_once, stored_speeds(plan, kind))
+            lines.append((needs.cpu_text if kind == "cpu" else needs.text) + swept[plan.experiment_dir])
     return "\n".join(lines)
 
 
@@ -184,6 +185,7 @@ def launch(plans: Sequence[Plan], options: Options) -> int:
         failures = submit.follow(job_dir, tasks)
     for plan in plans:
         _show_results(plan, options)
+    write_index(plans[0].experiment_dir.parent)
     return failures
 
 
@@ -195,7 +197,7 @@ def _show_results(plan: Plan, options: Options) -> None:
     if paused:
         print_stderr("The same command without --stop-after trains them to the end.")
     show = options.show and len(paused) < len(plan.specs)
-    refresh(plan.experiment_dir, figures=options.figures, show=plan.measurements if show else ())
+    write_experiment(plan.experiment_dir, figures=options.figures, show=plan.measurements if show else ())
 
 
 def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:

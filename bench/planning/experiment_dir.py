@@ -1,11 +1,13 @@
 """Choosing the experiment's folder: where a protocol's runs go under `--results`."""
 
+import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
 from bench.core.migrate import former_names
 from bench.planning.protocol import LoadedProtocol
+from bench.records.differences import without_hash
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Spec, slug
 from bench.records.storage import Unreadable
@@ -15,6 +17,20 @@ MAX_NAME_LENGTH = 56
 
 
 def find_experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
+    """Return the folder that has runs under these settings, whatever its name, or else a new one for the protocol."""
+    own = _own_folder(results, protocol, identity)
+    return own if any_spec(own) else next(iter(folders_with(results, identity)), own)
+
+
+def folders_with(results: Path, identity: str) -> list[Path]:
+    """Return the experiments' folders whose runs have the `table_id` `identity`."""
+    names = sorted(os.listdir(results)) if results.is_dir() else []  # noqa: PTH208 (a sweep has many, so make no paths)
+    # A folder with another hash in its name need not be opened.
+    folders = [results / name for name in names if identity in name or name == without_hash(name)]
+    return [folder for folder in folders if (spec := any_spec(folder)) and spec.table_id == identity]
+
+
+def _own_folder(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
     """Return NAME, or NAME-HASH if --set changed the recipe or NAME holds runs under other settings."""
     for name in former_names(protocol.name):
         for former in (results / name, results / f"{name}-{identity}"):

@@ -1,6 +1,7 @@
 """Describing experiments by the settings in which they differ, since the hash in a folder's name is not readable."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -39,12 +40,15 @@ def differing_keys(experiments: Sequence[Mapping[str, Any]]) -> list[str]:
 def differences(experiments: Sequence[Mapping[str, Any]]) -> list[str]:
     """Describe each experiment by the settings that are not the same in all of them."""
     keys = differing_keys(experiments)
+    versions = defaultdict(set)
+    for settings in experiments:
+        for content, name in CONTENTS.items():
+            versions[content, settings.get(name)].add(settings.get(content))
     described = []
     for settings in experiments:
         words = [format_setting(key, settings.get(key)) for key in keys if key not in CONTENTS]
         for content, name in CONTENTS.items():
-            same_name = [other for other in experiments if other.get(name) == settings.get(name)]
-            if content in differing_keys(same_name):
+            if len(versions[content, settings.get(name)]) > 1:
                 words.append(f"version {str(settings.get(content))[:6]} of {content}")
         described.append(", ".join(words))
     return described

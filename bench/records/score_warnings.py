@@ -1,7 +1,7 @@
 """Warnings that a model's scores may overstate its robustness, and its worst case over all attacks."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import and_
 
@@ -11,26 +11,31 @@ from bench.records.scores import Measurement, Score
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
 LARGE_GAP_POINTS = 15
 ONE_CLASS_SHARE = 0.95
+# A class with this share of the labels may rightly get that share of the predictions.
+DOMINANT_LABEL_SHARE = 0.9
 MIN_IMAGES = 20
 # An attack is clearly weaker than FGSM if it leaves this many points more, and this many standard errors.
 WEAKER_POINTS = 2
 WEAKER_ERRORS = 2
 
 
-def score_warnings(scores: Mapping[str, Score], shown: Collection[str] | None = None) -> list[str]:
-    """Return each warning about a model's scores, once. `scores` has them by the names of their columns.
+def score_warnings(scores: Mapping[str, Score]) -> list[str]:
+    """Return each warning about a model's scores, once. `scores` has them by the names of their columns."""
+    of_columns = [warning for name in scores for warning in column_warnings(name, scores)]
+    return list(dict.fromkeys([*of_columns, *(warning for warning, _ in model_warnings(scores))]))
 
-    If only some columns are `shown`, warnings about other attacks are left out. Warnings about the model always stay.
-    """
-    found = []
-    for name, score in scores.items():
-        if shown is None or name in (CLEAN, *shown):
-            found += score.alarms
-            found += filter(None, [short_pgd_warning(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))])
-    clean = scores.get(CLEAN)
-    predicted = clean.predicted if clean else []
-    if sum(predicted) >= MIN_IMAGES and max(predicted) >= ONE_CLASS_SHARE * sum(predicted):
-        found.append("the model predicts one class for nearly every image, so its robustness is trivial")
+
+def column_warnings(name: str, scores: Mapping[str, Score]) -> list[str]:
+    """Return the warnings that concern one column alone."""
+    score = scores[name]
+    derived = short_pgd_warning(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))
+    return [*score.alarms, *filter(None, derived)]
+
+
+def model_warnings(scores: Mapping[str, Score]) -> Iterator[tuple[str, str | None]]:
+    """Yield each warning about the model itself, with the column that gave rise to it if one did."""
+    if CLEAN in scores and _is_trivial(scores[CLEAN]):
+        yield "the model predicts one class for nearly every image, so its robustness is trivial", None
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
     for name in reversed(ENSEMBLES):
         if pgds and name in scores:
@@ -40,11 +45,24 @@ def score_warnings(scores: Mapping[str, Score], shown: Collection[str] | None = 
             gap = after_pgd - after_ensemble
             if size >= MIN_IMAGES and 100 * gap / size > LARGE_GAP_POINTS:
                 title = title_for_scores(name, [scores[name]], scores)
-                found.append(
-                    f"{title} is over {LARGE_GAP_POINTS} points below PGD on the same images, "
-                    "a sign of masked gradients"
-                )
-    return list(dict.fromkeys(found))
+                finding = f"{title} is over {LARGE_GAP_POINTS} points below PGD on the same images"
+                yield f"{finding}, a sign of masked gradients", name
+
+
+def _is_trivial(clean: Score) -> bool:
+    """Return whether a model gives nearly all images one class, and the labels do not explain that."""
+    predicted = clean.predicted
+    if sum(predicted) < MIN_IMAGES or max(predicted) < ONE_CLASS_SHARE * sum(predicted):
+        return False
+    favourite = predicted.index(max(predicted))
+    if favourite >= len(clean.labelled):  # no image has that label, or the record has no counts
+        return True
+    share = clean.labelled[favourite] / sum(clean.labelled)
+    if share == 1:  # a perfect model would do the same
+        return False
+    is_constant = max(predicted) == sum(predicted)
+    beats_a_constant = clean.correct.count("1") / len(clean.correct) > share
+    return is_constant or share < DOMINANT_LABEL_SHARE or not beats_a_constant
 
 
 def _weaker_than_fgsm(score: Score, fgsm: Score | None) -> str | None:

@@ -60,6 +60,7 @@ class Outcome(Record):
     robust: str = Field(pattern="^[01]+$")
     values: list[float | None] = []  # a diagnostic's
     predicted: list[int] = []  # how many clean images went to each class
+    labelled: list[int] = []  # how many of them belong to each class
     alarms: list[str] = []  # warnings that the score may overstate robustness
     seconds: float = 0
     devices: list[str] = []

@@ -93,7 +93,7 @@ def test_the_main_table_has_one_row_for_a_method_that_is_tuned_twice(paper):
     assert lines[7].startswith(f"GAT & {small} & ")
     assert r"\label{tab:main}" in generated("table-main.tex")
     settings = generated("settings.tex")
-    assert r"For Ours\_1 we set noise = 1." in settings
+    assert r"Ours\_1 has noise set to 1." in settings
     assert settings.count("Training takes 24 epochs") == 1
     assert "PGD20" not in settings
 

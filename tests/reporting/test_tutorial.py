@@ -50,6 +50,10 @@ def test_from_a_plug_in_to_a_pdf_and_a_supplement_that_rebuilds_it(cli, monkeypa
         elif command.startswith("python -m bench."):
             name = words[2].removeprefix("bench.")
             status, out, err = cli(name, *words[3:], *(["--no-figures"] if name == "run" else []))
+            if not file and out.startswith("python -m bench.speed"):  # as the page says, on a busy machine
+                for timing in out.splitlines():
+                    type_in(timing)
+                status, out, err = cli(name, *words[3:])
             assert status == (1 if file else 0), f"{line}\n{err}"
             if file:
                 write(Path(file), out)
@@ -65,7 +69,7 @@ def test_from_a_plug_in_to_a_pdf_and_a_supplement_that_rebuilds_it(cli, monkeypa
     log = (paper / "main.log").read_text("latin-1")
     assert not re.search("Overfull|undefined", log)
     assert (paper / "main.pdf").read_bytes().startswith(b"%PDF")
-    built = sorted(file.name for file in (paper / "generated").iterdir() if file.suffix != ".zip")
+    built = sorted(file.name for file in (paper / "generated").iterdir() if file.suffix not in (".zip", ".files"))
     assert len(built) == 3 * 4 + 4 * 4 + 1
     for name in built:
         assert Path("generated", name).read_bytes() == (paper / "generated" / name).read_bytes(), name

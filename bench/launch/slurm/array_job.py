@@ -89,11 +89,14 @@ def _job_rendezvous(folder: Path) -> JobRendezvous | None:
 
 def write_tables(job_dir: str, figures: bool) -> None:
     """Record the failures of jobs that were killed, and write the tables. A submission's last job does this."""
-    from bench.reporting.leaderboard.write import refresh
+    from bench.reporting.leaderboard.write import write_experiment, write_index
 
     record_lost_jobs(Path(job_dir))
-    for experiment_dir in dict.fromkeys(run.experiment_dir for run in find_runs(Path(job_dir))):
-        refresh(experiment_dir, figures=figures)
+    experiment_dirs = dict.fromkeys(run.experiment_dir for run in find_runs(Path(job_dir)))
+    for experiment_dir in experiment_dirs:
+        write_experiment(experiment_dir, figures=figures)
+    for results in {experiment_dir.parent for experiment_dir in experiment_dirs}:
+        write_index(results)
 
 
 def work(manifest: Manifest, index: int, rendezvous: JobRendezvous | None = None) -> int:

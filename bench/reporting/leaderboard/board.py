@@ -137,17 +137,37 @@ class BoardRow:
         return [training for training in self.trainings if training.stopped_early]
 
     @property
+    def under_outside_load(self) -> bool:
+        """Whether other programs slowed any of its runs. Two such times do not compare, since loads differ."""
+        return any(part.outside_load for training in self.trainings for part in training.slices)
+
+    @property
+    def relative_length(self) -> float:
+        """Its epochs, as a multiple of the protocol's."""
+        return self.spec.recipe.train.epochs / self.spec.shared.train.epochs
+
+    @property
     def cost(self) -> Summary | None:
         """The forward-equivalents per image and epoch.
 
         The epochs are the protocol's, so that a row with a longer schedule of its own costs more.
         """
-        length = self.spec.recipe.train.epochs / self.spec.shared.train.epochs
-        return Summary.of(training.cost * length for training in self.trainings)
+        return Summary.of(training.cost * self.relative_length for training in self.trainings)
 
     def summary(self, column: str) -> Summary | None:
         """Return a column's summary over the row's runs, or None if no run has a value in it."""
         return Summary.of(result.value(column) for result in self.results)
+
+
+def timed_alike(rows: Collection[BoardRow]) -> bool:
+    """Return whether all the rows were timed under the same conditions, and without outside load."""
+    conditions = {each for row in rows for each in row.conditions}
+    return len(conditions) <= 1 and not any(row.under_outside_load for row in rows)
+
+
+def times_compare(rows: Collection[BoardRow]) -> bool:
+    """Return whether the rows' own training times may be set side by side."""
+    return timed_alike(rows) and not any(row.stopped_early for row in rows)
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,13 @@
 """The text around a leaderboard: its heading, and the footnotes to its rows."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
 from bench.core.formatting import format_eps, format_setting, pluralize
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
-from bench.records.score_warnings import score_warnings
+from bench.records.score_warnings import column_warnings, model_warnings
 from bench.records.scores import AUDITED
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow
@@ -37,6 +37,13 @@ class Heading(NamedTuple):
         return [self.setting, self.recipe, self.checkpoint, self.seeds]
 
 
+class Note(NamedTuple):
+    """A footnote to a row."""
+
+    text: str
+    column: str | None = None  # the one that it is about, or None if it is about the whole row
+
+
 def heading(board: Board) -> Heading:
     """Return the lines that say how the board's rows were trained, scored and timed."""
     scoring = _scoring(board) + _scoring_harnesses(board)
@@ -60,7 +67,7 @@ def heading(board: Board) -> Heading:
     )
 
 
-def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[str]:
+def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[Note]:
     """Return the footnotes to a row, some of which may repeat. With `shown`, they are about those columns only."""
     notes = []
     if not row.spec.external and row.seeds != board.seeds:
@@ -69,13 +76,56 @@ def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None)
     not_the_protocols = row.config.own | row.config.resolved
     if given := {key: value for key, value in row.config.changes.items() if key not in not_the_protocols}:
         notes.append(f"The protocol sets {show_settings(given)} for this method.")
-    return notes + row_warnings(row, board, shown)
+    return [*map(Note, notes), *row_warnings(row, board, shown)]
 
 
-def row_warnings(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[str]:
+def row_warnings(row: BoardRow, board: Board, shown: Collection[str] | None = None) -> list[Note]:
     """Return those of `row_notes` that bear on how far the row's scores can be trusted."""
+    shown = board.columns if shown is None else shown
+    columns = [name for name in board.columns if name in shown or WORST in shown]
+    notes = [*map(Note, _run_warnings(row, board, columns))]
+    for text, column in _score_notes(row, board, columns):
+        if column in shown:
+            notes.append(Note(text, column))
+        else:
+            notes.append(Note(text, WORST if WORST in shown and column in board.attacks else None))
+    if row.config.is_extension:
+        notes.append(Note("This use of QUB is fatbench's extension, which no paper has published."))
+    return notes + [Note(text) for text in (row.config.caveat, row.config.note) if text]
+
+
+def texts_on(notes: Iterable[Note], column: str | None) -> list[str]:
+    """Return the texts of the notes on one column, or with None, of those on the whole row."""
+    return [note.text for note in notes if note.column == column]
+
+
+def title_notes(by_experiment: Mapping[str, list[str]]) -> list[str]:
+    """Return the footnotes to the title of a row that spans experiments. One that is not true of all names its own."""
+    return [
+        text if all(text in others for others in by_experiment.values()) else f"{experiment}: {text}"
+        for experiment, texts in by_experiment.items()
+        for text in texts
+    ]
+
+
+def _score_notes(row: BoardRow, board: Board, columns: list[str]) -> list[Note]:
+    notes = []
+    warnings = []
+    for result in row.results:
+        for name, score in result.scores.items():
+            if name in columns:
+                notes += [Note(text, name) for text in score.notes]
+            if name in (CLEAN, *columns):
+                warnings += [Note(text, name) for text in column_warnings(name, result.scores)]
+        warnings += [Note(text, name) for text, name in model_warnings(result.scores)]
+    if AUDITED in columns:
+        notes += [Note(text, AUDITED) for text in _full_aa_notes(row, board)]
+    return notes + [Note(f"Warning: {text.rstrip('.')}.", name) for text, name in warnings]
+
+
+def _run_warnings(row: BoardRow, board: Board, columns: list[str]) -> list[str]:
+    """Return the footnotes on where a row's runs come from, and on how they went."""
     results = row.results
-    columns = [name for name in board.columns if shown is None or name in shown or WORST in shown]
     notes = []
     is_external = results[0].spec.external is not None
     if is_external:
@@ -98,19 +148,14 @@ def row_warnings(row: BoardRow, board: Board, shown: Collection[str] | None = No
     if row.config.method in board.methods_with_mixed_code:
         codes = _listed(dict.fromkeys(training.code for training in row.trainings))
         notes.append(f"This method's runs mix versions of its code (here: {codes or 'none yet'}).")
-    for result in results:
-        notes += [note for name in columns if name in result.scores for note in result.scores[name].notes]
-    if AUDITED in columns:
-        notes += _full_aa_notes(row, board)
-    notes += [f"Warning: {text.rstrip('.')}." for result in results for text in score_warnings(result.scores, columns)]
-    if row.config.is_extension:
-        notes.append("This use of QUB is fatbench's extension, which no paper has published.")
-    return [*notes, *filter(None, [row.config.caveat, row.config.note])]
+    return notes
 
 
 def time_notes(row: BoardRow, *, conditions_differ: bool) -> list[str]:
     """Return the footnotes to a row's time."""
     notes = [f"Timed on {conditions}." for conditions in row.conditions if conditions_differ]
+    if row.under_outside_load:
+        notes.append("Other programs were using the device, so this time is too long and compares with no other.")
     if row.stopped_early:
         notes.append("Runs that were stopped early make this time too short for the whole schedule.")
     if any(training.exact_cost for training in row.trainings):
@@ -119,6 +164,22 @@ def time_notes(row: BoardRow, *, conditions_differ: bool) -> list[str]:
             "cost suggests."
         )
     return notes
+
+
+def cost_unit(rows: Iterable[BoardRow]) -> str:
+    """Return what the costs of these rows are counted per."""
+    has_own_epochs = any(row.relative_length != 1 for row in rows)
+    return "per image and epoch of the shared recipe" if has_own_epochs else "per image and epoch"
+
+
+def cost_notes(row: BoardRow | None) -> list[str]:
+    """Return a footnote to the cost of a row that has epochs of its own."""
+    if not (row and row.cost) or row.relative_length == 1:
+        return []
+    return [
+        f"{row.cost.mean / row.relative_length:.3g} in each of its {pluralize(row.spec.recipe.train.epochs, 'epoch')}, "
+        f"spread over the shared recipe's {row.spec.shared.train.epochs}."
+    ]
 
 
 def show_settings(settings: dict[str, object]) -> str:
@@ -138,22 +199,23 @@ def _setting(spec: Spec) -> str:
         which = "the first" if spec.data.subsets == "first" else "a seeded"
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
-        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{data_details(spec)} "
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{_resizing(spec)}{extra_images(spec)} "
         f"Model: {recipe.model.name}. Trained at {recipe.threat.shown}."
     )
 
 
-def data_details(spec: Spec) -> str:
-    """Return a sentence on any resizing and one on any extra images, each after a space."""
-    data = spec.shared.data
-    words = ""
-    if data.resize:
-        words += (
-            f" Images are cut to {data.resize} pixels, by a random resized crop in training and centrally in tests."
-        )
-    if spec.extra:
-        words += f" Of each batch, {data.extra_share:.0%} comes from {spec.extra.images:,} extra images."
-    return words
+def _resizing(spec: Spec) -> str:
+    size = spec.shared.data.resize
+    if not size:
+        return ""
+    return f" Images are cut to {size} pixels, by a random resized crop in training and centrally in tests."
+
+
+def extra_images(spec: Spec) -> str:
+    """Return, after a space, a sentence on any extra images."""
+    if not spec.extra:
+        return ""
+    return f" Of each batch, {100 * spec.shared.data.extra_share:g}% comes from {spec.extra.images:,} extra images."
 
 
 def _recipe(spec: Spec) -> str:
@@ -169,6 +231,11 @@ def other_recipe_settings(spec: Spec, named: Collection[str]) -> dict[str, objec
     """Return the training and model settings that are neither at their defaults nor among the `named` keys."""
     changed = flatten_dict(spec.shared.model_dump(exclude_defaults=True, include={"train", "model"}))
     return {key.partition(".")[2]: value for key, value in changed.items() if key not in named}
+
+
+def mixed_harnesses(board: Board) -> str:
+    """Return sentences on any mixture of the harness's versions among the board's runs and scores."""
+    return (_training_harnesses(board) + _scoring_harnesses(board)).strip()
 
 
 def _training_harnesses(board: Board) -> str:
@@ -256,6 +323,8 @@ def _timing(board: Board) -> str:
     conditions = board.conditions
     if not conditions:
         where = "none yet"
+    elif any(row.under_outside_load for row in board.rows):
+        where = f"on {' or '.join(conditions)}; not comparable where a footnote says so, or the footnotes differ"
     elif len(conditions) == 1:
         where = f"on {conditions[0]}"
     else:
@@ -263,4 +332,4 @@ def _timing(board: Board) -> str:
     line = f"Time: training steps only, {where}."
     if timing := board.timing:
         line += f" Fair time: extrapolated from a few steps of every method on {timing.device}, {timing.precision}."
-    return f"{line} Cost: counted forward-equivalents per image and epoch."
+    return f"{line} Cost: counted forward-equivalents {cost_unit(board.rows)}."

@@ -87,14 +87,16 @@ def read_experiments(folders: Sequence[Path], warn: Warn) -> list[ExperimentRuns
     Damaged files and conflicts between folders are passed to `warn`. The earlier folder wins a conflict.
     """
     experiments: dict[tuple[str, str], dict[str, Run]] = defaultdict(dict)
+    protocols: dict[tuple[str, str], str] = {}
     for folder in folders:
         for found in find_runs(folder):
             run = _read_run(found, warn)
             if run is None:
                 continue
-            runs = experiments[run.spec.protocol, run.spec.table_id]
-            key = run.spec.id
-            runs[key] = _merged(runs[key], run, warn) if key in runs else run
+            # A folder's runs stay together, although their protocol may have been renamed between launches.
+            identity = run.spec.table_id
+            protocol = protocols.setdefault((found.experiment_dir.name, identity), run.spec.protocol)
+            _add(experiments[protocol, identity], run, warn)
 
     read = []
     taken: dict[str, Path] = {}
@@ -109,6 +111,21 @@ def read_experiments(folders: Sequence[Path], warn: Warn) -> list[ExperimentRuns
         taken[name] = experiment_dir
         read.append(ExperimentRuns(name, group, _first_timing(group, warn)))
     return read
+
+
+def merge_experiments(experiments: Sequence[ExperimentRuns], warn: Warn) -> ExperimentRuns:
+    """Return one experiment for several with the same settings. The first gives its name, and wins a conflict."""
+    runs: dict[str, Run] = {}
+    for experiment in experiments:
+        for run in experiment.runs:
+            _add(runs, run, warn)
+    timing = next(filter(None, (experiment.timing for experiment in experiments)), None)
+    return ExperimentRuns(experiments[0].name, list(runs.values()), timing)
+
+
+def _add(runs: dict[str, Run], run: Run, warn: Warn) -> None:
+    key = run.spec.id
+    runs[key] = _merged(runs[key], run, warn) if key in runs else run
 
 
 def _first_timing(runs: list[Run], warn: Warn) -> Timing | None:

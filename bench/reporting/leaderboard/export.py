@@ -52,7 +52,7 @@ def _line(row: BoardRow, board: Board, columns: list[str]) -> dict[str, Any]:
         "status": _status(row, board),
         "collapsed": len(row.overfitting_epochs),
         "timed_on": "; ".join(row.conditions),
-        "notes": " ".join(dict.fromkeys(row_notes(row, board))),
+        "notes": " ".join(dict.fromkeys(note.text for note in row_notes(row, board))),
         **{key: board.settings[key] for key in ("data.name", "model.name", "threat.norm", "threat.eps", "eval.eps")},
     }
 

@@ -17,8 +17,10 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
 from matplotlib.typing import LineStyleType
 
+from bench.core.config import variant_title
 from bench.records.columns import CLEAN
 from bench.reporting.leaderboard.board import Board, BoardRow, Result, Summary
+from bench.reporting.leaderboard.captions import cost_unit
 from bench.reporting.render.plotting import (
     BLUE,
     COLUMN_INCHES,
@@ -99,7 +101,8 @@ def _cost(board: Board, stem: Path) -> bool:
     if not (points := _points(board, lambda row: row.cost)):
         return False
     with drawing(stem, *_size(board, points)) as figure:
-        axes = figure.add_subplot(xlabel="Training cost (forward-equivalents per image and epoch)")
+        label = f"Training cost (forward-equivalents {cost_unit(point.row for point in points)})"
+        axes = figure.add_subplot(xlabel=textwrap.fill(label, 56))
         log_x_axis(axes, ticks=(1, 2, 3, 5, 7))
         shown = _in_scale(points)
         front = [point for point in pareto_front(points) if point in shown]
@@ -176,8 +179,15 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
         remark = f"Below the scale: {', '.join(below[:6])}{more}."
         axes.figure.supxlabel(textwrap.fill(remark, 75), size=6, color=GREY)
     named = sorted(without_base, key=lambda point: -point.y)[:MAX_LABELS]
-    labels = [(textwrap.shorten(point.row.title, 40, placeholder="..."), point.xy) for point in named]
+    labels = [(_label(point.row), point.xy) for point in named]
     label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
+
+
+def _label(row: BoardRow) -> str:
+    """Return a row's title, shortened if it is long. It keeps the name of a variant."""
+    label = textwrap.shorten(row.title, 40, placeholder="...")
+    variant = variant_title(row.config.variant) if row.config.variant else ""
+    return label if variant in label else f"{label.partition(' (')[0]} ({variant})"
 
 
 def _curves(board: Board, stem: Path) -> bool:
@@ -197,10 +207,14 @@ def _curves(board: Board, stem: Path) -> bool:
             for row in rows:
                 _draw_runs(axes, row)
             axes.set_xlim(left=0)
+        drawn = [row for _, rows in panels for row in rows]
         handles = [
-            Line2D([], [], color=colour, linestyle=line, label=name) for name, colour, _, line in OBJECTIVES.values()
+            Line2D([], [], color=colour, linestyle=line, label=name)
+            for objective, (name, colour, _, line) in OBJECTIVES.items()
+            if any(row.config.objective == objective for row in drawn)
         ]
-        handles.append(Line2D([], [], label="overfit", **OVERFIT_MARKER))
+        if any(row.overfitting_epochs for row in drawn):
+            handles.append(Line2D([], [], label="overfit", **OVERFIT_MARKER))
         figure.legend(handles=handles, loc="outside upper center", ncols=4, columnspacing=0.8)
     return True
 

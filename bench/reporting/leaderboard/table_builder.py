@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from bench.records.columns import DIAGNOSTICS
 from bench.reporting.leaderboard.board import BoardRow, Summary
+from bench.reporting.leaderboard.captions import cost_notes
 from bench.reporting.leaderboard.intervals import Interval
 from bench.reporting.render.table import NOTHING, Cell, Table
 
@@ -37,6 +38,11 @@ class TableBuilder:
     def add_means(self, title: str, summaries: Sequence[Summary | None], style: str, unit: float = 1) -> None:
         """Add a column of means, in multiples of `unit`. `style` is a format such as ".2f"."""
         self.add(title, [f"{summary.mean / unit:{style}}" if summary else None for summary in summaries])
+
+    def add_costs(self, rows: Sequence[BoardRow | None]) -> None:
+        """Add the column of costs."""
+        self.add("Cost", cost_texts(rows))
+        self.add_notes([cost_notes(row) for row in rows])
 
     def score_cells(
         self, rows: Sequence[BoardRow | None], column: str, *, bold: bool = True, digits: int = 4

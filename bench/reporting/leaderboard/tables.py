@@ -11,10 +11,10 @@ from bench.records.differences import differences_by_name, shared_settings, with
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
 from bench.records.specs import Training
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import heading, row_notes, show_settings, time_notes
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
+from bench.reporting.leaderboard.captions import heading, row_notes, show_settings, texts_on, time_notes, title_notes
 from bench.reporting.leaderboard.intervals import paired_difference
-from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
+from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit
 from bench.reporting.render.table import Table
 
 
@@ -38,7 +38,7 @@ def main_table(board: Board) -> Table:
     builder.add_notes([time_notes(row, conditions_differ=conditions_differ) for row in rows])
     if board.timing:
         builder.add_means(f"Fair time ({unit})", [board.fair_time(row) for row in rows], ".2f", unit_seconds)
-    builder.add("Cost", cost_texts(rows))
+    builder.add_costs(rows)
     return builder.table
 
 
@@ -147,35 +147,41 @@ def side_by_side_table(
         if name not in known:
             raise unknown_name_error("leaderboard", name, known)
     chosen = [known[name] for name in _items(names)]
-    titles = {row.name: row.title for board in chosen for row in board.rows}
-    row_names = _matching(grid, list(titles))
-    records: list[dict[str, Any]] = [{"row": name, "title": titles[name]} for name in row_names]
-    builder = TableBuilder("Main results", [titles[name] for name in row_names])
+    # One name is two lines if it stands for different versions of a method.
+    titles = {(row.name, row.config.variant): row.title for board in chosen for row in board.rows}
+    keys = [key for name in _matching(grid, [name for name, _ in titles]) for key in titles if key[0] == name]
+    records: list[dict[str, Any]] = [{"row": key[0], "title": titles[key]} for key in keys]
+    on_titles: list[dict[str, list[str]]] = [{} for _ in keys]
+    builder = TableBuilder("Main results", [titles[key] for key in keys])
     builder.end_group()
     differences = differences_by_name({board.folder: shared_settings(board.spec) for board in boards})
     for board in chosen:
-        by_name = {row.name: row for row in board.rows}
-        rows = [by_name.get(name) for name in row_names]
+        by_key = {(row.name, row.config.variant): row for row in board.rows}
+        rows = [by_key.get(key) for key in keys]
         shown = _columns(board, columns)
+        notes = [row_notes(row, board, shown) if row else [] for row in rows]
         for column in shown:
             builder.add(board.title(column), builder.score_cells(rows, column))
-        notes = [row_notes(row, board, shown) if row else [] for row in rows]
-        builder.add_notes(notes)
+            builder.add_notes([texts_on(own, column) for own in notes])
         title = without_hash(board.name) + (f" ({differences[board.folder]})" if differences[board.folder] else "")
         builder.end_group(title)
         lines = heading(board.with_columns(shown))
-        builder.table.caption.append(" ".join([f"{title}.", *lines.training, lines.scoring]))
-        for record, row, texts in zip(records, rows, notes, strict=True):
+        worst = [_about_worst(board)] if WORST in shown else []
+        builder.table.caption.append(" ".join([f"{title}.", *lines.training, lines.scoring, *worst]))
+        for record, on_title, row, own in zip(records, on_titles, rows, notes, strict=True):
             for column in shown:
                 record |= _numbers(board, row, column)
-            record[f"{board.name}.notes"] = " ".join(dict.fromkeys(texts))
+            record[f"{board.name}.notes"] = " ".join(dict.fromkeys(note.text for note in own))
+            if row:
+                on_title[title] = texts_on(own, None)
+    builder.add_notes([title_notes(on_title) for on_title in on_titles], column=0)
     return builder.table, records
 
 
 def _start_table(title: str, caption: Iterable[str], rows: Sequence[BoardRow], board: Board) -> TableBuilder:
     """Start a table with the rows' titles and footnotes. Every table repeats those, since each may be read alone."""
     builder = TableBuilder(title, [row.title for row in rows], caption)
-    builder.add_notes([row_notes(row, board) for row in rows])
+    builder.add_notes([[note.text for note in row_notes(row, board)] for row in rows])
     return builder
 
 
@@ -215,8 +221,7 @@ def _pair_notes(base: BoardRow, variant: BoardRow) -> list[str]:
 
 def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> str | None:
     """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
-    is_complete = not (base.stopped_early or variant.stopped_early)
-    if is_complete and len({*base.conditions, *variant.conditions}) == 1:
+    if times_compare([base, variant]):
         return _relative_change(base.train_seconds, variant.train_seconds)
     return _relative_change(board.fair_time(base), board.fair_time(variant))
 

@@ -36,14 +36,23 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
     return boards
 
 
-def refresh(experiment_dir: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
-    """Rewrite and return the leaderboards in an experiment's folder. Print those with a measurement in `show`."""
+def refresh(experiment_dir: Path, *, figures: bool) -> list[Board]:
+    """Rewrite and return the leaderboards in an experiment's folder, and rewrite the index above it."""
+    boards = write_experiment(experiment_dir, figures=figures)
+    write_index(experiment_dir.parent)
+    return boards
+
+
+def write_experiment(experiment_dir: Path, *, figures: bool, show: Sequence[Measurement] = ()) -> list[Board]:
+    """Rewrite and return the leaderboards in an experiment's folder. Print those with a measurement in `show`.
+
+    The index reads every experiment, so a caller with many of them writes it once, afterwards.
+    """
     # One writer at a time, or the slower of two would leave its older table behind.
     with Lock.wait_for(experiment_dir / "claims", "tables"):
         boards = read([experiment_dir])
         for board in boards:
             write_board(board, experiment_dir.parent / board.folder, figures=figures)
-        write_index(experiment_dir.parent)
     for board in boards:
         if any(board.view == leaderboard_name(measurement, board.spec) for measurement in show):
             _show(board, experiment_dir)

@@ -21,6 +21,8 @@ from bench.reporting.render.latex_text import latex_text
 from bench.reporting.render.table import Table
 
 NOT_FOR_LATEX = set('%#{}\\~$^&"')
+TABLE_FILES = ("table-{}.tex", "tabular-{}.tex", "notes-{}.tex", "table-{}.csv")
+FIGURE_FILES = ("figure-{}.tex", "figure-{}.pdf", "figure-{}.png", "figure-{}.csv")
 # What fits across a column of a two-column paper: in a table at \small, and in a caption.
 TABLE_LETTERS = 66
 CAPTION_LETTERS = 54
@@ -37,7 +39,8 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     if NOT_FOR_LATEX & set(out.name):
         raise BadInput(f"LaTeX cannot read figures from a folder called {out.name}: choose another --out")
     index = ResultIndex(config, results, data)
-    query_results = _query_results(index)
+    by_label = _query_results(index)
+    query_results = [result for results_of_one in by_label.values() for result in results_of_one]
     commands = _missing_commands(index, query_results, results[0], data)
     if commands:
         print_stderr(
@@ -49,7 +52,7 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
             return False
 
     supplement = out / "supplement.zip"
-    supplement.unlink(missing_ok=True)  # it would be that of other tables
+    _remove_earlier_files(config, out)
     for name, table_config in config.tables.items():
         with _in_section(config, f"tables.{name}"):
             table, numbers = build_table(index, table_config)
@@ -60,7 +63,7 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
         write_text(out / f"table-{name}.csv", formats.csv(numbers), durable=False)
     for name in config.figures:
         _build_figure(index, name, out, may_skip=bool(commands))
-    formats.write_latex(out / "settings.tex", settings_paragraph(config, query_results))
+    formats.write_latex(out / "settings.tex", settings_paragraph(config, by_label))
     pieces = pluralize(len(config.tables), "table"), pluralize(len(config.figures), "figure"), "the settings"
     print_stderr(f"Written to {out}: {', '.join(pieces)}.")
     if not commands:
@@ -69,15 +72,37 @@ def build(file: Path, results: Sequence[Path], data: Path, out: Path, *, draft: 
     return not commands
 
 
-def _query_results(index: ResultIndex) -> list[QueryResult]:
+def _remove_earlier_files(config: PaperConfig, out: Path) -> None:
+    """Delete what earlier builds of this paper wrote, so that no old number is left, and list this build's files.
+
+    Each paper's file has a list of its own, since several may share a folder.
+    """
+    names = ["settings.tex", "supplement.zip"]
+    names += [pattern.format(name) for name in config.tables for pattern in TABLE_FILES]
+    names += [pattern.format(name) for name in config.figures for pattern in FIGURE_FILES]
+    own_list = out / f".{config.file.name}.files"
+    lists = {file: file.read_text("utf-8").split() for file in out.glob(".*.files")}
+    ours = {*names, *lists.get(own_list, [])}
+    known = ours.union(*lists.values())
+    for file in out.glob("*"):
+        if file.name in ours:
+            file.unlink()
+        elif file.name not in known and (file.match("table-*.tex") or file.match("figure-*.tex")):
+            print_stderr(f"warning: {file} is not part of this build: if it is left from an old one, delete it")
+    write_text(own_list, "\n".join(names) + "\n")
+
+
+def _query_results(index: ResultIndex) -> dict[str, list[QueryResult]]:
+    """Return the results that each table and figure shows, by its LaTeX label."""
     config = index.config
-    query_results: list[QueryResult] = []
+    by_label = {}
     for name, table in config.tables.items():
         with _in_section(config, f"tables.{name}"):
-            query_results += map(index.lookup, table_queries(index, table))
+            by_label[f"tab:{name}"] = [*map(index.lookup, table_queries(index, table))]
     for name, figure in config.figures.items():
         with _in_section(config, f"figures.{name}"):
-            query_results += map(index.lookup, figure_queries(index, figure))
+            by_label[f"fig:{name}"] = [*map(index.lookup, figure_queries(index, figure))]
+    query_results = [result for results in by_label.values() for result in results]
     rows = dict.fromkeys(row for result in query_results for row in result.query.rows)
     columns = dict.fromkeys(column for result in query_results for column in result.columns)
     with _in_section(config, "highlight"):
@@ -86,7 +111,7 @@ def _query_results(index: ResultIndex) -> list[QueryResult]:
     with _in_section(config, "headings"):
         for column in config.common.headings.keys() - columns.keys():
             raise unknown_name_error("column", column, columns)
-    return query_results
+    return by_label
 
 
 def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], results: Path, data: Path) -> list[str]:
@@ -108,7 +133,8 @@ def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], 
     untimed = [result for result in query_results if result.lacks_times]
     if untimed:
         print_stderr(
-            "Some rows were timed under different conditions, or stopped early, so they must be timed side by side."
+            "Some rows were timed under different conditions or outside load, or stopped early, so they must be timed "
+            "side by side."
         )
     per_folder = [each for launch in launches for each in launch.by_folder(results)]
     return run_commands(per_folder, writer) + speed_commands(untimed, writer)

@@ -150,8 +150,10 @@ class PaperConfig:
         title = self.rows[key].title if key in self.rows else None
         if title and objective:
             title += f" + {objective.replace('qub', 'QUB')}"
-        if title and changes:
-            title += f" ({changes.replace('@', ', ')})"
+        # A variant is named in words, and also where the protocol chooses it.
+        typed = [change for change in changes.split("@") if change and not change.startswith("variant=")]
+        if title and typed:
+            title += f" ({', '.join(typed)})"
         return title
 
     def _split(self, name: str, seen: tuple[str, ...]) -> tuple[str, str, str]:

@@ -18,7 +18,7 @@ from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import format_value, pluralize
 from bench.planning.grid import is_row_key
 from bench.records.columns import DIAGNOSTICS
-from bench.reporting.leaderboard.board import BoardRow, Summary
+from bench.reporting.leaderboard.board import BoardRow, Summary, timed_alike
 from bench.reporting.leaderboard.figures import draw_validation, validation_legend, validation_points
 from bench.reporting.leaderboard.table_builder import time_unit
 from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, Curves, FigureConfig, Sweep, Time
@@ -30,6 +30,7 @@ from bench.reporting.paper.queries import (
     check_distinct_titles,
     data_title,
     model_title,
+    row_title,
 )
 from bench.reporting.paper.result_index import ResultIndex
 from bench.reporting.render.plotting import (
@@ -85,11 +86,11 @@ class FigureContext:
     numbers: list[dict[str, Any]] = field(default_factory=list)  # the lines of its CSV
 
     def title(self, row: str) -> str:
-        return self.query_results[0].titles[row]
+        return row_title(self.query_results, row)
 
     def record(self, row: str, x: object, y: Summary) -> None:
         """Add a plotted point to the figure's CSV."""
-        self.numbers.append({"row": row, "x": x} | vars(y))
+        self.numbers.append({"row": row, "title": self.title(row), "x": x} | vars(y))
 
     def caption(self, text: str, marks: str) -> str:
         """Return the default caption. `marks` names what shows the standard deviation, such as "Bars"."""
@@ -127,6 +128,8 @@ def build_figure(index: ResultIndex, figure: FigureConfig, stem: Path) -> tuple[
     query_results = [index.lookup(query) for query in figure_queries(index, figure)]
     if not any(result.present for result in query_results):
         raise BadInput("it has no runs yet")
+    if isinstance(figure, Sweep):
+        query_results = _distinct_points(query_results, stem.name)
     all_rows = [row for each in config.figures.values() for row in index.rows(each.rows)]
     styles = line_styles(sorted(all_rows, key=lambda row: row == config.common.highlight))
     styles[figure.highlight or config.common.highlight or ""] = HIGHLIGHT
@@ -140,12 +143,32 @@ def build_figure(index: ResultIndex, figure: FigureConfig, stem: Path) -> tuple[
         caption = _draw_time(context, figure)
     else:
         caption = _draw_overfitting(context)
+    for warning in _warnings(query_results):
+        print_stderr(f"{stem.name}: {warning}")
+    caption = figure.caption or caption
+    if outdated := [row for row in context.styles if any(result.is_outdated(row) for result in query_results)]:
+        caption += f" Outdated: the code of {', '.join(map(context.title, outdated))} has changed since these runs."
+    return caption, context.numbers
+
+
+def _warnings(query_results: list[QueryResult]) -> list[str]:
+    warnings = []
     for result in query_results:
-        point = " at {} = {}".format(*result.query.swept) if result.query.swept else ""
+        point = f" at {result.query.swept[0]} = {result.swept_value}" if result.query.swept else ""
         for row in result.query.rows:
-            for warning in result.warnings(row):
-                print_stderr(f"{stem.name}: {result.titles[row]}{point}: {warning}")
-    return figure.caption or caption, context.numbers
+            warnings += [f"{result.titles[row]}{point}: {note.text}" for note in result.warnings(row)]
+        warnings += filter(None, [result.mixed_harnesses])
+    return list(dict.fromkeys(warnings))
+
+
+def _distinct_points(query_results: list[QueryResult], name: str) -> list[QueryResult]:
+    """Return one result for each value that a sweep's runs had, and warn of any that is not the one asked for."""
+    for result in query_results:
+        assert result.query.swept
+        key, asked = result.query.swept
+        if asked != result.swept_value:
+            print_stderr(f"warning: {name}: {key} = {asked} is drawn at {result.swept_value}, which its runs had.")
+    return list({result.swept_value: result for result in query_results}.values())
 
 
 def _draw_overfitting(context: FigureContext) -> str:
@@ -159,7 +182,8 @@ def _draw_overfitting(context: FigureContext) -> str:
             axes.set_title(wrapped(context.title(row), 54 // across), weight=weight)
             draw_validation(axes, board_row)
             context.numbers += [
-                {"row": row, "seed": run.spec.seed, "epoch": epoch, "fgsm": fgsm, "pgd10": pgd}
+                {"row": row, "title": context.title(row)}
+                | {"seed": run.spec.seed, "epoch": epoch, "fgsm": fgsm, "pgd10": pgd}
                 for run in board_row.results
                 for epoch, fgsm, pgd in validation_points(run)
             ]
@@ -173,8 +197,10 @@ def _draw_curves(context: FigureContext, config: Curves) -> str:
     """Draw one value of the history for each row, as the mean over seeds with a band."""
     board_rows = _trained(context, config.value)
     by_time = config.against == "time"
-    if by_time and len({each for board_row in board_rows.values() for each in board_row.conditions}) > 1:
-        raise BadInput('its rows were timed under different conditions: use against = "epoch", or kind = "time"')
+    if by_time and not timed_alike(board_rows.values()):
+        raise BadInput(
+            'its rows were timed under different conditions or outside load: use against = "epoch", or kind = "time"'
+        )
     trainings = [training for board_row in board_rows.values() for training in board_row.trainings]
     unit, unit_seconds = time_unit(Summary.of([training.train_seconds]) for training in trainings)
     label = VALUE_LABELS.get(config.value, config.value)
@@ -226,7 +252,7 @@ def _trained(context: FigureContext, value: str) -> dict[str, BoardRow]:
 
 def _draw_sweep(context: FigureContext, config: Sweep) -> str:
     """Draw a score against the swept setting, with a line for each row."""
-    texts = [format_value(value) for value in config.values]
+    texts = [result.swept_value for result in context.query_results]
     numbers = _as_numbers(texts)
     positions = numbers or list(map(float, range(len(texts))))
     label = config.label or _label(config.key, context.query_results[0])

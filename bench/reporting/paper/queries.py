@@ -1,22 +1,24 @@
 """Queries for the results that a paper's tables and figures show, and the titles that go with them."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from bench.core.config import OWN_PREFIX
+from bench.core.config import OWN_PREFIX, variant_title
 from bench.core.errors import BadInput
 from bench.core.references import without_folder
 from bench.data.catalog import CATALOG
 from bench.planning.protocol import LoadedProtocol
 from bench.records.columns import column_title
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import row_warnings
+from bench.records.specs import Row
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
+from bench.reporting.leaderboard.captions import Note, mixed_harnesses, row_warnings
 from bench.reporting.paper.config import PaperConfig
 
 TIME = "time"
 COST = "cost"
+OUTDATED = "Outdated: the method's code has changed since these runs."
 # The columns that no attack fills.
 DERIVED = (TIME, COST, WORST)
 DATA = {name: dataset.title for name, dataset in CATALOG.items()} | {"./imagenet100": "ImageNet-100"}
@@ -65,7 +67,8 @@ class QueryResult:
     board: Board | None
     board_rows: dict[str, BoardRow | None]  # by the author's name for the row; None if there are no runs of it
     titles: dict[str, str]  # of the rows, by the same names
-    settings: dict[str, dict[str, Any]]  # each row's current ones; a run lacks those that its method gained later
+    bare_titles: dict[str, str]  # the same, without the names of variants
+    rows: dict[str, Row]  # as they are defined now; a run lacks the settings that its method gained later
     columns: dict[str, str]  # the board's name for each column of scores, by the author's
     launches: list[Launch]
     files: list[Path]  # the user's own protocol, model and attack files
@@ -84,6 +87,33 @@ class QueryResult:
             parts.pop(self.query.swept[0], None)  # its value is that of one point only
         return self.config.experiments[self.query.experiment].title or ", ".join(parts.values())
 
+    @property
+    def swept_value(self) -> str:
+        """The value of the swept key that the runs had. A number of images is cut to what the data has."""
+        key, value = self.query.swept or ("", "")
+        if not self.board:
+            return value
+        recipe, data = self.board.spec.shared, self.board.spec.data
+        if key == "data.train_size":
+            return str(recipe.data.train_size or data.train_images - recipe.select.held_out)
+        if key == "select.size":
+            return str(recipe.select.held_out or min(recipe.select.size or data.test_images, data.test_images))
+        return value
+
+    @property
+    def mixed_harnesses(self) -> str:
+        """Sentences on any mixture of the harness's versions among the runs and the scores that are shown."""
+        return mixed_harnesses(self.board.with_columns(self.columns.values())) if self.board else ""
+
+    def variant(self, row: str) -> str:
+        """Return what a row's version of its method is called, or nothing if it is the authors' own."""
+        variant = self.rows[row].variant if row in self.rows else None
+        return variant_title(variant) if variant else ""
+
+    def is_outdated(self, row: str) -> bool:
+        """Return whether a row was trained with other code than its method has now."""
+        return row in self.rows and any(each.is_outdated for each in self.launches if each.row == self.rows[row].name)
+
     def heading(self, column: str) -> str:
         """Return the heading of a column of scores. `column` is as the author has typed it."""
         name = self.columns.get(column, column)
@@ -100,24 +130,26 @@ class QueryResult:
         board_row = self.board_rows[row]
         return board_row.summary(self.columns.get(column, column)) if board_row else None
 
-    def warnings(self, row: str) -> list[str]:
+    def warnings(self, row: str) -> list[Note]:
         """Return the footnotes that bear on how far a row's scores can be trusted."""
         board_row = self.board_rows[row]
         if not (board_row and self.board):
             return []
         notes = row_warnings(board_row, self.board, list(self.columns.values()))
+        shown = {self.columns.get(typed) for typed in self.query.columns}
+        notes = [note if note.column in shown else Note(note.text) for note in notes]
         wanted = len(set(self.protocol.settings.seeds))
         if 0 < len(board_row.seeds) < wanted:
-            notes.insert(0, f"Only {len(board_row.seeds)} of {wanted} seeds.")
+            notes.insert(0, Note(f"Only {len(board_row.seeds)} of {wanted} seeds."))
+        if self.is_outdated(row):
+            notes.insert(0, Note(OUTDATED))
         # AutoAttack follows each warning with lines of advice.
-        return list(dict.fromkeys(re.sub(r"(AutoAttack warns: .*?)[.!] .*", r"\1.", note) for note in notes))
+        short = [Note(re.sub(r"(AutoAttack warns: .*?)[.!] .*", r"\1.", text), column) for text, column in notes]
+        return list(dict.fromkeys(short))
 
     @property
     def times_are_comparable(self) -> bool:
-        """Whether all rows ran their whole schedule under the same conditions, so that their own times compare."""
-        board_rows = self.present.values()
-        conditions = {each for board_row in board_rows for each in board_row.conditions}
-        return len(conditions) <= 1 and not any(board_row.stopped_early for board_row in board_rows)
+        return times_compare(self.present.values())
 
     @property
     def has_fair_times(self) -> bool:
@@ -143,6 +175,13 @@ class QueryResult:
         if not (board_row and self.board and board_row.trainings):
             return None
         return self.board.fair_time(board_row) if self.uses_fair_times else board_row.train_seconds
+
+
+def row_title(query_results: Sequence[QueryResult], row: str) -> str:
+    """Return one title for a row in several results. It names a variant if the row is that in all of them."""
+    having = [result for result in query_results if row in result.rows or result.board_rows[row]] or query_results
+    is_mixed = len({result.variant(row) for result in having}) > 1
+    return having[0].bare_titles[row] if is_mixed else having[0].titles[row]
 
 
 def data_title(name: str) -> str:

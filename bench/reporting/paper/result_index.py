@@ -1,6 +1,7 @@
 """Finding the runs that a paper asks for. Runs are matched by settings, never by name or by latest launch."""
 
 import json
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache, cached_property, partial
@@ -31,7 +32,7 @@ from bench.records.differences import content_hashes
 from bench.records.run_folder import leaderboard_name
 from bench.records.specs import FILE_KEYS, Row, Spec
 from bench.reporting.leaderboard.board import Board, BoardRow
-from bench.reporting.leaderboard.collect import ExperimentRuns, Run, read_experiments
+from bench.reporting.leaderboard.collect import ExperimentRuns, Run, merge_experiments, read_experiments
 from bench.reporting.paper.config import PaperConfig
 from bench.reporting.paper.queries import DERIVED, Launch, Query, QueryResult
 
@@ -134,10 +135,21 @@ class ResultIndex:
                     results_dirs=tuple(map(results_dirs.get, seeds)),
                 )
             )
-        titles = {name: self._title(name, rows.get(name), board_rows[name]) for name in names}
-        settings = {name: row.settings for name, row in rows.items() if isinstance(row, Row)}
-        files = _own_files(protocol, [protocol.settings.model.name, *references])
-        return QueryResult(self.config, query, protocol, board, board_rows, titles, settings, columns, launches, files)
+        own_rows = {name: row for name, row in rows.items() if isinstance(row, Row)}
+        labels = {name: variant_title(row.variant) for name, row in own_rows.items() if row.variant}
+        return QueryResult(
+            config=self.config,
+            query=query,
+            protocol=protocol,
+            board=board,
+            board_rows=board_rows,
+            titles={name: self._title(name, rows.get(name), board_rows[name], labels.get(name, "")) for name in names},
+            bare_titles={name: self._title(name, rows.get(name), board_rows[name], "") for name in names},
+            rows=own_rows,
+            columns=columns,
+            launches=launches,
+            files=_own_files(protocol, [protocol.settings.model.name, *references]),
+        )
 
     def _assignments(self, values: dict[str, object]) -> tuple[str, ...]:
         return tuple(
@@ -177,8 +189,8 @@ class ResultIndex:
             raise BadInput(f"{text} is {len(choices)} rows, so it cannot have one name: give each its own")
         return resolve_row(choices[0], protocol)
 
-    def _title(self, name: str, row: Row | str | None, board_row: BoardRow | None) -> str:
-        label = variant_title(row.variant) if isinstance(row, Row) and row.variant else ""
+    def _title(self, name: str, row: Row | str | None, board_row: BoardRow | None, label: str) -> str:
+        """Return a row's title. `label` names its variant, and stands even after a title of the author's own."""
         if title := self.config.title(name):
             return title if label in title else f"{title} ({label})"
         if isinstance(row, Row):
@@ -274,6 +286,7 @@ class ExperimentFinder:
 
     def _search(self, name: str, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> ExperimentRuns | None:
         experiments = [each for each in self._experiments if _has_settings(each.runs[0].spec, protocol)]
+        experiments = self._one_for_each_id(experiments, protocol)
         if pinned := [each for each in experiments if each.runs[0].spec.table_id == self._pins.get(name)]:
             return pinned[0]
         named = [each for each in experiments if _has_names(each.runs[0].spec, protocol)]
@@ -283,12 +296,25 @@ class ExperimentFinder:
         except BadInput as error:
             self._warn(f"{name}: its files cannot be checked here ({error}), so their names stand for them")
             experiments = named
+        experiments = [each for each in experiments if _is_named_after(each, protocol)] or experiments
         if len(experiments) > 1:
             raise BadInput(
                 f"{' and '.join(each.name for each in experiments)} differ only in the content of their data or "
                 "starting weights: make those files available (see --data), or give --results only the right folders"
             )
         return experiments[0] if experiments else None
+
+    def _one_for_each_id(self, experiments: list[ExperimentRuns], protocol: LoadedProtocol) -> list[ExperimentRuns]:
+        """Merge experiments that differ only in name. Of several in one results folder, take a launch's choice."""
+        by_id: dict[str, dict[Path, ExperimentRuns]] = defaultdict(dict)
+        for each in sorted(experiments, key=lambda each: not _is_named_after(each, protocol)):
+            first = each.runs[0]
+            by_id[first.spec.table_id].setdefault(first.folder.experiment_dir.parent, each)
+        return [merge_experiments(list(same.values()), self._warn) for same in by_id.values()]
+
+
+def _is_named_after(experiment: ExperimentRuns, protocol: LoadedProtocol) -> bool:
+    return any(run.spec.protocol in (protocol.name, *former_names(protocol.name)) for run in experiment.runs)
 
 
 def _reads_files(protocol: LoadedProtocol) -> bool:
@@ -324,8 +350,7 @@ def _has_settings(spec: Spec, protocol: LoadedProtocol) -> bool:
     """Return whether a run has the protocol's recipe and model code, whatever its data and starting weights."""
     recipe = protocol.settings.recipe
     recorded = as_recorded(recipe, spec.shared.data.name, spec.data).model_dump(exclude=FILE_KEYS)
-    names = protocol.name, *former_names(protocol.name)
-    if spec.protocol not in names or recorded != spec.shared.model_dump(exclude=FILE_KEYS):
+    if recorded != spec.shared.model_dump(exclude=FILE_KEYS):
         return False
     if not is_file_reference(recipe.model.name):
         return True

@@ -1,7 +1,7 @@
 """The paragraph of a paper that gives its settings, written from the records of the runs that it shows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bench.core.config import PRETRAINED, Train
 from bench.core.formatting import format_eps, pluralize
@@ -12,6 +12,7 @@ from bench.reporting.leaderboard import captions
 from bench.reporting.leaderboard.board import Board
 from bench.reporting.paper.config import PaperConfig
 from bench.reporting.paper.queries import COST, TIME, QueryResult, data_title, model_title
+from bench.reporting.paper.row_settings import in_words, listed, row_sentences, setting_name
 from bench.reporting.render.latex_text import latex_text
 
 # The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.
@@ -28,18 +29,31 @@ NAMED_KEYS = {"model.name", "model.weights"} | {
 NORMS = {"linf": "L∞", "l2": "L₂"}
 
 
-def settings_paragraph(config: PaperConfig, query_results: Sequence[QueryResult]) -> str:
-    """Return the paragraph in LaTeX. Sentences that hold for all experiments stand once, at its end."""
+def settings_paragraph(config: PaperConfig, by_label: Mapping[str, Sequence[QueryResult]]) -> str:
+    """Return the paragraph in LaTeX. Sentences that hold for all experiments stand once, at its end.
+
+    `by_label` has the results of each table and figure, by its LaTeX label.
+    """
     titles = {}
     sentences = {}
     definitions = {}
     for name in config.experiments:
-        if own := [result for result in query_results if result.query.experiment == name and result.board]:
+        shown = [(label, result) for label, results in by_label.items() for result in results if result.board]
+        shown = [(label, result) for label, result in shown if result.query.experiment == name]
+        if own := [result for _, result in shown]:
             # A sweep's points are not the experiment itself, unless it has nothing else.
             own.sort(key=lambda result: result.query.swept is not None)
             titles[name] = own[0].experiment_title
-            definitions[name] = dict.fromkeys(each for result in own for each in _definitions(result))
-            sentences[name] = dict.fromkeys([*_sentences(config, own), *(text for _, text in definitions[name])])
+            terms = (each for result in own for each in _definitions(result))
+            definitions[name] = dict.fromkeys((term, latex_text(text)) for term, text in terms)
+            sentences[name] = dict.fromkeys(
+                [
+                    *map(latex_text, _training(own)),
+                    *row_sentences(shown),
+                    *map(latex_text, _evaluation(own)),
+                    *(text for _, text in definitions[name]),
+                ]
+            )
     uses = Counter(sentence for own in sentences.values() for sentence in own)
     defined = dict.fromkeys(each for own in definitions.values() for each in own)
     meanings = Counter(term for term, _ in defined)
@@ -49,37 +63,44 @@ def settings_paragraph(config: PaperConfig, query_results: Sequence[QueryResult]
     lines = [r"\paragraph{Experimental settings.}"]
     for name, title in titles.items():
         if particular := [sentence for sentence in sentences[name] if sentence not in common]:
-            lines += [rf"\emph{{{latex_text(title)}.}}", *map(latex_text, particular), ""]
+            lines += [rf"\emph{{{latex_text(title)}.}}", *particular, ""]
     if len(titles) > 1 and common:
         lines.append(r"\emph{Throughout.}")
-    return "\n".join([*lines, *map(latex_text, common)]) + "\n"
+    return "\n".join([*lines, *common]) + "\n"
 
 
-def _sentences(config: PaperConfig, query_results: Sequence[QueryResult]) -> Iterator[str]:
-    """Yield the sentences on one experiment, from all the results that are about it."""
+def _training(query_results: Sequence[QueryResult]) -> Iterator[str]:
+    """Yield the sentences on one experiment's data, recipe and sweeps, from all the results that are about it."""
+    first = query_results[0]
+    assert first.board
+    yield _task(first.board.spec)
+    yield _recipe(first.board.spec)
+    swept: dict[str, list[str]] = {}
+    for result in query_results:
+        if result.query.swept:
+            swept.setdefault(result.query.swept[0], []).append(result.swept_value.rpartition(".py:")[2])
+    for key, values in swept.items():
+        yield f"A sweep sets {setting_name(key)} to {listed(dict.fromkeys(values))}, and leaves all else as it is."
+
+
+def _evaluation(query_results: Sequence[QueryResult]) -> Iterator[str]:
+    """Yield the sentences on one experiment's checkpoints, scores and seeds."""
     first = query_results[0]
     assert first.board
     spec = first.board.spec
-    yield _task(spec)
-    yield _recipe(spec)
-    swept: dict[str, list[str]] = {}
-    for key, value in filter(None, (result.query.swept for result in query_results)):
-        swept.setdefault(key, []).append(value.rpartition(".py:")[2])
-    for key, values in swept.items():
-        yield f"A sweep sets {key} to {_listed(dict.fromkeys(values))}, and leaves all else as it is."
-    yield from _tuning(config, query_results)
     yield f"The checkpoint that we score is {captions.selection(first.board)}{captions.stopping_rule(spec)}"
     yield from _selection(spec)
-    yield from _scoring([result for result in query_results if result is first or not result.query.swept])
+    yield from _scoring([result for result in query_results if result is first or not _has_other_images(result)])
     for result in query_results:
-        yield from filter(
-            None,
-            [
-                captions.search_precisions(_shown_board(result)).strip(),
-                captions.audit_sentence(_shown_board(result)).strip(),
-            ],
-        )
+        board = _shown_board(result)
+        details = captions.search_precisions(board), captions.audit_sentence(board), result.mixed_harnesses
+        yield from filter(None, map(str.strip, details))
     yield f"Each method is trained with {_seeds(first)}; for one seed, they all share initial weights and data order."
+
+
+def _has_other_images(result: QueryResult) -> bool:
+    """Return whether a result is a point of a sweep that is not scored on the experiment's own images."""
+    return result.query.swept is not None and result.query.swept[0] in ("data.name", "eval.split")
 
 
 def _task(spec: Spec) -> str:
@@ -91,7 +112,7 @@ def _task(spec: Spec) -> str:
     return (
         f"We train {model_title(recipe.model.name)}{start} on {recipe.data.train_size or available:,} images of "
         f"{data_title(recipe.data.name)}, against {NORMS[recipe.threat.norm]} perturbations of radius "
-        f"ε = {format_eps(recipe.threat.eps)}.{captions.data_details(spec)}"
+        f"ε = {format_eps(recipe.threat.eps)}.{captions.extra_images(spec)}"
     )
 
 
@@ -109,13 +130,13 @@ def _recipe(spec: Spec) -> str:
         augmentations.append(f"Cutout ({train.cutout} pixels)")
     sentence = (
         f"Training takes {pluralize(train.epochs, 'epoch')} of {_optimizer(train)} in "
-        f"batches of {train.batch_size}, with {_listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
+        f"batches of {train.batch_size}, with {listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
     sentence = " ".join([sentence, *_extra_sentences(train)])
-    if data.extra:
-        sentence += f" Extra images make up {100 * data.extra_share:g}% of each batch."
-    others = {key.replace("_", " "): value for key, value in captions.other_recipe_settings(spec, NAMED_KEYS).items()}
-    return f"{sentence} It also uses {captions.show_settings(others)}." if others else sentence
+    if data.resize:
+        sentence += " Test images are cut centrally to that size."
+    others = captions.other_recipe_settings(spec, NAMED_KEYS)
+    return f"{sentence} We also set {in_words(others)}." if others else sentence
 
 
 def _optimizer(train: Train) -> str:
@@ -135,7 +156,7 @@ def _optimizer(train: Train) -> str:
 def _extra_sentences(train: Train) -> Iterator[str]:
     amounts = {"the loss": train.label_smoothing, "the training attack": train.attack_smoothing}
     if smoothed := [f"by {amount:g} in {target}" for target, amount in amounts.items() if amount]:
-        yield f"Labels are smoothed {_listed(smoothed)}."
+        yield f"Labels are smoothed {listed(smoothed)}."
     if train.weight_averaging:
         start = "the initial weights" if train.average_from == "start" else "those after the first update"
         yield f"We keep a moving average of the weights with decay {train.weight_averaging:g}, starting from {start}."
@@ -163,33 +184,14 @@ def _schedule_shape(train: Train) -> str:
         return f"a learning rate that falls from {train.lr:g} to 0 on a cosine{rise}"
     if train.schedule == "piecewise":
         knots = zip(train.knots, train.factors, strict=True)
-        rates = _listed(f"{train.lr * factor:g} at {knot:.0%}" for knot, factor in knots)
+        rates = listed(f"{train.lr * factor:g} at {knot:.0%}" for knot, factor in knots)
         return f"a piecewise linear learning rate of {rates} of the run"
     if train.schedule != "step":
         return f"a {train.schedule} learning rate that peaks at {train.lr:g} after {train.peak:.0%} of the run"
     if not train.milestones:
         return f"a constant learning rate of {train.lr:g}"
-    shares = _listed(f"{share:.0%}" for share in train.milestones)
+    shares = listed(f"{share:.0%}" for share in train.milestones)
     return f"a learning rate of {train.lr:g} that is divided by 10 after {shares} of the run"
-
-
-def _tuning(config: PaperConfig, query_results: Sequence[QueryResult]) -> Iterator[str]:
-    """Yield the rows' settings that are not their methods' defaults, unless a title, a tick or an axis gives them."""
-    ticked = {(row, key) for table in config.tables.values() for row in table.rows for key in table.ticks.values()}
-    rows: dict[str, dict[str, None]] = {}
-    for result in query_results:
-        swept = result.query.swept[0] if result.query.swept else ""
-        for row, board_row in result.present.items():
-            stated = {swept, swept.removeprefix(f"methods.{board_row.config.method}.")}
-            changes = {
-                key: value
-                for key, value in board_row.config.changes.items()
-                if key not in stated and f"{key}=" not in result.titles[row] and (value or (row, key) not in ticked)
-            }
-            if changes:
-                rows.setdefault(captions.show_settings(changes), {})[result.titles[row]] = None
-    for settings, titles in rows.items():
-        yield f"For {_listed(titles)} we set {settings}."
 
 
 def _scoring(query_results: Sequence[QueryResult]) -> Iterator[str]:
@@ -201,7 +203,7 @@ def _scoring(query_results: Sequence[QueryResult]) -> Iterator[str]:
     clean = _measurements(query_results[0])[CLEAN]
     radius = "" if query_results[0].protocol.settings.eval.eps is None else f", at radius {format_eps(clean.eps)}"
     sizes = [
-        f"{_listed(names)} accuracy on {size:,} {captions.SPLITS[clean.split]} images" for size, names in titles.items()
+        f"{listed(names)} accuracy on {size:,} {captions.SPLITS[clean.split]} images" for size, names in titles.items()
     ]
     yield f"We measure {', and '.join(sizes)}{radius}."
 
@@ -249,10 +251,4 @@ def _measurements(result: QueryResult) -> dict[str, Measurement]:
 
 def _seeds(result: QueryResult) -> str:
     seeds = dict.fromkeys(result.protocol.settings.seeds)
-    return f"{'seeds' if len(seeds) > 1 else 'seed'} {_listed(map(str, seeds))}"
-
-
-def _listed(items: Iterable[str]) -> str:
-    """Return the items as in "a, b and c"."""
-    *others, last = list(items) or [""]
-    return f"{', '.join(others)} and {last}" if others else last
+    return f"{'seeds' if len(seeds) > 1 else 'seed'} {listed(map(str, seeds))}"

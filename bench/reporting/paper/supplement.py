@@ -45,15 +45,26 @@ That rebuilds every table and figure from the records in `results/`. It needs no
 
 That trains and scores all runs again, into `retrained/`, and builds the paper's tables from those. Data sets go in
 `data/`, where the standard ones are downloaded. Any files of data or of starting weights that a protocol names are not
-included. Flags such as `--cluster FILE` are passed on to each launch.
+included: name their folder with `--data DIR`. Other flags, such as `--cluster FILE`, are passed on to each launch. If
+the new runs' times do not compare, the methods are also timed side by side, on the machine that runs the script.
 
 `requirements.txt` has the versions that built the tables. The runs were trained and scored with:
 
 {versions}
 """
+# Every command needs --data, but only a launch takes the other flags.
+FIND_DATA_FLAG = """\
+data=data
+previous=
+for word in "$@"; do
+    if [ "$previous" = --data ]; then data=$word; fi
+    case $word in --data=*) data=${word#--data=} ;; esac
+    previous=$word
+done"""
 PATTERNS = {
     "an absolute path": r"""(?:(?<![\w.:/)\]}*-])(?:~\w*|/[A-Za-z][\w.-]*)/[\w.-]+|\b[A-Za-z]:[\\/]+\w+[\\/])""",
-    "an e-mail address": r"[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}\b(?![\w.]*\s*[=(])",
+    # Anchored at a word's start, or the search would be quadratic in a record's long strings of bits.
+    "an e-mail address": r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}\b(?![\w.]*\s*[=(])",
     "an author's name": r"(?i)__author__|\bauthors?\s*[:=]|@author|\bcopyright\b|©|\b(?:written|created) by\b",
 }
 # Logins and host names that identify nobody.
@@ -127,11 +138,11 @@ def _scripts(index: ResultIndex, query_results: Sequence[QueryResult], root: Pat
     writer = CommandWriter(root, config.folder, index.plugin_files, RETRAINED, Path("data"))
     launches = [replace(launch, results_dirs=()) for result in query_results for launch in result.launches]
     rebuild = f"python -m bench.paper {shlex.quote(str(config.file.resolve().relative_to(root)))}"
-    retrain = [
-        *(f'{command} --wait "$@"' for command in run_commands(launches, writer)),
-        *speed_commands([result for result in query_results if result.shows_times], writer),
-        f"{rebuild} --results {RETRAINED} {EXTERNAL} --out {RETRAINED}/generated",
-    ]
+    build = f'{rebuild} --results {RETRAINED} {EXTERNAL} --out {RETRAINED}/generated --data "$data"'
+    retrain = [FIND_DATA_FLAG, *(f'{command} --wait "$@"' for command in run_commands(launches, writer))]
+    if timings := speed_commands([result for result in query_results if result.shows_times], writer):
+        retrain += [f"if {build}; then exit; fi", *(f'{command} --data "$data"' for command in timings)]
+    retrain.append(build)
     scripts = {"rebuild.sh": [rebuild], "retrain.sh": retrain}
     return {name: "\n".join(["#!/bin/sh", "set -e", *lines, ""]).encode() for name, lines in scripts.items()}
 

@@ -10,11 +10,11 @@ from bench.core.formatting import format_value, pluralize
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
 from bench.reporting.leaderboard.board import WORST, BoardRow, Summary
-from bench.reporting.leaderboard.captions import time_notes
+from bench.reporting.leaderboard.captions import SPLITS, cost_notes, cost_unit, texts_on, time_notes, title_notes
 from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
 from bench.reporting.paper.config import TableConfig
-from bench.reporting.paper.queries import COST, DERIVED, TIME, Query, QueryResult, check_distinct_titles
+from bench.reporting.paper.queries import COST, DERIVED, TIME, Query, QueryResult, check_distinct_titles, row_title
 from bench.reporting.paper.result_index import ResultIndex
 from bench.reporting.render.table import TICK, Cell, Table
 from methods.core.objectives import PLAIN
@@ -50,7 +50,7 @@ class _PaperTable:
         self.rows = index.rows(config.rows)
         self.query_results = [index.lookup(query) for query in table_queries(index, config)]
         self.numbers: list[dict[str, Any]] = []
-        titles = [self._title(row) for row in self.rows]
+        titles = [row_title(self.query_results, row) for row in self.rows]
         check_distinct_titles("rows", titles)
         check_distinct_titles("experiments", [result.experiment_title for result in self.query_results])
         self.builder = TableBuilder(config.caption or self._caption(), titles, decimals=self.paper.common.decimals)
@@ -58,6 +58,7 @@ class _PaperTable:
         self.comparisons = sum(self._difference(result, row, column) is not None for result, row, column in differences)
 
     def build(self) -> Table:
+        self.builder.add_notes([self._title_notes(row) + self._baseline_notes() for row in self.rows])
         for title, condition in self.config.ticks.items():
             self.builder.add(title, [TICK if self._has_component(row, condition) else "" for row in self.rows], "c")
         self.builder.end_group()
@@ -70,24 +71,47 @@ class _PaperTable:
         table = self.builder.table
         return replace(table, caption=self._legend(), groups=table.groups if len(self.query_results) > 1 else [])
 
+    def _title_notes(self, row: str) -> list[str]:
+        """Return the footnotes that are about a whole row, and so stand on its title."""
+        title = row_title(self.query_results, row)
+        by_experiment = {}
+        for result in self.query_results:
+            if row in result.present:
+                variant = [] if result.variant(row) in title else [f"{result.variant(row)}."]
+                by_experiment[result.experiment_title] = variant + texts_on(result.warnings(row), None)
+        return title_notes(by_experiment)
+
+    def _baseline_notes(self) -> list[str]:
+        """Return the footnotes of a baseline that has no line of its own."""
+        baseline = self.config.baseline
+        notes = self._title_notes(baseline) if baseline and baseline not in self.rows else []
+        return [f"The baseline: {note}" for note in notes]
+
     def _add_experiment(self, result: QueryResult) -> None:
-        # A row's warnings go on its last score, or else in the experiment's first column.
-        warning_column = len(self.builder.table.header)
         for column in self.config.columns:
             if column == TIME:
                 self._add_times(result)
             elif column != COST:
-                warning_column = len(self.builder.table.header)
                 self._add_scores(result, column)
             elif not self._shares_costs:
                 self._add_costs(result)
         for column in self.config.differences:
-            cells = [self._difference_cell(result, row, column) for row in self.rows]
-            self.builder.add(f"Δ {result.heading(column)}", cells)
+            self._add_differences(result, column)
+
+    def _add_differences(self, result: QueryResult, column: str) -> None:
         baseline = self.config.baseline
-        hidden = result.warnings(baseline) if baseline and baseline not in self.rows else []
-        of_baseline = [f"The baseline: {note}" for note in hidden]
-        self.builder.add_notes([result.warnings(row) + of_baseline for row in self.rows], warning_column)
+        assert baseline
+        self.builder.add(
+            f"Δ {result.heading(column)}", [self._difference_cell(result, row, column) for row in self.rows]
+        )
+        name = result.columns[column]
+        of_baseline = texts_on(result.warnings(baseline), name)
+        notes = []
+        for row in self.rows:
+            own = texts_on(result.warnings(row), name)
+            inherited = [f"The baseline: {text}" for text in of_baseline if text not in own]
+            notes.append(own + inherited if self._difference(result, row, column) else [])
+        self.builder.add_notes(notes)
 
     def _add_scores(self, result: QueryResult, column: str) -> None:
         name = result.columns.get(column, column)
@@ -97,6 +121,7 @@ class _PaperTable:
             if row not in result.present and self.paper.grid_name(row, result.query.experiment):
                 cells[number] = Cell("missing")
         self.builder.add(result.heading(column), cells)
+        self.builder.add_notes([texts_on(result.warnings(row), name) for row in self.rows])
 
     def _add_times(self, result: QueryResult) -> None:
         times = [result.seconds(row) for row in self.rows]
@@ -116,7 +141,7 @@ class _PaperTable:
     def _add_costs(self, result: QueryResult) -> None:
         for row, board_row in result.present.items():
             self._record(result, row, COST, board_row.cost)
-        self.builder.add("Cost", cost_texts(self._board_rows(result)))
+        self.builder.add_costs(self._board_rows(result))
 
     def _board_rows(self, result: QueryResult) -> list[BoardRow | None]:
         return [result.board_rows[row] for row in self.rows]
@@ -125,7 +150,8 @@ class _PaperTable:
     def _shares_costs(self) -> bool:
         """Whether all experiments have the same costs, so that one column after them is enough."""
         columns = self.config.columns
-        first, *others = (cost_texts(self._board_rows(result)) for result in self.query_results)
+        by_experiment = map(self._board_rows, self.query_results)
+        first, *others = ((cost_texts(rows), [*map(cost_notes, rows)]) for rows in by_experiment)
         return COST in columns and len(columns) > 1 and bool(others) and all(costs == first for costs in others)
 
     def _difference(self, result: QueryResult, row: str, column: str, comparisons: int = 1) -> Interval | None:
@@ -148,11 +174,6 @@ class _PaperTable:
     def _record(self, result: QueryResult, row: str, column: str, summary: Summary | None) -> None:
         if summary:
             self.numbers.append(_cell_key(result, row, column) | vars(summary))
-
-    def _title(self, row: str) -> str:
-        """Return a row's title, from an experiment that has the row if there is one."""
-        having = [result for result in self.query_results if result.board_rows[row]]
-        return (having or self.query_results)[0].titles[row]
 
     def _has_component(self, row: str, condition: str) -> bool:
         """Return whether a row has a component. That is read from its records, so a tick cannot be misplaced."""
@@ -186,18 +207,21 @@ class _PaperTable:
         if any(column not in (TIME, COST, *DIAGNOSTICS) for column in self.config.columns):
             spread = f"mean ± standard deviation over {over}" if seeds[-1] > 1 else "one seed"
             legend.append(f"Accuracy in percent, {spread}, with the highest in bold.")
+        legend += title_notes({result.experiment_title: _provenance(result) for result in self.query_results})
         legend += self._subset_notes()
         if WORST in self.config.columns:
             legend.append("Worst: the images that are robust to all of the table's attacks.")
         if COST in self.config.columns:
-            legend.append("Cost: forward-equivalent passes per image and epoch.")
+            unit = cost_unit(board_row for result in self.query_results for board_row in result.present.values())
+            legend.append(f"Cost: forward-equivalent passes {unit}.")
         if self.config.baseline:
             interval = "95% t interval" if seeds[-1] > 1 else "95% interval"
             correction = "not corrected for the number of comparisons"
             if self.config.correction == "bonferroni":
                 correction = f"Bonferroni-corrected for {pluralize(self.comparisons, 'comparison')}"
+            baseline = row_title(self.query_results, self.config.baseline)
             legend.append(
-                f"Δ: points above {self._title(self.config.baseline)}, paired over {over}, with a {interval}, "
+                f"Δ: points above {baseline}, paired over {over}, with a {interval}, "
                 f"{correction}; in bold if that excludes 0."
             )
         return legend
@@ -207,6 +231,8 @@ class _PaperTable:
         sentences = []
         for result in self.query_results:
             sizes = {typed: result.board.columns[name].size for typed, name in result.columns.items() if result.board}
+            if result.board and WORST in self.config.columns:
+                sizes[WORST] = min(size for typed, size in sizes.items() if is_attack(result.columns[typed]))
             where = f" for {result.experiment_title}" if len(self.query_results) > 1 else ""
             for column, size in sizes.items():
                 if size < sizes[CLEAN]:
@@ -215,12 +241,26 @@ class _PaperTable:
         return sentences
 
 
+def _provenance(result: QueryResult) -> list[str]:
+    """Return sentences on scores that are not of the whole test set, or not of one version of the harness."""
+    if not result.board:
+        return []
+    clean = result.board.columns[CLEAN]
+    available = result.board.spec.data.test_images
+    sentences = []
+    if clean.split != "test":
+        sentences.append(f"Scores are on {clean.size:,} {SPLITS[clean.split]} images.")
+    elif clean.size < available:
+        sentences.append(f"Scores are on {clean.size:,} of the {available:,} test images.")
+    return [*sentences, *filter(None, [result.mixed_harnesses])]
+
+
 def _settings(result: QueryResult, row: str) -> dict[str, Any]:
     spec = result.present[row].spec
     if spec.external:
         return {}
     train = flatten_dict(spec.recipe.model_dump(mode="json", include={"train"}))
-    return result.settings[row] | spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
+    return result.rows[row].settings | spec.row.settings | train | {QUB: spec.row.objective != PLAIN}
 
 
 def _equals_text(value: object, text: str) -> bool:
@@ -231,4 +271,4 @@ def _equals_text(value: object, text: str) -> bool:
 
 
 def _cell_key(result: QueryResult, row: str, column: str) -> dict[str, Any]:
-    return {"experiment": result.query.experiment, "row": row, "column": column}
+    return {"experiment": result.query.experiment, "row": row, "title": result.titles[row], "column": column}
