@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.core.migrate import former_names
-from bench.planning.protocol import LoadedProtocol
+from bench.planning.protocol import LoadedProtocol, is_packaged, packaged_protocols
 from bench.records.differences import without_hash
 from bench.records.run_folder import RunFolder
 from bench.records.specs import Spec, slug
@@ -17,9 +17,16 @@ MAX_NAME_LENGTH = 56
 
 
 def find_experiment_dir(results: Path, protocol: LoadedProtocol, identity: str) -> Path:
-    """Return the folder that has runs under these settings, whatever its name, or else a new one for the protocol."""
+    """Return the protocol's own folder, unless its runs are under the name that its file had before a renaming."""
     own = _own_folder(results, protocol, identity)
-    return own if any_spec(own) else next(iter(folders_with(results, identity)), own)
+    file = protocol.files[0]
+    if any_spec(own) or is_packaged(file):
+        return own
+    for folder in folders_with(results, identity):
+        spec = any_spec(folder)
+        if spec and spec.protocol not in packaged_protocols() and not file.with_stem(spec.protocol).exists():
+            return folder
+    return own
 
 
 def folders_with(results: Path, identity: str) -> list[Path]:

@@ -62,7 +62,7 @@ def _check_attacks(plan: Plan) -> Iterator[str]:
 def _check_other_experiments(plan: Plan) -> Iterator[str]:
     """Yield a warning for each other experiment that already has runs of this plan.
 
-    Earlier releases gave a protocol file under a new name a folder of its own.
+    A second protocol file gets a folder of its own, even if it only adds a row to the first.
     """
     wanted = {spec.id for spec in plan.specs if not plan.folder(spec).training_file.exists()}
     for folder in folders_with(plan.experiment_dir.parent, plan.specs[0].table_id):

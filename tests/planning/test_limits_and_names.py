@@ -113,4 +113,4 @@ def test_protocols_in_other_scripts_get_folders_of_their_own_and_keep_a_released
     released = plans[0].experiment_dir.rename(
         plans[0].experiment_dir.with_name(plans[0].experiment_dir.name.replace("実験", "_"))
     )
-    assert (table("実験").experiment_dir, table("опыт два").experiment_dir) == (released, released)  # equal settings
+    assert (table("実験").experiment_dir, table("опыт два").experiment_dir) == (released, plans[1].experiment_dir)

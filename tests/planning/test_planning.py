@@ -234,14 +234,20 @@ def test_replays_that_miss_the_schedule_are_noted(tmp_path):
     assert [warning and "keeps its first weight" in warning for warning in warnings(8)] == [None, None, True]
 
 
-def test_runs_that_another_folder_already_has_are_used_or_named(cli, tmp_path):
+def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):
     fabricate(make_plan("digits", "gat,nuat"))
     file = write(tmp_path / "mine.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
-    assert "gat seed 0: done" in cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").out
-    # Earlier releases gave each name a folder.
-    fabricate(make_plan(file, "nuat", results=tmp_path / "old")).rename("results/mine")
     err = cli("run", "--protocol", file, "--grid", "gat,nuat", "--dry-run").err
     assert "already has 1 run that this would train again" in err
+
+
+def test_a_protocol_file_keeps_its_folder_when_it_is_renamed_but_a_copy_gets_its_own(tmp_path):
+    file = write(tmp_path / "draft.toml", 'extends = "digits"')
+    folder = fabricate(make_plan(file, "gat"))
+    copy = write(tmp_path / "final.toml", 'extends = "digits"')
+    assert make_plan(copy, "gat").experiment_dir.name == "final"
+    file.unlink()
+    assert make_plan(copy, "gat").experiment_dir == folder
 
 
 def test_the_pgd_step_is_in_pixel_units_at_any_eps(tmp_path):

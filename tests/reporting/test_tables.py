@@ -297,3 +297,12 @@ def test_marks_are_letters_and_a_note_on_a_whole_column_stands_once(report):
     assert "| Clean change (a) | AA change (a) |" in text
     assert text.count("(a)") == 3
     assert "^" not in (table / "leaderboard.tex").read_text()
+
+
+def test_publications_that_share_a_recipe_share_a_table(report):
+    plan = plan_for("pgd-at,pgd-at-awp", "eval.size=10000", protocol="authors-pgd-at")
+    text = report(fabricate(plan, lambda spec, name: 50))[0]
+    assert "| 50.00 | 53.49 | -3.49 |" in text
+    assert "| 50.00 | 55.39 | -5.39 |" in text
+    assert "a log in locuslab" in text
+    assert "csdongxian/AWP" in text

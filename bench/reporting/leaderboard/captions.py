@@ -199,7 +199,7 @@ def _setting(spec: Spec) -> str:
         which = "the first" if spec.data.subsets == "first" else "a seeded"
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
-        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{_resizing(spec)}{extra_images(spec)} "
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{_resizing(spec)}{data_sentences(spec)} "
         f"Model: {recipe.model.name}. Trained at {recipe.threat.shown}."
     )
 
@@ -211,11 +211,19 @@ def _resizing(spec: Spec) -> str:
     return f" Images are cut to {size} pixels, by a random resized crop in training and centrally in tests."
 
 
-def extra_images(spec: Spec) -> str:
-    """Return, after a space, a sentence on any extra images."""
-    if not spec.extra:
-        return ""
-    return f" Of each batch, {100 * spec.shared.data.extra_share:g}% comes from {spec.extra.images:,} extra images."
+def data_sentences(spec: Spec) -> str:
+    """Return a sentence, each after a space, on any choice of classes, dropped copies and extra images."""
+    data = spec.shared.data
+    sentences = ""
+    if data.classes == ("imagenet100",):
+        sentences += " The classes are the 100 of Sriramanan et al. (NeurIPS 2020)."
+    elif data.classes:
+        sentences += f" Only {spec.data.classes} chosen classes are used."
+    if data.drop_copies:
+        sentences += " Copies of other images are dropped from the training data."
+    if spec.extra:
+        sentences += f" Of each batch, {100 * data.extra_share:g}% comes from {spec.extra.images:,} extra images."
+    return sentences
 
 
 def _recipe(spec: Spec) -> str:

@@ -111,22 +111,23 @@ def published_figures(row: BoardRow, board: Board) -> dict[str, float]:
 def published_table(board: Board) -> Table:
     """Return a table of our accuracies beside the published ones, for the rows that have any."""
     rows = [row for row in board.rows if published_figures(row, board)]
-    publication = _publication(rows[0]) if rows else None
-    if not publication:
+    publications = [publication for row in rows if (publication := _publication(row))]
+    if not publications:
         return Table("Against published figures", [], [])
     lines = heading(board)
-    caption = [publication.about, f"Ours. {lines.seeds}", f"Ours. {lines.scoring}"]
-    builder = _start_table(f"Against the published {publication.title}", caption, rows, board)
+    sources = dict.fromkeys(publication.about for publication in publications)
+    caption = [*sources, f"Ours. {lines.seeds}", f"Ours. {lines.scoring}"]
+    builder = _start_table(f"Against the published {publications[0].title}", caption, rows, board)
     builder.end_group()
-    figures = [publication.figures()[row.planned_name] for row in rows]
-    for column in published_figures(rows[0], board):
+    figures = [each.figures()[row.planned_name] for each, row in zip(publications, rows, strict=True)]
+    for column in dict.fromkeys(name for row in rows for name in published_figures(row, board)):
         key = column_key(column)
         ours = [row.summary(column) for row in rows]
-        theirs = [Summary(each[key], each.get(f"{key}_sd"), seeds=0) for each in figures]
+        theirs = [Summary(each[key], each.get(f"{key}_sd"), seeds=0) if key in each else None for each in figures]
         builder.add_means("ours", ours, ".2f")
-        builder.add("published", [summary.shown(".2f") for summary in theirs])
+        builder.add("published", [summary.shown(".2f") if summary else None for summary in theirs])
         pairs = zip(ours, theirs, strict=True)
-        builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own else None for own, other in pairs])
+        builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own and other else None for own, other in pairs])
         builder.end_group(board.title(column))
     return builder.table
 

@@ -112,7 +112,7 @@ def _task(spec: Spec) -> str:
     return (
         f"We train {model_title(recipe.model.name)}{start} on {recipe.data.train_size or available:,} images of "
         f"{data_title(recipe.data.name)}, against {NORMS[recipe.threat.norm]} perturbations of radius "
-        f"ε = {format_eps(recipe.threat.eps)}.{captions.extra_images(spec)}"
+        f"ε = {format_eps(recipe.threat.eps)}.{captions.data_sentences(spec)}"
     )
 
 
