@@ -26,7 +26,7 @@ class PaddedSquare(SquareAttack):
     """
 
     def __init__(self, attack: SquareAttack, height: int) -> None:
-        vars(self).update(vars(attack))
+        self.__dict__.update(vars(attack))
         self._height = height
 
     def attack_single_run(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
