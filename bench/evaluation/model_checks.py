@@ -103,7 +103,7 @@ def _trace(model: nn.Module, images: Tensor, seed: int) -> list[_Activation]:
     def record(location: str, values: Any) -> None:
         first = values[0] if isinstance(values, tuple | list) and values else values
         if isinstance(first, Tensor) and first.shape[:1] == images.shape[:1] and first.is_floating_point():
-            seen.append(_Activation(location, first.clone()))
+            seen.append(_Activation(location, first[:, None].flatten(1)[:, :: 1 + first[0].numel() // 4096].clone()))
 
     seed_globals(seed)
     with ExitStack() as hooks:

@@ -10,6 +10,7 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -198,7 +199,12 @@ def _target(network: nn.Module, dataset: Dataset, channels: int) -> Target:
 
 def properties_of(loaded: LoadedModel, dataset: Dataset) -> ModelProperties:
     """Return what about the model would mislead an attack."""
-    return inspect_model(loaded.model, dataset.test[:INSPECTED_IMAGES].floats(default_device())[0])
+    return _inspected(loaded.model, dataset.test)
+
+
+@lru_cache(maxsize=1)  # each step of a command asks, and a large network takes seconds
+def _inspected(model: nn.Module, images: Images) -> ModelProperties:
+    return inspect_model(model, images[:INSPECTED_IMAGES].floats(default_device())[0])
 
 
 def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str) -> None:

@@ -67,7 +67,7 @@ def _repository_of(name: str) -> str:
     import timm
 
     is_known = any(name in (known, known.partition(".")[0]) for known in timm.list_pretrained())
-    if not (is_known and (repository := timm.get_pretrained_cfg(name).hf_hub_id)):  # type: ignore[union-attr]
+    if not (is_known and (repository := timm.get_pretrained_cfg(name).hf_hub_id)):
         raise BadInput(f"timm has no weights called {name} on its hub: see timm.list_pretrained(), or give a file")
     return repository
 

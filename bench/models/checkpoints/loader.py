@@ -139,8 +139,10 @@ def load_file(
     published = published or Published()
     size = (origin.input_size, origin.input_size) if origin.input_size else published.size
     entries: list[CheckpointItem] = []
+    undecided: list[str] = []
+    warnings: list[str] = []
     if origin.model == TRANSFORMERS:
-        network, copy, undecided, warnings = transformers_network(origin.file), WeightsCopy(""), [], []
+        network, copy = transformers_network(origin.file), WeightsCopy("")
     else:
         entries = read_entries(origin.file)
         network, copies = _network_and_copies(origin, entries, (shape[0], *(size or shape[1:])), classes, published)
