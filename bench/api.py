@@ -61,7 +61,7 @@ def run(
         plugins: Python files that register further methods.
         data: The folder that data sets are looked for in and downloaded to.
         results: The folder that runs and tables are written to.
-        redo: Whether to train a finished run again if its method's code has changed since.
+        redo: Whether to train a finished run again if its method's code has changed, or its weights were deleted.
         new_defaults: Whether to train anew where stored runs have the defaults of an earlier release. Without it,
             that raises BadInput, which gives the arguments that go on with those runs.
 

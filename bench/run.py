@@ -45,7 +45,9 @@ def parser() -> argparse.ArgumentParser:
         metavar="KEY=A,B,C",
         help="any key: a row, or an experiment, for each combination",
     )
-    what.add_argument("--redo", action="store_true", help="train again where a method's code has changed")
+    what.add_argument(
+        "--redo", action="store_true", help="train again where a method's code has changed or its weights were deleted"
+    )
     what.add_argument(
         "--new-defaults", action="store_true", help="train anew where stored runs have an earlier release's defaults"
     )

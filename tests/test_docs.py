@@ -80,7 +80,7 @@ def docs_workdir(tmp_path, monkeypatch):
         return examination.report
 
     monkeypatch.setattr(launcher, "run_locally", in_this_process)
-    monkeypatch.setattr(Doctor, "carry_out", no_checks)
+    monkeypatch.setattr(Doctor, "run_checks", no_checks)
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     shutil.copy(ROOT / "slurm" / "minimal.toml", "cluster.toml")
     (tmp_path / "models/cifar10/Linf").mkdir(parents=True)
@@ -167,7 +167,8 @@ def test_every_key_of_a_paper_s_file_is_documented():
 
 
 def test_every_page_has_something_to_run():
-    assert [page.name for page in PAGES if not blocks(page, "sh") + blocks(page, "python")] == ["glossary.md"]
+    without = [page.name for page in PAGES if not blocks(page, "sh") + blocks(page, "python")]
+    assert without == ["CHANGELOG.md", "glossary.md"]
 
 
 def test_the_reference_has_the_whole_public_api():

@@ -124,9 +124,11 @@ def _expand(item: str, rows: Mapping[str, RowRequest], norm: Norm) -> list[RowRe
     if not is_group(pattern, rows):
         return [replace(row, settings=settings) for row in defined]
     # In a group, a variant is for the methods that have one.
-    others = {key: value for key, value in settings.items() if key != VARIANT}
+    no_variant = {key: value for key, value in settings.items() if key != VARIANT}
     has_variant = [bool(row.variants) or VARIANT in setting_types(row.entry.method) for row in defined]
-    return [replace(row, settings=settings if has else others) for row, has in zip(defined, has_variant, strict=True)]
+    return [
+        replace(row, settings=settings if has else no_variant) for row, has in zip(defined, has_variant, strict=True)
+    ]
 
 
 def _without(pattern: str, chosen: Sequence[RowRequest], rows: Mapping[str, RowRequest]) -> list[RowRequest]:

@@ -196,7 +196,7 @@ def test_a_hang_is_only_a_finding(tmp_path, monkeypatch):
 def test_an_option_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timings(cli, tmp_path, brief):
     body = "if step._learner._compiled: os.abort()"
     flags = *FLAGS, "--grid", "mine", "--plugin", plugin(tmp_path, body), "--set", "train.epochs=900000"
-    assert "assumed" in cli("run", *flags, "--dry-run").err
+    assert "run bench.doctor first" in cli("run", *flags, "--dry-run").err
     status, out, _ = cli("doctor", *flags, "--json")
     report = json.loads(out)
     assert (status, report["passed"]) == (0, True)
@@ -208,8 +208,8 @@ def test_an_option_that_crashes_is_not_recommended_and_the_dry_run_uses_the_timi
 
     estimate = cli("run", *flags, *(f"--set={setting}" for setting in report["settings"]), "--dry-run").err
     assert f"{report['training_hours']:,.1f} hours of training" in estimate
-    assert "assumed" not in estimate
-    assert "assumed" in cli("run", *flags, "--set", "train.batch_size=7", "--dry-run").err
+    assert "run bench.doctor first" not in estimate
+    assert "run bench.doctor first" in cli("run", *flags, "--set", "train.batch_size=7", "--dry-run").err
     assert "assumed" in cli("run", *flags, "--emit-sbatch", "jobs", "--dry-run").err  # a GPU job
 
 
