@@ -28,6 +28,7 @@ from bench.core.errors import BadInput, error_summary
 from bench.core.files import atomic_write, remove_leftovers
 from bench.core.formatting import pluralize
 from bench.core.hashing import short_hash
+from bench.core.preparation import Preparation
 from bench.data import dataset
 from bench.data.dataset import Dataset, fingerprint_of
 from bench.data.mapped import MappedImages, Packed
@@ -49,16 +50,18 @@ def stored_side(resize: int) -> int:
     return round(resize / SCORED_SHARE)
 
 
-def decode(files: Sequence[Path], resize: int | None) -> Iterator[tuple[np.ndarray, bool]]:
+def decode(
+    files: Sequence[Path], resize: int | None, preparation: Preparation | None
+) -> Iterator[tuple[np.ndarray, bool]]:
     """Yield what `read_image` returns for each file."""
     console = Console(stderr=True)
     parts = [files[start : start + FILES_AT_ONCE] for start in range(0, len(files), FILES_AT_ONCE)]
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
         for part in track(parts, "Decoding", console=console, transient=True, disable=not console.is_terminal):
-            yield from pool.map(partial(read_image, resize=resize), part)
+            yield from pool.map(partial(read_image, resize=resize, preparation=preparation), part)
 
 
-def read_image(file: Path, resize: int | None) -> tuple[np.ndarray, bool]:
+def read_image(file: Path, resize: int | None, preparation: Preparation | None) -> tuple[np.ndarray, bool]:
     """Return a file's image upright and in colour, shaped (height, width, 3), and whether it was laid on black.
 
     That is done if it has transparent pixels. With `resize`, it is scaled as by torchvision's `Resize`.
@@ -76,6 +79,8 @@ def read_image(file: Path, resize: int | None) -> tuple[np.ndarray, bool]:
     if resize:
         width, height = (stored_side(resize) * side // min(colour.size) for side in colour.size)
         colour = colour.resize((width, height), Image.Resampling.BILINEAR)
+    if preparation:
+        colour = preparation.apply(colour)
     return np.asarray(colour), bool(is_transparent)
 
 
@@ -91,6 +96,7 @@ class Cache:
     source: Path  # the folder of the images, or their CSV file
     resize: int | None
     classes: tuple[str, ...] | None = None  # if only some are read
+    preparation: Preparation | None = None
 
     def stored(self, key: str | None = None) -> Iterator[Dataset]:
         """Yield the data in each sound cache, without looking at the image files. A `key` names the files' state."""
@@ -111,7 +117,7 @@ class Cache:
         key = self._key(train, test, names)
         if found := next(self.stored(key), None):
             return found
-        first, _ = read_image((train or test)[0][0], self.resize)
+        first, _ = read_image((train or test)[0][0], self.resize, self.preparation)
         size = (len(train) + len(test)) * (3 * stored_side(self.resize) ** 2 if self.resize else first.nbytes)
         if not keep and size > dataset.MAX_BYTES:
             raise BadInput(f"{self.source} is too large to decode for a dry run: launch once with --fetch instead")
@@ -138,7 +144,8 @@ class Cache:
         choice = (
             f"-{short_hash([self.source.name if is_table else None, self.classes])}" if is_table or self.classes else ""
         )
-        name = f"{self.resize or 'own-size'}{choice}.pixels"
+        size = short_hash(self.preparation.settings) if self.preparation else self.resize or "own-size"
+        name = f"{size}{choice}.pixels"
         yield (self.source.parent if is_table else self.source) / FOLDER / name
         user_cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
         yield user_cache / "fatbench" / f"images-{short_hash(str(self.source))}" / name
@@ -171,7 +178,7 @@ class Cache:
         sizes = np.empty((len(files), 2), np.int32)
         all_grey = True
         transparent = 0
-        for number, (image, is_transparent) in enumerate(decode(files, self.resize)):
+        for number, (image, is_transparent) in enumerate(decode(files, self.resize, self.preparation)):
             transparent += is_transparent
             sizes[number] = image.shape[:2]
             if not self.resize and (sizes[number] != sizes[0]).any():

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
+from bench.core.preparation import Preparation
 from bench.data import label_files
 from bench.data.cache import FOLDER, Cache, Listing
 from bench.data.catalog import CLASS_LISTS
@@ -24,10 +25,18 @@ EXTENSIONS = {
 NEVER_IMAGES = {".csv", ".db", ".ini", ".json", ".md", ".tsv", ".txt", ".xml", ".yaml", ".yml"}
 
 
-def read_folders(source: Path, resize: int | None, *, cache: bool, classes: tuple[str, ...] | None = None) -> Dataset:
+def read_folders(
+    source: Path,
+    resize: int | None,
+    *,
+    cache: bool,
+    classes: tuple[str, ...] | None = None,
+    preparation: Preparation | None = None,
+) -> Dataset:
     """Return the images under a folder, or those that a CSV file lists.
 
-    With `cache`, the decoded pixels are kept. With `classes`, all others are left out.
+    With `cache`, the decoded pixels are kept. With `classes`, all others are left out. A model's `preparation` is
+    only for scoring it, so then no training image is decoded.
     """
     root = source.parent if source.is_file() else source
     chosen = {name for item in classes or () for name in CLASS_LISTS.get(item, [item])}
@@ -45,7 +54,8 @@ def read_folders(source: Path, resize: int | None, *, cache: bool, classes: tupl
     is_in_class_folders = all(name in file.parent.parts for file, name in train or test)
     if all(map(str.isdecimal, names)) and not is_in_class_folders:
         names.sort(key=int)  # a table's numbers; folders sort as text, as in torchvision
-    dataset = Cache(source, resize, classes).decoded(_numbered(train, names), _numbered(test, names), names, keep=cache)
+    listings = _numbered([] if preparation else train, names), _numbered(test, names)
+    dataset = Cache(source, resize, classes, preparation).decoded(*listings, names, keep=cache)
     notes = _left_out(root, listed, chosen) + dataset.notes
     for note in notes:
         print_stderr(f"warning: {note}")

@@ -11,6 +11,7 @@ from bench.core.config import NOT_DOWNLOADED, OWN_PREFIX, Data
 from bench.core.errors import BadInput, error_summary, unknown_name_error
 from bench.core.failures import raise_if_device_failure
 from bench.core.migrate import is_users_svhn
+from bench.core.preparation import Preparation
 from bench.data import readers
 from bench.data.cache import Cache
 from bench.data.catalog import CATALOG, published_list
@@ -30,13 +31,14 @@ class DataSource:
     extra: Path | None = None  # a file of further images to train on
     classes: tuple[str, ...] | None = None  # as in `data.classes`
     drop_copies: bool = False
+    preparation: Preparation | None = None  # a published model's own resize and crop
 
     @classmethod
     def find(cls, name: str, root: Path, resize: int | None = None) -> "DataSource":
         """Return where the named data is. `root` is a torchvision-style root, or the data set's own folder or file."""
         root = root.absolute()
         source = cls._located(name, root)
-        if resize and not source._has_image_files:
+        if resize and not source.has_image_files:
             raise BadInput(f"data.resize is for folders of image files, and {name} is not one: leave it out")
         return replace(source, resize=resize)
 
@@ -63,7 +65,7 @@ class DataSource:
 
     def read_as(self, settings: Data) -> "DataSource":
         """Return the source with a recipe's choice of classes and of copies."""
-        if settings.classes and not self._has_image_files:
+        if settings.classes and not self.has_image_files:
             raise BadInput(f"data.classes is for image files, and {self.name} has none: set data.classes=none")
         return replace(self, classes=settings.classes, drop_copies=settings.drop_copies)
 
@@ -73,7 +75,7 @@ class DataSource:
         return self.name in CATALOG or bool(published_list(self.classes))
 
     @property
-    def _has_image_files(self) -> bool:
+    def has_image_files(self) -> bool:
         if self.name in CATALOG:
             return isinstance(self._reader(), readers.ImageFolders)
         return not self.path.is_file() or is_label_file(self.path)
@@ -119,8 +121,8 @@ class DataSource:
             raise BadInput(f"{self.name} is not at {self.path}: point --data at the folder that has it")
         if self.name in CATALOG:
             return with_corruptions(self._reader(cache).read(), self.name, self.path.parent)
-        if self._has_image_files:
-            return read_folders(self.path, self.resize, cache=cache, classes=self.classes)
+        if self.has_image_files:
+            return read_folders(self.path, self.resize, cache=cache, classes=self.classes, preparation=self.preparation)
         return read_npz(self.path)
 
     def _reader(self, cache: bool = True) -> readers.Reader:

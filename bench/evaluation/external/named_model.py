@@ -11,7 +11,6 @@ from bench.core.errors import BadInput
 from bench.core.parsing import validate
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
-from bench.data.prepared import PreparedSource
 from bench.data.sources import DataSource
 from bench.evaluation.external.sanity_checks import refuse_if_undecided, with_warnings
 from bench.models.checkpoints import hub
@@ -83,7 +82,7 @@ def load_named_model(name: str, options: ModelOptions, board_data: Data | None =
     present = _fetch(source) if source.is_present else None
     data_info, names = (present.info, present.class_names) if present else (source.expected_info(), None)
     loaded = load_checkpoint(origin, data_info, source.name, threat.norm, names)
-    if isinstance(source, PreparedSource):
+    if source.preparation:
         _, height, width = data_info.shape
         note = f"Images are resized and cropped to {width}x{height} as the model's published settings say."
         loaded = replace(loaded, notes=[note, *loaded.notes])
@@ -91,11 +90,10 @@ def load_named_model(name: str, options: ModelOptions, board_data: Data | None =
 
 
 def _as_published(source: DataSource, origin: CheckpointFile) -> DataSource:
-    """Return the user's folder of images with the model's own resize and crop, if it publishes them."""
-    if source.name in CATALOG or not source.path.is_dir():
+    """Return the user's image files with the model's own resize and crop, if it publishes them."""
+    if source.name in CATALOG or not source.has_image_files:
         return source
-    preparation = read_published(origin).preparation
-    return PreparedSource(source.name, source.path, preparation=preparation) if preparation else source
+    return replace(source, preparation=read_published(origin).preparation)
 
 
 def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[LoadedModel], EvalSetup]:

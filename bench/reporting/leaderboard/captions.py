@@ -199,7 +199,8 @@ def _setting(spec: Spec) -> str:
         which = "the first" if spec.data.subsets == "first" else "a seeded"
         images = f"{which} {recipe.data.train_size:,} of {images}"
     return (
-        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images.{_resizing(spec)}{data_sentences(spec)} "
+        f"Data: {recipe.data.name.removeprefix('./')}, {images} training images."
+        f"{_resizing(spec)}{data_sentences(spec)} "
         f"Model: {recipe.model.name}. Trained at {recipe.threat.shown}."
     )
 
