@@ -51,9 +51,10 @@ def test_the_files_are_small_enough_for_every_clone():
 
 def test_the_readme_quotes_the_leaderboard():
     lines = {line["title"]: line for line in read_csv(REFERENCE / "overfitting" / "leaderboard-last.csv")}
-    quoted = [row.strip("| ").split(" | ") for row in (ROOT / "README.md").read_text("utf-8").splitlines()]
+    readme = (ROOT / "README.md").read_text("utf-8").replace("†", " (You & Lee's version)")
+    quoted = [row.strip("| ").split(" | ") for row in readme.splitlines()]
     quoted = [cells for cells in quoted if cells[0] in lines]
-    assert quoted
+    assert len(quoted) == 6
     for title, *cells, overfit, cost in quoted:
         line = lines[title]
         figures = [(float(line[key]), float(line[f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]

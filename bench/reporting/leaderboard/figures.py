@@ -174,20 +174,27 @@ def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
     axes.set_ylabel(f"{board.title(board.strongest)} accuracy (%)")
     axes.margins(0.1)
     axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
-    if below := [f"{point.row.title} ({point.y:.1f})" for point in points if point not in shown]:
+    variants = dict.fromkeys(point.row.config.variant for point in points if point.row.config.variant)
+    marks = {variant: "†" * number for number, variant in enumerate(variants, 1)}
+    remarks = [f"{mark} {variant_title(variant)}." for variant, mark in marks.items()]
+    if below := [f"{_label(point.row, marks)} ({point.y:.1f})" for point in points if point not in shown]:
         more = f" and {len(below) - 6} more" if len(below) > 6 else ""
-        remark = f"Below the scale: {', '.join(below[:6])}{more}."
-        axes.figure.supxlabel(textwrap.fill(remark, 75), size=6, color=GREY)
+        remarks.append(f"Below the scale: {', '.join(below[:6])}{more}.")
+    if remarks:
+        axes.figure.supxlabel(textwrap.fill(" ".join(remarks), 75), size=6, color=GREY)
     named = sorted(without_base, key=lambda point: -point.y)[:MAX_LABELS]
-    labels = [(_label(point.row), point.xy) for point in named]
+    labels = [(_label(point.row, marks), point.xy) for point in named]
     label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
 
 
-def _label(row: BoardRow) -> str:
-    """Return a row's title, shortened if it is long. It keeps the name of a variant."""
-    label = textwrap.shorten(row.title, 40, placeholder="...")
-    variant = variant_title(row.config.variant) if row.config.variant else ""
-    return label if variant in label else f"{label.partition(' (')[0]} ({variant})"
+def _label(row: BoardRow, marks: dict[str, str]) -> str:
+    """Return a row's title, shortened if it is long, with a variant's mark in place of its name."""
+    title, mark = row.title, ""
+    if variant := row.config.variant:
+        words = variant_title(variant)
+        title = title.replace(f" ({words})", "").replace(f"{words}, ", "")
+        mark = marks[variant]
+    return textwrap.shorten(title, 40, placeholder="...") + mark
 
 
 def _curves(board: Board, stem: Path) -> bool:
