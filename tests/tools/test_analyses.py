@@ -151,9 +151,10 @@ def test_diagnostics_can_be_columns(tmp_path):
     assert 0 < board.sparsity["no-at"] < 64
 
 
-def test_tradeoff_keeps_a_protocol_s_step_with_its_attack(cli, tmp_path):
-    settings = *TINY, "eval.attacks=pgd25", "eval.pgd_step=0.01"
+def test_tradeoff_names_a_protocol_s_step_and_a_variant(cli, tmp_path):
+    settings = *TINY, "eval.attacks=pgd25", "eval.pgd_step=0.01", "methods.trades.variant=table1"
     assert cli("analyze", "tradeoff", "--betas", "1", *(f"--set={setting}" for setting in settings)).status == 0
     text = (tmp_path / "results" / "analysis" / "tradeoff.md").read_text()
     assert "PGD25 steps by 0.01." in text
     assert "under PGD25." in text
+    assert "Lee's version." in text

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from matplotlib.ticker import NullLocator
 
+from bench.core.config import variant_title
 from bench.core.errors import BadInput
 from bench.planning.planner import Plan
 from bench.records.columns import column_title, is_attack, strongest
@@ -49,6 +50,8 @@ def tradeoff(plan: Plan, out: Path) -> None:
         raise BadInput("no run of the sweep has its scores: python -m bench.status says why")
     lines = heading(board)
     caption = [*lines.training, lines.scoring, f"Errors are in percent, under {column_title(attack)}."]
+    if variant := plan.specs[0].row.variant:
+        caption.append(f"TRADES is {variant_title(variant)}.")
     table = Table("The trade-off in beta", ["beta", *(f"{name.title()} error" for name in ERRORS), "Seeds"], caption)
     numbers = []
     for setting in settings:
