@@ -116,7 +116,7 @@ def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
 
 def method_of(task: Task, context: Context) -> tuple[Entry, str]:
     """Return the method and the hash that the launch gave it. An installed one is not copied, and may have changed."""
-    entry = load_methods(context.plugins)[task.folder.spec.row.method]
+    entry = load_methods(context.plugins)[task.folder.spec.row.key]
     code = code_hash(entry.method)
     if task.code in (code, None):
         return entry, code

@@ -11,6 +11,7 @@ from bench.records.locks import Lock
 from bench.training import stage
 from bench.training.trainer import Trainer
 from tests.support import fingerprint, finished, tiny_plan, work_here, write
+from tests.training.trainers import VARIANTS
 
 CARELESS = """
 import random
@@ -167,6 +168,8 @@ def test_rows_of_one_seed_start_from_the_same_weights(tmp_path):
         ("n-fgsm", ["train.epochs=100", "select.rule=paper", "select.every=95"], [(0, 1), (0, 2), (0, 9)], 96),
         ("n-fgsm", ["train.epochs=4", "select.rule=paper", "select.every=5"], [(0, 1), (0, 2)], 4),
         ("free-at", ["train.epochs=1"], [(0, 1)], 8),
+        ("free-at", ["train.epochs=32", "select.every=5"], [(0, 1), (0, 2), (0, 4), (0, 3)], 24),
+        ("free-at@variant=table1", ["train.epochs=32", "select.every=5"], [(0, 1), (0, 2)], 32),
     ],
 )
 def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, best):
@@ -178,6 +181,16 @@ def test_the_best_checkpoint(tmp_path, monkeypatch, row, settings, accuracies, b
     assert next(validations, None) is None
     is_last = run.weights_file("best").read_bytes() == run.weights_file("last").read_bytes()
     assert is_last == (best == training.history[-1].epoch)
+
+
+@pytest.mark.parametrize("row", VARIANTS)
+def test_a_worker_trains_the_variant_that_was_launched(tmp_path, monkeypatch, row):
+    """Its class differs from the authors' own, even where their settings and their released hashes agree."""
+    built = []
+    build_method = stage.build_method
+    monkeypatch.setattr(stage, "build_method", lambda entry, row: built.append(entry) or build_method(entry, row))
+    finished(tiny_plan(tmp_path, row, "data.train_size=16", "train.epochs=1"))
+    assert {entry.method.__module__.rpartition(".")[0] for entry in built} == {"methods.table1"}
 
 
 def test_a_method_logs_into_the_history(tmp_path):
