@@ -69,7 +69,9 @@ def read_image(file: Path, resize: int | None, preparation: Preparation | None) 
     try:
         with Image.open(file) as image:
             if np.dtype(ImageMode.getmode(image.mode).typestr).itemsize > 1:
-                raise BadInput(f"{file} has more than 8 bits a channel: convert it, or give floats in an .npz file")
+                raise BadInput(
+                    f"{file} has more than 8 bits a channel: rescale it to 8, or give floats in an .npz file"
+                )
             ImageOps.exif_transpose(image, in_place=True)
             layer = image.convert("RGBA") if image.has_transparency_data else None
             is_transparent = layer is not None and np.asarray(layer.getchannel("A")).min() < 255

@@ -15,7 +15,7 @@ from bench.data import label_files
 from bench.data.cache import FOLDER, Cache, Listing
 from bench.data.catalog import CLASS_LISTS
 from bench.data.dataset import Dataset
-from bench.data.label_files import Labelled, NoFileNames, read_label_file
+from bench.data.label_files import UNNAMED, Labelled, NoFileNames, read_label_file
 from bench.data.layouts import LAYOUTS, SPLITS, TEST_SPLITS, container_kind
 
 EXTENSIONS = {
@@ -40,7 +40,7 @@ def read_folders(
     """
     root = source.parent if source.is_file() else source
     chosen = {name for item in classes or () for name in CLASS_LISTS.get(item, [item])}
-    splits = _from_table(source) if source.is_file() else _find_splits(root, chosen)
+    splits = _as_test(_from_table(source)) if source.is_file() else _find_splits(root, chosen)
     train = splits.get("train", [])
     test = next((splits[name] for name in TEST_SPLITS if splits.get(name)), [])
     listed = {file for file, _ in train + test}
@@ -77,7 +77,7 @@ def _find_splits(root: Path, chosen: Collection[str]) -> dict[str, Labelled]:
     tables = [file for file in filter(is_label_file, files) if _split_named_by(file) not in splits]
     if has_test:  # so a table of predictions is never taken for their labels
         tables = [table for table in tables if _split_named_by(table) == "train"]
-    listed = _from_tables(tables)
+    listed = _from_tables(tables, has_train="train" in splits)
     if splits or not _has_only_classes(root):
         return listed | splits
     if any(file.relative_to(root).parts[0] != name for part in listed.values() for file, name in part):
@@ -88,7 +88,7 @@ def _find_splits(root: Path, chosen: Collection[str]) -> dict[str, Labelled]:
     return listed or {"test": _in_class_folders(root, chosen)}
 
 
-def _from_tables(tables: list[Path]) -> dict[str, Labelled]:
+def _from_tables(tables: list[Path], *, has_train: bool) -> dict[str, Labelled]:
     """Return the images that the tables label, by split. A table that names no image is about something else."""
     splits = {}
     listed_in: dict[str, Path] = {}
@@ -98,7 +98,16 @@ def _from_tables(tables: list[Path]) -> dict[str, Labelled]:
                 if listed_in.setdefault(name, table) != table:
                     raise BadInput(f"{listed_in[name]} and {table} both label images: name one in place of the folder")
                 splits[name] = listing
-    return splits
+    if UNNAMED in splits and (has_train or "train" in splits) and not splits.keys() & TEST_SPLITS:
+        # Beside a competition's training images, it is most often a sample submission.
+        raise BadInput(f"{listed_in[UNNAMED]} names no split: if it has the test images' true labels, call it test.csv")
+    return _as_test(splits)
+
+
+def _as_test(splits: dict[str, Labelled]) -> dict[str, Labelled]:
+    """Return the splits with the images that name none as the test images, unless there are others."""
+    unnamed = splits.pop(UNNAMED, None)
+    return {"test": unnamed} if unnamed and not splits else splits
 
 
 def is_label_file(path: Path) -> bool:
@@ -106,7 +115,7 @@ def is_label_file(path: Path) -> bool:
 
 
 def _from_table(table: Path) -> dict[str, Labelled]:
-    return read_label_file(table, _image_files(table.parent), _split_named_by(table) or "test")
+    return read_label_file(table, _image_files(table.parent), _split_named_by(table) or UNNAMED)
 
 
 def _split_named_by(table: Path) -> str | None:

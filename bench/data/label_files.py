@@ -3,7 +3,7 @@
 import csv
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from pathlib import Path
 
 import pandas as pd
@@ -14,6 +14,9 @@ from bench.data.layouts import LAYOUTS, SPLITS
 EXTENSIONS = (".csv", ".tsv")
 LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "category", "target", "y")
 SPLIT_COLUMNS = ("split", "set", "subset")
+# The titles of columns that divide the rows in another way, such as fastai's is_valid.
+OTHER_SPLIT_TITLES = re.compile("(is)?(train(ing)?|test|val(id(ation)?)?)|k?fold")
+UNNAMED = ""  # the split of rows that neither a column nor the table's name assigns
 
 Labelled = list[tuple[Path, str]]  # files with the names of their classes
 
@@ -40,6 +43,8 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
     label_columns = [column for column in others if titles.get(column) in LABEL_COLUMNS] or others
     if len(label_columns) != 1:
         raise BadInput(f"{table} has no single column of labels: give it a first row in which just one is called label")
+    if split == UNNAMED and split_column is None:
+        _refuse_other_split(table, cells[[column for column in others if column not in label_columns]], titles)
 
     splits: dict[str, Labelled] = defaultdict(list)
     labels: dict[Path, str] = {}
@@ -59,7 +64,7 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
         if labels.setdefault(found[0], label) != label:
             raise BadInput(f"{where}: {name} has the labels {labels[found[0]]!r} and {label!r}: give each image one")
         its_split = split if split_column is None else row[split_column].lower()
-        if its_split not in SPLITS:
+        if its_split not in SPLITS and split_column is not None:
             raise BadInput(f"{where}: the split is {its_split!r}: give one of {', '.join(SPLITS)}")
         splits[its_split].append((found[0], label))
     spellings: dict[str, str] = {}
@@ -68,6 +73,17 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
         if len(label) > 1 and (other := spellings.setdefault(label.casefold(), label)) != label:
             raise BadInput(f"{table} has the labels {other!r} and {label!r}: spell each class in one way")
     return {name: list(dict.fromkeys(listing)) for name, listing in splits.items()}
+
+
+def _refuse_other_split(table: Path, cells: pd.DataFrame, titles: dict[Hashable, str]) -> None:
+    """Raise BadInput if one of these columns seems to set training images apart, which must not be scored."""
+    for column, values in cells.items():
+        names_training = values.nunique() <= len(SPLITS) and values.str.lower().str.startswith("train").any()
+        if names_training or OTHER_SPLIT_TITLES.fullmatch(titles.get(column, "")):
+            raise BadInput(
+                f"{table} seems to divide its images by the column {values.iloc[0]!r}: call it split, with the values "
+                "train, val and test, or remove it to score them all"
+            )
 
 
 def _file_column(names: pd.DataFrame, table: Path) -> int:
@@ -111,5 +127,5 @@ def _files_by_name(folder: Path, images: Sequence[Path], split: str) -> dict[str
         for name in {image.as_posix(), *("/".join(parts[start:]) for start in range(len(parts)))}:
             files[name].append(image)
             files[name.removesuffix(image.suffix)].append(image)
-    own = folder / split
+    own = folder / (split or "test")
     return {name: [file for file in found if file.is_relative_to(own)] or found for name, found in files.items()}

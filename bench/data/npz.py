@@ -163,7 +163,7 @@ def _channels_last(pixels: np.ndarray, where: str) -> np.ndarray:
 
 
 def _checked_values(pixels: np.ndarray, where: str) -> np.ndarray:
-    if pixels.dtype == np.uint8:
+    if isinstance(pixels, np.memmap):
         return pixels
     if pixels.dtype.kind not in "iuf":
         raise BadInput(f"{where} holds {pixels.dtype}: give uint8, or floats in [0, 1]")
@@ -174,7 +174,8 @@ def _checked_values(pixels: np.ndarray, where: str) -> np.ndarray:
         cause = "It looks already normalised; that belongs in model.mean and model.std. " if low < 0 else ""
         raise BadInput(f"{where} runs from {low:.3g} to {high:.3g}. {cause}Give uint8, or floats in [0, 1].")
     if not floats:
-        return pixels.astype(np.uint8, copy=False)
+        # Whole numbers that are all 0 or 1 are black and white.
+        return (pixels * np.uint8(255) if high == 1 else pixels).astype(np.uint8, copy=False)
     # Floats that were made from bytes are the same data as those bytes. Any others are kept as they are.
     levels = np.rint(pixels * 255).astype(np.uint8)
     from_bytes = np.abs(levels / np.float32(255) - pixels).max() < 1e-6

@@ -26,7 +26,8 @@ def outputs_of_classes(
         given: The user's own answer, if there is one.
     """
     if outputs < classes:
-        raise BadInput(f"the network has {outputs} outputs, and the data {classes} classes: check --dataset")
+        listed = f" ({', '.join(names[:3])} and so on)" if names else ""
+        raise BadInput(f"the network has {outputs} outputs, and the data {classes} classes{listed}: check --dataset")
     if given:
         if {len(given), len(set(given))} != {classes} or not set(given) <= set(range(outputs)):
             raise BadInput(f"--outputs needs {classes} different numbers from 0 to {outputs - 1}, one for each class")

@@ -221,3 +221,35 @@ def test_imagenet100_takes_its_classes_from_any_folder_that_has_them(tmp_path):
     shutil.rmtree(tmp_path / "imagenet/val" / IMAGENET100[7])
     with pytest.raises(BadInput, match=f"lacks 1 of the 100 classes.*{IMAGENET100[7]}"):
         plan()
+
+
+def loose_images(root, count):
+    root.mkdir()
+    for number in range(count):
+        Image.fromarray(PIXELS[number]).save(root / f"image{number}.png")
+    return [f"image{number}.png,{LABELS[number]}" for number in range(count)]
+
+
+def test_a_sample_submission_is_not_taken_for_the_test_labels(tmp_path):
+    rows = loose_images(tmp_path / "data", 12)
+    write(tmp_path / "data" / "train.csv", "\n".join(rows[:8]))
+    write(tmp_path / "data" / "sample_submission.csv", "\n".join(f"image{number}.png,0" for number in range(8, 12)))
+    with pytest.raises(BadInput, match=r"sample_submission\.csv names no split"):
+        load(tmp_path / "data")
+    write(tmp_path / "data" / "test.csv", "\n".join(rows[8:]))
+    assert pairs(load(tmp_path / "data").test) == expected(12) - expected(8)
+
+
+@pytest.mark.parametrize(("title", "values"), [("is_valid", ("False", "True")), ("Usage", ("Training", "PublicTest"))])
+def test_training_images_are_not_scored_because_their_column_has_another_name(tmp_path, title, values):
+    rows = [f"{row},{values[number >= 8]}" for number, row in enumerate(loose_images(tmp_path / "data", 12))]
+    write(tmp_path / "data" / "labels.csv", "\n".join([f"path,label,{title}", *rows]))
+    with pytest.raises(BadInput, match=f"by the column '{title}'"):
+        load(tmp_path / "data")
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8, np.int64])
+def test_arrays_of_zeros_and_ones_are_black_and_white(tmp_path, dtype):
+    np.savez(tmp_path / "binary.npz", x=(PIXELS > 127).astype(dtype), y=LABELS)
+    np.savez(tmp_path / "bytes.npz", x=(PIXELS > 127) * np.uint8(255), y=LABELS)
+    assert load(tmp_path / "binary.npz").info == load(tmp_path / "bytes.npz").info
