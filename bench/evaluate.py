@@ -147,7 +147,7 @@ def score_one(args: argparse.Namespace) -> int:
         measurements = [each for each in measurements if each not in refused]
         spec, scores = add_to.find_row(loaded, title, setup) if add_to else (None, {})
         if missing := [each for each in measurements if each.name not in scores]:
-            refuse_if_undecided(loaded, dataset, setup.source.name)
+            refuse_if_undecided(loaded, dataset, setup.source.name, setup.threat)
             folder = work_folder(loaded, dataset, args.work)
             loaded = with_warnings(loaded, dataset, setup.source.name, setup.threat, max(m.size for m in missing))
             scores |= score_model(loaded.model, dataset, missing, files, folder, loaded.notes, loaded.warnings)

@@ -102,7 +102,7 @@ def _plan_row(item: Item, base: Plan, dataset: Dataset | None) -> tuple[Spec, Ch
     spec = external_spec(loaded, item.title, sibling, base.folder, dataset)
     run = base.folder(spec)
     if run.unscored(measurements) or damaged_files(run):
-        refuse_if_undecided(loaded, dataset, base.source.name)
+        refuse_if_undecided(loaded, dataset, base.source.name, spec.shared.threat)
     return spec, loaded.ref, measurements
 
 

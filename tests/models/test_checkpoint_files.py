@@ -16,7 +16,7 @@ import torch
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 
-from bench.core.config import Model
+from bench.core.config import Model, Threat
 from bench.core.errors import BadInput
 from bench.evaluation.external.sanity_checks import refuse_if_undecided
 from bench.models.checkpoints.loader import load_file
@@ -177,16 +177,18 @@ def test_an_average_beside_the_usual_key_needs_a_choice(kept):
     loaded = opened({"ema": kept(average), "state_dict": raw.state_dict()})
     assert_computes(loaded, raw)
     with pytest.raises(BadInput, match=r"(\(|, )ema.*choose one with --weights"):
-        refuse_if_undecided(loaded, None, "digits")
+        refuse_if_undecided(loaded, None, "digits", Threat())
     chosen = opened(weights="ema")
     assert_computes(chosen, average)
-    assert chosen.warnings == chosen.undecided_copies == []
+    assert chosen.warnings == chosen.undecided == []
 
 
-def test_an_average_that_cannot_be_read_is_a_warning():
+def test_an_average_that_cannot_be_read_needs_a_choice():
     model = network()
     flat = nn.utils.parameters_to_vector(model.parameters())
-    assert "include model_ema.flat," in opened({"model": model.state_dict(), "model_ema": {"flat": flat}}).warnings[0]
+    assert "--weights model" in opened({"model": model.state_dict(), "model_ema": {"flat": flat}}).undecided[0]
+    chosen = opened(weights="model")
+    assert (chosen.undecided, "include model_ema.flat," in chosen.warnings[0]) == ([], True)
 
 
 def test_lazy_layers_take_their_weights():
@@ -218,10 +220,11 @@ def test_a_normaliser_for_bytes_is_scaled():
     assert_computes(opened(whole.state_dict()), lambda images: whole(255 * images))
 
 
-def test_a_standardisation_among_the_settings_is_a_warning_until_it_is_given():
+def test_a_standardisation_among_the_settings_is_refused_until_it_is_given():
     content = {"net": network().state_dict(), "args": argparse.Namespace(mean=[0.3], std=[0.4])}
-    assert "(args.mean): give --mean 0.3 --std 0.4" in opened(content).warnings[0]
-    assert opened(mean=0.3, std=0.4).warnings == []
+    assert "(args.mean): give --mean 0.3 --std 0.4" in opened(content).undecided[0]
+    given = opened(mean=0.3, std=0.4)
+    assert given.warnings == given.undecided == []
 
 
 def test_only_accuracies_that_may_be_clean_and_of_unseen_images_are_read():

@@ -109,7 +109,7 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
         if setup.threat != first.threat:
             raise BadInput(f"{both} have different eps or norms: give --eps and --norm")
     for loaded in models:
-        refuse_if_undecided(loaded, first.dataset, first.source.name)
+        refuse_if_undecided(loaded, first.dataset, first.source.name, first.threat)
     return [with_warnings(loaded, first.dataset, first.source.name, first.threat) for loaded in models], first
 
 

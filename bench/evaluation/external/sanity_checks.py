@@ -32,7 +32,7 @@ from bench.evaluation.target import Target, margin
 from bench.models.adapter import Adapter
 from bench.models.checkpoints.hub import TRANSFORMERS
 from bench.models.checkpoints.key_matching import first_few
-from bench.models.checkpoints.loader import LoadedModel, several_copies
+from bench.models.checkpoints.loader import LoadedModel
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.execution import copy_model, forward_flops
@@ -207,7 +207,7 @@ def _inspected(model: nn.Module, images: Images) -> ModelProperties:
     return inspect_model(model, images[:INSPECTED_IMAGES].floats(default_device())[0])
 
 
-def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str) -> None:
+def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str, threat: Threat) -> None:
     """Raise BadInput if the user must choose a file's copy of the weights or its standardisation before any scoring.
 
     A standardisation that the user gave, or that is published with the model, is never refused. Without `dataset`,
@@ -216,23 +216,32 @@ def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name:
     origin = loaded.origin
     if not isinstance(origin, CheckpointFile):
         return
-    if loaded.undecided_copies:
-        raise several_copies(origin.file, loaded.undecided_copies)
+    if loaded.undecided:
+        raise BadInput(loaded.undecided[0])
     if origin.mean or loaded.is_published or dataset is None or not _is_repeatable(properties_of(loaded, dataset)):
         return
     given, choices, images = _trial(loaded, dataset, data_name)
+    evidence = _more_accurate(given, choices, images, dataset)
+    if not (evidence or properties_of(loaded, dataset).warnings):
+        evidence = _more_robust(given, choices, images[:BATCH], threat)
+    if evidence:
+        kept = "no standardisation" if given.standardisation == Standardisation() else "the one that the file stores"
+        raise BadInput(
+            f"{origin.file} needs another standardisation. {evidence}. Give the authors' --mean and --std, or "
+            f"{given.standardisation.flags} to insist on {kept}. In a list, the keys are mean and std"
+        )
+
+
+def _more_accurate(given: Choice, choices: Sequence[Choice], images: Images, dataset: Dataset) -> str | None:
+    """Return the evidence, if another standardisation is far more accurate."""
     right = given.right(images)
     # Standardisations alone are tried first, since a launch may have no GPU and most files pass.
     if not _clearly_better(right, images, _other_standardisations(given, choices)):
-        return
+        return None
     better = _clearly_better(right, images, choices)
     if better and _is_large_gain(right, better) and better[0][1].standardisation != given.standardisation:
-        kept = "no standardisation" if given.standardisation == Standardisation() else "the one that the file stores"
-        raise BadInput(
-            f"{origin.file} needs another standardisation. {_evidence(given, right, better, dataset)}. Give the "
-            f"authors' --mean and --std, or {given.standardisation.flags} to insist on {kept}. In a list, the keys "
-            "are mean and std"
-        )
+        return _evidence(given, right, better, dataset)
+    return None
 
 
 def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, size: int = 0) -> LoadedModel:
@@ -286,8 +295,9 @@ def _check_file(
     elif _percent(right) < near_chance and _percent(right_on_test) < near_chance:
         warnings.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
     warnings += _other_order(predictions, scored.labels, loaded, dataset.classes)
-    if is_repeatable and not (warnings or properties.warnings):
-        warnings += _more_robust(given, choices, images[:BATCH], threat)
+    is_unexplained = is_repeatable and not (warnings or properties.warnings)
+    if is_unexplained and (gain := _more_robust(given, choices, images[:BATCH], threat)):
+        warnings.append(f"this may not be the authors' standardisation. {gain}. Check their code")
     if is_repeatable and loaded.accuracies:
         warnings += _disagreement(loaded.accuracies, right_on_test, len(dataset.test))
     return notes, warnings
@@ -359,22 +369,22 @@ def _other_order(predictions: Tensor, labels: Tensor, loaded: LoadedModel, class
     ]
 
 
-def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> list[str]:
-    """Return a warning if another standardisation is as accurate and far more robust, as can be so on MNIST."""
+def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> str | None:
+    """Return the evidence, if another standardisation is as accurate and far more robust, as can be so on MNIST."""
     floor = _percent(given.right(images)) - RUNNER_UP_POINTS
     as_accurate = [each for each in _other_standardisations(given, choices) if _percent(each.right(images)) >= floor]
     if not as_accurate:
-        return []
+        return None
     ball = ball_of(threat)
     own = _percent(given.robust(images, ball))
     robust = {choice: _percent(choice.robust(images, ball)) for choice in as_accurate if own < 100 - ROBUST_GAIN_POINTS}
     best = max(robust, key=robust.__getitem__, default=None)
     if best is None or robust[best] - own < ROBUST_GAIN_POINTS:
-        return []
-    return [
-        f"this may not be the authors' standardisation. Under a short attack on {len(images)} images the "
-        f"weights keep {own:.0f}% as loaded, but {robust[best]:.0f}% with {best.change_from(given)}. Check their code"
-    ]
+        return None
+    return (
+        f"Under a short attack on {len(images)} images the weights keep {own:.0f}% as loaded, "
+        f"but {robust[best]:.0f}% with {best.change_from(given)}"
+    )
 
 
 def _is_clear(corrected: int, broken: int) -> bool:

@@ -1,6 +1,7 @@
 """Loading a checkpoint as a model: a file of weights, a model of RobustBench's zoo or a run."""
 
 import re
+import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -72,7 +73,7 @@ class LoadedModel:
     accuracies: dict[str, float] = field(default_factory=dict)  # those that the file stores
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    undecided_copies: list[str] = field(default_factory=list)  # different weights that the user must choose among
+    undecided: list[str] = field(default_factory=list)  # errors about what the user must choose before any scoring
     files: set[Path] = field(default_factory=set)  # that were read to load it
     class_names: tuple[str, ...] = ()  # the data's
     adaptation: dict[str, Any] = field(default_factory=dict)  # as CheckpointRef has it
@@ -148,12 +149,20 @@ def load_file(
         network, copies = _network_and_copies(origin, entries, (shape[0], *(size or shape[1:])), classes, published)
         copy, undecided = _choose_copy(origin, copies)
         load_partial(network, copy.weights)
-        warnings = _misfit_warnings(origin.file, network, copy.beside or _unread_average(copies, entries))
+        average = _unread_average(copies, entries)
+        warnings = _misfit_warnings(origin.file, network, copy.beside or average)
+        if average and not origin.weights:
+            undecided.append(
+                f"{origin.file} holds averaged weights in a form that cannot be read ({first_few(average)}): save them "
+                f"as a state_dict, or score the others with --weights {shlex.quote(copy.name)}"
+            )
     network.eval()
 
     in_file = (each for each in standardisations(entries) if each.entries[0].holder == "pretrained_cfg")
     offered = published.standardisation or next(in_file, None)
     used, notes, more = _standardisation(origin, network, copy, entries, offered)
+    if not origin.mean:
+        undecided += [f"{origin.file}: {warning}" for warning in more]
     is_published = offered is not None and used is offered
     stored_names = class_names(entries) or published.class_names
     network, outputs, adapted = adapt(network, shape, classes, names, stored_names, origin.outputs, size)
@@ -310,7 +319,7 @@ def _models_that_fit(entries: Sequence[CheckpointItem], shape: Shape, classes: i
 
 
 def _choose_copy(origin: CheckpointFile, copies: Sequence[WeightsCopy]) -> tuple[WeightsCopy, list[str]]:
-    """Return the copy to load. If the user has yet to choose, also return the names of all copies."""
+    """Return the copy to load. If the user has yet to choose, also return the error that says so."""
     if choice := origin.weights:
         exact = [copy for copy in copies if copy.name == choice]
         within = [copy for copy in copies if f".{choice}." in f".{copy.name}."]
@@ -319,16 +328,11 @@ def _choose_copy(origin: CheckpointFile, copies: Sequence[WeightsCopy]) -> tuple
         copies = exact or within
     if all(copy.equals(copies[0]) for copy in copies[1:]):
         return copies[0], []
-    names = [copy.name for copy in copies]
+    several = (
+        f"{origin.file} holds different copies of the weights ({', '.join(copy.name for copy in copies)}): choose one "
+        'with --weights NAME, or in a list with weights = "NAME"'
+    )
     usual = [copy for key in USUAL_KEYS for copy in copies if bare(copy.prefix).strip(".") in (key, f"0.{key}")]
     if choice or not usual:
-        raise several_copies(origin.file, names)
-    return usual[0], names
-
-
-def several_copies(file: Path, names: Sequence[str]) -> BadInput:
-    """Return the error for a file that holds different copies of the weights, of which none was chosen."""
-    return BadInput(
-        f"{file} holds different copies of the weights ({', '.join(names)}): choose one with --weights NAME, "
-        'or in a list with weights = "NAME"'
-    )
+        raise BadInput(several)
+    return usual[0], [several]

@@ -57,7 +57,8 @@ def test_stored_names_order_the_outputs(evaluate, stored):
 def test_the_other_outputs_compete_for_predictions_and_in_attacks(evaluate):
     folder({"1": [1, 1, 1, 0], "3": [3]})
     # Only output 0 is near enough to be reached within eps.
-    scores = evaluate(WEIGHTS | {"1.bias": torch.tensor([0.9, 0, 0, 0])}, "--attacks", "aa", "--eps", 0.2)
+    flags = "--attacks", "aa", "--eps", 0.2, "--mean", 0, "--std", 1
+    scores = evaluate(WEIGHTS | {"1.bias": torch.tensor([0.9, 0, 0, 0])}, *flags)
     assert (scores["sa"], scores["aa"]) == (80, 0)
     assert "2 of its 4 outputs" in scores["notes"][0]
 

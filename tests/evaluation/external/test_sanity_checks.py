@@ -195,3 +195,15 @@ def test_real_weights_for_blue_green_red_or_for_standardised_digits_are_a_warnin
     torch.save(weights, "theirs.pt")
     standardised = "--mean", "0.4914,0.4822,0.4465", "--std", "0.2471,0.2435,0.2616"
     assert "blue, green, red" in alarms("--model", f"{ROOT}/docs/examples/crown_resnets.py:resnet2b", *standardised)[0]
+
+
+@pytest.mark.slow
+def test_a_standardisation_that_only_robustness_shows_is_refused(cli, real_data):
+    weights = torch.load(real_data / "checkpoints" / "mnist_trades_smallcnn.pt", "cpu")
+    kernel, bias = list(weights)[:2]
+    # The same function of standardised images: this layer has no padding.
+    weights[bias] = weights[bias] + 0.1307 * weights[kernel].sum((1, 2, 3))
+    weights[kernel] = weights[kernel] * 0.3081
+    torch.save(weights, "theirs.pt")
+    status, _, err = cli("evaluate", "theirs.pt", "--model", "small-cnn", "--dataset", "mnist", "--data", real_data)
+    assert (status, "--mean 0.1307 --std 0.3081" in err) == (2, True)
