@@ -62,6 +62,7 @@ def parser() -> argparse.ArgumentParser:
     tradeoff.add_argument("--seeds", metavar="0,1,2", help="default: the protocol's")
     add_data_flag(tradeoff)
     tradeoff.add_argument("--results", type=user_path, default="results", metavar="DIR", help="for the sweep's runs")
+    tradeoff.add_argument("--new-defaults", action="store_true", help="as in bench.run")
     tradeoff.add_argument("--launcher", choices=["auto", "local", "slurm"], default="auto")
     tradeoff.add_argument("--cluster", type=user_path, metavar="FILE", help="a SLURM profile")
 
@@ -77,6 +78,7 @@ def parser() -> argparse.ArgumentParser:
 def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     """Launch an ordinary sweep over beta, wait for it, and write the analysis. Return 1 if a run failed, or else 0."""
     from bench.launch.launcher import Options, choose_launcher, launch
+    from bench.planning.new_runs import check_command
     from bench.planning.plan_warnings import print_plan_warnings
     from bench.planning.planner import make_plan, with_data
     from bench.planning.protocol import load_protocol
@@ -95,6 +97,7 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     where = {"plugins": args.plugin, "data": args.data, "results": args.results}
     sweeps = [f"methods.trades.beta={args.betas}"]
     plan = with_data(partial(make_plan, protocol, "trades", assignments=assignments, sweeps=sweeps, **where))
+    check_command([plan], parser().prog, new_defaults=args.new_defaults)
     print_plan_warnings(plan)
     failures = launch([plan], Options(launcher, profile, wait=True, show=False))
     tradeoff(plan, out)

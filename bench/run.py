@@ -1,8 +1,6 @@
 """Train and score a grid of rows under a protocol, and write its leaderboard. Finished work is never repeated."""
 
 import argparse
-import shlex
-import sys
 import traceback
 from dataclasses import replace
 from functools import partial
@@ -24,7 +22,7 @@ from bench.core.limits import MAX_EPOCHS
 from bench.records.published import AUTHORS_PREFIX
 
 if TYPE_CHECKING:
-    from bench.planning.planner import Plan
+    pass
 
 
 def parser() -> argparse.ArgumentParser:
@@ -85,6 +83,7 @@ def main() -> int:
 
         listen_for_signals()
     from bench.launch import debug, launcher
+    from bench.planning.new_runs import check_command
     from bench.planning.plan_warnings import print_plan_warnings
     from bench.planning.planner import download_missing, make_plan
     from bench.planning.sweep import make_plans
@@ -106,7 +105,7 @@ def main() -> int:
         raise
     starts_runs = not (args.debug or args.fetch)
     if starts_runs:
-        _check_new_runs(plans, args)
+        check_command(plans, parser().prog, new_defaults=args.new_defaults)
     print_plan_warnings(*plans)
     if args.dry_run:
         launcher.dry_run(plans, options)
@@ -122,7 +121,7 @@ def main() -> int:
     if download_missing(plans):
         before, plans = plans, plan_all()
         if starts_runs:
-            _check_new_runs(plans, args)
+            check_command(plans, parser().prog, new_defaults=args.new_defaults)
         print_plan_warnings(*plans, already_printed=before)
     if args.debug:
         debug.debug(plans[0])
@@ -142,25 +141,6 @@ def _authors_method(protocol: str | None) -> str:
     if protocol is None or not protocol.startswith(AUTHORS_PREFIX) or protocol.endswith(".toml"):
         raise BadInput("--grid is required, as in --grid n-fgsm. --list shows every method")
     return protocol.removeprefix(AUTHORS_PREFIX)
-
-
-def _check_new_runs(plans: "list[Plan]", args: argparse.Namespace) -> None:
-    from bench.planning.new_runs import DefaultsChanged, check_new_runs
-
-    try:
-        check_new_runs(plans, new_defaults=args.new_defaults)
-    except DefaultsChanged as change:
-        typed = sys.argv[1:]
-        old = [*typed, *(word for key, value in change.settings.items() for word in ("--set", f"{key}={value}"))]
-        if change.protocol:
-            protocol_flag = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-            protocol_flag.add_argument("--protocol")
-            old = ["--protocol", change.protocol, *protocol_flag.parse_known_args(old)[1]]
-        command = parser().prog
-        raise BadInput(
-            f"{change}\nTo go on with the stored runs:\n  {command} {shlex.join(old)}\n"
-            f"To train new ones beside them:\n  {command} {shlex.join(typed)} --new-defaults"
-        ) from None
 
 
 if __name__ == "__main__":

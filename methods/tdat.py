@@ -36,6 +36,8 @@ class TDAT(Method):
     skips_short_batch = True
 
     def prepare(self, setup: Setup) -> None:
+        if self.gamma_min <= 1 / setup.classes:
+            raise ValueError(f"with {setup.classes} classes TDAT's targets would favour wrong ones: raise gamma_min")
         self.perturbation = setup.noise.signs(min(self.step_size, 1) * setup.eps)
 
     def loss(self, step: Step) -> Tensor:

@@ -51,6 +51,7 @@ RELEASED_HASHES = {
     "5744fc558f": "6dc5d8d9b4",  # pgd-at-awp
     "fe55c5d0ba": "637c9cbe90",  # pgd-at@variant=table1
     "3eb09951df": "c4ee3ee71e",  # rs-aaer
+    "fa13466849": "c361f1a124",  # tdat
     "00227aec17": "35c9dc3d3c",  # trades
     "c6c27eb090": "4e4e6ef092",  # trades-awp
     "fe03c1d593": "35c9dc3d3c",  # trades@variant=table1

@@ -4,6 +4,7 @@ To add one, give it an entry here. If no class in readers.py reads its layout, a
 """
 
 from dataclasses import dataclass
+from pathlib import Path
 
 from bench.core.config import Norm
 
@@ -117,6 +118,12 @@ IMAGENET100 = (
 )  # fmt: skip
 # Published choices of classes, by the name that stands for them in `data.classes`.
 CLASS_LISTS: dict[str, tuple[str, ...]] = {"imagenet100": IMAGENET100}
+
+
+def short_name(name: str) -> str:
+    """Return the last part of a path to data, or the catalogue's name if that is the usual folder of a data set."""
+    last = Path(name).name
+    return next((known for known, entry in CATALOG.items() if last and entry.folder == last), last)
 
 
 def published_list(classes: tuple[str, ...] | None) -> str | None:

@@ -10,7 +10,7 @@ from typing import Any
 from bench.core.config import NORMS, Data, Protocol, Threat
 from bench.core.errors import BadInput
 from bench.core.formatting import format_eps, parse_eps
-from bench.data.catalog import CATALOG
+from bench.data.catalog import CATALOG, short_name
 
 Layer = dict[str, Any]
 
@@ -41,11 +41,12 @@ def refuse_inherited_eps(layers: Sequence[Layer], settings: Protocol) -> None:
 
 
 def _usual(values: Layer) -> Layer:
-    """Return what the catalogue says of the data, if it is a packaged data set."""
-    entry = CATALOG.get(str(values.get("data.name", Data().name)))
+    """Return what the catalogue says of the data. A user's folder of the same name takes its flip, and no radius."""
+    name = str(values.get("data.name", Data().name))
+    entry = CATALOG.get(short_name(name))
     if entry is None:
         return {}
-    eps = entry.eps.get(_norm(values))
+    eps = entry.eps.get(_norm(values)) if name in CATALOG else None
     return {"train.flip": entry.flip} | ({"threat.eps": eps} if eps else {})
 
 
@@ -54,7 +55,7 @@ def _is_usual(key: str, values: Layer) -> bool:
     if key == "threat.eps":
         with suppress(ValueError):  # validation reports it
             return parse_eps(values[key]) == usual.get(key)
-    return values[key] == usual.get(key)
+    return values[key] == usual.get(key, True)  # most images may be flipped
 
 
 def _norm(values: Layer) -> Any:

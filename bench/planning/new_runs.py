@@ -1,6 +1,9 @@
 """Refusing to start runs that the user can hardly want. Runs that have already begun are never refused."""
 
+import argparse
 import math
+import shlex
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -8,7 +11,7 @@ from typing import Any
 
 from bench.core.config import OFFICIAL, PRETRAINED, Recipe
 from bench.core.errors import BadInput
-from bench.core.formatting import format_for_set_flag, pluralize
+from bench.core.formatting import format_for_set_flag
 from bench.core.hashing import short_hash
 from bench.core.migrate import (
     FORMAT,
@@ -34,7 +37,7 @@ MAX_INITIAL_SHARE = 0.01
 
 
 class DefaultsChanged(BadInput):
-    """Stored runs would be trained anew, only because a default has changed since their release.
+    """A launch would part from the stored runs, only because a default has changed since their release.
 
     Attributes:
         protocol: The packaged protocol that goes on with the stored runs, if it is not the launch's own.
@@ -57,6 +60,23 @@ def check_new_runs(plans: Sequence[Plan], *, new_defaults: bool) -> None:
             raise BadInput(plan.leak)
         for spec in new:
             _refuse_short_average(spec)
+
+
+def check_command(plans: Sequence[Plan], command: str, *, new_defaults: bool) -> None:
+    """Do the same for the running `command`. Where a default has changed, the error gives both ways to repeat it."""
+    try:
+        check_new_runs(plans, new_defaults=new_defaults)
+    except DefaultsChanged as change:
+        typed = sys.argv[1:]
+        old = [*typed, *(word for key, value in change.settings.items() for word in ("--set", f"{key}={value}"))]
+        if change.protocol:
+            protocol_flag = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+            protocol_flag.add_argument("--protocol")
+            old = [*protocol_flag.parse_known_args(old)[1], "--protocol", change.protocol]
+        raise BadInput(
+            f"{change}\nTo go on with the stored runs:\n  {command} {shlex.join(old)}\n"
+            f"To train new ones beside them:\n  {command} {shlex.join(typed)} --new-defaults"
+        ) from None
 
 
 def _refuse_short_average(spec: Spec) -> None:
@@ -84,13 +104,12 @@ def _refuse_changed_defaults(plan: Plan, new: list[Spec]) -> None:
         (old.row, spec.row)
         for spec in new
         for old in stored
-        if old.seed == spec.seed
-        and short_hash(spec.row_identity) not in chosen
-        and _differs_by_defaults(plan, old.row, spec.row)
+        if short_hash(spec.row_identity) not in chosen and _differs_by_defaults(plan, old.row, spec.row)
     ]
-    if not pairs:
-        return
     shared = _differences(flatten_dict(former.shared.model_dump()), flatten_dict(today.shared.model_dump()))
+    starts_another_table = bool(shared) and not chosen
+    if not (pairs or starts_another_table):
+        return
     changed = list(shared)
     paper_protocol = _paper_protocol(plan.protocol) if shared else None
     settings = {key: value for key, value in shared.items() if not (paper_protocol and key.startswith("select."))}
@@ -101,7 +120,7 @@ def _refuse_changed_defaults(plan: Plan, new: list[Spec]) -> None:
             if not (paper_protocol and old.variant):  # it has the settings of Table 1's rows
                 settings[f"{ROW_PREFIX}{target}.{key}"] = value
     raise DefaultsChanged(
-        f"{pluralize(len(pairs), 'run')} in {folder} would be trained anew, only because these defaults have changed: "
+        f"this launch would train runs that cannot join those in {folder}, only because these defaults have changed: "
         f"{', '.join(dict.fromkeys(changed))}. Nothing was started.",
         paper_protocol,
         {key: format_for_set_flag(value) for key, value in settings.items()},

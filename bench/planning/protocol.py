@@ -10,7 +10,7 @@ from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import split_list, without_quotes
 from bench.core.parsing import flatten_dict, read_toml, unflatten_dict, validate
 from bench.core.references import is_file_reference
-from bench.data.catalog import CATALOG, published_list
+from bench.data.catalog import CATALOG, published_list, short_name
 from bench.planning.data_defaults import combine_layers, refuse_inherited_eps
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
@@ -48,7 +48,7 @@ class LoadedProtocol:
     @property
     def data_name(self) -> str:
         """The name by which methods choose their defaults. A folder of the user's goes by its last part."""
-        return published_list(self.settings.data.classes) or Path(self.settings.data.name).name
+        return published_list(self.settings.data.classes) or short_name(self.settings.data.name)
 
 
 def packaged_protocols() -> dict[str, Path]:

@@ -21,6 +21,7 @@ from methods.liet import LIET
 from methods.multigrad import MultiGrad
 from methods.n_aaer import NAAER
 from methods.n_fgsm import NFGSM
+from methods.tdat import TDAT
 from tests.methods.scenario import FILES, entry_of, traced_trainer, trained
 from tests.support import finished, tiny_plan
 from tests.training.trainers import losses_of, trainer_for
@@ -215,6 +216,11 @@ def test_n_aaer_without_its_penalty_is_n_fgsm():
 def test_liet_refuses_targets_that_favour_a_wrong_class():
     with pytest.raises(ValueError, match="lower smoothing"):
         trainer_for("liet", method=LIET(smoothing=0.8))
+
+
+def test_tdat_refuses_targets_that_favour_a_wrong_class():
+    with pytest.raises(ValueError, match="raise gamma_min"):
+        trainer_for("tdat", method=TDAT())
 
 
 def inputs_of(trainer):

@@ -46,7 +46,7 @@ def test_one_command_goes_on_with_the_stored_runs_and_the_other_starts_new_ones(
 def test_the_paper_s_protocol_finds_the_folder_that_cifar10_had(cli):
     stored = store("--protocol cifar10 --grid table1 --seeds 0")
     _, _, err = cli("run", "--protocol", "cifar10", "--grid", "table1", "--seeds", 0, "--dry-run")
-    assert "python -m bench.run --protocol qub-cifar10 --grid table1 --seeds 0 --dry-run\n" in err
+    assert "python -m bench.run --grid table1 --seeds 0 --dry-run --protocol qub-cifar10\n" in err
     assert len(stored) == 31
     for run in find_runs(Path("results")):
         assert run.spec.published_in == "qub-cifar10"
@@ -54,6 +54,20 @@ def test_the_paper_s_protocol_finds_the_folder_that_cifar10_had(cli):
         assert ("You & Lee's version" in run.spec.row.title) == (
             run.spec.row.method not in ("no-at", "n-fgsm", "elle-a")
         )
+
+
+@pytest.mark.parametrize("more", ["--grid nuat --seeds 1,2", "--grid sora --seeds 0"])
+def test_more_seeds_or_rows_do_not_start_another_table_unasked(cli, more):
+    store("--protocol cifar10 --grid table1 --seeds 0")
+    status, _, err = cli("run", "--protocol", "cifar10", *more.split(), "--dry-run")
+    assert status == 2
+    assert f"{more} --dry-run --protocol qub-cifar10\n" in err
+
+
+def test_the_trade_off_s_sweep_is_checked_as_any_launch(cli):
+    settings = "--set", "train.epochs=1", "--set", "train.weight_averaging=0.9995"
+    status, _, err = cli("analyze", "tradeoff", "--betas", 1, *settings)
+    assert (status, "its initial weights would still make up" in err) == (2, True)
 
 
 def test_the_python_api_gives_its_own_arguments():

@@ -69,6 +69,9 @@ def test_a_row_records_its_authors_settings_for_the_data_and_the_threat(protocol
         ("cifar10-l2", ["data.name=mnist"], False, 2.0),
         ("digits", ["data.name=cifar10"], True, 8 / 255),
         ("digits", ["data.name=mine.npz"], False, 0.2),
+        ("cifar10", ["data.name=./svhn"], False, 8 / 255),
+        ("cifar10", ["data.name=elsewhere/MNIST"], False, 8 / 255),
+        ("imagenet100", ["data.name=svhn"], False, 8 / 255),
     ],
 )
 def test_a_data_set_brings_its_flip_and_eps_unless_they_were_chosen(protocol, settings, flip, eps):

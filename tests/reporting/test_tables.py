@@ -65,6 +65,12 @@ def test_the_heading_cost_and_best_epoch_follow_changed_settings(report):
     assert "| GAT | 1 | 90.0 | 50.0 | 90.0 | 40.0 |" in text
 
 
+def test_no_best_epoch_is_chosen_by_test_images_that_only_draw_the_curve(report):
+    text, _, _ = report(fabricate(plan_for("gat", "select.rule=last", "select.split=test"), probes=lambda _: (50, 40)))
+    assert "Best" not in text
+    assert "| GAT | 90.0 | 40.0 |" in text
+
+
 def test_one_seed_says_what_its_interval_ignores_and_pairs_that_differ_are_noted(report):
     plan = plan_for("fgsm-pgi*", "seeds=0", "eval.size=10000", protocol="qub-cifar10")
     text, rows, _ = report(fabricate(plan, lambda spec, name: None if spec.row.base and name == "aa" else 50))

@@ -70,8 +70,8 @@ def test_the_whole_benchmark(cli):
 def test_one_benchmark(cli):
     results = json.loads(cli("speed", *FLAGS, "--only", "fgsm-ga").out)["results"]
     assert [(line["work"], line["code"]) for line in results] == [
-        ("FGSM-GA", "plain loop"),
-        ("FGSM-GA", "fatbench fp32"),
+        ("FGSM-GA (You & Lee's version)", "plain loop"),
+        ("FGSM-GA (You & Lee's version)", "fatbench fp32"),
     ]
 
 

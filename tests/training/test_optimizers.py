@@ -13,6 +13,8 @@ from bench.core.config import Data, Train
 from bench.planning.planner import make_plan
 from bench.planning.protocol import load_protocol
 from bench.records.history import Validation
+from bench.records.specs import ExtraImages
+from bench.reporting.leaderboard.captions import data_sentences
 from bench.reporting.paper.settings_paragraph import _recipe
 from bench.training import stage
 from bench.training.graphs.verification import try_graphs
@@ -185,6 +187,7 @@ def test_a_paper_s_sentence_has_words_for_the_recipe():
 
     spec = make_plan("digits", "gat").specs[0]
     data = Data(resize=64, extra="./more.npz", extra_share=0.7)
-    said = _recipe(spec.model_copy(update={"shared": spec.shared.model_copy(update={"data": data})}))
-    assert "random resized crops of 64 pixels" in said
-    assert "Extra images make up 70% of each batch" in said
+    extra = ExtraImages(fingerprint="", images=2000)
+    spec = spec.model_copy(update={"shared": spec.shared.model_copy(update={"data": data}), "extra": extra})
+    assert "random resized crops of 64 pixels" in _recipe(spec)
+    assert "70% comes from 2,000 extra images" in data_sentences(spec)

@@ -40,7 +40,8 @@ def trainer_for(
     noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
     torch.manual_seed(0)
     network = model() if callable(model) else build_model(Model(name=model), shape, 5).to(device)
-    method = method or choice.entry.method()
+    # TDAT's default is for seven classes or more.
+    method = method or choice.entry.method(**({"gamma_min": 0.25} if choice.entry.name == "tdat" else {}))
     options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
     return Trainer(network, method, batches, noise, norm=norm, **options)
 

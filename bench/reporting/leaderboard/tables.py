@@ -82,11 +82,17 @@ def checkpoint_table(board: Board) -> Table:
     """Return a table of each trained row's validation accuracy at its best epoch and at its last."""
     rows = [row for row in board.rows if row.trainings]
     caption = "Validation accuracy during training. For full scores of the last checkpoint, set eval.checkpoint=last."
-    builder = TableBuilder("Best against last checkpoint", [row.title for row in rows], [caption])
-    best = [[_best_epoch(training, board) for training in row.trainings] for row in rows]
-    last = [[training.history[-1] for training in row.trainings] for row in rows]
-    builder.add("Best epoch", [", ".join(str(epoch.epoch) for epoch in seeds) for seeds in best])
-    for checkpoint, epochs in (("Best", best), ("Last", last)):
+    select = board.spec.shared.select
+    # Where test images only draw the learning curve, no epoch is chosen by them.
+    has_best = not (select.rule == "last" and select.split == "test")
+    title = "Best against last checkpoint" if has_best else "Last checkpoint"
+    builder = TableBuilder(title, [row.title for row in rows], [caption])
+    checkpoints = {"Last": [[training.history[-1] for training in row.trainings] for row in rows]}
+    if has_best:
+        best = [[_best_epoch(training, board) for training in row.trainings] for row in rows]
+        builder.add("Best epoch", [", ".join(str(epoch.epoch) for epoch in seeds) for seeds in best])
+        checkpoints = {"Best": best} | checkpoints
+    for checkpoint, epochs in checkpoints.items():
         for title, key in (("clean", "clean"), ("PGD10", "robust")):
             summaries = [Summary.of(getattr(epoch, key) for epoch in seeds) for seeds in epochs]
             builder.add(f"{checkpoint} {title}", [each.shown(".1f") if each else None for each in summaries])
