@@ -47,7 +47,10 @@ HALF_TRAINED = {
 }
 HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
 # What the launch names as the way to go on with runs that were left to defaults which have changed.
-OLD_DEFAULTS = {"defaults": ["--set=train.flip=true", "--set=select.split=test"]}
+OLD_DEFAULTS = {
+    "defaults": ["--set=train.flip=true", "--set=select.split=test"],
+    "averaged": [f"--set=methods.atas.{setting}" for setting in ("step_scale=2", "min_step=0.5", "max_step=1.75")],
+}
 SLOW = pytest.mark.slow  # for a case that runs AutoAttack
 
 
@@ -233,7 +236,10 @@ def test_unfinished_runs_go_on_to_what_the_release_would_have_given(cli, table):
     found = runs_by_row("results", table).loc[rows]
     expected = runs_by_row(undisturbed(table), table).loc[rows]
     assert expected.pgd10.notna().all()
-    results = expected.columns.intersection(["sa", "pgd10", "aa", "aa_audited", "cost", "best_epoch"])
+    results = expected.columns.intersection(["sa", "pgd10", "aa", "aa_audited", "best_epoch"])
+    # The releases left FGSM-UAP's own layer out of its cost.
+    extra_cost = found.cost - expected.cost
+    assert all(0 < extra < 1 if row.startswith("fgsm-uap") else abs(extra) < 1e-9 for row, extra in extra_cost.items())
     pd.testing.assert_frame_equal(found[results], expected[results], check_dtype=False)
     for row in rows:
         weights = [api.load_model(runs.run[row], "last").state_dict() for runs in (found, expected)]

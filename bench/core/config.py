@@ -197,6 +197,10 @@ class Select(Settings):
     ties: Literal["earlier", "clean"] = "earlier"
     stop_collapsed: Epochs | None = None
 
+    def passes_between(self, replays: int, ends_with_partial_pass: bool) -> int:
+        """Return `every` in passes over the data. A method that counts its replays as epochs does so here too."""
+        return max(1, self.every // replays) if ends_with_partial_pass else self.every
+
     @property
     def held_out(self) -> int:
         return (self.size or 0) if self.split == "val" else 0

@@ -89,11 +89,12 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     """Return the counts for the whole of a run's training."""
     recipe = spec.recipe
     samples = training_size(spec.data, recipe)
-    replays = plan.method(spec).replays
+    method = plan.method(spec)
     epochs = plan.passes(spec)
-    rule_of_thumb = (replays * _rough_update_passes(spec), 0, 0)
+    rule_of_thumb = (method.replays * _rough_update_passes(spec), 0, 0)
     passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
-    validations = 1 + math.ceil((epochs - 1) / recipe.select.every)
+    every = recipe.select.passes_between(method.replays, method.ends_with_partial_pass)
+    validations = 1 + math.ceil((epochs - 1) / every)
     if recipe.select.network_competes and recipe.train.weight_averaging:
         validations *= 2
     validated_images = (recipe.select.size or spec.data.test_images) * validations
@@ -207,6 +208,7 @@ class Estimate:
     disk_bytes: int
     unit: str
     basis: str
+    is_measured: bool  # whether no speed is assumed
 
     @property
     def text(self) -> str:
@@ -220,7 +222,7 @@ class Estimate:
     @property
     def cpu_text(self) -> str:
         """The text for work on a CPU, to which a GPU's assumed speeds do not apply."""
-        if self.unit != GPU_HOURS:
+        if self.is_measured:
             return self.text
         return (
             f"Estimate: at most {self.disk_bytes / 1e9:.2f} GB of disk. For the hours on a CPU, run bench.doctor first."
@@ -262,6 +264,7 @@ def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | N
         disk_bytes=2 * weights * len(untrained) + sum(resuming[:at_once]),
         unit="hours" if on_cpu and any(timed) else GPU_HOURS,
         basis=_basis(speeds, timed, flops),
+        is_measured=all(timed),
     )
 
 

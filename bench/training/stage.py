@@ -122,12 +122,6 @@ class TrainingStage:
         """Return how many epochs' worth of updates that is."""
         return round(self._position_after(passes) * self.trainer.method.replays / len(self.trainer.batches))
 
-    def _passes_between_validations(self) -> int:
-        """Return `select.every` in passes, so that a method with its rivals' updates is validated about as often."""
-        method = self.trainer.method
-        every = self.recipe.select.every
-        return max(1, every // method.replays) if method.ends_with_partial_pass else every
-
     def _should_stop_early(self) -> bool:
         """Return whether catastrophic overfitting has lasted for `select.stop_collapsed` validations."""
         patience = self.recipe.select.stop_collapsed
@@ -207,7 +201,8 @@ class TrainingStage:
         state = self.state
         index = len(state.history)
         epoch = self._epoch_after(index + 1)
-        scheduled = index % self._passes_between_validations() == 0
+        every = self.recipe.select.passes_between(trainer.method.replays, trainer.method.ends_with_partial_pass)
+        scheduled = index % every == 0
         final = index == trainer.epochs - 1
         if not (scheduled or final):
             state.end_epoch(epoch, trainer.lr, None)

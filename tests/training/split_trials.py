@@ -19,7 +19,7 @@ from bench.training.randomness import NoiseSource
 from bench.training.trainer import Trainer
 from methods import Method
 from tests.support import CPU
-from tests.training.trainers import ROWS, shortened
+from tests.training.trainers import ROWS, for_five_classes, shortened
 
 # Each method once, with QUB where it has that.
 SPLIT_ROWS = list({row.entry.name: name for name, row in ROWS.items()}.values())
@@ -58,7 +58,7 @@ def trainer_of(row, group, method=None, model=network, samples=15, **recipe):
     images = Images(torch.rand(samples, 1, 6, 6), torch.arange(samples) % 5)
     batches, noise = AugmentedBatches(images, train, 0, CPU), NoiseSource.seeded(0, CPU)
     options = {"objective": ROWS[row].objective, "train": train, "eps": 0.1, "classes": 5, "process_group": group}
-    return shortened(Trainer(model(), method or ROWS[row].entry.method(), batches, noise, **options))
+    return shortened(Trainer(model(), method or for_five_classes(ROWS[row].entry), batches, noise, **options))
 
 
 def trained(trainer):

@@ -21,6 +21,11 @@ DISTINCT_LATER_ROWS = [row for row in LATER_ROWS if not row.endswith("static")]
 VARIANTS = {entry.key: RowRequest(entry, "plain") for entry in load_methods().values() if entry.variant}
 
 
+def for_five_classes(entry):
+    """TDAT's default needs seven or more."""
+    return entry.method(gamma_min=0.25) if entry.name == "tdat" else entry.method()
+
+
 def trainer_for(
     row,
     model="digits-cnn",
@@ -40,8 +45,7 @@ def trainer_for(
     noise = NoiseSource(torch.Generator(), device) if device.type == "meta" else NoiseSource.seeded(0, device)
     torch.manual_seed(0)
     network = model() if callable(model) else build_model(Model(name=model), shape, 5).to(device)
-    # TDAT's default is for seven classes or more.
-    method = method or choice.entry.method(**({"gamma_min": 0.25} if choice.entry.name == "tdat" else {}))
+    method = method or for_five_classes(choice.entry)
     options = {"objective": choice.objective, "train": train, "eps": 8 / 255, "classes": 5, "precision": precision}
     return Trainer(network, method, batches, noise, norm=norm, **options)
 

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import timm
 import torch
+from huggingface_hub import hf_hub_download
 from PIL import Image
 from safetensors.torch import save_file, save_model
 from torch import nn
@@ -108,7 +109,9 @@ def test_published_imagenet_models_on_a_few_classes(real_data):
     for name in ("n01443537", "n02123045", "n07873807"):  # goldfish, tabby and pizza
         Path("own/val", name).mkdir(parents=True)
         shutil.copy(min((real_data / "tiny-imagenet-200/train" / name).rglob("*.*[gG]")), Path("own/val", name))
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True)
+    # The timm that RobustBench pins cannot download through today's client.
+    file = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
+    model = timm.create_model("resnet18.a1_in1k", pretrained=True, pretrained_cfg_overlay={"file": file})
     assert_gives("timm:resnet18.a1_in1k", timm_reference(model, model.pretrained_cfg), [1, 281, 963])
     assert_gives("microsoft/resnet-50", transformers_reference("microsoft/resnet-50"), [1, 281, 963])
 
