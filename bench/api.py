@@ -117,7 +117,7 @@ def runs(*results: str | Path) -> pd.DataFrame:
         `table`, `row`, `title`, `seed` and `run`, which is the folder that `load_model` takes. Each score in percent,
         as in `sa` and `pgd50_10`, with an ending such as `_last` or `_eps16_255` if it is in a leaderboard of its own.
         `train_seconds`, `timed_on`, `cost`, `best_epoch`, `overfitting_epoch`, `stopped_early` and `failure`. `method`,
-        `objective`, and each setting by the key that `--set` takes, as in `threat.eps` and `methods.trades.beta`.
+        `variant`, `objective`, and each setting by its key for `--set`, as in `threat.eps` and `methods.trades.beta`.
     """
     return pd.DataFrame(export.run_lines(_boards(results)))
 

@@ -179,7 +179,7 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
         if busy and redo:
             raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
         if busy or (run.training_file.exists() and not redo):
-            kept.append(spec.row.method)
+            kept.append(spec.row.key)
         else:
             print_stderr(
                 f"{spec.label} starts afresh, since its method's code has changed. The old run is in superseded/."

@@ -15,10 +15,10 @@ NOTING_PLUGIN = """
 import os
 from pathlib import Path
 from methods import register
-from methods.fgsm_pgi import FGSMPGI
+from methods.table1.fgsm_pgi import Table1FGSMPGI
 
 @register("noting", qub=False)
-class Noting(FGSMPGI):
+class Noting(Table1FGSMPGI):
     def loss(self, step):
         if step.images.is_cuda:
             card = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[step.images.device.index]

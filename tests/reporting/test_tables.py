@@ -71,6 +71,13 @@ def test_no_best_epoch_is_chosen_by_test_images_that_only_draw_the_curve(report)
     assert "| GAT | 90.0 | 40.0 |" in text
 
 
+def test_a_variant_is_told_from_the_authors_version_and_is_no_edit_of_its_code(report):
+    plan = tiny_plan("results", "nuat,nuat@variant=table1", "train.epochs=1", "data.train_size=16")
+    finished(plan)
+    assert sorted(api.runs("results").variant) == ["official", "table1"]
+    assert "mix versions" not in report(plan.experiment_dir)[0]
+
+
 def test_one_seed_says_what_its_interval_ignores_and_pairs_that_differ_are_noted(report):
     plan = plan_for("fgsm-pgi*", "seeds=0", "eval.size=10000", protocol="qub-cifar10")
     text, rows, _ = report(fabricate(plan, lambda spec, name: None if spec.row.base and name == "aa" else 50))

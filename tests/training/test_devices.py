@@ -135,11 +135,12 @@ def test_a_gpu_run_resumes_learns_and_is_scored(monkeypatch, tmp_path):
     if cuda_stand_in.is_active():
         monkeypatch.setattr(Budget, "apply", Budget(iterations=20, targets=2, queries=50).apply)
     settings = "train.epochs=8", "data.train_size=none", "train.precision=auto", "eval.attacks=pgd20,aa"
-    plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings)
+    row = "fgsm-uap+qub-decreasing@variant=table1"  # the authors' version learns unsteadily in so few epochs
+    plan = tiny_plan(tmp_path, row, *settings)
     with pytest.raises(Stopped):
         work_here(plan, stop=plan.folder(plan.specs[0]).resume_file.exists, save_every=0, device=CUDA)
     for search in ("fp32", "fast"):
-        plan = tiny_plan(tmp_path, "fgsm-uap+qub-decreasing", *settings, f"eval.search={search}")
+        plan = tiny_plan(tmp_path, row, *settings, f"eval.search={search}")
         (run,) = finished(plan, device=CUDA)
         clean, pgd, aa = (run.score(measurement).accuracy for measurement in plan.measurements)
         assert clean > 70

@@ -222,8 +222,8 @@ class Board:
 
     @cached_property
     def methods_with_mixed_code(self) -> set[str]:
-        """The methods whose runs were not all trained with the same code."""
-        versions = {(row.config.method, training.code) for row in self.rows for training in row.trainings}
+        """The methods whose runs were not all trained with the same code. A variant is a method of its own."""
+        versions = {(row.config.key, training.code) for row in self.rows for training in row.trainings}
         return {method for method, number in Counter(method for method, _ in versions).items() if number > 1}
 
     @property

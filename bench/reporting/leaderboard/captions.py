@@ -145,7 +145,7 @@ def _run_warnings(row: BoardRow, board: Board, columns: list[str]) -> list[str]:
     if unfinished:
         whose = "" if is_external else f" for seed {_listed(unfinished)}"
         notes.append(f"Not yet scored in every column{whose}.")
-    if row.config.method in board.methods_with_mixed_code:
+    if row.config.key in board.methods_with_mixed_code:
         codes = _listed(dict.fromkeys(training.code for training in row.trainings))
         notes.append(f"This method's runs mix versions of its code (here: {codes or 'none yet'}).")
     return notes

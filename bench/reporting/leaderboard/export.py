@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
+from bench.core.config import OFFICIAL
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.records.differences import CONTENTS, content_hashes, differing_keys, shared_settings
@@ -182,7 +183,8 @@ def _settings(spec: Spec) -> dict[str, Any]:
     row = spec.row
     settings = flatten_dict(spec.recipe.model_dump(mode="json"))
     settings |= {f"methods.{row.method}.{key}": value for key, value in row.settings.items()}
-    return {"method": row.method, "objective": row.objective} | {key: _hashable(each) for key, each in settings.items()}
+    names = {"method": row.method, "variant": row.variant or OFFICIAL, "objective": row.objective}
+    return names | {key: _hashable(each) for key, each in settings.items()}
 
 
 def _hashable(value: Any) -> Any:
