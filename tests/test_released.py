@@ -109,6 +109,7 @@ def check_table(table, folder):
 
 def runs_by_row(results, table):
     runs = api.runs(results)
+    runs["row"] = runs.row.replace("^atas@.*", "atas", regex=True)  # OLD_DEFAULTS show in its name
     return runs[runs.table == table].set_index("row")
 
 
