@@ -72,7 +72,8 @@ def test_resized_crops_are_distributed_as_torchvision_s(size):
     image = torch.empty(3, *size)
     theirs = [v2.RandomResizedCrop.get_params(image, (0.08, 1), (3 / 4, 4 / 3)) for _ in range(1500)]
     ours = resized_crops(torch.tensor([size] * 1500), generator_for(0, 0))
-    assert (scipy.stats.ks_2samp(ours.numpy(), np.array(theirs), method="asymp").pvalue > 0.01).all()
+    for our_values, their_values in zip(ours.numpy().T, np.array(theirs).T, strict=True):
+        assert scipy.stats.ks_2samp(our_values, their_values, method="asymp").pvalue > 0.01
     assert (ours[:, :2] + ours[:, 2:] <= torch.tensor(size)).all()
 
 
