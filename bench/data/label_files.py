@@ -2,6 +2,7 @@
 
 import csv
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -108,8 +109,13 @@ def _read_cells(table: Path) -> pd.DataFrame:
             f"{table} cannot be read ({error_summary(error)}): save it as CSV in UTF-8, with nothing but one row "
             "of titles and a row for each image"
         ) from None
-    cells = cells.fillna("").map(str.strip)
+    cells = cells.fillna("").map(str.strip).map(_composed)
     return cells.loc[cells.ne("").any(axis=1), cells.ne("").any(axis=0)]
+
+
+def _composed(text: str) -> str:
+    """Return the text with each accented letter as one character. macOS stores them as two."""
+    return unicodedata.normalize("NFC", text)
 
 
 def _as_name(cell: str) -> str:
@@ -124,7 +130,8 @@ def _files_by_name(folder: Path, images: Sequence[Path], split: str) -> dict[str
     files: dict[str, list[Path]] = defaultdict(list)
     for image in images:
         parts = image.relative_to(folder).parts
-        for name in {image.as_posix(), *("/".join(parts[start:]) for start in range(len(parts)))}:
+        endings = {image.as_posix(), *("/".join(parts[start:]) for start in range(len(parts)))}
+        for name in map(_composed, endings):
             files[name].append(image)
             files[name.removesuffix(image.suffix)].append(image)
     own = folder / (split or "test")

@@ -253,3 +253,11 @@ def test_arrays_of_zeros_and_ones_are_black_and_white(tmp_path, dtype):
     np.savez(tmp_path / "binary.npz", x=(PIXELS > 127).astype(dtype), y=LABELS)
     np.savez(tmp_path / "bytes.npz", x=(PIXELS > 127) * np.uint8(255), y=LABELS)
     assert load(tmp_path / "binary.npz").info == load(tmp_path / "bytes.npz").info
+
+
+def test_accents_are_the_same_however_they_are_stored(tmp_path):
+    loose_images(tmp_path / "data", 3)
+    (tmp_path / "data" / "image0.png").rename(tmp_path / "data" / "e\u0301.png")
+    rows = ["\xe9.png,caf\xe9", "image1.png,cafe\u0301", "image2.png,tea"]
+    write(tmp_path / "data" / "labels.csv", "\n".join(rows))
+    assert load(tmp_path / "data").class_names == ("caf\xe9", "tea")
