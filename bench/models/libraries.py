@@ -25,6 +25,13 @@ def timm_sizing(name: str, height: int, width: int) -> dict[str, Any]:
     return sizing if defaults and defaults.fixed_input_size else {}
 
 
+def has_timm_weights(name: str) -> bool:
+    """Return whether timm publishes weights under this name, which may leave out the tag after the dot."""
+    import timm
+
+    return any(name in (known, known.partition(".")[0]) for known in timm.list_pretrained())
+
+
 def from_torchvision(name: str, shape: Shape, classes: int) -> nn.Module:
     """Return one of torchvision's classifiers, with a first convolution for the images' channels."""
     from torchvision.models import get_model

@@ -9,6 +9,7 @@ from typing import Any
 from bench.core.errors import BadInput, error_summary
 from bench.core.parsing import validate
 from bench.models.checkpoints.reference import CheckpointFile
+from bench.models.libraries import has_timm_weights
 from bench.models.zoo import check_library_name
 
 CONFIG = "config.json"
@@ -66,8 +67,7 @@ def _repository_of(name: str) -> str:
     check_library_name("timm", name)
     import timm
 
-    is_known = any(name in (known, known.partition(".")[0]) for known in timm.list_pretrained())
-    if not (is_known and (repository := timm.get_pretrained_cfg(name).hf_hub_id)):
+    if not (has_timm_weights(name) and (repository := timm.get_pretrained_cfg(name).hf_hub_id)):
         raise BadInput(f"timm has no weights called {name} on its hub: see timm.list_pretrained(), or give a file")
     return repository
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from bench.core.cli import print_stderr
 from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
-from bench.models.libraries import timm_sizing
+from bench.models.libraries import has_timm_weights, timm_sizing
 from bench.models.weights import Weights, save_weights
 from bench.models.zoo import LIBRARIES, check_library_name
 from bench.records.specs import slug
@@ -38,7 +38,7 @@ class Pretrained:
                 f"model.weights=pretrained is for timm:NAME and torchvision:NAME, not {model}: give a file instead"
             )
         check_library_name(library, name)
-        if library == "timm" and not _has_timm_weights(name):
+        if library == "timm" and not has_timm_weights(name):
             raise BadInput(f"timm has no pretrained weights called {name}: see timm.list_pretrained(), or give a file")
         return cls(model, size, results / FOLDER / f"{slug(model)}-{size[1]}x{size[0]}.safetensors")
 
@@ -72,12 +72,6 @@ class Pretrained:
 
 def _exact(values: Statistics) -> Tensor:
     return torch.tensor(values, dtype=torch.float64)
-
-
-def _has_timm_weights(name: str) -> bool:
-    import timm
-
-    return any(name in (known, known.partition(".")[0]) for known in timm.list_pretrained())
 
 
 def _from_timm(name: str, size: tuple[int, int]) -> tuple[Weights, Statistics, Statistics]:
