@@ -24,6 +24,19 @@ CUDA_MODEL = "tiny-cnn" if cuda_stand_in.is_active() else "resnet18"
 TINY = ("train.epochs=3", "data.train_size=256", "select.size=32", "eval.size=40", "eval.attacks=pgd10")
 TINY_FLAGS = ("--protocol", "digits", "--no-figures", *(word for setting in TINY for word in ("--set", setting)))
 
+# A model's file, with room for a line at each place where its code runs.
+NET_TEMPLATE = """
+import torch
+{on_import}
+class Net(torch.nn.Linear):
+    def __init__(self):
+        super().__init__(64, 10)
+        {on_building}
+    def forward(self, x):
+        {on_calling}
+        return super().forward(x.flatten(1))
+"""
+
 CRASHING_PLUGIN = """
 from methods import Method, register
 

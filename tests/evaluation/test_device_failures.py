@@ -22,7 +22,7 @@ from bench.models import execution, zoo
 from bench.models.checkpoints import reader
 from bench.training import second_order, train_state
 from methods.core.threat import LinfBall
-from tests.support import CPU, tiny_plan, write
+from tests.support import CPU, NET_TEMPLATE, tiny_plan, write
 
 GREY = (1, 8, 8)
 OUT_OF_MEMORY = torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 MiB")
@@ -142,23 +142,10 @@ def test_closed_forms_are_not_disabled_for_lack_of_memory(monkeypatch):
         second_order.closed_forms_work.__wrapped__("cpu")
 
 
-NET = """
-import torch
-{on_import}
-class Net(torch.nn.Linear):
-    def __init__(self):
-        super().__init__(64, 10)
-        {on_building}
-    def forward(self, x):
-        {on_calling}
-        return super().forward(x.flatten(1))
-"""
-
-
 @pytest.mark.parametrize("place", ["on_import", "on_building", "on_calling"])
 def test_a_model_is_not_blamed_for_a_lack_of_memory(tmp_path, place):
     lines = {"on_import": "", "on_building": "", "on_calling": "", place: "torch.empty(2**60, dtype=torch.uint8)"}
-    file = write(tmp_path / "net.py", NET.format(**lines))
+    file = write(tmp_path / "net.py", NET_TEMPLATE.format(**lines))
     with pytest.raises(RuntimeError, match="memory"):
         zoo.check_model(zoo.build_model(Model(name=f"{file}:Net"), GREY, 10), "net", GREY, 10)
 

@@ -11,7 +11,7 @@ from bench.evaluation.target import Target
 from bench.models.execution import forward_flops, output_layer, use_layout
 from bench.models.zoo import build_model, check_model
 from tests.models.habits import HABITS, HidesAPath, Plain, SqueezesFeatures, Views, ViewsInTraining
-from tests.support import write
+from tests.support import NET_TEMPLATE, write
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*weight_norm.* is deprecated")
 GREY = (1, 8, 8)
@@ -74,23 +74,12 @@ def test_the_layout_suits_every_mode_and_leaves_the_model_as_it_was():
         assert not torch.equal(model.bn.running_mean, statistics)
 
 
-NET = """
-import torch
-{on_import}
-class Net(torch.nn.Linear):
-    def __init__(self):
-        super().__init__(64, 10)
-        {on_building}
-    def forward(self, x):
-        {on_calling}
-        return super().forward(x.flatten(1))
-"""
-
-
 @pytest.mark.parametrize("place", ["on_import", "on_building", "on_calling"])
 def test_a_fixed_device_is_named_with_its_line(tmp_path, place):
     line = "mean = torch.zeros(1).to('cuda:99')"
-    file = write(tmp_path / "net.py", NET.format(**{"on_import": "", "on_building": "", "on_calling": "", place: line}))
+    file = write(
+        tmp_path / "net.py", NET_TEMPLATE.format(**{"on_import": "", "on_building": "", "on_calling": "", place: line})
+    )
     with pytest.raises(BadInput, match=r"to\('cuda:99'\)` at line \d+ of net.py.* fixes a device"):
         check_model(build_model(Model(name=f"{file}:Net"), GREY, 10), "net", GREY, 10)
 
