@@ -22,8 +22,9 @@ from bench.records.scores import Request
 from bench.records.storage import Record
 from bench.reporting.leaderboard.board import Board, Result
 from bench.reporting.paper.commands import CommandWriter, run_commands, speed_commands
+from bench.reporting.paper.finder import PINS, pin_name
 from bench.reporting.paper.queries import QueryResult
-from bench.reporting.paper.result_index import PINS, ResultIndex, files_of, pin_name
+from bench.reporting.paper.result_index import ResultIndex, files_of
 
 TOP = "supplement"
 RETRAINED = Path("retrained")
