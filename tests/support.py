@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from bench.core.worker_context import WorkerContext
+from bench.evaluation.attacks.dispatch import run_attack
 from bench.launch.job import run_task
 from bench.launch.prepare import context_of, prepare
 from bench.planning.planner import make_plan
@@ -96,6 +97,10 @@ def fingerprint(run):
     history = [epoch.model_dump(exclude={"train_seconds"}) for epoch in training.history]
     scores = {m.name: (run.score(m).correct, run.score(m).robust) for m in run.requested()}
     return [run.weights_file(name).read_bytes() for name in ("best", "last")], history, training.cost, scores
+
+
+def robust_examples(*arguments):
+    return run_attack(*arguments).robust
 
 
 def read_csv(path):

@@ -151,6 +151,8 @@ def _upgrade_training(training: Json) -> None:
 
 def _upgrade_outcome(outcome: Json) -> None:
     outcome.setdefault("harnesses", [outcome.get("versions", {}).get("harness", UNRECORDED)])
+    if audit := outcome.get("audit"):
+        audit.setdefault("first_attack", "apgd")
 
 
 _UPGRADES: dict[str, Callable[[Json], None]] = {

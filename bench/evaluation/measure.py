@@ -14,8 +14,10 @@ from bench.core.precision import tf32
 from bench.core.seeding import seed_globals
 from bench.data.dataset import Images
 from bench.evaluation.attacks.autoattack import Ensemble, collecting_warnings
-from bench.evaluation.attacks.dispatch import Attack, robust_examples
+from bench.evaluation.attacks.dispatch import Attack, run_attack
+from bench.evaluation.attacks.margin import margin_search
 from bench.evaluation.attacks.pgd import one_step
+from bench.evaluation.attacks.square import ShortSquare
 from bench.evaluation.diagnostics import adversarial_sparsity, eigenvalue
 from bench.evaluation.target import WRONG, Target
 from bench.records.columns import CLEAN, column_entry
@@ -47,13 +49,16 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
     pixels, labels = images.floats(target.worker.device)
     values: list[float | None] = []
     after_fgsm: list[bool] = []
+    margins: list[float] = []
     with collecting_warnings() as warnings:
         predictions = target.judge(pixels)
         robust = correct = predictions == labels
         if (predictions == WRONG).any():
             warnings.append(NAN_LOGITS)
         if not isinstance(what, str):
-            robust = robust_examples(what, target, pixels, labels, ball, seed)
+            found, robust = run_attack(what, target, pixels, labels, ball, seed)
+            if what is margin_search or isinstance(what, ShortSquare):
+                margins = target.margins(found, labels).tolist()
             # A stage of AutoAttack gets only the examples that are still robust, so it is not compared with FGSM.
             is_stage = isinstance(what, Ensemble)
             has_gradient, resists = _try_fgsm(target, pixels, labels, ball, robust if is_stage else correct)
@@ -62,13 +67,14 @@ def _measure(target: Target, images: Images, what: str | Attack, ball: Ball, see
             if not is_stage:
                 after_fgsm = resists.tolist()
         elif column_entry(what).kind == "diagnostic":
-            robust, found = DIAGNOSTIC_FUNCTIONS[what](target, pixels, labels, ball.eps, seed)
-            values = [value if math.isfinite(value) else None for value in found.tolist()]
+            robust, measured = DIAGNOSTIC_FUNCTIONS[what](target, pixels, labels, ball.eps, seed)
+            values = [value if math.isfinite(value) else None for value in measured.tolist()]
     return Outcome(
         correct=bits(correct.tolist()),
         robust=bits(robust.tolist()),
         after_fgsm=bits(after_fgsm),
         values=values,
+        margins=margins,
         predicted=predictions[predictions != WRONG].bincount().tolist() if what == CLEAN else [],
         labelled=labels.bincount().tolist() if what == CLEAN else [],
         alarms=list(dict.fromkeys(warnings)),
@@ -93,6 +99,7 @@ def merge_shards(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         robust="".join(shard.robust for shard in shards),
         after_fgsm="".join(shard.after_fgsm for shard in shards) if all(shard.after_fgsm for shard in shards) else "",
         values=[value for shard in shards for value in shard.values],
+        margins=[value for shard in shards for value in shard.margins],
         predicted=[sum(counts) for counts in by_class],
         labelled=[sum(counts) for counts in by_label],
         alarms=sorted({warning for shard in shards for warning in shard.alarms}),
@@ -102,6 +109,13 @@ def merge_shards(measurement: Measurement, shards: Sequence[Outcome]) -> Score:
         versions=versions("score", "torch", *([library] if library else [])),
         **total_cost(shards),
     )
+
+
+def with_outcome(score: Score, images: Sequence[int], outcome: Outcome) -> Score:
+    """Return the score after a further attack, whose `outcome` is on the images with these indices."""
+    broken = set(images).difference(robust_indices(images, outcome))
+    robust = bits(bit == "1" and image not in broken for image, bit in enumerate(score.robust))
+    return score.model_copy(update={"robust": robust} | total_cost([score, outcome]))
 
 
 def total_cost(outcomes: Sequence[Outcome]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Scoring one model on one set of images. Each stage of AutoAttack is saved when it ends, and is reused."""
+"""Scoring one model on one set of images. The margin search and each stage of AutoAttack are saved, and reused."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
@@ -16,6 +16,7 @@ from bench.data.corruptions import corrupted_images
 from bench.data.dataset import Images
 from bench.evaluation.attacks.autoattack import FOR_RANDOM_MODELS, FULL, Budget, Ensemble, square_warnings
 from bench.evaluation.attacks.dispatch import Attack, find_attack
+from bench.evaluation.attacks.margin import margin_search
 from bench.evaluation.attacks.pgd import ball_of, pgd
 from bench.evaluation.measure import bits, measure, robust_indices, total_cost
 from bench.evaluation.model_checks import ModelProperties, inspect_model, needs_gradient
@@ -23,7 +24,7 @@ from bench.evaluation.target import Target
 from bench.plugins.importer import UserFunction
 from bench.records.columns import CORRUPTIONS, DEFAULT_PGD_STEP, ENSEMBLES, column_title, is_attack
 from bench.records.run_folder import RunFolder
-from bench.records.scores import Measurement, Outcome
+from bench.records.scores import MARGIN, Measurement, Outcome
 from bench.records.versions import versions
 
 # A reduced-precision search falls back to fp32 if this attack is more than this many points stronger there.
@@ -42,6 +43,7 @@ class Scorer:
     worker: WorkerContext
     attack_files: Mapping[str, UserFunction] = field(default_factory=dict)
     before_saving: Callable[[], None] = lambda: None
+    announce: Callable[[str], None] = lambda _: None  # is told of each long step that follows the shards
     budget: Budget = FULL
     tries_search: bool = True  # False only for timings at a reduced budget, which TRIAL would dominate
     _targets: dict[Search, Target] = field(default_factory=dict)
@@ -57,6 +59,8 @@ class Scorer:
         if isinstance(what, Ensemble):
             is_random = self.properties.is_random and name in ENSEMBLES
             outcome = self.in_stages(measurement, FOR_RANDOM_MODELS if is_random else what.attacks, shard, index)
+        elif what is margin_search:  # saved, since `margin` and `aa-audited` both start from it
+            outcome = self.saved_attack(measurement, target, MARGIN, margin_search, list(shard), index)
         else:
             images = corrupted_images(self.images, name) if name in CORRUPTIONS else self.images
             outcome = measure(target, images[shard.start : shard.stop], what, ball_of(measurement.threat), index)
@@ -78,7 +82,7 @@ class Scorer:
         for name in attacks:
             if remaining:
                 attack = Ensemble([name], self.budget, "rand" if self.properties.is_random else "standard")
-                outcomes.append(self._attack(measurement, target, name, attack, remaining, seed))
+                outcomes.append(self.saved_attack(measurement, target, name, attack, remaining, seed))
                 remaining = robust_indices(remaining, outcomes[-1])
                 accuracies[name] = len(remaining) / len(images)
         warnings = [warning for outcome in outcomes for warning in outcome.alarms] + square_warnings(accuracies)
@@ -99,8 +103,8 @@ class Scorer:
             return self._target("fp32")  # TRIAL would be meaningless
         if search != "fp32" and self.tries_search:
             sample = list(measurement.shards[0])
-            reduced = self._attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
-            exact = self._attack(measurement, self._target("fp32"), "trial", TRIAL, sample, 0)
+            reduced = self.saved_attack(measurement, self._target(search), "trial", TRIAL, sample, 0)
+            exact = self.saved_attack(measurement, self._target("fp32"), "trial", TRIAL, sample, 0)
             if round(reduced.accuracy - exact.accuracy, 6) > MAX_WEAKER_POINTS:
                 search = "fp32"
         return self._target(search)
@@ -119,7 +123,7 @@ class Scorer:
             self._targets[search] = Target(self.model, example, search, self.worker, draws, has_gradient)
         return self._targets[search]
 
-    def _attack(
+    def saved_attack(
         self, measurement: Measurement, target: Target, name: str, attack: Attack, images: list[int], seed: int
     ) -> Outcome:
         """Return the saved outcome of an attack on the images with these indices, or else run and save it."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 
@@ -96,15 +96,20 @@ def score_shards(
         if run.score_file(measurement).exists():
             continue
         scorer = scorer_of(measurement.checkpoint, measurement.split)
+        fraction = sum(costs[:number]) / sum(costs)
+        scorer.announce = partial(_announce, report, measurement, fraction)
         if not run.shard_file(measurement, index).exists():
             detail = f"{column_title(measurement.name)} shard {index + 1}/{len(measurement.shards)}"
-            fraction = sum(costs[:number]) / sum(costs)
             report(Progress(stage="score", detail=detail, fraction=fraction, seconds_left=seconds_left))
             with _naming_on_error(measurement):
                 outcome = score_shard(scorer, measurement, index)
             seconds_left = outcome.seconds / costs[number] * sum(costs[number + 1 :])
         with _naming_on_error(measurement):
             merge_if_complete(scorer, measurement)
+
+
+def _announce(report: Callable[[Progress], None], measurement: Measurement, fraction: float, step: str) -> None:
+    report(Progress(stage="score", detail=f"{column_title(measurement.name)}: {step}", fraction=fraction))
 
 
 @contextmanager

@@ -55,6 +55,12 @@ def margin(logits: Tensor, labels: Tensor) -> Tensor:
     return wrong.max(1).values.sum() - true.sum()
 
 
+def class_margins(logits: Tensor, labels: Tensor) -> Tensor:
+    """Return the true logit minus each class's, shaped as `logits`. It is infinite at the label, and -1 for NaN."""
+    margins = logits.gather(1, labels[:, None]) - logits
+    return margins.nan_to_num(nan=-1.0).scatter(1, labels[:, None], torch.inf)
+
+
 @dataclass
 class PassCounter:
     """Forward-equivalents, summed over images. A forward pass counts 1, and so does a backward pass to the images."""
@@ -130,13 +136,18 @@ class Target(nn.Module):
         """Return the gradient of each image's loss, shaped as `images`. It is zero without `has_gradient`."""
         if not self.has_gradient:
             return torch.zeros_like(images)
+        parts = zip(images.split(self.call_size), labels.split(self.call_size), strict=True)
+        return torch.cat([self.logits_and_gradient(part, truth, loss)[1] for part, truth in parts])
+
+    @torch.enable_grad()
+    def logits_and_gradient(self, images: Tensor, labels: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
+        """Return the logits and the gradient of the loss, for at most `call_size` images."""
+        images = images.detach().requires_grad_()
         gradients = []
-        with torch.enable_grad():
-            for part, truth in zip(images.split(self.call_size), labels.split(self.call_size), strict=True):
-                part = part.detach().requires_grad_()
-                draws = [torch.autograd.grad(loss(self._call(part), truth), part)[0] for _ in range(self.draws)]
-                gradients.append(torch.stack(draws).mean(0) if self.draws > 1 else draws[0])
-        return torch.cat(gradients)
+        for _ in range(self.draws):
+            logits = self._call(images)
+            gradients += torch.autograd.grad(loss(logits, labels), images)
+        return logits.detach(), torch.stack(gradients).mean(0) if self.draws > 1 else gradients[0]
 
     @torch.no_grad()
     def judge(self, images: Tensor) -> Tensor:
@@ -144,6 +155,12 @@ class Target(nn.Module):
         with tf32(False):
             logits = self.exact()(images)
         return logits.argmax(1).masked_fill(logits.isnan().any(1), WRONG)
+
+    @torch.no_grad()
+    def margins(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Return each image's true logit minus its largest wrong one, in the model itself."""
+        with tf32(False):
+            return class_margins(self.exact()(images), labels).amin(1)
 
     def within_memory(self, work: Callable[[], T], images: int) -> T:
         """Return what `work` on this many images gives, repeating it in smaller parts while memory runs out."""

@@ -12,7 +12,7 @@ from typing import Literal
 from bench.core.errors import BadInput, unknown_name_error
 from bench.core.limits import MAX_STEPS
 from bench.core.references import is_file_reference
-from bench.records.scores import AUDITED, Score
+from bench.records.scores import AUDITED, MARGIN, Score
 
 CLEAN = "sa"
 PAPER_COLUMNS = (CLEAN, "pgd10", "pgd20", "pgd50-10", "aa")
@@ -47,8 +47,14 @@ COLUMNS = {
         "Clipped L2 C&W", cost=1000, library="foolbox", definition="Carlini and Wagner's L2 attack, clipped to the ball"
     ),
     "square": Column("Square", cost=5000, library="pyautoattack", needs_gradient=False),
+    MARGIN: Column(
+        "Margin",
+        cost=1100,  # the search takes 200, and Square follows it on a masked model
+        library="pyautoattack",
+        definition="a targeted search on the logit margin, followed by Square on a model that fails its masking test",
+    ),
     "apgd": Column("APGD", cost=2000, library="pyautoattack", definition="the APGD-CE and APGD-T stages of AutoAttack"),
-    AUDITED: Column("APGD-audited", cost=2800, library="pyautoattack"),
+    AUDITED: Column("Audited", cost=2100, library="pyautoattack"),
     "aa": Column("AA", cost=9800, library="pyautoattack", definition="standard AutoAttack at its full budget"),
     # Common corruptions (Hendrycks and Dietterich, ICLR 2019). The title is also the published folder's name.
     "cifar10-c": Column("CIFAR-10-C", "corruption", cost=1, needs_gradient=False),
@@ -60,6 +66,8 @@ DIAGNOSTICS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "di
 CORRUPTIONS = tuple(name for name, entry in COLUMNS.items() if entry.kind == "corruption")
 # The columns that come from AutoAttack's ensemble, weakest first.
 ENSEMBLES = ("apgd", AUDITED, "aa")
+# The columns that are stronger than any PGD, weakest first.
+STRONG_ATTACKS = ("apgd", MARGIN, AUDITED, "aa")
 
 
 def column_entry(name: str) -> Column:
@@ -131,10 +139,11 @@ def rough_cost(name: str) -> int:
 
 
 def strongest(attacks: Iterable[str]) -> str:
-    """Return the strongest of AutoAttack's columns, else the longest PGD. Others can cost more and find less."""
+    """Return the last of STRONG_ATTACKS that is there, else the longest PGD. Others can cost more and find less."""
 
-    def rank(name: str) -> tuple[bool, bool, int, bool]:
-        return name in ENSEMBLES, pgd_budget(name) is not None, rough_cost(name), name.startswith("pgd")
+    def rank(name: str) -> tuple[int, bool, int, bool]:
+        strength = STRONG_ATTACKS.index(name) if name in STRONG_ATTACKS else -1
+        return strength, pgd_budget(name) is not None, rough_cost(name), name.startswith("pgd")
 
     return max(attacks, key=rank, default=CLEAN)
 

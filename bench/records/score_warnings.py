@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from functools import reduce
 from operator import and_
 
-from bench.records.columns import CLEAN, ENSEMBLES, column_title, is_attack, pgd_budget, title_for_scores
+from bench.records.columns import CLEAN, STRONG_ATTACKS, column_title, is_attack, pgd_budget, title_for_scores
 from bench.records.scores import Measurement, Score
 
 # In Table 1 of the QUB paper, AA is at most 6 points below the strongest PGD.
@@ -37,7 +37,7 @@ def model_warnings(scores: Mapping[str, Score]) -> Iterator[tuple[str, str | Non
     if CLEAN in scores and _is_trivial(scores[CLEAN]):
         yield "the model predicts one class for nearly every image, so its robustness is trivial", None
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
-    for name in reversed(ENSEMBLES):
+    for name in reversed(STRONG_ATTACKS):
         if pgds and name in scores:
             size = min(len(score.robust) for score in (*pgds, scores[name]))
             after_pgd = min(score.robust[:size].count("1") for score in pgds)

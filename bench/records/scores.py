@@ -1,6 +1,6 @@
 """The records of measurements and their results. None holds a user, a host or a path."""
 
-from typing import Annotated, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -9,7 +9,10 @@ from bench.core.hashing import short_hash
 from bench.records.specs import slug
 from bench.records.storage import Record, RecordPart
 
+MARGIN = "margin"
 AUDITED = "aa-audited"
+# A model fails the masking test if Square beats the margin search on more than this share of the tested images.
+MAX_SQUARE_WINS = 0.2
 
 
 class Measurement(RecordPart):
@@ -59,6 +62,7 @@ class Outcome(Record):
     correct: str = Field(pattern="^[01]+$")
     robust: str = Field(pattern="^[01]+$")
     values: list[float | None] = []  # a diagnostic's
+    margins: list[float] = []  # the lowest true logit minus largest wrong one that the attack reached
     predicted: list[int] = []  # how many clean images went to each class
     labelled: list[int] = []  # how many of them belong to each class
     alarms: list[str] = []  # warnings that the score may overstate robustness
@@ -83,19 +87,43 @@ class Outcome(Record):
         return sum(known) / len(known) if known else None
 
 
-class Audit(RecordPart):
-    """What FAB and Square did with a sample of the images that were robust to APGD."""
+class MaskingTest(RecordPart):
+    """What a short run of Square did with some of the images that were robust to the margin search."""
 
-    survivors: int
+    tested: int
+    square_wins: int  # images on which it reached a lower margin than the search
+    broken: int
+
+    @property
+    def has_failed(self) -> bool:
+        return self.broken > 0 or self.square_wins > MAX_SQUARE_WINS * self.tested
+
+
+class Audit(RecordPart):
+    """What AutoAttack did with a sample of the images that were robust to a cheaper attack."""
+
+    first_attack: Literal["margin", "apgd"] = "margin"  # the cheaper attack, which ran on all images
+    survivors: int  # its robust examples
+    closest: int = 0  # those of lowest margin, which got AutoAttack beside the sample
     sampled: int
     bound: int  # with 95% confidence, full AutoAttack breaks at most this many more images
     escalated: str | None = None  # why full AutoAttack ran after all
+
+    @property
+    def first_attack_in_words(self) -> str:
+        return "the margin search" if self.first_attack == MARGIN else "APGD-CE and APGD-T"
 
 
 class Score(Outcome):
     measurement: Measurement
     versions: dict[str, str] = {}
     audit: Audit | None = None
+    masking_test: MaskingTest | None = None
+
+    @property
+    def is_masked(self) -> bool:
+        """Whether the model failed the masking test."""
+        return bool(self.masking_test and self.masking_test.has_failed)
 
     @property
     def is_full_aa(self) -> bool:

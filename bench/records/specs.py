@@ -12,6 +12,7 @@ from bench.core.hashing import short_hash
 from bench.core.migrate import FORMAT, RECIPE_BASELINE, UNRECORDED, changes_from, method_baseline, released_variant
 from bench.records.history import Epoch, validations_since_overfitting
 from bench.records.storage import Record, RecordPart
+from bench.records.tuning import Tuned
 
 Stage = Literal["train", "score"]
 # The keys that name a file. A run's ID uses the file's content, not its name.
@@ -68,6 +69,7 @@ class Row(RecordPart):
     built_in: bool = False  # a later packaged method, not a user's of the same name
     is_extension: bool = False  # a QUB row that no paper has published
     note: str | None = None  # the protocol's footnote on it
+    tuned: Tuned | None = None  # the search that chose its settings
 
     @property
     def key(self) -> str:

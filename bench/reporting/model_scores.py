@@ -65,8 +65,8 @@ def _notes(scores: Mapping[str, Score]) -> list[str]:
             notes.append(f"The audit went on to full AutoAttack, since {score.audit.escalated}.")
         elif score.audit:
             notes.append(
-                f"FAB and Square broke none of {score.audit.sampled:,} images sampled from the "
-                f"{score.audit.survivors:,} that are robust to APGD. With 95% confidence, AA is at most "
-                f"{score.audit_bound:.2f} points lower."
+                f"AutoAttack broke none of {score.audit.sampled:,} images sampled from the "
+                f"{score.audit.survivors:,} that are robust to {score.audit.first_attack_in_words}. "
+                f"With 95% confidence, AA is at most {score.audit_bound:.2f} points lower."
             )
     return list(dict.fromkeys(notes))

@@ -11,13 +11,13 @@ from bench import api
 from bench.core.errors import BadInput
 from bench.data.readers import read_digits
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble
-from bench.evaluation.attacks.dispatch import find_attack, robust_examples
+from bench.evaluation.attacks.dispatch import find_attack
 from bench.evaluation.attacks.pgd import ascend, pgd, random_starts
 from bench.evaluation.measure import NAN_LOGITS, ZERO_GRADIENTS
 from bench.evaluation.target import Target
 from bench.records.scores import Measurement
 from methods.core.threat import LinfBall
-from tests.support import CPU, write
+from tests.support import CPU, robust_examples, write
 
 EPS = 0.2
 BALL = LinfBall(EPS)

@@ -10,12 +10,12 @@ from bench import api
 from bench.core.errors import BadInput
 from bench.data.readers import read_digits
 from bench.evaluation.attacks.autoattack import SCREENING, Ensemble
-from bench.evaluation.attacks.dispatch import find_attack, robust_examples
+from bench.evaluation.attacks.dispatch import find_attack
 from bench.evaluation.attacks.pgd import ascend, random_starts
 from bench.evaluation.target import Target
 from bench.records.scores import Measurement
 from methods.core.threat import L2Ball
-from tests.support import CPU, TINY_FLAGS, finished, read_csv, tiny_plan
+from tests.support import CPU, TINY_FLAGS, finished, read_csv, robust_examples, tiny_plan
 
 BALL = L2Ball(0.8)
 L2 = "threat.norm=l2", "threat.eps=1.0"

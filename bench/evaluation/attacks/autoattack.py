@@ -12,12 +12,11 @@ from pyautoattack import AutoAttack, checks
 from torch import Tensor
 
 from bench.core.config import LIBRARY_NORMS
-from bench.evaluation.attacks.square import PaddedSquare, tiles_fit
+from bench.evaluation.attacks.square import fitted_square
 from methods.core.threat import Ball
 
 STANDARD = ("apgd-ce", "apgd-t", "fab-t", "square")
 SCREENING = ("apgd-ce", "apgd-t")
-AUDITING = ("fab-t", "square")
 FOR_RANDOM_MODELS = ("apgd-ce", "apgd-dlr")
 LOGGER = logging.getLogger("auto-attack")
 
@@ -56,9 +55,7 @@ class Ensemble:
         )
         ensemble.attacks_to_run = list(self.attacks)
         self.budget.apply(ensemble, classes=model(images[:1]).shape[1])
-        height, width = images.shape[2:]
-        if ball.norm == "l2" and not tiles_fit(height, width):
-            ensemble.square = PaddedSquare(ensemble.square, height)
+        ensemble.square = fitted_square(ensemble.square, images)
         tracer = sys.gettrace()
         try:
             return ensemble.run_standard_evaluation(images, labels, batch_size=len(images))[0]

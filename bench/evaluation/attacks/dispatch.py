@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +10,12 @@ from torch import Tensor
 from bench.core.errors import BadInput
 from bench.core.precision import tf32
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble
+from bench.evaluation.attacks.margin import margin_search
 from bench.evaluation.attacks.pgd import bim, pgd
 from bench.evaluation.target import Target, cross_entropy, margin
 from bench.plugins.importer import UserFunction
 from bench.records.columns import pgd_budget
-from bench.records.scores import AUDITED, Measurement
+from bench.records.scores import AUDITED, MARGIN, Measurement
 from methods.core.threat import Ball
 
 # (target, images in [0, 1], labels, ball, seed) -> adversarial images of the same shape
@@ -22,6 +23,13 @@ Attack = Callable[[Target, Tensor, Tensor, Ball, int], Tensor]
 
 # In L2, the rounding of every pixel adds up.
 ROUNDING = {"linf": 1e-6, "l2": 1e-5}
+
+
+class Attacked(NamedTuple):
+    """What an attack found, after the harness has checked it."""
+
+    images: Tensor  # the clean image, where the model gets that wrong already
+    robust: Tensor  # whether the model gets each image right both clean and attacked
 
 
 def foolbox_attack(linf: str, l2: str, **options: Any) -> Attack:
@@ -52,7 +60,8 @@ ATTACKS: dict[str, Attack] = {
     ),
     "square": Ensemble(["square"]),
     "apgd": Ensemble(SCREENING),
-    AUDITED: Ensemble(SCREENING),  # audit.py does the rest
+    MARGIN: margin_search,  # masking.py does the rest
+    AUDITED: margin_search,  # audit.py does the rest
     "aa": Ensemble(STANDARD),
 }
 
@@ -72,22 +81,23 @@ def find_attack(measurement: Measurement, files: Mapping[str, UserFunction]) -> 
     return ATTACKS[name]
 
 
-def robust_examples(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Tensor:
-    """Return which images the model gets right both clean and attacked, as booleans shaped (n,)."""
-    robust, retry = _attack_once(attack, target, images, labels, ball, seed)
+def run_attack(attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int) -> Attacked:
+    """Return the attacked images, and the verdict on each."""
+    (found, robust), retry = _attack_once(attack, target, images, labels, ball, seed)
     if retry.any() and target.draws == 1:  # a random model disagrees even with itself
         # The attack stopped at images that fool only its faster copy of the model.
-        robust[retry] = _attack_once(attack, target.exact(), images[retry], labels[retry], ball, seed)[0]
-    return robust
+        again, _ = _attack_once(attack, target.exact(), images[retry], labels[retry], ball, seed)
+        found[retry], robust[retry] = again
+    return Attacked(found, robust)
 
 
 def _attack_once(
     attack: Attack, target: Target, images: Tensor, labels: Tensor, ball: Ball, seed: int
-) -> tuple[Tensor, Tensor]:
-    """Attack once. Return which images are robust, and which of those fooled the copy that was searched."""
+) -> tuple[Attacked, Tensor]:
+    """Attack once. Return the result, and which of its robust examples fooled the copy that was searched."""
     correct = target.judge(images) == labels
     if not correct.any():
-        return correct, correct
+        return Attacked(images, correct), correct
     torch.manual_seed(seed)
     with tf32(target.search != "fp32"):
         with torch.enable_grad():
@@ -99,7 +109,7 @@ def _attack_once(
         # AutoAttack changes only images that it has broken, perhaps so narrowly that another batch size disagrees.
         fooled_copy |= (found != images).flatten(1).any(1)
     robust = correct & (target.judge(found) == labels)
-    return robust, robust & fooled_copy
+    return Attacked(found, robust), robust & fooled_copy
 
 
 def _checked(found: object, images: Tensor, correct: Tensor, ball: Ball) -> Tensor:

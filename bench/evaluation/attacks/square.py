@@ -1,13 +1,40 @@
-"""Square Attack under L2 on images of any size.
+"""Square Attack (Andriushchenko et al., ECCV 2020) from pyautoattack: on images of any size, and cut short.
 
-The library starts from a grid of tiles whose side is a fifth of the height, and fails if the grid crosses the border.
+Under L2 the library starts from a grid of tiles whose side is a fifth of the height, and fails if that crosses the
+border.
 """
+
+from collections.abc import Callable
+from dataclasses import dataclass
 
 from pyautoattack.square import SquareAttack
 from torch import Tensor
 from torch.nn import functional
 
+from bench.core.config import LIBRARY_NORMS
+from methods.core.threat import Ball
+
 TILES = 5  # down an image
+
+
+@dataclass(frozen=True)
+class ShortSquare:
+    """The first queries of AutoAttack's Square. It returns its best point for every image, broken or not."""
+
+    queries: int
+
+    def __call__(
+        self, model: Callable[[Tensor], Tensor], images: Tensor, labels: Tensor, ball: Ball, _seed: int
+    ) -> Tensor:
+        attack = SquareAttack(model, LIBRARY_NORMS[ball.norm], self.queries, ball.eps, resc_schedule=False)
+        attack.init_hyperparam(images)
+        return fitted_square(attack, images).attack_single_run(images, labels)[1]
+
+
+def fitted_square(attack: SquareAttack, images: Tensor) -> SquareAttack:
+    """Return the attack, or its padded form if it would fail on images of this size."""
+    height, width = images.shape[2:]
+    return PaddedSquare(attack, height) if attack.norm == "L2" and not tiles_fit(height, width) else attack
 
 
 def tiles_fit(height: int, width: int) -> bool:

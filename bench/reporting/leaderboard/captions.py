@@ -311,12 +311,14 @@ def search_precisions(board: Board) -> str:
 
 def audit_sentence(board: Board) -> str:
     """Return a sentence on what an audited column is, and how far below it AA can be."""
-    bounds = [score.audit_bound for score in board.scores(AUDITED) if not score.is_full_aa]
-    if not bounds:
+    sampled = [score for score in board.scores(AUDITED) if not score.is_full_aa]
+    if not sampled:
         return ""
+    first = " or ".join(sorted({score.audit.first_attack_in_words for score in sampled if score.audit}))
+    bound = max(score.audit_bound for score in sampled)
     return (
-        f" {board.title(AUDITED)} is APGD-CE and APGD-T on all images, where FAB and Square broke none of a sample of "
-        f"the robust examples. For each run, with 95% confidence, AA is at most {max(bounds):.2f} points lower."
+        f" {board.title(AUDITED)} is {first} on all images, where AutoAttack broke none of a sample of "
+        f"the robust examples. For each run, with 95% confidence, AA is at most {bound:.2f} points lower."
     )
 
 

@@ -16,13 +16,13 @@ from bench.core.errors import error_summary
 from bench.core.failures import raise_if_device_failure
 from bench.core.precision import resolve_search, tf32
 from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Ensemble, collecting_warnings
-from bench.evaluation.attacks.dispatch import find_attack, robust_examples
+from bench.evaluation.attacks.dispatch import find_attack, run_attack
 from bench.evaluation.attacks.pgd import ball_of
 from bench.evaluation.target import Target
 from bench.models.execution import copy_model, frozen_copy
 from bench.planning.planner import Plan
 from bench.records.columns import ENSEMBLES, is_attack
-from bench.records.scores import Measurement
+from bench.records.scores import AUDITED, MARGIN, Measurement
 from bench.records.specs import Spec
 from bench.tools.doctor.context import FEW_IMAGES, CheckContext
 from bench.tools.doctor.reference_trace import UNDERFLOW, ReferenceTrace, TraceMismatch, relative_error
@@ -96,6 +96,8 @@ def check_row(context: CheckContext, spec: Spec) -> Finding:
 def attacks_of(plan: Plan) -> Iterator[tuple[str, Measurement]]:
     """Yield each attack's name with a measurement that runs it. AutoAttack has four."""
     for measurement in plan.measurements:
+        if measurement.name == AUDITED:
+            yield MARGIN, measurement
         if measurement.name in ENSEMBLES:
             for stage in SCREENING if measurement.name == "apgd" else STANDARD:
                 yield stage, measurement
@@ -118,7 +120,7 @@ def check_attack(context: CheckContext, name: str, measurement: Measurement) -> 
             trace.watch(watched)
         _stop_after(NETWORK_CALLS, {target.model, target.network})
         with suppress(_StopAttack), deterministic_kernels(), tf32(False), collecting_warnings():
-            robust_examples(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
+            run_attack(attack, target, images, target.judge(images), ball_of(measurement.threat), seed=0)
 
     target = Target(network, images, search, context.worker)
     reference = Target(network.double(), images.to(CPU, torch.float64)).exact()

@@ -17,13 +17,13 @@ from bench.core.device import deterministic_kernels
 from bench.core.precision import has_fast_bf16, has_tf32, tf32
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
-from bench.evaluation.attacks.audit import MIN_SAMPLED, SAMPLED_SHARE, run_audit
+from bench.evaluation.attacks.audit import MIN_SAMPLED, SAMPLED_SHARE
 from bench.evaluation.attacks.autoattack import FULL, Budget, collecting_warnings
-from bench.evaluation.measure import merge_shards
 from bench.evaluation.scorer import Scorer
+from bench.evaluation.shards import final_score
 from bench.records.columns import DEFAULT_PGD_STEP
 from bench.records.run_folder import RunFolder
-from bench.records.scores import AUDITED, Measurement
+from bench.records.scores import AUDITED, MARGIN, Measurement
 from bench.tools.speed.benchmark import Case
 
 Attacker = Callable[[Images], int]  # returns how many images stay robust
@@ -71,8 +71,8 @@ def scoring_cases(setup: AttackSetup, benchmarks: Collection[str]) -> list[Case]
         name = f"fatbench {search}"
         if layout != "auto":
             name += f", {layout} layout"
-        if attack == AUDITED:
-            name += f", {AUDITED}"
+        if attack in (AUDITED, MARGIN):
+            name += f", {attack}"
         return _attack_case(setup, work, name, partial(_ours, setup, attack, search, layout), search)
 
     cases = []
@@ -85,7 +85,7 @@ def scoring_cases(setup: AttackSetup, benchmarks: Collection[str]) -> list[Case]
         cases.append(_attack_case(setup, work, f"stock pyautoattack {stock}", partial(_stock_autoattack, setup), stock))
         cases += [ours(work, "aa", search) for search in searches if search in (stock, "fast")]
         if len(setup.images) * SAMPLED_SHARE >= MIN_SAMPLED:
-            cases.append(ours(work, AUDITED, stock))
+            cases += [ours(work, AUDITED, stock), ours(work, MARGIN, stock)]
     return cases
 
 
@@ -111,9 +111,7 @@ def _ours(setup: AttackSetup, attack: str, search: Search, layout: Layout, image
         options: dict[str, Any] = {"budget": setup.budgets.autoattack, "tries_search": setup.budgets == STANDARD}
         scorer = Scorer(setup.model, images, RunFolder(Path(folder)), worker, **options)
         shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
-        score = merge_shards(measurement, shards)
-        if attack == AUDITED:
-            score = run_audit(scorer, score)
+        score = final_score(scorer, measurement, shards)
     return score.robust.count("1")
 
 

@@ -1,0 +1,52 @@
+"""What a protocol file and a run's record hold of the tuning that chose a row's settings."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from bench.core.config import Norm
+from bench.records.storage import RecordPart
+
+# Two numbers are the ends of a range. Any other values are choices.
+Range = tuple[Any, ...]
+
+
+class TuningBudget(RecordPart):
+    """What was the same for every row that one `bench.tune` command tuned."""
+
+    command: str  # with file names, and no folders
+    protocol: str
+    data: str
+    norm: Norm
+    trials: int
+    seed: int
+    images: int  # held out from training and from the choice of checkpoint. `margin` on them judged the trials
+    stop_share: float | None = None  # a trial that was no better than chance after this share of the epochs stopped
+
+
+class Trial(RecordPart):
+    settings: dict[str, Any]  # the searched ones
+    score: float | None = None  # in percent. A trial that was stopped or failed has none
+    status: Literal["scored", "masked", "stopped", "failed"] = "scored"
+    run: str  # its ID
+
+
+class RowSearch(RecordPart):
+    """One row's trials. The first has the default settings."""
+
+    variant: str | None = None
+    ranges: dict[str, Range]
+    trials: list[Trial] = Field(min_length=1)
+    winner: int  # its number among the trials, from 1
+
+    @property
+    def chosen(self) -> dict[str, Any]:
+        return self.trials[self.winner - 1].settings
+
+
+class Tuned(RowSearch):
+    """The search behind a row, as its runs record it."""
+
+    budget: TuningBudget
+    # The keys of the recipe and of the row that were changed afterwards, so that the search did not cover them.
+    changed_since: list[str] = []
