@@ -4,7 +4,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
-COMMANDS = ("doctor", "run", "status", "report", "paper", "evaluate", "analyze", "speed")
+COMMANDS = ("doctor", "run", "tune", "status", "report", "paper", "evaluate", "analyze", "speed")
 
 
 def main() -> None:

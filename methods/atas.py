@@ -27,6 +27,7 @@ from methods.core.threat import per_image
         },
         "data=imagenet100,eps=1/255..32/255": lambda eps: {"gradient_scale": 0.1, "max_step": round(8 / 255 / eps, 4)},
     },
+    search={"step_scale": (0.5, 4), "max_step": (0.75, 2.5)},
 )
 class ATAS(Method):
     """Continue each image's attack from the last epoch, with a shorter step where its gradient has been large."""

@@ -20,6 +20,7 @@ from methods import Method, Setup, Step, register, to_pixel_range
     source="Abad Rocamora et al., ICLR 2024",
     graphs=True,
     defaults={"data=imagenet100": {"max_weight": 20000.0}},
+    search={"max_weight": (10, 20000)},
 )
 class ELLEA(Method):
     """FGSM, with a penalty on the loss's non-linearity that switches on whenever the non-linearity jumps."""

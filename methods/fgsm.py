@@ -9,7 +9,14 @@ from torch import Tensor
 from methods import Method, Step, register, to_pixel_range
 
 
-@register("fgsm", title="FGSM", source="Goodfellow et al., ICLR 2015", qub_is_extension=True, graphs=True)
+@register(
+    "fgsm",
+    title="FGSM",
+    source="Goodfellow et al., ICLR 2015",
+    qub_is_extension=True,
+    graphs=True,
+    search={"step_size": (0.25, 1.5)},
+)
 class FGSM(Method):
     """One sign step from the clean image."""
 

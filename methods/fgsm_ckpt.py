@@ -13,7 +13,7 @@ from methods.core.threat import per_image
 from methods.fgsm_rs import FGSMRS
 
 
-@register("fgsm-ckpt", title="FGSM-CKPT", source="Kim et al., AAAI 2021", graphs=True)
+@register("fgsm-ckpt", title="FGSM-CKPT", source="Kim et al., AAAI 2021", graphs=True, search={"step_size": (0.5, 2)})
 class FGSMCKPT(FGSMRS):
     """Shorten FGSM-RS's perturbation to the first of a few checkpoints at which the network is wrong."""
 

@@ -45,6 +45,7 @@ def fgsm(step: Step, gradient: Tensor) -> Tensor:
         "norm=linf": lambda eps: {"weight": round(0.02 * 10 ** (min(255 * eps, 16) / 8), 3)},
         "data=svhn": lambda eps: {"weight": round(1.5625 * 1.6 ** (min(255 * eps, 16) / 8), 3)},
     },
+    search={"weight": (0.02, 10)},
 )
 class FGSMGA(Method):
     """FGSM, with a penalty on the angle between the input gradients at an image and at a random point (GradAlign)."""

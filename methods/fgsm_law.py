@@ -31,6 +31,7 @@ def softmax_error(first: Tensor, second: Tensor) -> Tensor:
         "data=cifar100": {"weight": 42.0, "label_weight": 0.5, "average_gate": 0.55},
         "data=tiny-imagenet": {"weight": 38.0, "label_weight": 0.3, "average_gate": 0.55},
     },
+    search={"weight": (1, 50), "step_size": (0.5, 1.5)},
 )
 class FGSMLAW(Method):
     """FGSM with a Lipschitz penalty, and an average of the weights over the updates in which the attack worked."""

@@ -14,7 +14,14 @@ from methods.core.method import Share
 from methods.core.threat import per_image
 
 
-@register("fgsm-pco", title="FGSM-PCO", source="Wang et al., ECCV 2024", qub_is_extension=True, graphs=True)
+@register(
+    "fgsm-pco",
+    title="FGSM-PCO",
+    source="Wang et al., ECCV 2024",
+    qub_is_extension=True,
+    graphs=True,
+    search={"weight": (1, 30), "step_size": (0.5, 1.5)},
+)
 class FGSMPCO(Method):
     """Train on a mix of each image's last and new adversarial examples, with more of the new if the last is weak."""
 

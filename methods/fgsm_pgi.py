@@ -18,6 +18,7 @@ from methods.core.method import Share
     source="Jia et al., ECCV 2022",
     graphs=True,
     defaults={"data=cifar100": {"reset_period": 10}, "data=tiny-imagenet": {"reset_period": 10}},
+    search={"weight": (1, 30), "step_size": (0.5, 1.5)},
 )
 class FGSMPGI(Method):
     """Start each image's attack from the momentum of its earlier ones, and keep the logits close to the start's."""

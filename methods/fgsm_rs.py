@@ -16,6 +16,7 @@ from methods import Method, Mode, Step, register, to_pixel_range
     source="Wong et al., ICLR 2020",
     graphs=True,
     defaults={"data=mnist": {"clip_start": False}},
+    search={"step_size": (0.5, 2)},
 )
 class FGSMRS(Method):
     """One long sign step from a random start, projected back onto the ball."""

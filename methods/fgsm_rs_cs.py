@@ -15,7 +15,14 @@ from methods import Method, Setup, Step, register, to_pixel_range
 from methods.core.method import Share
 
 
-@register("fgsm-rs-cs", title="FGSM-RS-CS", source="Zhao et al., ICCV 2023", qub_is_extension=True, graphs=True)
+@register(
+    "fgsm-rs-cs",
+    title="FGSM-RS-CS",
+    source="Zhao et al., ICCV 2023",
+    qub_is_extension=True,
+    graphs=True,
+    search={"step_size": (0.5, 2), "weight": (0.1, 3)},
+)
 class FGSMRSCS(Method):
     """Penalise a batch's loss on its noisy images when it differs from the last epoch's mean by over a threshold."""
 

@@ -32,6 +32,7 @@ AverageDecay = Annotated[float, Field(ge=0, lt=1)]
         # Not from the authors. Their average spans about 2,000 updates, four times a whole run on the digits.
         "data=digits": {"average_decay": 0.0},
     },
+    search={"weight": (1, 30), "pattern_size": (0.5, 2)},
 )
 class FGSMUAP(Method):
     """Start each attack from one of a few universal patterns, which a small head picks from the image's features."""

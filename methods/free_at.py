@@ -16,6 +16,7 @@ from methods import Method, Setup, Step, register
     source="Shafahi et al., NeurIPS 2019",
     graphs=True,
     defaults={"data=imagenet100": {"replays": 4}},
+    search={"replays": (2, 10)},
 )
 class FreeAT(Method):
     """Replay each batch, and take the attack's gradient from the training backward pass."""

@@ -28,6 +28,7 @@ def softmax_distance(first: Tensor, second: Tensor) -> Tensor:
         "data=mnist": {"noise": 1.0, "weight": 15.0, "late_factor": 3.0, "late_from": 0.52, "always_guided": True},
         "data=imagenet100": {"weight": 20.0, "late_factor": 7.0, "late_from": 0.75},
     },
+    search={"weight": (1, 30), "noise": (0.25, 1.5)},
 )
 class GAT(Method):
     """Clean cross-entropy plus the squared change in the probabilities, which also guides every other attack."""

@@ -37,6 +37,7 @@ def jensen_shannon(first: Tensor, second: Tensor) -> Tensor:
         "eps=9/255..32/255": {"wide": True, "weight": 20.0, "smoothing": 0.4, "mask_min": 0.0, "mask_max": 1.0},
         "data=cifar10,eps=9/255..32/255": {"refresh_period": 10},
     },
+    search={"weight": (5, 300), "smoothing": (0, 0.8)},
 )
 class LIET(Method):
     """Add or subtract each class's own pattern before the attack, so that a perturbation says nothing of the label."""

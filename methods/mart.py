@@ -12,7 +12,9 @@ START_STD = 0.001  # in pixel units
 LOG_GUARD = 1e-12
 
 
-@register("mart", title="MART", source="Wang et al., ICLR 2020", qub_is_extension=True, graphs=True)
+@register(
+    "mart", title="MART", source="Wang et al., ICLR 2020", qub_is_extension=True, graphs=True, search={"beta": (1, 10)}
+)
 class MART(Method):
     """PGD training with a margin term, and a divergence that counts most for images that are misclassified."""
 

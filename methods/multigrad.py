@@ -11,7 +11,14 @@ from torch import Tensor
 from methods import Method, Step, register, to_pixel_range
 
 
-@register("multigrad", title="MultiGrad", source="Golgooni et al., 2021", qub_is_extension=True, graphs=True)
+@register(
+    "multigrad",
+    title="MultiGrad",
+    source="Golgooni et al., 2021",
+    qub_is_extension=True,
+    graphs=True,
+    search={"step_size": (0.5, 2.5)},
+)
 class MultiGrad(Method):
     """FGSM on the pixels where the gradients at several random points agree in sign."""
 

@@ -24,6 +24,7 @@ from methods.rs_aaer import RSAAER
         "data=cifar100,eps=14/255..24/255": {"drop_weight": 6.0, "variation_weight": 0.5},
         "data=cifar100,eps=24/255..32/255": {"drop_weight": 3.5, "variation_weight": 0.5},
     },
+    search={"noise": (0.5, 4), "weight": (0.1, 3)},
 )
 class NAAER(RSAAER):
     """RS-AAER's penalty on N-FGSM's attack: strong noise, and no projection back onto the ball."""

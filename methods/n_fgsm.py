@@ -22,6 +22,7 @@ from methods import Method, Mode, Step, register, to_pixel_range
         "data=svhn,eps=12/255": {"noise": 3.0},
         "data=imagenet100": lambda eps: {"noise": 1.0, "step_size": round(4 / max(255 * eps, 4), 4)},  # at most 4/255
     },
+    search={"noise": (0.5, 4), "step_size": (0.75, 1.5)},
 )
 class NFGSM(Method):
     """Strong noise, one sign step, and no projection back onto the ball."""

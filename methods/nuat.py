@@ -18,7 +18,13 @@ def nuclear_norm(matrix: Tensor) -> Tensor:
     return torch.linalg.svdvals(matrix.nan_to_num(0, 0, 0)).sum() + 0 * matrix.sum()
 
 
-@register("nuat", title="NuAT", source="Sriramanan et al., NeurIPS 2021", qub=False)
+@register(
+    "nuat",
+    title="NuAT",
+    source="Sriramanan et al., NeurIPS 2021",
+    qub=False,
+    search={"weight": (0.5, 10), "noise": (0.25, 1.5)},
+)
 class NuAT(Method):
     """Clean cross-entropy plus the nuclear norm of the change in the logits, which also guides every other attack."""
 

@@ -32,6 +32,7 @@ def ascend(step: Step, images: Tensor, steps: int, step_size: float) -> Tensor:
         "data=mnist,norm=linf": {"steps": 40, "step_size": 1 / 30},  # 0.01 at eps 0.3
         "norm=l2": {"step_size": 15 / 128},
     },
+    search={"step_size": (0.1, 0.5)},
 )
 class PGDAT(Method):
     """Projected gradient descent from a random start."""

@@ -8,6 +8,13 @@ from methods import AWP, register
 from methods.pgd_at import PGDAT
 
 
-@register("pgd-at-awp", title="PGD-AT-AWP", source="Wu et al., NeurIPS 2020", qub_is_extension=True, graphs=True)
+@register(
+    "pgd-at-awp",
+    title="PGD-AT-AWP",
+    source="Wu et al., NeurIPS 2020",
+    qub_is_extension=True,
+    graphs=True,
+    search={"awp_size": (0.001, 0.02)},
+)
 class PGDATAWP(AWP, PGDAT):
     """PGD-AT at adversarially shifted weights."""

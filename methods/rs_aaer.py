@@ -34,6 +34,7 @@ def mean_over(values: Tensor, chosen: Tensor) -> Tensor:
         "data=cifar100,eps=14/255..24/255": {"drop_weight": 6.0, "variation_weight": 2.25},
         "data=cifar100,eps=24/255..32/255": {"drop_weight": 5.0, "variation_weight": 0.75},
     },
+    search={"step_size": (0.5, 2), "weight": (0.1, 3)},
 )
 class RSAAER(Method):
     """FGSM-RS, with a penalty on abnormal examples: those whose loss the attack's step has lowered."""

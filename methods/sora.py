@@ -14,7 +14,14 @@ from methods.core.method import Share
 NORM_GUARD = 1e-12
 
 
-@register("sora", title="SORA", source="Teymourian et al., ICML 2026", qub_is_extension=True, graphs=True)
+@register(
+    "sora",
+    title="SORA",
+    source="Teymourian et al., ICML 2026",
+    qub_is_extension=True,
+    graphs=True,
+    search={"max_step": (0.75, 3), "tolerance": (0.005, 0.1)},
+)
 class SORA(Method):
     """A sign step of random length in each pixel, which is shortened as the loss becomes less linear."""
 

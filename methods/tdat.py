@@ -24,6 +24,7 @@ from methods.core.method import Share
         "data=cifar100": {"gamma_min": 0.05, "weight": 0.05},
         "data=tiny-imagenet": {"gamma_min": 0.05, "weight": 0.025},
     },
+    search={"weight": (0.025, 2), "step_size": (0.5, 1.5)},
 )
 class TDAT(Method):
     """Start from the last batch's perturbations, smooth labels more over time, and regularise hard images' logits."""

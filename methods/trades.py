@@ -33,6 +33,7 @@ def divergence(clean: Tensor, adversarial: Tensor) -> Tensor:
         "data=mnist,norm=linf": {"beta": 1.0, "steps": 40, "step_size": 1 / 30},  # 0.01 at eps 0.3
         "norm=l2": {"step_size": 0.2},  # 2 / steps
     },
+    search={"beta": (0.5, 10)},
 )
 class TRADES(Method):
     """Clean cross-entropy plus beta times the worst divergence within the ball."""

@@ -11,7 +11,14 @@ from methods import AWP, Step, register
 from methods.trades import TRADES, divergence
 
 
-@register("trades-awp", title="TRADES-AWP", source="Wu et al., NeurIPS 2020", qub=False, graphs=True)
+@register(
+    "trades-awp",
+    title="TRADES-AWP",
+    source="Wu et al., NeurIPS 2020",
+    qub=False,
+    graphs=True,
+    search={"beta": (0.5, 10), "awp_size": (0.001, 0.02)},
+)
 class TRADESAWP(AWP, TRADES):
     """TRADES at adversarially shifted weights."""
 

@@ -21,6 +21,7 @@ from methods.core.threat import per_image
     qub_is_extension=True,
     graphs=True,
     defaults={"data=cifar100": {"quantile": 0.45}, "data=svhn": {"quantile": 0.7}},
+    search={"step_size": (0.75, 2.5), "quantile": (0, 0.7)},
 )
 class ZeroGrad(Method):
     """FGSM from a random start that ignores each image's smallest gradient entries."""

@@ -22,7 +22,7 @@ CPU = torch.device("cpu")
 CUDA = torch.device("cuda")
 # The stand-in computes on the CPU, where the benchmark's own network would take too long.
 CUDA_MODEL = "tiny-cnn" if cuda_stand_in.is_active() else "resnet18"
-TINY = ("train.epochs=3", "data.train_size=256", "select.size=32", "eval.size=40", "eval.attacks=pgd10")
+TINY = ("train.epochs=3", "data.train_size=256", "select.size=32", "eval.size=40", "eval.attacks=pgd10", "tuned=false")
 TINY_FLAGS = ("--protocol", "digits", "--no-figures", *(word for setting in TINY for word in ("--set", setting)))
 
 # A model's file, with room for a line at each place where its code runs.

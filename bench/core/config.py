@@ -26,7 +26,7 @@ Images = Annotated[int, Field(ge=1, le=MAX_IMAGES)]
 FileName = Annotated[str, Field(min_length=1)]
 Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 Seed = Annotated[int, Field(ge=0, lt=2**32)]
-Split = Literal["test", "val"]
+Split = Literal["test", "val", "tune"]
 Checkpoint = Literal["best", "last"]
 Search = Literal["fp32", "tf32", "fast"]
 Layout = Literal["auto", "channels-last", "contiguous"]
@@ -188,14 +188,21 @@ class Train(Settings):
             raise BadInput("train.average_from has no effect without train.weight_averaging: leave it out")
 
 
+def default_held_out(train_images: int) -> int:
+    """Return how many training images are held out if no size is given: 1,000, or a tenth of small data."""
+    return max(1, min(MAX_DEFAULT_HELD_OUT, train_images // 10))
+
+
 class Select(Settings):
-    split: Split = "val"
+    split: Literal["test", "val"] = "val"
     size: Images | None = None  # by default all test images, or what `Recipe.for_data` holds out
     every: Epochs = 5
     rule: Literal["best", "paper", "last"] = "best"
     network_competes: bool = False
     ties: Literal["earlier", "clean"] = "earlier"
     stop_collapsed: Epochs | None = None
+    stop_hopeless: Annotated[float, Field(gt=0, lt=1)] | None = None
+    tune_size: Annotated[int, Field(ge=0, le=MAX_IMAGES)] = 0
 
     def passes_between(self, replays: int, ends_with_partial_pass: bool) -> int:
         """Return `every` in passes over the data. A method that counts its replays as epochs does so here too."""
@@ -203,7 +210,13 @@ class Select(Settings):
 
     @property
     def held_out(self) -> int:
+        """How many training images validate."""
         return (self.size or 0) if self.split == "val" else 0
+
+    @property
+    def not_trained_on(self) -> int:
+        """How many training images validate, or judge a tuning's trials."""
+        return self.held_out + self.tune_size
 
 
 class Eval(Settings):
@@ -243,10 +256,10 @@ class Recipe(Settings):
     select: Select = Select()
 
     def for_data(self, train_images: int) -> Self:
-        """Return the recipe with the default `select.size` filled in: 1,000 images, or a tenth of small data."""
+        """Return the recipe with the default `select.size` filled in."""
         if self.select.split != "val" or self.select.size:
             return self
-        size = max(1, min(MAX_DEFAULT_HELD_OUT, train_images // 10))
+        size = default_held_out(train_images)
         return self.model_copy(update={"select": self.select.model_copy(update={"size": size})})
 
     def with_train(self, changes: dict[str, Any]) -> "Recipe":
@@ -280,6 +293,7 @@ class Note(Settings):
 class Protocol(Recipe):
     description: str = ""
     seeds: Annotated[Listed[Seed], Field(min_length=1)] = (0,)
+    tuned: bool = True
     eval: Eval = Eval()
     execution: Execution = Execution()
 
@@ -294,7 +308,13 @@ class Protocol(Recipe):
     def _val_is_held_out(self) -> Self:
         if self.eval.split == "val" and self.select.split != "val":
             raise ValueError("eval.split=val needs held-out images: also set select.split=val")
+        if self.eval.split == "tune" and not self.select.tune_size:
+            raise ValueError("eval.split=tune needs images of its own: also set select.tune_size")
         return self
+
+    def scored_images(self, test_images: int) -> int:
+        """Return how many images `eval.split` has."""
+        return {"test": test_images, "val": self.select.held_out, "tune": self.select.tune_size}[self.eval.split]
 
     @property
     def recipe(self) -> Recipe:

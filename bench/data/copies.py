@@ -18,7 +18,7 @@ def count_copies(images: Images, among: Images) -> int:
 
 def leaks(dataset: Dataset, recipe: Recipe, *, only_extra: bool) -> list[str]:
     """Return a clause for each way in which images that judge a run are also trained or selected on."""
-    held_out = dataset.split("val", recipe)
+    held_out = dataset.train[len(dataset.train) - recipe.select.not_trained_on :]
     pairs = []
     if not only_extra:
         training = dataset.training_images(recipe)

@@ -133,8 +133,11 @@ class Dataset:
         return self.train[: training_size(self.info, recipe)]
 
     def split(self, name: Split, recipe: Recipe) -> Images:
-        """Return the test images, or the held-out ones, which are the last of the training set."""
-        return self.test if name == "test" else self.train[len(self.train) - recipe.select.held_out :]
+        """Return the test images, or held-out ones. The training set ends with those of "tune", then those of "val"."""
+        if name == "test":
+            return self.test
+        first_val = len(self.train) - recipe.select.held_out
+        return self.train[first_val:] if name == "val" else self.train[first_val - recipe.select.tune_size : first_val]
 
 
 def fingerprint_of(parts: Iterable[Images]) -> str:
@@ -150,9 +153,10 @@ def fingerprint_of(parts: Iterable[Images]) -> str:
 
 def training_size(info: DataInfo, recipe: Recipe) -> int:
     """Return how many images a run trains on: all that are not held out, up to `data.train_size`."""
-    available = info.train_images - recipe.select.held_out
+    available = info.train_images - recipe.select.not_trained_on
     if available < 1:
-        raise BadInput(f"select.size holds out all {info.train_images:,} training images: make it smaller")
+        key = "select.tune_size" if recipe.select.held_out < info.train_images else "select.size"
+        raise BadInput(f"{key} holds out all {info.train_images:,} training images: make it smaller")
     return min(available, recipe.data.train_size or available)
 
 

@@ -138,7 +138,7 @@ def supersede_replaced_rows(experiment_dir: Path, specs: Sequence[Spec]) -> None
 
 def _rename(run: RunFolder, row: Row) -> None:
     """Update the name of a run's row, as after its settings have moved from `--grid` into the protocol."""
-    keys = "name", "title", "own", "base", "changes", "resolved"
+    keys = "name", "title", "own", "base", "changes", "resolved", "tuned"
     renamed = row if run.spec.external else run.spec.row.model_copy(update={key: getattr(row, key) for key in keys})
     if renamed != run.spec.row:
         run.spec.model_copy(update={"row": renamed}).write(run.spec_file)

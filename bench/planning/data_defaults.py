@@ -64,5 +64,6 @@ def _norm(values: Layer) -> Any:
 
 def _validation_split(values: Layer) -> Layer:
     """Where validation only draws the learning curve, it uses test images, so that all others are trained on."""
-    decides_nothing = values.get("select.rule") == "last" and values.get("select.stop_collapsed", "none") == "none"
+    stops = any(values.get(key, "none") != "none" for key in ("select.stop_collapsed", "select.stop_hopeless"))
+    decides_nothing = values.get("select.rule") == "last" and not stops
     return {"select.split": "test"} if decides_nothing and values.get("eval.split") != "val" else {}

@@ -114,6 +114,9 @@ def _refuse_changed_defaults(plan: Plan, new: list[Spec]) -> None:
     paper_protocol = _paper_protocol(plan.protocol) if shared else None
     settings = {key: value for key, value in shared.items() if not (paper_protocol and key.startswith("select."))}
     for old, row in pairs:
+        if row.tuned:
+            changed.append("the tuned values")
+            settings["tuned"] = "false"
         for key, value in _row_settings(plan, old, row).items():
             changed.append(f"{old.method}'s {key}")
             target = old.method if key == VARIANT else f"{old.method}+{old.objective}"
@@ -162,18 +165,16 @@ def _differs_by_defaults(plan: Plan, old: Row, new: Row) -> bool:
         return False
     baseline = (method_baseline(old.method, old.built_in) or {}) | {VARIANT: old.variant or OFFICIAL}
     chosen = new.own | settings_for(new.method, new.objective, plan.protocol.from_user_files.settings)
-    return (
-        all(
-            key not in chosen and (value == baseline.get(key) or value == FORMER_ROW_SETTINGS.get((old.method, key)))
-            for key, value in _differences(_values(old), _values(new)).items()
-        )
-        and _values(new).keys() <= _values(old).keys()
-    )
+    return all(
+        key not in chosen and (value == baseline.get(key) or value == FORMER_ROW_SETTINGS.get((old.method, key)))
+        for key, value in _differences(_values(old), _values(new)).items()
+    ) and _values(new).keys() <= {*_values(old), *(new.tuned.chosen if new.tuned else ())}
 
 
 def _row_settings(plan: Plan, old: Row, new: Row) -> dict[str, Any]:
     """Return the settings that turn the `new` row into the `old` one."""
-    differences = _differences(_values(old), _values(new))
+    untuned = new.tuned.trials[0].settings if new.tuned else {}
+    differences = _differences(_values(old), _values(new) | untuned)
     if VARIANT not in differences:
         return differences
     # The variant brings the defaults of that time, and the protocol's settings still go over them.

@@ -30,7 +30,7 @@ from bench.planning.inputs import (
 )
 from bench.planning.measurements import plan_measurements
 from bench.planning.protocol import LoadedProtocol, load_protocol
-from bench.planning.rows import check_row_settings, marked_as_published, resolve_row
+from bench.planning.rows import check_row_settings, marked_as_published, refuse_tuning_seed, resolve_row
 from bench.plugins.code_hash import code_hash
 from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
 from bench.plugins.opened_files import files_opened
@@ -154,6 +154,7 @@ def make_plan(
     check_row_settings(loaded, known)
     requested = choose_rows(grid, sweeps, known, len(seeds), settings.threat.norm)
     rows = {row.name: row for row in (resolve_row(row, loaded) for row in requested)}
+    refuse_tuning_seed(rows.values(), seeds)
     if any(path.exists() and not path.is_dir() for path in (results, *results.parents)):
         raise BadInput(f"{results} is not a folder: choose another --results")
 
@@ -169,7 +170,7 @@ def make_plan(
         if not info.train_images:
             raise BadInput(f"{source.path} has no training images, so it can only be scored on. {LAYOUTS}")
         training_size(info, settings)  # raises if no image is left to train on
-    images = info.test_images if settings.eval.split == "test" else settings.select.held_out
+    images = settings.scored_images(info.test_images)
     measurements, attack_files = plan_measurements(settings.eval, settings.threat, images, info.classes)
     if dataset:
         check_corruptions(dataset, measurements)
@@ -239,7 +240,7 @@ def with_data(make: Callable[[], Plan]) -> Plan:
 def as_recorded(recipe: Recipe, data_name: str, info: DataInfo) -> Recipe:
     """Return the recipe as a record holds it: without paths, and without settings that have no effect on this data."""
     recipe = recipe.for_data(info.train_images)
-    available = info.train_images - recipe.select.held_out
+    available = info.train_images - recipe.select.not_trained_on
     data = recipe.data.model_copy(update={"name": data_name, "extra": recorded_name(recipe.data.extra)})
     if (recipe.data.train_size or math.inf) >= available:
         data = data.model_copy(update={"train_size": None})

@@ -12,6 +12,7 @@ from bench.core.parsing import flatten_dict, read_toml, unflatten_dict, validate
 from bench.core.references import is_file_reference
 from bench.data.catalog import CATALOG, published_list, short_name
 from bench.planning.data_defaults import combine_layers, refuse_inherited_eps
+from bench.planning.tuned import SEARCH_PREFIX, TUNING, Tuning
 
 PACKAGED = Path(__file__).parent.parent / "protocols"
 ROW_PREFIX = "methods."
@@ -39,6 +40,9 @@ class LoadedProtocol:
     row_overrides: RowSettings  # from --set: these become part of a row's name
     layers: dict[Path, dict[str, Any]] = field(compare=False)  # the shared keys of each file, its own last
     typed: dict[str, Any] = field(compare=False)  # the shared keys of --set
+    tunings: list[Tuning] = field(compare=False)  # of its own file first
+    search: dict[str, Any] = field(compare=False)  # ranges for bench.tune, by the key that is searched
+    typed_search: dict[str, Any] = field(compare=False)  # those of them that come from --set
 
     @property
     def files(self) -> list[Path]:
@@ -60,12 +64,14 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     """Return a checked protocol, with the KEY=VALUE `assignments` of `--set` applied over its file."""
     path = find_protocol(str(name_or_file), Path())
     files = _read(path, [])
-    typed, row_overrides = _split_rows(dict(map(split_assignment, assignments)))
+    assigned = dict(map(split_assignment, assignments))
+    typed, row_overrides = _split_rows(assigned)
     own = [values for file, values in files.items() if not is_packaged(file)]
     layers = {file: _split_rows(_merged([values]))[0] for file, values in reversed(files.items())}
     try:
         original = validate(Protocol, unflatten_dict(combine_layers([*layers.values()])))
         from_files = _row_config(files.values())
+        tunings = _tunings(files, typed)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if (_merged(files.values()) | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
@@ -79,7 +85,19 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     if settings.data.resize and "train.crop_padding" in typed and settings.train.crop_padding:
         raise BadInput("train.crop_padding has no effect with data.resize: leave it out")
     changed = settings.recipe != original.recipe
-    return LoadedProtocol(path.stem, settings, changed, from_files, _row_config(own), row_overrides, layers, typed)
+    return LoadedProtocol(
+        name=path.stem,
+        settings=settings,
+        changed=changed,
+        from_files=from_files,
+        from_user_files=_row_config(own),
+        row_overrides=row_overrides,
+        layers=layers,
+        typed=typed,
+        tunings=tunings,
+        search=_search_keys(_merged(files.values()) | assigned),
+        typed_search=_search_keys(assigned),
+    )
 
 
 def split_assignment(assignment: str, unquote: Callable[[str], str] = without_quotes) -> tuple[str, str]:
@@ -110,7 +128,9 @@ def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
     """Return the values of a file, and then those of each file that it extends."""
     if path.resolve() in extended_by:
         raise BadInput(f"{path} ends up extending itself: remove one `extends`")
-    values = {"description": ""} | resolve_paths(flatten_dict(read_toml(path)), path.parent)
+    tables = read_toml(path)
+    tuning = {TUNING: tables.pop(TUNING)} if TUNING in tables else {}  # its keys hold dots, so it is not flattened
+    values = {"description": ""} | resolve_paths(flatten_dict(tables), path.parent) | tuning
     if "extends" not in values:
         return {path.resolve(): values}
     parent = find_protocol(str(values.pop("extends")), path.parent)
@@ -118,8 +138,22 @@ def _read(path: Path, extended_by: list[Path]) -> dict[Path, dict[str, Any]]:
 
 
 def _merged(files: Collection[dict[str, Any]]) -> dict[str, Any]:
-    """Merge the files' values, except their notes. Earlier files win."""
-    return {key: value for values in reversed([*files]) for key, value in values.items() if key != NOTES}
+    """Merge the files' values, except their notes and tunings. Earlier files win."""
+    return {key: value for values in reversed([*files]) for key, value in values.items() if key not in (NOTES, TUNING)}
+
+
+def _tunings(files: dict[Path, dict[str, Any]], typed: Collection[str]) -> list[Tuning]:
+    tunings = []
+    later_keys = set(typed)
+    for file, values in files.items():
+        if TUNING in values:
+            tunings.append(Tuning.of(values[TUNING], is_packaged(file), later_keys))
+        later_keys.update(values)
+    return tunings
+
+
+def _search_keys(values: dict[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(SEARCH_PREFIX): value for key, value in values.items() if key.startswith(SEARCH_PREFIX)}
 
 
 def _row_config(files: Collection[dict[str, Any]]) -> RowConfig:
@@ -157,10 +191,10 @@ def resolve_paths(values: dict[str, Any], folder: Path) -> dict[str, Any]:
 
 
 def _split_rows(values: dict[str, Any]) -> tuple[dict[str, Any], RowSettings]:
-    shared = {key: value for key, value in values.items() if not key.startswith(ROW_PREFIX)}
+    shared = {key: value for key, value in values.items() if not key.startswith((ROW_PREFIX, SEARCH_PREFIX))}
     rows: RowSettings = {}
     for key in values:
-        if key not in shared:
+        if key.startswith(ROW_PREFIX):
             row, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
             if not setting:
                 raise BadInput(f"{key} names no setting: write methods.ROW.SETTING, as in methods.trades.beta")

@@ -1,7 +1,7 @@
 """Checking a row's settings, giving it its canonical name, and marking it if it has published figures."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +12,11 @@ from bench.core.limits import MAX_STEPS
 from bench.core.parsing import validate
 from bench.planning.grid import VARIANT, RowRequest, find_row
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, RowSettings, load_protocol
+from bench.planning.tuned import tuned_values, with_later_changes
 from bench.plugins.registry import is_later_built_in, shadows_built_in
 from bench.records.published import PUBLICATIONS, table1
 from bench.records.specs import Row, Spec
+from bench.records.tuning import Tuned
 from bench.training.method_settings import validated_settings
 from methods import Method
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
@@ -56,6 +58,8 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     resolved = entry.defaults_for(protocol.data_name, threat.norm, threat.eps)
     defaults = _validated(entry, shared, {})
     for_data = _validated(entry, shared, resolved)
+    tuned = _find_tuned(request, entry, protocol)
+    from_files |= tuned_values(tuned, settings_for(entry.name, objective, protocol.from_user_files.settings))
     in_protocol = _validated(entry, shared, resolved | from_files)
     values = _validated(entry, shared, resolved | from_files | typed)
     own |= {key: values[key] for key in sorted(values) if values[key] != in_protocol[key]}
@@ -90,9 +94,29 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
         changes=changes,
         resolved={key: value for key, value in changes.items() if value == for_data[key]},
         own=own,
+        tuned=with_later_changes(tuned, values, own.keys() - {VARIANT}),
         is_extension=objective != PLAIN and (entry.qub_is_extension or threat.norm != "linf"),
         built_in=is_later_built_in(entry),
     )
+
+
+def _find_tuned(request: RowRequest, entry: Entry, protocol: LoadedProtocol) -> Tuned | None:
+    """Return the search that chose a row's settings. It holds only for the data and the norm that it ran on."""
+    if not protocol.settings.tuned:
+        return None
+    for tuning in protocol.tunings:
+        is_same_task = (tuning.table.data, tuning.table.norm) == (protocol.data_name, protocol.settings.threat.norm)
+        is_same_method = not (tuning.is_packaged and shadows_built_in(request.entry))
+        if is_same_task and is_same_method and (tuned := tuning.of_row(request.name, entry.variant)):
+            return tuned
+    return None
+
+
+def refuse_tuning_seed(rows: Iterable[Row], seeds: Collection[int]) -> None:
+    """Refuse the seed that a row was tuned on. Its winner is the best of several there, which flatters it."""
+    for row in rows:
+        if row.tuned and row.tuned.budget.seed in seeds:
+            raise BadInput(f"{row.name} was tuned on seed {row.tuned.budget.seed}, which flatters it: use other seeds")
 
 
 def marked_as_published(specs: Sequence[Spec], recipe: Recipe, known: Mapping[str, RowRequest]) -> list[Spec]:

@@ -18,7 +18,7 @@ from bench.plugins.sources import Module, read_module
 from methods import Method
 
 # These keywords of `register` change where a method runs and with which settings, not what it computes from them.
-UNHASHED_KEYWORDS = ("defaults", "graphs", "norms", "splits")
+UNHASHED_KEYWORDS = ("defaults", "graphs", "norms", "search", "splits")
 
 
 def code_hash(method: type) -> str:

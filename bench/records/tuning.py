@@ -1,8 +1,8 @@
 """What a protocol file and a run's record hold of the tuning that chose a row's settings."""
 
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from bench.core.config import Norm
 from bench.records.storage import RecordPart
@@ -26,7 +26,7 @@ class TuningBudget(RecordPart):
 
 class Trial(RecordPart):
     settings: dict[str, Any]  # the searched ones
-    score: float | None = None  # in percent. A trial that was stopped or failed has none
+    score: float | None = None  # in percent. A trial that failed has none
     status: Literal["scored", "masked", "stopped", "failed"] = "scored"
     run: str  # its ID
 
@@ -38,6 +38,12 @@ class RowSearch(RecordPart):
     ranges: dict[str, Range]
     trials: list[Trial] = Field(min_length=1)
     winner: int  # its number among the trials, from 1
+
+    @model_validator(mode="after")
+    def _winner_is_a_trial(self) -> Self:
+        if not 1 <= self.winner <= len(self.trials):
+            raise ValueError(f"the winner must be the number of a trial, from 1 to {len(self.trials)}")
+        return self
 
     @property
     def chosen(self) -> dict[str, Any]:

@@ -123,11 +123,19 @@ class TrainingStage:
         return round(self._position_after(passes) * self.trainer.method.replays / len(self.trainer.batches))
 
     def _should_stop_early(self) -> bool:
-        """Return whether catastrophic overfitting has lasted for `select.stop_collapsed` validations."""
-        patience = self.recipe.select.stop_collapsed
-        if patience is None or not self.run.spec.row.steps:
+        """Return whether `select.stop_collapsed` or `select.stop_hopeless` ends a run that trains on an attack."""
+        select = self.recipe.select
+        history = self.state.history
+        if not (history and self.run.spec.row.steps):
             return False
-        return len(validations_since_overfitting(self.state.history)) >= patience
+        if select.stop_collapsed and len(validations_since_overfitting(history)) >= select.stop_collapsed:
+            return True
+        latest = history[-1]
+        if not select.stop_hopeless or latest.robust is None:
+            return False
+        labels = self.validation_images.labels
+        chance = 100 * int(labels.bincount().max()) / len(labels)  # always answering the commonest class
+        return latest.epoch >= select.stop_hopeless * self.recipe.train.epochs and latest.robust <= chance
 
     def _load_state(self, saved: dict[str, Any] | None, code: str) -> TrainState:
         device = self.worker.device

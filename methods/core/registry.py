@@ -30,6 +30,7 @@ class Entry:
     splits: bool = True
     variant: str | None = None
     defaults: tuple[Rule, ...] = field(default=(), compare=False)
+    search: Mapping[str, Sequence[Any]] = field(default_factory=dict, compare=False)
 
     @property
     def key(self) -> str:
@@ -61,6 +62,7 @@ def register(
     norms: Sequence[Norm] = ("linf",),
     splits: bool = True,
     defaults: Mapping[str, Values] | None = None,
+    search: Mapping[str, Sequence[Any]] | None = None,
 ) -> Callable[[M], M]:
     """Return a class decorator that makes a method a row of the grid.
 
@@ -79,6 +81,9 @@ def register(
             A key joins conditions with commas, and all must hold: `data=NAME`, `norm=l2`, `eps=16/255` or
             `eps=9/255..16/255`. A value is a dict of settings, or a function of eps that returns one. Later items
             win. A subclass does not inherit them.
+        search: The settings that `bench.tune` searches beside the learning rate, as in `{"weight": (0.1, 10)}`. Two
+            numbers are the ends of a range, which is searched on a log scale if it starts above 0. Other values are
+            choices. A subclass does not inherit them.
 
     Returns:
         The decorator. It takes a subclass of `Method` whose settings all have defaults, and returns it unchanged.
@@ -89,6 +94,8 @@ def register(
         raise ValueError(f"{variant!r} cannot name a variant: use lower-case letters, digits and hyphens")
     if not isinstance(defaults, Mapping | None):
         raise ValueError('defaults must be a dict, such as {"data=cifar100": {"weight": 2.0}}')
+    if not isinstance(search, Mapping | None):
+        raise ValueError('search must be a dict of ranges, such as {"weight": (0.1, 10)}')
     if not norms or not set(norms) <= BALLS.keys():
         raise ValueError(f"norms={norms!r} is not understood: give a list of one or more of {list(BALLS)}")
 
@@ -103,9 +110,22 @@ def register(
         for setting in settings:
             if not hasattr(method, setting):
                 raise TypeError(f"the setting {setting!r} needs a default; state is made in prepare(), unannotated")
+        if unknown := sorted((search or {}).keys() - settings.keys()):
+            raise ValueError(f"search has a range for {unknown[0]!r}, which is no setting of {method.__name__}")
         rules = tuple(parse_rule(key, values, settings) for key, values in (defaults or {}).items())
         entry = Entry(
-            name, title or name, source, qub, graphs, method, tuple(norms), qub_is_extension, splits, variant, rules
+            name=name,
+            title=title or name,
+            source=source,
+            qub=qub,
+            graphs=graphs,
+            method=method,
+            norms=tuple(norms),
+            qub_is_extension=qub_is_extension,
+            splits=splits,
+            variant=variant,
+            defaults=rules,
+            search=dict(search or {}),
         )
         REGISTERED.append(entry)
         return method

@@ -17,7 +17,7 @@ NAMED_KEYS = {"model.name"} | {
     f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
 }
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
-SPLITS = {"test": "test", "val": "held-out training"}
+SPLITS = {"test": "test", "val": "held-out training", "tune": "held-out tuning"}
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
 
 
@@ -193,7 +193,7 @@ def _listed(items: Iterable[object]) -> str:
 
 def _setting(spec: Spec) -> str:
     recipe = spec.shared
-    available = spec.data.train_images - recipe.select.held_out
+    available = spec.data.train_images - recipe.select.not_trained_on
     images = f"{available:,}"
     if recipe.data.train_size:
         which = "the first" if spec.data.subsets == "first" else "a seeded"
