@@ -34,7 +34,7 @@ def column_warnings(name: str, scores: Mapping[str, Score]) -> list[str]:
 
 def model_warnings(scores: Mapping[str, Score]) -> Iterator[tuple[str, str | None]]:
     """Yield each warning about the model itself, with the column that gave rise to it if one did."""
-    if CLEAN in scores and _is_trivial(scores[CLEAN]):
+    if CLEAN in scores and predicts_one_class(scores[CLEAN]):
         yield "the model predicts one class for nearly every image, so its robustness is trivial", None
     pgds = [score for name, score in scores.items() if pgd_budget(name)]
     for name in reversed(STRONG_ATTACKS):
@@ -49,7 +49,7 @@ def model_warnings(scores: Mapping[str, Score]) -> Iterator[tuple[str, str | Non
                 yield f"{finding}, a sign of masked gradients", name
 
 
-def _is_trivial(clean: Score) -> bool:
+def predicts_one_class(clean: Score) -> bool:
     """Return whether a model gives nearly all images one class, and the labels do not explain that."""
     predicted = clean.predicted
     if sum(predicted) < MIN_IMAGES or max(predicted) < ONE_CLASS_SHARE * sum(predicted):

@@ -12,6 +12,7 @@ from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack, strongest, titl
 from bench.records.differences import shared_settings
 from bench.records.progress import Failure
 from bench.records.run_folder import RunFolder
+from bench.records.run_status import run_status
 from bench.records.score_warnings import worst_accuracy
 from bench.records.scores import Measurement, Score
 from bench.records.specs import Row, Spec, Timing, Training
@@ -83,6 +84,12 @@ class Result:
     def overfitting_epoch(self) -> int | None:
         """The epoch of catastrophic overfitting, or None if there was none, it recovered or it is still training."""
         return self.spec.row.overfitting_epoch(self.training.history) if self.training else None
+
+    @cached_property
+    def status(self) -> set[str]:
+        """What went wrong with its network, in the words of `run_status`."""
+        history = self.training.history if self.training else []
+        return run_status(self.spec.row, history, self.scores, train_eps=self.spec.shared.threat.eps)
 
 
 @dataclass(frozen=True)
