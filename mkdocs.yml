@@ -43,6 +43,7 @@ nav:
       - docs/running.md
       - docs/methods.md
       - docs/protocols.md
+      - docs/tuning.md
       - docs/data-and-models.md
       - docs/plugins.md
       - docs/slurm.md

@@ -1,7 +1,6 @@
 """Scoring that does less work must give the same answer."""
 
 import json
-from itertools import combinations
 
 import pytest
 import torch
@@ -9,53 +8,17 @@ from pyautoattack import AutoAttack
 from torch import nn
 
 from bench import api
-from bench.core.worker_context import Stopped, WorkerContext
+from bench.core.worker_context import Stopped
 from bench.data.readers import read_digits
 from bench.evaluation import scorer as scoring
 from bench.evaluation import target as targets
-from bench.evaluation.attacks import audit, pgd
-from bench.evaluation.attacks.audit import audit_sample, most_missed, run_audit
-from bench.evaluation.attacks.autoattack import SCREENING, STANDARD, Budget, Ensemble
-from bench.evaluation.measure import merge_shards
-from bench.evaluation.scorer import FELL_BACK, Scorer
+from bench.evaluation.attacks import pgd
+from bench.evaluation.attacks.autoattack import STANDARD, Budget
+from bench.evaluation.scorer import FELL_BACK
 from bench.evaluation.target import Target, memory_budget
-from bench.records.run_folder import RunFolder
-from bench.records.scores import AUDITED, Measurement
 from methods.core.threat import LinfBall
+from tests.evaluation.scoring import CUT, score, scorer_for
 from tests.support import CPU, finished, tiny_plan, work_here
-
-CUT = Budget(iterations=10, targets=2, queries=30)
-
-
-@pytest.fixture
-def model(trained):
-    return api.load_model(trained["n-fgsm"].path)
-
-
-@pytest.fixture
-def attacked(monkeypatch):
-    """Each stage of AutoAttack that has run to its end, with its number of images."""
-    stages = []
-    call = Ensemble.__call__
-
-    def noted(self, model, images, *rest):
-        found = call(self, model, images, *rest)
-        stages.append((*self.attacks, len(images)))
-        return found
-
-    monkeypatch.setattr(Ensemble, "__call__", noted)
-    return stages
-
-
-def scorer_for(model, folder, stop=lambda: False, images=None):
-    worker = WorkerContext(CPU, 1, stop_requested=stop)
-    return Scorer(model, images or read_digits().test, RunFolder(folder), worker, budget=CUT)
-
-
-def score(scorer, name, size=60, eps=0.1, **settings):
-    measurement = Measurement(name=name, eps=eps, size=size, shard=400, pgd_step=0.25, **settings)
-    found = merge_shards(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
-    return run_audit(scorer, found) if name == AUDITED else found
 
 
 @pytest.mark.parametrize("steps", [7, 20, 51])
@@ -147,64 +110,6 @@ def test_a_stored_fp32_score_answers_a_tf32_request_and_no_other(tmp_path):
     finished(tiny_plan(tmp_path, "no-at"))
     assert work_here(tiny_plan(tmp_path, "no-at", "eval.search=tf32")) == []
     assert work_here(tiny_plan(tmp_path, "no-at", "eval.search=fast")) == [None]
-
-
-@pytest.mark.parametrize(("robust", "sampled"), [(12, 3), (14, 6), (9, 8), (5, 5)])
-def test_the_bound_is_the_most_that_a_sample_misses_over_one_time_in_twenty(robust, sampled):
-    samples = list(combinations(range(robust), sampled))
-    missed = [sum(min(sample) >= broken for sample in samples) / len(samples) for broken in range(robust + 1)]
-    assert most_missed(robust, sampled) == max(broken for broken, share in enumerate(missed) if share > 0.05)
-
-
-@pytest.mark.parametrize(("robust", "size"), [(40, 40), (700, 100), (4701, 471)])
-def test_the_sample_is_a_fixed_tenth_and_at_least_a_hundred(robust, size):
-    sample = audit_sample(list(range(0, 2 * robust, 2)))
-    assert len(set(sample)) == size
-    assert sample == audit_sample(list(range(0, 2 * robust, 2)))
-    assert sample[-1] > 1.8 * robust
-
-
-def test_a_clean_audit_attacks_only_its_sample(model, tmp_path, attacked):
-    found = score(scorer_for(model, tmp_path), AUDITED, 360, 0.02)
-    assert attacked[2:] == [("fab-t", 100), ("square", 100)]
-    assert (found.is_full_aa, found.audit.survivors) == (False, found.robust.count("1"))
-    assert found.audit_bound == pytest.approx(100 * most_missed(found.audit.survivors, 100) / 360)
-    assert found.passes < score(scorer_for(model, tmp_path), "aa", 360, 0.02).passes
-
-
-def test_an_audit_that_breaks_an_image_goes_on_to_full_aa(model, tmp_path, monkeypatch):
-    call = Ensemble.__call__
-
-    def without_apgd(self, model, images, *rest):
-        return images if self.attacks[0] in SCREENING else call(self, model, images, *rest)
-
-    monkeypatch.setattr(Ensemble, "__call__", without_apgd)
-    found = score(scorer_for(model, tmp_path), AUDITED, 360, 0.1)
-    assert (found.is_full_aa, found.audit.escalated) == (True, "FAB or Square broke a sampled image")
-    assert found.robust == score(scorer_for(model, tmp_path / "plain"), "aa", 360, 0.1).robust
-    assert found.robust.count("1") < found.audit.survivors
-
-
-def test_a_warning_sends_the_audit_on_to_full_aa(model, tmp_path):
-    class Stepped(nn.Module):
-        def forward(self, images):
-            return model(images.mul(16).round() / 16)
-
-    found = score(scorer_for(Stepped(), tmp_path), AUDITED, 360, 0.01)
-    assert (found.audit.escalated, found.audit.sampled) == ("there was a warning", 0)
-
-
-@pytest.mark.parametrize(("sampled", "heading"), [(2, "APGD-audited"), (100, "AA")])
-def test_an_audited_column_is_headed_aa_only_after_full_aa(cli, monkeypatch, sampled, heading):
-    monkeypatch.setattr(audit, "MIN_SAMPLED", sampled)
-    monkeypatch.setattr(Ensemble, "__call__", lambda self, model, images, *_: images)
-    plan = tiny_plan("results", "no-at", "eval.attacks=aa-audited", "threat.eps=0.001", "train.epochs=6")
-    finished(plan)
-    cli("report", "--no-figures")
-    text = (plan.experiment_dir / "leaderboard.md").read_text()
-    header = next(line for line in text.splitlines() if line.startswith("| Method"))
-    assert {"AA", "APGD-audited"} & set(header.split(" | ")) == {heading}
-    assert ("95%" in text) == (heading != "AA")
 
 
 def test_evaluate_resumes_and_keeps_other_models_apart(cli, trained, monkeypatch):
