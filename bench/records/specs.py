@@ -168,6 +168,7 @@ class Slice(RecordPart):
     harness: str = UNRECORDED
     ways: list[str] = []  # performance options that are not the default, such as CUDA graphs
     outside_load: bool = False  # whether other programs took a noticeable share of the device
+    peak_bytes: int | None = None  # the most that torch had allocated on a GPU during the training steps
 
     @property
     def conditions(self) -> str:
@@ -203,6 +204,12 @@ class Training(Record):
     def harnesses(self) -> set[str]:
         """The versions of the training code that were used."""
         return {part.harness for part in self.slices}
+
+    @property
+    def peak_bytes(self) -> int | None:
+        """The peak of GPU memory, if it was recorded for all of the training."""
+        peaks = [part.peak_bytes for part in self.slices if part.peak_bytes]
+        return max(peaks, default=None) if len(peaks) == len(self.slices) else None
 
 
 class Timing(Record):

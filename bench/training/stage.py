@@ -1,5 +1,8 @@
 """The training stage of one run: timing, validation, checkpoint selection and resuming, around the trainer."""
 
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -158,6 +161,8 @@ class TrainingStage:
         if refusal := warm_up(self.trainer, self.entry, graphs=graphs):
             print_stderr(f"{self.run.spec.label} trains without CUDA graphs: {refusal}.")
         self.state.warmup_seconds += perf_counter() - start
+        if self.worker.device.type == "cuda":
+            gc.collect()  # or what an earlier run has left would count as this one's memory
         self._open_slice()
 
     def _open_slice(self) -> None:
@@ -179,7 +184,7 @@ class TrainingStage:
         end = self._position_after(len(self.state.history) + 1)
         while self.trainer.position < end:
             self.worker.check_stop()
-            with self.load.measuring():
+            with self.load.measuring(), self._measuring_memory():
                 seconds = self._timed_steps(end)
             self.state.add_steps(*self.ranks.drain(), seconds, outside_load=self.load.outside_load)
             options = performance_options(self.trainer, self.worker.execution)
@@ -191,6 +196,17 @@ class TrainingStage:
             self.trainer.state()
             if perf_counter() >= self.next_save:
                 self._save()
+
+    @contextmanager
+    def _measuring_memory(self) -> Iterator[None]:
+        """Record the peak of GPU memory. A CPU's is that of the process, with all its earlier runs, so it has none."""
+        device = self.worker.device
+        if device.type != "cuda":
+            yield
+            return
+        torch.cuda.reset_peak_memory_stats(device)
+        yield
+        self.state.add_peak(torch.cuda.max_memory_allocated(device))
 
     def _timed_steps(self, end: int) -> float:
         """Train for one tick, or up to the position `end`, and return the seconds that it took."""

@@ -47,6 +47,10 @@ class TrainState(BaseModel):
         changes = {"train_seconds": current.train_seconds + seconds, "outside_load": outside_load}
         self.slices[-1] = current.model_copy(update=changes)
 
+    def add_peak(self, allocated_bytes: int) -> None:
+        current = self.slices[-1]
+        self.slices[-1] = current.model_copy(update={"peak_bytes": max(current.peak_bytes or 0, allocated_bytes)})
+
     def end_epoch(
         self, epoch: int, lr: float, validation: Validation | None, candidate: Candidate | None = None
     ) -> None:
