@@ -8,7 +8,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from bench.core import slurm_queue
+from bench.core import progress, slurm_queue
 from bench.core.cli import exit_with
 from bench.core.config import Execution
 from bench.training import outside_load
@@ -20,6 +20,7 @@ settings.load_profile("seeded")
 torch.set_num_threads(1)
 # Here, not in `isolated`, so that it holds for session fixtures too. Workers inherit it.
 os.environ[outside_load.IGNORE_VARIABLE] = "1"
+progress.INTERVAL_SECONDS = 3600  # so that no test's stderr depends on how long it takes
 
 
 class Outcome(NamedTuple):

@@ -12,6 +12,7 @@ from bench.core.errors import BadInput, error_summary, unknown_name_error
 from bench.core.failures import raise_if_device_failure
 from bench.core.migrate import is_users_svhn
 from bench.core.preparation import Preparation
+from bench.core.progress import show_progress
 from bench.data import readers
 from bench.data.cache import Cache
 from bench.data.catalog import CATALOG, published_list
@@ -111,7 +112,8 @@ class DataSource:
 
     def load(self, *, cache: bool = True) -> Dataset:
         """Return the data. With `cache`, image files that have to be decoded are cached for the next time."""
-        dataset = self._read(cache)
+        with show_progress(f"Reading {self.name}"):
+            dataset = self._read(cache)
         if self.drop_copies:
             dataset = without_copies(dataset)
         return replace(dataset, extra=_read_extra(self.extra, dataset, self.drop_copies)) if self.extra else dataset

@@ -16,6 +16,8 @@ from bench.launch.tasks import Task
 from bench.records.differences import differences, shared_settings
 from bench.records.specs import Spec
 
+# Without a terminal, the wait between two lines doubles from the first of these to the second.
+FIRST_LINE_SECONDS = 3
 PLAIN_LINE_SECONDS = 60
 MAX_LIVE_LINES = 16
 
@@ -33,6 +35,7 @@ class Monitor:
         self._ended = 0
         self._done = 0.0
         self._start = self._last_line = monotonic()
+        self._line_seconds = FIRST_LINE_SECONDS
 
     def __enter__(self) -> "Monitor":
         if self._console.is_terminal:
@@ -58,7 +61,7 @@ class Monitor:
         self._last_line = monotonic()
 
     def show(self, running: Sequence[Task]) -> None:
-        if not self._console.is_terminal and monotonic() - self._last_line < PLAIN_LINE_SECONDS:
+        if not self._console.is_terminal and monotonic() - self._last_line < self._line_seconds:
             return
         done = self._done + sum(map(self._work_done, running))
         headline = f"[{self._ended}/{len(self._work)}{self._time_left(done)}]"
@@ -68,6 +71,7 @@ class Monitor:
             self._live.update(Group(*map(Text, lines), Text(headline), bar), refresh=True)
         else:
             self._console.print(Text(f"{headline} {'; '.join(lines) or 'waiting'}"))
+            self._line_seconds = min(2 * self._line_seconds, PLAIN_LINE_SECONDS)
             self._last_line = monotonic()
 
     def _work_done(self, task: Task) -> float:

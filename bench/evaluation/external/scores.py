@@ -16,6 +16,7 @@ from bench.core.device import default_device, deterministic_kernels, device_name
 from bench.core.formatting import format_duration
 from bench.core.hashing import short_hash
 from bench.core.precision import tf32
+from bench.core.progress import show_progress
 from bench.core.seeding import fork_all_rngs, seed_globals
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Dataset
@@ -25,14 +26,12 @@ from bench.evaluation.stage import AnnotatingScorer, MeasurementFailed, score_sh
 from bench.evaluation.target import Target
 from bench.models.checkpoints.loader import LoadedModel
 from bench.plugins.importer import UserFunction
-from bench.records.columns import DIAGNOSTICS, is_attack, title_for_scores
+from bench.records.columns import DIAGNOSTICS, column_title, is_attack, title_for_scores
 from bench.records.damage import move_damaged_files
 from bench.records.progress import Progress
 from bench.records.run_folder import RunFolder, leaderboard_name
 from bench.records.scores import Measurement, Score
 from bench.records.versions import versions
-
-SLOW_SECONDS = 30  # progress is printed while more than this is left
 
 
 def as_launched(run: RunFolder, threat: Threat) -> dict[str, Any]:
@@ -74,7 +73,8 @@ def score_model(
     for measurement in measurements:
         while not (score := run.score(measurement)):  # another process may be scoring the same model
             try:
-                score_shards(run, lambda *_: scorer, [measurement], _print_progress)
+                with show_progress(column_title(measurement.name)) as set_step:
+                    score_shards(run, lambda *_: scorer, [measurement], lambda progress: set_step(_describe(progress)))
             except MeasurementFailed as error:
                 raise error.__cause__ or error from None
         scores[measurement.name] = score
@@ -82,9 +82,9 @@ def score_model(
     return scores
 
 
-def _print_progress(progress: Progress) -> None:
-    if progress.seconds_left and progress.seconds_left > SLOW_SECONDS:
-        print_stderr(f"{progress.detail}, about {format_duration(progress.seconds_left)} left")
+def _describe(progress: Progress) -> str:
+    left = f", about {format_duration(progress.seconds_left)} left" if progress.seconds_left else ""
+    return progress.detail + left
 
 
 def score_value(score: Score) -> float | None:

@@ -9,6 +9,7 @@ import torch
 from bench.core.config import Layout
 from bench.core.formatting import format_value
 from bench.core.precision import resolve_precision, resolve_search
+from bench.core.progress import show_progress
 from bench.models.execution import resolve_layout
 from bench.planning.planner import Plan
 from bench.tools.doctor.check_process import CheckFailed, CheckProcess, PlanArgs
@@ -98,14 +99,15 @@ def _benchmark(
     plan_args: PlanArgs, options: list[str], work: str, trial: Trial, baseline: Timed | None
 ) -> tuple[Finding, Timed | None]:
     """Run the trial under `options`. Return the finding, and the timing if the options may be used."""
-    found = partial(Finding, check="way", subject=f"{work}, {' '.join(options) or 'as the protocol sets it'}")
+    subject = f"{work}, {' '.join(options) or 'as the protocol sets it'}"
+    found = partial(Finding, check="way", subject=subject)
 
     def broken(detail: str, cure: str = AVOID_CURE) -> Finding:
         """Only the protocol's own options fail the doctor."""
         return found(outcome="warning" if options else "failed", detail=detail, cure=AVOID_CURE if options else cure)
 
     try:
-        with CheckProcess(plan_args.with_settings(options)) as process:
+        with CheckProcess(plan_args.with_settings(options)) as process, show_progress(f"Timing {subject}"):
             timed, comparison = process.run(trial)
     except CheckFailed as error:
         return broken(str(error), FULL_SIZE_CURE), None
