@@ -1,6 +1,8 @@
 """Flags, messages and exit statuses that the commands share. Results go to stdout, and everything else to stderr."""
 
 import argparse
+import atexit
+import gc
 import io
 import math
 import os
@@ -61,8 +63,18 @@ def add_protocol_flags(parser: argparse._ActionsContainer, default: str) -> None
     parser.add_argument("--plugin", type=user_path, action="append", default=[], metavar="FILE", help="a method's file")
 
 
+def limit_garbage_collection() -> None:
+    """Make full garbage collections rare, and skip those at exit. Young objects are collected as often as before.
+
+    Torch's import makes half a million objects that are never freed. Scanning them would be a third of the start-up.
+    """
+    gc.set_threshold(*gc.get_threshold()[:2], 100)
+    atexit.register(gc.freeze)
+
+
 def exit_with(main: Callable[[], int]) -> NoReturn:
     """Run a command and exit with its status. Bad input and Ctrl-C give one line in place of a traceback."""
+    limit_garbage_collection()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # the terminal's encoding may lack a character
     try:

@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -19,12 +20,22 @@ def extended_digest(main: str, rest: Any) -> str:
 
 def code_digest(*files: Path) -> str:
     """Return a hash of Python files that ignores comments, docstrings and layout."""
-    return syntax_digest(*(ast.parse(file.read_bytes()) for file in files))
+    return syntax_digest(*(_syntax_of_source(file.read_bytes()) for file in files))
 
 
-def syntax_digest(*modules: ast.Module) -> str:
-    """Return the `code_digest` of files that are already parsed."""
-    return short_hash([_structure(module) for module in modules])
+def syntax_digest(*syntaxes: str) -> str:
+    """Return the `code_digest` of files from the `syntax_of` each. It is the `short_hash` of a list of them."""
+    return hashlib.sha256(f"[{', '.join(syntaxes)}]".encode()).hexdigest()[:10]
+
+
+def syntax_of(module: ast.Module) -> str:
+    """Return a parsed file as JSON, without its docstrings."""
+    return json.dumps(_structure(module), sort_keys=True)
+
+
+@cache  # by content, so an edit is never missed
+def _syntax_of_source(source: bytes) -> str:
+    return syntax_of(ast.parse(source))
 
 
 def _structure(node: Any) -> Any:

@@ -6,11 +6,13 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from pathlib import Path
-
-import pandas as pd
+from typing import TYPE_CHECKING
 
 from bench.core.errors import BadInput, error_summary
 from bench.data.layouts import LAYOUTS, SPLITS
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 EXTENSIONS = (".csv", ".tsv")
 LABEL_COLUMNS = ("label", "labels", "class", "classid", "classname", "category", "target", "y")
@@ -76,7 +78,7 @@ def read_label_file(table: Path, images: Sequence[Path], split: str) -> dict[str
     return {name: list(dict.fromkeys(listing)) for name, listing in splits.items()}
 
 
-def _refuse_other_split(table: Path, cells: pd.DataFrame, titles: dict[Hashable, str]) -> None:
+def _refuse_other_split(table: Path, cells: "pd.DataFrame", titles: dict[Hashable, str]) -> None:
     """Raise BadInput if one of these columns seems to set training images apart, which must not be scored."""
     for column, values in cells.items():
         names_training = values.nunique() <= len(SPLITS) and values.str.lower().str.startswith("train").any()
@@ -87,7 +89,7 @@ def _refuse_other_split(table: Path, cells: pd.DataFrame, titles: dict[Hashable,
             )
 
 
-def _file_column(names: pd.DataFrame, table: Path) -> int:
+def _file_column(names: "pd.DataFrame", table: Path) -> int:
     """Return the column that names the most files. Row numbers may match files too, so bare numbers come last."""
     words = names.replace(r"^\d+$", None, regex=True)
     counts = (words if words.notna().any(axis=None) else names).nunique()
@@ -98,8 +100,10 @@ def _file_column(names: pd.DataFrame, table: Path) -> int:
     return int(first)
 
 
-def _read_cells(table: Path) -> pd.DataFrame:
+def _read_cells(table: Path) -> "pd.DataFrame":
     """Return the cells as text, without empty rows and columns."""
+    import pandas as pd  # slow to import, and seldom needed
+
     try:
         cells = pd.read_csv(
             table, sep=None, engine="python", header=None, dtype=str, na_filter=False, encoding="utf-8-sig"

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from bench.data.dataset import Dataset, Images
 from bench.data.folders import read_folders
 
 SPLITS = ("train", "test")
+DIGITS_FILE = "sklearn/datasets/data/digits.csv.gz"
 
 
 @dataclass(frozen=True)
@@ -148,11 +150,10 @@ class Svhn(Reader):
 
 def read_digits() -> Dataset:
     """Return scikit-learn's 8x8 digits, scaled to bytes and split after one fixed shuffle."""
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    pixels = np.rint(digits.images * 255 / 16).astype(np.uint8)[..., None]
-    images = Images.from_arrays(pixels, digits.target).shuffled()
+    # The file that its `load_digits` reads. Importing scikit-learn would take as long as importing torch.
+    table = np.loadtxt(str(distribution("scikit-learn").locate_file(DIGITS_FILE)), delimiter=",")
+    pixels = np.rint(table[:, :-1] * 255 / 16).astype(np.uint8).reshape(-1, 8, 8, 1)
+    images = Images.from_arrays(pixels, table[:, -1]).shuffled()
     known = CATALOG["digits"]
     return Dataset(images[: known.train_images], images[known.train_images :], known.classes, "seeded")
 

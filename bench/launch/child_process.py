@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from time import monotonic
 from typing import BinaryIO, TypeVar
 
+from bench.core.cli import limit_garbage_collection
 from bench.core.errors import describe_death
 
 T = TypeVar("T")
@@ -90,6 +91,7 @@ def stop_requested() -> bool:
 def serve() -> None:
     """The main function of the child process."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the parent decides what Ctrl-C means
+    limit_garbage_collection()
     # Private copies of the pipes, so that a plug-in's print() or input() cannot disturb them.
     messages = os.fdopen(os.dup(0), "rb")
     results = os.fdopen(os.dup(1), "wb")

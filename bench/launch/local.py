@@ -14,11 +14,11 @@ import torch
 
 from bench.core.cli import print_stderr
 from bench.core.device import KEEP_FREED_MEMORY, check_gpus, usable_cores, usable_gpus
-from bench.core.errors import error_summary
 from bench.core.formatting import pluralize
 from bench.core.snapshot import snapshot
-from bench.core.worker_context import Restart, Stopped, WorkerContext
+from bench.core.worker_context import Restart, WorkerContext
 from bench.launch.child_process import ChildProcess, ProcessDied, stop_requested
+from bench.launch.local_worker import run_logged
 from bench.launch.monitor import Monitor
 from bench.launch.status import next_stage
 from bench.launch.tasks import Context, Contexts, Task, most_processes
@@ -92,7 +92,7 @@ class Worker:
     def run(self, task: Task, context: Context) -> str | None:
         """Do the task, and return the cause if it failed or was stopped."""
         try:
-            outcome = self.process.call(_run_logged, task, context, self._resources)
+            outcome = self.process.call(run_logged, task, context, self._resources)
         except ProcessDied as death:
             cause = f"its worker {death}"
             if not self.process.is_stopping:
@@ -104,23 +104,6 @@ class Worker:
         if isinstance(outcome, Restart) and not self.process.is_stopping:
             return self.run(task, context)
         return "it was stopped" if isinstance(outcome, BaseException) else outcome
-
-
-def _run_logged(task: Task, context: Context, worker: WorkerContext) -> str | Stopped | Restart | None:
-    """Do the task inside a worker process, with all output sent to the run's log."""
-    from bench.launch.job import run_task  # which the launcher itself does not need
-
-    try:
-        log = task.folder.log_file.open("a")
-    except OSError as error:
-        return error_summary(error)
-    with log:
-        os.dup2(log.fileno(), 1)
-        os.dup2(log.fileno(), 2)
-    try:
-        return run_task(task, context, worker, worker.check_stop)
-    except (Stopped, Restart) as interruption:
-        return interruption
 
 
 def _dispatch(tasks: Sequence[Task], contexts: Contexts, workers: Sequence[Worker]) -> int:

@@ -12,7 +12,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
-from torch.utils.flop_counter import FlopCounterMode
 
 from bench.core.config import Layout
 from bench.core.errors import BadInput
@@ -213,7 +212,7 @@ def _exact_linear(layer: nn.Linear, features: Tensor) -> Tensor:
 
 def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
     """Return the FLOPs of a model on the CPU for one image, whose `shape` is (channels, height, width)."""
-    with FlopCounterMode(display=False) as counter, torch.no_grad(), eval_mode(model):
+    with _flop_counter() as counter, torch.no_grad(), eval_mode(model):
         model(torch.zeros(2, *shape))
     return counter.get_total_flops() // 2
 
@@ -221,9 +220,15 @@ def forward_flops(model: nn.Module, shape: tuple[int, ...]) -> int:
 def call_flops(module: nn.Module, args: Any, kwargs: Any, device: torch.device) -> int:
     """Return the FLOPs of `module(*args, **kwargs)`. Neither the module nor a random generator changes."""
     trial = frozen_copy(module)
-    with _fork_rng(device), torch.no_grad(), FlopCounterMode(display=False) as counter:
+    with _fork_rng(device), torch.no_grad(), _flop_counter() as counter:
         trial(*args, **kwargs)
     return counter.get_total_flops()
+
+
+def _flop_counter() -> Any:
+    from torch.utils.flop_counter import FlopCounterMode  # slow to import, and seldom needed
+
+    return FlopCounterMode(display=False)
 
 
 def frozen_copy(model: nn.Module) -> nn.Module:

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 from bench.core.errors import BadInput
-from bench.core.hashing import extended_digest, syntax_digest
+from bench.core.hashing import extended_digest, syntax_digest, syntax_of
 from bench.core.migrate import RELEASED_HASHES, SAME_RESULTS_AS
 from bench.plugins.importer import served_modules
-from bench.plugins.sources import Module, read_module
+from bench.plugins.sources import Module, parse, read_module
 from methods import Method
 
 # These keywords of `register` change where a method runs and with which settings, not what it computes from them.
@@ -32,13 +32,13 @@ def code_hash(method: type) -> str:
 @cache
 def _code_hash(method: type) -> str:
     ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
-    main = {source.module.file: _as_hashed(source.module) for source in ancestors}
+    main = {source.module.file: _as_hashed(source.module.text) for source in ancestors}
     helpers: dict[Path, str] = {}
     pending = list(ancestors)
     while pending:
         for source in _imported_by(pending.pop()):
             if source.module.file not in main.keys() | helpers.keys():
-                helpers[source.module.file] = syntax_digest(_as_hashed(source.module))
+                helpers[source.module.file] = syntax_digest(_as_hashed(source.module.text))
                 pending.append(source)
     today = extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
     return RELEASED_HASHES.get(today, today)
@@ -72,12 +72,13 @@ def _imported_by(source: _Source) -> Iterator[_Source]:
                     yield _Source(name, read_module(Path(spec.origin).resolve()))
 
 
-def _as_hashed(source: Module) -> ast.Module:
+@cache  # many methods share a file
+def _as_hashed(text: str) -> str:
     """Return the syntax to hash. A packaged method whose edits changed no result is hashed as it was released."""
-    module = source.tree
+    module = parse(text)
     for node in ast.walk(module):
-        if isinstance(node, ast.Call) and ast.unparse(node.func).endswith("register"):
+        if isinstance(node, ast.Call) and node.keywords and ast.unparse(node.func).endswith("register"):
             node.keywords = [keyword for keyword in node.keywords if keyword.arg not in UNHASHED_KEYWORDS]
-    if earlier := SAME_RESULTS_AS.get(syntax_digest(module)):
-        return ast.parse(earlier.read_bytes())
-    return module
+    syntax = syntax_of(module)
+    earlier = SAME_RESULTS_AS.get(syntax_digest(syntax))
+    return syntax_of(ast.parse(earlier.read_bytes())) if earlier else syntax

@@ -6,7 +6,7 @@ They are read once. That text is what is hashed and what workers run, so no late
 import ast
 import hashlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.machinery import ModuleSpec, PathFinder
@@ -19,7 +19,7 @@ from pydantic import BaseModel
 
 from bench.core.errors import BadInput, error_summary
 from bench.core.files import write_text
-from bench.core.hashing import extended_digest, syntax_digest
+from bench.core.hashing import extended_digest, syntax_digest, syntax_of
 
 MAX_FILES = 1000
 MAX_FILE_BYTES = 5_000_000
@@ -42,28 +42,46 @@ class Module(BaseModel):
 
     @property
     def tree(self) -> ast.Module:
-        """Its syntax. A broken module counts as its text, since it may never be imported."""
-        try:
-            return ast.parse(self.text)
-        except (SyntaxError, ValueError):
-            return ast.Module([ast.Assert(ast.Constant(self.text))], [])
+        return parse(self.text)
 
-    def imports(self, own_name: str) -> Iterator[str]:
-        """Yield the full name of every module that it may import, in functions too. PACKAGE.* means any submodule."""
-        package = own_name if self.is_package else own_name.rpartition(".")[0]
-        names = [package]
-        for node in ast.walk(self.tree):
-            if isinstance(node, ast.Import):
-                names += [alias.name for alias in node.names]
-            elif isinstance(node, ast.ImportFrom):
-                with suppress(ImportError):  # importing it will say so
-                    base = resolve_name("." * node.level + (node.module or ""), package)
-                    names += [f"{base}.{alias.name}" for alias in node.names]
-            elif isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(IMPORT_FUNCTIONS):
-                names.append(_dynamic_import(node.args[0], package))
-        for name in filter(None, names):
-            parts = name.split(".")
-            yield from (".".join(parts[:length]) for length in range(1, len(parts) + 1))
+    @property
+    def digest(self) -> str:
+        """A hash that ignores comments, docstrings and layout."""
+        return _digest(self.text)
+
+    def imports(self, own_name: str) -> tuple[str, ...]:
+        """Return the full name of every module that it may import, in functions too. PACKAGE.* means any submodule."""
+        return _imports(self.text, own_name if self.is_package else own_name.rpartition(".")[0])
+
+
+def parse(text: str) -> ast.Module:
+    """Return a module's syntax. A broken one counts as its text, since it may never be imported."""
+    try:
+        return ast.parse(text)
+    except (SyntaxError, ValueError):
+        return ast.Module([ast.Assert(ast.Constant(text))], [])
+
+
+@cache
+def _digest(text: str) -> str:
+    return syntax_digest(syntax_of(parse(text)))
+
+
+@cache
+def _imports(text: str, package: str) -> tuple[str, ...]:
+    names = [package]
+    for node in ast.walk(parse(text)):
+        if isinstance(node, ast.Import):
+            names += [alias.name for alias in node.names]
+        elif isinstance(node, ast.ImportFrom):
+            with suppress(ImportError):  # importing it will say so
+                base = resolve_name("." * node.level + (node.module or ""), package)
+                names += [f"{base}.{alias.name}" for alias in node.names]
+        elif isinstance(node, ast.Call) and node.args and ast.unparse(node.func).endswith(IMPORT_FUNCTIONS):
+            names.append(_dynamic_import(node.args[0], package))
+    paths = [name.split(".") for name in names if name]
+    with_packages = (".".join(parts[:length]) for parts in paths for length in range(1, len(parts) + 1))
+    return tuple(dict.fromkeys(with_packages))
 
 
 class UserCode(BaseModel):
@@ -104,8 +122,8 @@ class UserCode(BaseModel):
     @property
     def hash(self) -> str:
         """A hash of all its files. It ignores comments, docstrings, layout and paths."""
-        others = {name: syntax_digest(module.tree) for name, module in self.modules.items() if name != self.main}
-        return extended_digest(syntax_digest(self.modules[self.main].tree), others)
+        others = {name: module.digest for name, module in self.modules.items() if name != self.main}
+        return extended_digest(self.modules[self.main].digest, others)
 
     def save(self, path: Path) -> None:
         """Write the main file at `path`, and any others into one file beside it that names no folder."""
@@ -171,7 +189,7 @@ def _dynamic_import(name: ast.expr, package: str) -> str:
     return package + text if text.startswith(".") else text
 
 
-def _with_wildcards(names: Iterator[str], known: dict[str, Module]) -> Iterator[str]:
+def _with_wildcards(names: Iterable[str], known: dict[str, Module]) -> Iterator[str]:
     for name in names:
         package, _, leaf = name.rpartition(".")
         if leaf != "*":

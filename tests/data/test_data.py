@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sklearn.datasets import load_digits
 from torchvision import datasets
 
 from bench.core.errors import BadInput
@@ -239,3 +240,12 @@ def test_a_tiny_grid_on_real_samples(tmp_path, real_data, protocol, name):
         first, last = run.training().history
         assert last.loss < first.loss
         assert run.spec.data.classes in (100, 200)
+
+
+def test_the_digits_are_those_that_scikit_learn_loads():
+    theirs = load_digits()
+    order = np.random.RandomState(0).permutation(len(theirs.target))
+    ours = load("digits")
+    pixels = torch.cat([ours.train.pixels, ours.test.pixels])
+    assert np.array_equal(pixels[:, 0], np.rint(theirs.images[order] * 255 / 16))
+    assert np.array_equal(torch.cat([ours.train.labels, ours.test.labels]), theirs.target[order])
