@@ -1,36 +1,22 @@
 """Estimating a launch's hours and disk space from counted passes, at speeds that are measured or else assumed."""
 
-import itertools
 import math
-import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout, suppress
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-from torch import Tensor, nn
-
-from bench.core.errors import error_summary
-from bench.core.failures import log_fallback, raise_if_device_failure
 from bench.core.hashing import short_hash
 from bench.data.dataset import training_size
 from bench.evaluation import validation
+from bench.launch.counting import count_batch, count_rows, size_in_bytes, state_bytes
 from bench.launch.tasks import Task
 from bench.models.execution import forward_flops
 from bench.planning.planner import Plan
 from bench.records.columns import rough_cost
 from bench.records.specs import Spec
 from bench.records.storage import Record, Unreadable
-from bench.training.learner import Counters
-from bench.training.loader import Batch
-from bench.training.randomness import NoiseSource
-from bench.training.trainer import Trainer
 
-META = torch.device("meta")
-COUNTED_IMAGES = 2
-# Counting runs every pass, so a row with more than this many for a batch is estimated by a rule of thumb.
-MAX_COUNTED_CALLS = 200
 STEP_KEYS = {"batch_size", "optimizer", "weight_averaging", "precision", "compile", "threads"}
 # Assumed, not measured: what a data-centre GPU sustains on small convolutions, in FLOP/s.
 BF16_RATE = 60e12
@@ -50,21 +36,6 @@ class Counts:
     passes: float
     exact_passes: float  # those of them that run in fp32 whatever the precision
     validation_passes: float
-    state_bytes: int  # of the method
-
-
-@dataclass
-class _EmptyBatches:
-    samples: int
-    shape: tuple[int, ...]
-
-    def __len__(self) -> int:
-        return 2
-
-    def get(self, epoch: int, index: int) -> Batch:
-        labels = torch.zeros(self.shape[0], dtype=torch.long, device=META)
-        rows, columns = (labels.new_zeros(len(labels), side) for side in self.shape[2:])
-        return Batch(torch.zeros(self.shape, device=META), labels, labels, rows, columns)
 
 
 def _rough_update_passes(spec: Spec) -> int:
@@ -92,7 +63,7 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
     method = plan.method(spec)
     epochs = plan.passes(spec)
     rule_of_thumb = (method.replays * _rough_update_passes(spec), 0, 0)
-    passes, exact_passes, state_bytes = count_batch(plan, spec) or rule_of_thumb
+    passes, exact_passes, _ = count_batch(plan, spec) or rule_of_thumb
     every = recipe.select.passes_between(method.replays, method.ends_with_partial_pass)
     validations = 1 + math.ceil((epochs - 1) / every)
     if recipe.select.network_competes and recipe.train.weight_averaging:
@@ -103,53 +74,7 @@ def count_run(plan: Plan, spec: Spec) -> Counts:
         passes=epochs * samples * passes,
         exact_passes=epochs * samples * exact_passes,
         validation_passes=validation.PASSES * validated_images,
-        state_bytes=state_bytes,
     )
-
-
-def size_in_bytes(state: object) -> int:
-    """Return the size of all tensors in nested lists and dicts."""
-    if isinstance(state, dict | list | tuple):
-        return sum(map(size_in_bytes, state.values() if isinstance(state, dict) else state))
-    return state.nbytes if isinstance(state, Tensor) else 0
-
-
-def count_batch(plan: Plan, spec: Spec) -> tuple[float, float, int] | None:
-    """Return the passes and the exact passes for each image of a usual batch, and the size of the method's state."""
-    data = spec.data
-    network = nn.Sequential(nn.Flatten(), nn.Linear(math.prod(data.shape), data.classes, device=META))
-    calls = itertools.count(1)
-
-    def count_call(*_: object) -> None:
-        if next(calls) > 2 * MAX_COUNTED_CALLS:
-            raise ValueError(f"a batch takes over {MAX_COUNTED_CALLS} passes")
-
-    network.register_forward_pre_hook(count_call)
-    try:
-        trainer = Trainer(
-            network,
-            plan.method(spec),
-            _EmptyBatches(training_size(data, spec.recipe), (COUNTED_IMAGES, *data.shape)),
-            NoiseSource(torch.Generator(), META),
-            objective=spec.row.objective,
-            train=spec.recipe.train.model_copy(update={"compile": False}),
-            eps=spec.recipe.threat.eps,
-            norm=spec.recipe.threat.norm,
-            classes=data.classes,
-            extra_samples=spec.extra.images if spec.extra else 0,
-        )
-        with redirect_stdout(sys.stderr):
-            trainer.position = trainer.typical_position
-            trainer.advance()  # not counted, since an epoch's first batch may do more than the others
-            trainer.learner.counters = Counters()
-            trainer.advance()
-        state = size_in_bytes(trainer.state()["method"])
-        passes = trainer.forward_equivalents()
-    except Exception as error:  # a plug-in may need real values
-        raise_if_device_failure(error)
-        log_fallback(f"the cost of {spec.row.method} is estimated, not counted", error_summary(error))
-        return None
-    return passes / COUNTED_IMAGES, trainer.learner.counters.exact_passes / COUNTED_IMAGES, state
 
 
 class Speeds(Record):
@@ -208,7 +133,6 @@ class Estimate:
     disk_bytes: int
     unit: str
     basis: str
-    is_measured: bool  # whether no speed is assumed
 
     @property
     def text(self) -> str:
@@ -219,53 +143,69 @@ class Estimate:
             "attack, and no start-up time."
         )
 
-    @property
-    def cpu_text(self) -> str:
-        """The text for work on a CPU, to which a GPU's assumed speeds do not apply."""
-        if self.is_measured:
-            return self.text
-        return (
-            f"Estimate: at most {self.disk_bytes / 1e9:.2f} GB of disk. For the hours on a CPU, run bench.doctor first."
-        )
-
 
 def _format_hours(hours: float) -> str:
     return "under 0.1" if 0 < hours < 0.1 else f"{hours:,.1f}"
 
 
+def estimate_text(plan: Plan, tasks: Sequence[Task], at_once: int, kind: str) -> str:
+    """Return a line on what the plan's `tasks` will take on a device of this kind, "cpu" or "cuda"."""
+    speeds = stored_speeds(plan, kind)
+    # The assumed speeds are a GPU's.
+    if kind == "cpu" and not all(_are_timed(plan, _untrained(plan, tasks), speeds)):
+        disk = disk_bytes(plan, tasks, at_once)
+        return f"Estimate: at most {disk / 1e9:.2f} GB of disk. For the hours on a CPU, run bench.doctor first."
+    return estimate(plan, tasks, at_once, speeds).text
+
+
 def estimate(plan: Plan, tasks: Sequence[Task], at_once: int, speeds: Speeds | None = None) -> Estimate:
     """Return the hours and disk space of the plan's `tasks`, if `at_once` of them train at one time."""
-    network = plan.network()
-    flops = forward_flops(network, plan.specs[0].data.shape)
-    specs = {plan.folder(spec).path: spec for spec in plan.specs}
-    untrained = [specs[task.run] for task in tasks if "train" in task.stages]
+    flops = forward_flops(plan.network(), plan.specs[0].data.shape)
+    untrained = _untrained(plan, tasks)
     rows = {spec.row.name: spec for spec in untrained}
-    counts = {name: count_run(plan, spec) for name, spec in rows.items()}
+    counts = count_rows(count_run, plan, untrained)
 
     measured = speeds.seconds if speeds else {}
-    keys = {name: step_key(plan, spec) for name, spec in rows.items()}
     pass_seconds = measured.get(pass_key(plan), flops / SEARCH_RATES[plan.protocol.settings.eval.search])
     seconds = {}
     for name, run in counts.items():
-        step = measured.get(keys[name])
+        step = measured.get(step_key(plan, rows[name]))
         loop = step * run.batches if step else _assumed_seconds(rows[name], run, flops)
         pause = plan.pause_epoch(rows[name])
         share = pause / rows[name].recipe.train.epochs if pause else 1
         seconds[name] = share * (loop + run.validation_passes * pass_seconds)
 
-    # A resume state holds the weights, their momentum and the best weights, and exists twice while it is replaced.
-    weights = size_in_bytes(network.state_dict())
-    resuming = sorted((2 * (3 * weights + counts[spec.row.name].state_bytes) for spec in untrained), reverse=True)
-    timed = [key in measured for key in (*keys.values(), pass_key(plan))]
+    timed = _are_timed(plan, untrained, speeds)
     on_cpu = speeds is not None and speeds.device.startswith("CPU")
     return Estimate(
         training_hours=sum(seconds[spec.row.name] for spec in untrained) / 3600,
         scoring_hours=sum(map(scoring_passes, tasks)) * pass_seconds / 3600,
-        disk_bytes=2 * weights * len(untrained) + sum(resuming[:at_once]),
+        disk_bytes=disk_bytes(plan, tasks, at_once),
         unit="hours" if on_cpu and any(timed) else GPU_HOURS,
         basis=_basis(speeds, timed, flops),
-        is_measured=all(timed),
     )
+
+
+def disk_bytes(plan: Plan, tasks: Sequence[Task], at_once: int) -> int:
+    """Return the most disk space that the plan's `tasks` take, if `at_once` of them train at one time."""
+    untrained = _untrained(plan, tasks)
+    weights = size_in_bytes(plan.network().state_dict())
+    states = count_rows(state_bytes, plan, untrained)
+    # A resume state holds the weights, their momentum and the best weights, and exists twice while it is replaced.
+    resuming = sorted((2 * (3 * weights + states[spec.row.name]) for spec in untrained), reverse=True)
+    return 2 * weights * len(untrained) + sum(resuming[:at_once])
+
+
+def _untrained(plan: Plan, tasks: Sequence[Task]) -> list[Spec]:
+    specs = {plan.folder(spec).path: spec for spec in plan.specs}
+    return [specs[task.run] for task in tasks if "train" in task.stages]
+
+
+def _are_timed(plan: Plan, specs: Sequence[Spec], speeds: Speeds | None) -> list[bool]:
+    """Return whether each row of `specs` has a measured speed, and last whether attacks have."""
+    rows = {spec.row.name: spec for spec in specs}
+    keys = [*(step_key(plan, spec) for spec in rows.values()), pass_key(plan)]
+    return [speeds is not None and key in speeds.seconds for key in keys]
 
 
 def _assumed_seconds(spec: Spec, run: Counts, flops: int) -> float:

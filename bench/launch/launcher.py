@@ -15,7 +15,7 @@ from bench.core.cli import print_stderr
 from bench.core.device import usable_gpus
 from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
-from bench.launch.estimate import estimate, stored_speeds
+from bench.launch.estimate import estimate_text
 from bench.launch.local import run_locally
 from bench.launch.memory_check import check_memory
 from bench.launch.prepare import context_of, missing_work, prepare
@@ -149,8 +149,7 @@ def _estimate(plans: Sequence[Plan], tasks: Sequence[Task], options: Options) ->
     lines = []
     for plan in plans:
         if own := [task for task in tasks if task.folder.experiment_dir == plan.experiment_dir]:
-            needs = estimate(plan, own, at_once, stored_speeds(plan, kind))
-            lines.append((needs.cpu_text if kind == "cpu" else needs.text) + swept[plan.experiment_dir])
+            lines.append(estimate_text(plan, own, at_once, kind) + swept[plan.experiment_dir])
     return "\n".join(lines)
 
 

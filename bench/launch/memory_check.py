@@ -11,7 +11,7 @@ from bench.core.device import check_build, usable_gpus
 from bench.core.errors import BadInput
 from bench.data import dataset
 from bench.data.cache import stored_side
-from bench.launch.estimate import count_batch
+from bench.launch.counting import count_rows, state_bytes
 from bench.launch.prepare import missing_work
 from bench.launch.slurm.job_script import with_tasks
 from bench.launch.slurm.profile import Profile, memory_bytes
@@ -46,10 +46,10 @@ def check_memory(plans: Sequence[Plan], cluster: Profile | None, tasks: Sequence
         if images * channels * height * width < FEW_PIXELS:
             continue
         untrained = {task.run for task in tasks or missing_work(plan, redo=False) if "train" in task.stages}
-        rows = {spec.row.name: spec for spec in plan.specs if plan.folder(spec).path in untrained}
+        specs = [spec for spec in plan.specs if plan.folder(spec).path in untrained]
         if cluster:
-            warn_of_streamed_data(rows.values(), cluster)
-        sizes = {name: counts[2] for name, spec in rows.items() if (counts := count_batch(plan, spec))}
+            warn_of_streamed_data(specs, cluster)
+        sizes = count_rows(state_bytes, plan, specs)
         for limit, where, fix in _memory_limits(cluster):
             if large := [f"{name} ({size / GIB:,.1f} GiB)" for name, size in sizes.items() if size > limit]:
                 raise BadInput(

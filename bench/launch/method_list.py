@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bench.core.formatting import format_value
-from bench.launch.estimate import count_batch
+from bench.core.progress import show_progress
+from bench.launch.counting import count_batch
 from bench.planning.grid import GROUPS, RowRequest, registered_rows
 from bench.planning.planner import Plan, make_plan
 from bench.planning.rows import resolve_row
@@ -25,8 +26,8 @@ def method_table(plugins: Sequence[Path]) -> Table:
         f"--grid takes NAME, NAME+qub-static, NAME+qub-decreasing, globs, and the groups {', '.join(GROUPS)}.",
     ]
     table = Table("Methods", HEADER, caption, alignments="llllrrl")
-    for request in rows.values():
-        if request.objective == PLAIN:
+    with show_progress("Counting the cost of each method"):
+        for request in (each for each in rows.values() if each.objective == PLAIN):
             entry = request.entry
             settings = resolve_row(request, plan.protocol).settings
             texts = entry.name, entry.title, entry.source or "-", ", ".join(entry.norms)
@@ -41,4 +42,4 @@ def _cost(plan: Plan, request: RowRequest | None) -> Cell:
         return NOTHING
     spec = plan.specs[0].model_copy(update={"row": resolve_row(request, plan.protocol)})
     counted = count_batch(plan, spec)
-    return Cell(f"{counted[0] / plan.method(spec).replays:.3g}" if counted else "varies")
+    return Cell(f"{counted.passes / plan.method(spec).replays:.3g}" if counted else "varies")

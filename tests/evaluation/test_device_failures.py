@@ -17,7 +17,7 @@ from bench.data import readers
 from bench.data.catalog import CATALOG
 from bench.evaluation.target import Target
 from bench.evaluation.validation import validate_model
-from bench.launch.estimate import count_batch
+from bench.launch.counting import count_batch
 from bench.models import execution, zoo
 from bench.models.checkpoints import reader
 from bench.training import second_order, train_state

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 
+from bench.launch.counting import count_rows, state_bytes
 from bench.launch.estimate import count_run
 from bench.training.randomness import generator_states, restore_generators
 from bench.training.trainer_copy import distance, outcome_after
@@ -38,8 +39,9 @@ def test_each_row_s_counted_cost_is_the_count_by_hand(tmp_path):
     assert {row: counts.passes / (20 * 256) for row, counts in counted.items()} == {
         row: COSTS[row.partition("+")[0]]["+" in row] for row in DISTINCT_LATER_ROWS
     }
-    assert counted["atas"].state_bytes == 256 * (12 * 12 + 1) * 4
-    assert all(counts.state_bytes for row, counts in counted.items() if row.startswith(("sora", "liet", "tdat")))
+    states = count_rows(state_bytes, plan, plan.specs)
+    assert states["atas"] == 256 * (12 * 12 + 1) * 4
+    assert all(size for row, size in states.items() if row.startswith(("sora", "liet", "tdat")))
 
 
 @pytest.mark.parametrize("row", LATER_ROWS)

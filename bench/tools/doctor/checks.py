@@ -15,7 +15,8 @@ from bench.core.device import INSTALL_HINT, build_name, card_problem, device_nam
 from bench.core.errors import BadInput
 from bench.core.formatting import format_bytes, format_duration
 from bench.core.precision import emulation_warning
-from bench.launch.estimate import Speeds, estimate, pass_key, step_key, store_speeds
+from bench.core.progress import show_progress
+from bench.launch.estimate import Speeds, disk_bytes, estimate, pass_key, step_key, store_speeds
 from bench.launch.prepare import missing_work
 from bench.launch.tasks import Task
 from bench.planning.planner import Plan
@@ -62,7 +63,7 @@ class Doctor:
 
     def _check_space(self) -> None:
         """Only after the rows have passed, since counting their state runs their code in this process."""
-        needed = estimate(self.plan, missing_work(self.plan, redo=False), self.at_once).disk_bytes
+        needed = disk_bytes(self.plan, missing_work(self.plan, redo=False), self.at_once)
         self._note(check_space(self.plan_args.results, needed))
 
     def _check_speed(self) -> None:
@@ -81,7 +82,8 @@ class Doctor:
                 *arguments: object,
             ) -> bool:
                 try:
-                    finding = process.run(check, *arguments)
+                    with show_progress(f"Checking {kind} {name}"):
+                        finding = process.run(check, *arguments)
                 except CheckFailed as error:
                     finding = Finding(check=kind, subject=name, outcome="failed", detail=str(error), cure=RAISED_CURE)
                 self._note(finding)
@@ -104,8 +106,9 @@ class Doctor:
             step_key(plan, spec): (spec.row.name, partial(time_row, spec=spec)) for spec in plan.rows
         }
         trials[pass_key(plan)] = "attacks", time_search
-        with CheckProcess(plan_args) as process:
-            for key, (name, trial) in trials.items():
+        with CheckProcess(plan_args) as process, show_progress("Timing") as set_step:
+            for number, (key, (name, trial)) in enumerate(trials.items(), 1):
+                set_step(f"Timing {number}/{len(trials)}, {name}")
                 try:
                     if key not in self._timed:
                         self._timed[key] = process.run(partial(trial, seconds=ROW_SECONDS))
