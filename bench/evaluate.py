@@ -19,6 +19,7 @@ from bench.core.cli import (
 from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
 from bench.core.limits import MAX_IMAGES
+from bench.core.progress import show_progress
 
 SCORING_FLAGS = ("attacks", "size", "pgd_step", "search", "shard")
 LIST_FLAGS = {"set", "results", "no_figures", "launcher", "cluster", "wait", "workers", "dry_run", "emit_sbatch"}
@@ -85,7 +86,7 @@ def score_list(args: argparse.Namespace) -> int:
     listed = read_list(user_path(args.name), args.model_dir)
     options = launcher.options_from(args)
     make = partial(plan_list, listed, args.set, args.data, args.results, cache=not args.dry_run)
-    with redirect_stdout(sys.stderr):  # a model may print
+    with redirect_stdout(sys.stderr), show_progress("Checking the checkpoints"):  # a model may print
         plan = make() if args.dry_run else with_data(make)
     if args.dry_run:
         launcher.dry_run([plan], options)
@@ -105,10 +106,9 @@ def score_one(args: argparse.Namespace) -> int:
     from bench.core.config import Eval
     from bench.core.parsing import validate
     from bench.evaluation.external.named_model import ModelOptions, load_named_model
-    from bench.evaluation.external.sanity_checks import properties_of, refuse_if_undecided, with_warnings
+    from bench.evaluation.external.sanity_checks import checked, properties_of
     from bench.evaluation.external.scores import as_launched, score_model, work_folder
     from bench.evaluation.model_checks import needs_gradient
-    from bench.launch.add_to import AddTo
     from bench.models.checkpoints.reference import CheckpointFile, RunCheckpoint
     from bench.planning.inputs import check_corruptions
     from bench.planning.measurements import plan_measurements
@@ -119,8 +119,11 @@ def score_one(args: argparse.Namespace) -> int:
 
     settings = validate(Eval, given, "--")
     options = ModelOptions.model_validate(vars(args))
-    add_to = AddTo.open(args.add_to) if args.add_to else None
-    if add_to:
+    add_to = None
+    if args.add_to:
+        from bench.launch.add_to import AddTo  # which brings in the planner and the tables
+
+        add_to = AddTo.open(args.add_to)
         options = options.with_defaults_of(add_to.board.spec)
     with redirect_stdout(sys.stderr):  # a model may print
         loaded, setup = load_named_model(args.name, options, add_to.board.spec.shared.data if add_to else None)
@@ -147,9 +150,8 @@ def score_one(args: argparse.Namespace) -> int:
         measurements = [each for each in measurements if each not in refused]
         spec, scores = add_to.find_row(loaded, title, setup) if add_to else (None, {})
         if missing := [each for each in measurements if each.name not in scores]:
-            refuse_if_undecided(loaded, dataset, setup.source.name, setup.threat)
+            loaded = checked(loaded, dataset, setup.source.name, setup.threat, max(m.size for m in missing))
             folder = work_folder(loaded, dataset, args.work)
-            loaded = with_warnings(loaded, dataset, setup.source.name, setup.threat, max(m.size for m in missing))
             scores |= score_model(loaded.model, dataset, missing, files, folder, loaded.notes, loaded.warnings)
     scores = {each.name: scores[each.name] for each in measurements}
     if args.json:

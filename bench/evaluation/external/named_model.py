@@ -12,7 +12,7 @@ from bench.core.parsing import validate
 from bench.data.catalog import CATALOG
 from bench.data.dataset import Dataset
 from bench.data.sources import DataSource
-from bench.evaluation.external.sanity_checks import refuse_if_undecided, with_warnings
+from bench.evaluation.external.sanity_checks import checked
 from bench.models.checkpoints import hub
 from bench.models.checkpoints.loader import LoadedModel, load_checkpoint
 from bench.models.checkpoints.published import read_published
@@ -108,9 +108,7 @@ def load_named_models(names: list[str], options: ModelOptions) -> tuple[list[Loa
             raise BadInput(f"{both} are on different data: give --dataset, and for a folder --resize")
         if setup.threat != first.threat:
             raise BadInput(f"{both} have different eps or norms: give --eps and --norm")
-    for loaded in models:
-        refuse_if_undecided(loaded, first.dataset, first.source.name, first.threat)
-    return [with_warnings(loaded, first.dataset, first.source.name, first.threat) for loaded in models], first
+    return [checked(loaded, first.dataset, first.source.name, first.threat) for loaded in models], first
 
 
 def _origin(name: str, options: ModelOptions) -> Origin:

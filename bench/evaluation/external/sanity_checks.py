@@ -8,20 +8,21 @@ has too few of those is checked on its test images. So is the order of classes, 
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import replace
-from functools import lru_cache
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor, nn
 
 from bench.core.cli import print_stderr
 from bench.core.config import Threat
 from bench.core.device import default_device
 from bench.core.errors import BadInput
+from bench.core.progress import show_progress
 from bench.data.dataset import Dataset, Images
-from bench.evaluation.attacks.pgd import ball_of
-from bench.evaluation.external.choices import BATCH, MIN_IMAGES, Choice, choices_for, trial_images
+from bench.evaluation.external.choices import MIN_IMAGES, Choice, choices_for, trial_images
+from bench.evaluation.external.comparison import STANDARD_ERRORS, Comparison, is_clear, percent_right
 from bench.evaluation.model_checks import ModelProperties, inspect_model
 from bench.evaluation.scorer import INSPECTED_IMAGES
 from bench.models.checkpoints.key_matching import first_few
@@ -29,16 +30,10 @@ from bench.models.checkpoints.loader import LoadedModel
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
 
-# Every other choice is tried on this many of the mistakes, and those that correct most go on to all the images.
-SCREENED = 50
-FINALISTS = 3
-RUNNER_UP_POINTS = 3  # a choice that is further behind the best is not worth naming
-STANDARD_ERRORS = 3
 MAX_LISTED = 20  # classes whose order a warning spells out
 # More contrast can lift a robust model's clean accuracy a little, so a gain below both of these is only noted.
 LARGE_GAIN_POINTS = 5
 LARGE_GAIN_SHARE = 1 / 3  # of the mistakes
-ROBUST_GAIN_POINTS = 20
 # In points, what a stored accuracy may differ by besides sampling. It may be from other images or another epoch.
 SLACK = 0.5
 LOOSE_SLACK = 3
@@ -61,41 +56,23 @@ def _inspected(model: nn.Module, images: Images) -> ModelProperties:
     return inspect_model(model, images[:INSPECTED_IMAGES].floats(default_device())[0])
 
 
+def checked(loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, size: int = 0) -> LoadedModel:
+    """Do `refuse_if_undecided` and then `with_warnings`, and try each other choice only once for both."""
+    trial = _Trial(loaded, dataset, data_name, threat)
+    _refuse_unchosen_weights(loaded)
+    _refuse_wrong_standardisation(trial)
+    return _with_warnings(trial, size)
+
+
 def refuse_if_undecided(loaded: LoadedModel, dataset: Dataset | None, data_name: str, threat: Threat) -> None:
     """Raise BadInput if the user must choose a file's copy of the weights or its standardisation before any scoring.
 
     A standardisation that the user gave, or that is published with the model, is never refused. Without `dataset`,
     none is checked.
     """
-    origin = loaded.origin
-    if not isinstance(origin, CheckpointFile):
-        return
-    if loaded.undecided:
-        raise BadInput(loaded.undecided[0])
-    if origin.mean or loaded.is_published or dataset is None or not _is_repeatable(properties_of(loaded, dataset)):
-        return
-    given, choices, images = choices_for(loaded, dataset, data_name)
-    evidence = _more_accurate(given, choices, images, dataset)
-    if not (evidence or properties_of(loaded, dataset).warnings):
-        evidence = _more_robust(given, choices, images[:BATCH], threat)
-    if evidence:
-        kept = "no standardisation" if given.standardisation == Standardisation() else "the one that the file stores"
-        raise BadInput(
-            f"{origin.file} needs another standardisation. {evidence}. Give the authors' --mean and --std, or "
-            f"{given.standardisation.flags} to insist on {kept}. In a list, the keys are mean and std"
-        )
-
-
-def _more_accurate(given: Choice, choices: Sequence[Choice], images: Images, dataset: Dataset) -> str | None:
-    """Return the evidence, if another standardisation is far more accurate."""
-    right = given.right(images)
-    # Standardisations alone are tried first, since a launch may have no GPU and most files pass.
-    if not _clearly_better(right, images, _other_standardisations(given, choices)):
-        return None
-    better = _clearly_better(right, images, choices)
-    if better and _is_large_gain(right, better) and better[0][1].standardisation != given.standardisation:
-        return _evidence(given, right, better, dataset)
-    return None
+    _refuse_unchosen_weights(loaded)
+    if dataset is not None:
+        _refuse_wrong_standardisation(_Trial(loaded, dataset, data_name, threat))
 
 
 def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, size: int = 0) -> LoadedModel:
@@ -103,11 +80,72 @@ def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat:
 
     The warnings are also printed at once, so that nobody waits for attacks on the wrong model.
     """
+    return _with_warnings(_Trial(loaded, dataset, data_name, threat), size)
+
+
+@dataclass
+class _Trial:
+    """A model on its data. For a file of weights, the other choices are compared when they are first asked for."""
+
+    loaded: LoadedModel
+    dataset: Dataset
+    data_name: str
+    threat: Threat
+
+    @cached_property
+    def comparison(self) -> Comparison:
+        return Comparison(*choices_for(self.loaded, self.dataset, self.data_name), self.threat)
+
+    def showing_progress(self) -> AbstractContextManager[object]:
+        return show_progress(f"Trying {self.loaded.origin.title} with other standardisations")
+
+
+def _refuse_unchosen_weights(loaded: LoadedModel) -> None:
+    if isinstance(loaded.origin, CheckpointFile) and loaded.undecided:
+        raise BadInput(loaded.undecided[0])
+
+
+def _refuse_wrong_standardisation(trial: _Trial) -> None:
+    loaded = trial.loaded
+    origin = loaded.origin
+    if not isinstance(origin, CheckpointFile) or origin.mean or loaded.is_published:
+        return
+    properties = properties_of(loaded, trial.dataset)
+    if not _is_repeatable(properties):
+        return
+    with trial.showing_progress():
+        evidence = _more_accurate(trial.comparison, trial.dataset)
+        if not (evidence or properties.warnings):
+            evidence = trial.comparison.more_robust
+    if evidence:
+        given = trial.comparison.given.standardisation
+        kept = "no standardisation" if given == Standardisation() else "the one that the file stores"
+        raise BadInput(
+            f"{origin.file} needs another standardisation. {evidence}. Give the authors' --mean and --std, or "
+            f"{given.flags} to insist on {kept}. In a list, the keys are mean and std"
+        )
+
+
+def _more_accurate(comparison: Comparison, dataset: Dataset) -> str | None:
+    """Return the evidence, if another standardisation is far more accurate."""
+    # Standardisations alone are tried first, since a launch may have no GPU and most files pass.
+    if not comparison.clearly_better(comparison.other_standardisations):
+        return None
+    given, right = comparison.given, comparison.right
+    better = comparison.clearly_better(comparison.choices)
+    if better and _is_large_gain(right, better) and better[0][1].standardisation != given.standardisation:
+        return _evidence(given, right, better, dataset)
+    return None
+
+
+def _with_warnings(trial: _Trial, size: int) -> LoadedModel:
+    loaded, dataset = trial.loaded, trial.dataset
     properties = properties_of(loaded, dataset)
     notes: list[str] = []
     warnings: list[str] = []
     if isinstance(loaded.origin, CheckpointFile):
-        notes, warnings = _check_file(loaded, dataset, data_name, threat, properties, size)
+        with trial.showing_progress():
+            notes, warnings = _check_file(loaded, dataset, trial.comparison, properties, size)
     loaded = replace(loaded, notes=[*dataset.notes, *loaded.notes, *notes], warnings=[*loaded.warnings, *warnings])
     for warning in (*loaded.warnings, *properties.warnings):
         print_stderr(f"warning: {loaded.origin.title}: {warning}.")
@@ -115,12 +153,11 @@ def with_warnings(loaded: LoadedModel, dataset: Dataset, data_name: str, threat:
 
 
 def _check_file(
-    loaded: LoadedModel, dataset: Dataset, data_name: str, threat: Threat, properties: ModelProperties, size: int
+    loaded: LoadedModel, dataset: Dataset, comparison: Comparison, properties: ModelProperties, size: int
 ) -> tuple[list[str], list[str]]:
     """Return notes and warnings about how a file of weights was loaded."""
-    given, choices, images = choices_for(loaded, dataset, data_name)
-    right = given.right(images)
-    scored = dataset.test[: max(len(images), size, MIN_IMAGES)]
+    given, right = comparison.given, comparison.right
+    scored = dataset.test[: max(len(right), size, MIN_IMAGES)]
     predictions = given.predictions(scored)
     right_on_test = predictions == scored.labels
     near_chance = min(60, 100 * NEAR_CHANCE / loaded.outputs)
@@ -129,17 +166,17 @@ def _check_file(
     is_repeatable = _is_repeatable(properties)
     notes = [] if is_repeatable else [NOT_COMPARED]
     warnings = []
-    if is_repeatable and (better := _clearly_better(right, images, choices)):
+    if is_repeatable and (better := comparison.clearly_better(comparison.choices)):
         evidence = _evidence(given, right, better, dataset)
         if _is_large_gain(right, better) or any(choice.form != given.form for _, choice in better):
             warnings.append(f"this may not be the authors' network or standardisation. {evidence}. Check their code")
         else:
             notes.append(f"{evidence}. Check the authors' code.")
-    elif _percent(right) < near_chance and _percent(right_on_test) < near_chance:
+    elif percent_right(right) < near_chance and percent_right(right_on_test) < near_chance:
         warnings.append("clean accuracy is near chance: check --model, --dataset, and the authors' --mean and --std")
     warnings += _other_order(predictions, scored.labels, loaded, dataset.classes)
     is_unexplained = is_repeatable and not (warnings or properties.warnings)
-    if is_unexplained and (gain := _more_robust(given, choices, images[:BATCH], threat)):
+    if is_unexplained and (gain := comparison.more_robust):
         warnings.append(f"this may not be the authors' standardisation. {gain}. Check their code")
     if is_repeatable and loaded.accuracies:
         warnings += _disagreement(loaded.accuracies, right_on_test, len(dataset.test))
@@ -154,36 +191,12 @@ def _is_repeatable(properties: ModelProperties) -> bool:
 def _evidence(given: Choice, right: Tensor, better: Sequence[tuple[float, Choice]], dataset: Dataset) -> str:
     others = "; ".join(f"{percent:.1f}% with {choice.change_from(given)}" for percent, choice in better)
     _, split = trial_images(dataset)
-    return f"On {len(right):,} clean {split} images the weights get {_percent(right):.1f}% as loaded, but {others}"
+    return f"On {len(right):,} clean {split} images the weights get {percent_right(right):.1f}% as loaded, but {others}"
 
 
 def _is_large_gain(right: Tensor, better: Sequence[tuple[float, Choice]]) -> bool:
-    accuracy = _percent(right)
+    accuracy = percent_right(right)
     return better[0][0] - accuracy >= min(LARGE_GAIN_POINTS, LARGE_GAIN_SHARE * (100 - accuracy))
-
-
-def _other_standardisations(given: Choice, choices: Sequence[Choice]) -> list[Choice]:
-    return [each for each in choices if replace(each, standardisation=given.standardisation) == given]
-
-
-def _clearly_better(right: Tensor, images: Images, choices: Sequence[Choice]) -> list[tuple[float, Choice]]:
-    """Return the choices that are clearly more accurate than the given one, best first and with their accuracies."""
-    mistakes = images[~right]
-    successes = images[right]
-    if not _is_clear(len(mistakes), 0):
-        return []
-    ranked = sorted(choices, key=lambda choice: -int(choice.right(mistakes[:SCREENED]).sum()))
-    better = []
-    for choice in ranked[:FINALISTS]:
-        corrected = int(choice.right(mistakes).sum())
-        broken = 0
-        for start in range(0, len(successes), BATCH):
-            if _is_clear(corrected, broken):
-                broken += int((~choice.right(successes[start : start + BATCH])).sum())
-        if _is_clear(corrected, broken):
-            better.append((100 * (len(successes) + corrected - broken) / len(images), choice))
-    better.sort(key=lambda found: -found[0])
-    return [(percent, choice) for percent, choice in better if percent >= better[0][0] - RUNNER_UP_POINTS]
 
 
 def _other_order(predictions: Tensor, labels: Tensor, loaded: LoadedModel, classes: int) -> list[str]:
@@ -195,10 +208,10 @@ def _other_order(predictions: Tensor, labels: Tensor, loaded: LoadedModel, class
         (labels[::2], predictions[::2]), torch.ones(()), accumulate=True
     )
     # A class stays where it is unless the images say otherwise.
-    best = torch.from_numpy(linear_sum_assignment(confusions + torch.eye(*confusions.shape) / 2, maximize=True)[1])
+    best = _best_matching(confusions + torch.eye(*confusions.shape) / 2)
     before = predictions[1::2] == labels[1::2]
     after = predictions[1::2] == best[labels[1::2]]
-    if not _is_clear(int((after & ~before).sum()), int((before & ~after).sum())):
+    if not is_clear(int((after & ~before).sum()), int((before & ~after).sum())):
         return []
     own = loaded.adaptation.get("order") or range(loaded.outputs)
     outputs = [own[position] for position in best.tolist()]
@@ -208,36 +221,24 @@ def _other_order(predictions: Tensor, labels: Tensor, loaded: LoadedModel, class
     return [
         "the model seems to have its classes in another order: if output "
         f"{first_few([f'{output} is class {name}' for output, name in moved])}, clean accuracy on test images is "
-        f"{_percent(after):.1f}%, not {_percent(before):.1f}%. Check the labels, and if they are right give {flag}"
+        f"{percent_right(after):.1f}%, not {percent_right(before):.1f}%. "
+        f"Check the labels, and if they are right give {flag}"
     ]
 
 
-def _more_robust(given: Choice, choices: Sequence[Choice], images: Images, threat: Threat) -> str | None:
-    """Return the evidence, if another standardisation is as accurate and far more robust, as can be so on MNIST."""
-    floor = _percent(given.right(images)) - RUNNER_UP_POINTS
-    as_accurate = [each for each in _other_standardisations(given, choices) if _percent(each.right(images)) >= floor]
-    if not as_accurate:
-        return None
-    ball = ball_of(threat)
-    own = _percent(given.robust(images, ball))
-    robust = {choice: _percent(choice.robust(images, ball)) for choice in as_accurate if own < 100 - ROBUST_GAIN_POINTS}
-    best = max(robust, key=robust.__getitem__, default=None)
-    if best is None or robust[best] - own < ROBUST_GAIN_POINTS:
-        return None
-    return (
-        f"Under a short attack on {len(images)} images the weights keep {own:.0f}% as loaded, "
-        f"but {robust[best]:.0f}% with {best.change_from(given)}"
-    )
+def _best_matching(gains: Tensor) -> Tensor:
+    """Return a different column for each row, so that their gains have the largest sum."""
+    favourites = gains.argmax(1)
+    if favourites.equal(torch.arange(len(gains))):
+        return favourites
+    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
 
-
-def _is_clear(corrected: int, broken: int) -> bool:
-    """Return whether McNemar's test for paired outcomes finds a gain."""
-    return corrected - broken > STANDARD_ERRORS * math.sqrt(corrected + broken)
+    return torch.from_numpy(linear_sum_assignment(gains, maximize=True)[1])
 
 
 def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[str]:
     """Return a warning unless a stored accuracy explains that on the first of `total` test images."""
-    measured = _percent(right)
+    measured = percent_right(right)
     of_test = {name: percent for name, percent in stored.items() if re.search("^(?!.*best).*(?<!la)test", name.lower())}
     stored = of_test or stored
     unseen_share = 1 - len(right) / total
@@ -256,7 +257,3 @@ def _disagreement(stored: dict[str, float], right: Tensor, total: int) -> list[s
         f"the file stores {', '.join(figures)}, but clean accuracy is {measured:.2f}% on {len(right):,} test images: "
         "check --model, --weights, --mean and --std"
     ]
-
-
-def _percent(right: Tensor) -> float:
-    return 100 * int(right.sum()) / len(right)

@@ -13,9 +13,10 @@ from torch.nn.functional import cross_entropy, relu
 from bench import api
 from bench.core.config import Model
 from bench.data.readers import read_digits
+from bench.evaluation.external.choices import Choice
 from bench.launch import add_to
 from bench.models import resnets
-from bench.models.zoo import PREACT_FORMS, build_model
+from bench.models.zoo import PREACT_FORMS, build_model, unwrapped
 from bench.reporting.leaderboard.write import refresh
 from tests.support import CPU, ROOT, finished, read_csv, tiny_plan, write
 
@@ -207,3 +208,22 @@ def test_a_standardisation_that_only_robustness_shows_is_refused(cli, real_data)
     torch.save(weights, "theirs.pt")
     status, _, err = cli("evaluate", "theirs.pt", "--model", "small-cnn", "--dataset", "mnist", "--data", real_data)
     assert (status, "--mean 0.1307 --std 0.3081" in err) == (2, True)
+
+
+@pytest.mark.parametrize("standardisation", [{}, {"mean": 0.5, "std": 0.5}])
+def test_no_choice_is_tried_twice_on_the_same_images(cli, monkeypatch, standardisation):
+    torch.save(unwrapped(fitted("digits-cnn", 30, **standardisation)).state_dict(), "theirs.pt")
+    trials = []
+
+    def recording(method):
+        def trial(choice, images, *arguments):
+            trials.append((method, choice.standardisation, choice.activation, images.hashes().tobytes()))
+            return method(choice, images, *arguments)
+
+        return trial
+
+    for name in ("predictions", "robust"):
+        monkeypatch.setattr(Choice, name, recording(getattr(Choice, name)))
+    outcome = cli("evaluate", "theirs.pt", "--model", "digits-cnn", "--dataset", "digits", "--attacks", "sa")
+    assert outcome.status == (2 if standardisation else 0)
+    assert len(set(trials)) == len(trials) > 5
