@@ -111,8 +111,8 @@ def pack_runs(folder):
                 entry.size = file.stat().st_size
                 with file.open("rb") as content:
                     archive.addfile(entry, content)
-    for table in work.glob("*/leaderboard.md"):
-        shutil.copyfile(table, folder / f"{table.parent.name}.md")
+    for page in work.glob("*/leaderboard*.md"):
+        shutil.copyfile(page, folder / page.name.replace("leaderboard", page.parent.name))
 
 
 def recommended(summary):

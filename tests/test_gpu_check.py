@@ -41,5 +41,5 @@ def test_fgsm_rs_is_held_to_the_figures_of_its_authors_script(cli, tmp_path, acc
     by_column = dict(zip(("sa", "pgd50-10"), accuracies, strict=True))
     table = fabricate(plan, lambda _, name: by_column[name])
     assert cli("report", "--results", tmp_path / "work", "--no-figures").status == 0
-    assert "| 79.50 | 79.42 | +0.08 |" in (table / "leaderboard.md").read_text("utf-8")
+    assert "| 79.50 | 79.42 | +0.08 |" in (table / "leaderboard-details.md").read_text("utf-8")
     assert gpu_check.against_published(tmp_path)["status"] == status

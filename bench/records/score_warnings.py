@@ -17,6 +17,12 @@ MIN_IMAGES = 20
 # An attack is clearly weaker than FGSM if it leaves this many points more, and this many standard errors.
 WEAKER_POINTS = 2
 WEAKER_ERRORS = 2
+# How some warnings begin. Square's finds are in the score, and a zero gradient has a warning of fatbench's own.
+ROUTINE = (
+    "AutoAttack warns: Square Attack has decreased",
+    "AutoAttack warns: there are points with zero gradient",
+    "Square gets closer to the boundary",
+)
 
 
 def score_warnings(scores: Mapping[str, Score]) -> list[str]:
@@ -30,6 +36,11 @@ def column_warnings(name: str, scores: Mapping[str, Score]) -> list[str]:
     score = scores[name]
     derived = short_pgd_warning(score.measurement), _weaker_than_fgsm(score, scores.get("fgsm"))
     return [*score.alarms, *filter(None, derived)]
+
+
+def is_routine(warning: str) -> bool:
+    """Return whether a warning tells the reader of a ranking nothing that the worst case and the status do not."""
+    return warning.startswith(ROUTINE)
 
 
 def model_warnings(scores: Mapping[str, Score]) -> Iterator[tuple[str, str | None]]:

@@ -52,7 +52,7 @@ def test_the_table_has_the_figures_and_the_departures_and_the_launch_has_no_warn
     assert "warning" not in cli("run", "--protocol", "fastat", "--grid", grid, "--dry-run").err
     table = fabricate(make_plan("fastat", grid, assignments=["seeds=0"], results=Path("results")))
     assert cli("report", "--no-figures").status == 0
-    text = (table / "leaderboard.md").read_text("utf-8")
+    text = (table / "leaderboard-details.md").read_text("utf-8")
     assert "Against the published FastAT Benchmark" in text
     assert "| 50.00 | 54.17 ± 0.17 | -4.17 | 50.00 | 50.49 ± 0.15 | -0.49 |" in text
     assert "runs ELLE, not ELLE-A" in text

@@ -32,7 +32,8 @@ def report(cli, tmp_path):
     def call(table, *arguments):
         status, _, err = cli("report", "--no-figures", *arguments)
         assert status == 0, err
-        return (table / "leaderboard.md").read_text(), json.loads((table / "leaderboard.json").read_text())["rows"], err
+        pages = "".join((table / name).read_text("utf-8") for name in ("leaderboard.md", "leaderboard-details.md"))
+        return pages, json.loads((table / "leaderboard.json").read_text())["rows"], err
 
     return call
 
@@ -108,7 +109,7 @@ def test_fgsm_is_drawn_against_pgd_once_a_run_has_overfit(cli, robust, is_drawn)
     table = fabricate(plan_for("fgsm-rs"), probes=lambda spec: robust)
     assert cli("report", "--results", table).status == 0
     assert (table / "figures" / "overfitting.png").exists() == is_drawn
-    assert ("figures/overfitting.png" in (table / "leaderboard.md").read_text("utf-8")) == is_drawn
+    assert ("figures/overfitting.png" in (table / "leaderboard-details.md").read_text("utf-8")) == is_drawn
 
 
 def test_a_run_with_one_validation_pass_leaves_a_mark():
@@ -254,7 +255,7 @@ def test_a_row_with_fewer_seeds_says_so(report):
 
 
 def test_a_costlier_attack_does_not_outrank_pgd(report):
-    assert "Ranked by PGD20" in report(fabricate(plan_for(PAIR, "eval.attacks=pgd10,pgd20,cw")))[0]
+    assert "| PGD20 change |" in report(fabricate(plan_for(PAIR, "eval.attacks=pgd10,pgd20,cw")))[0]
 
 
 def test_a_pgd_that_cannot_reach_eps_gets_a_warning(report):
@@ -308,7 +309,7 @@ def test_marks_are_letters_and_a_note_on_a_whole_column_stands_once(report):
     table = fabricate(plan_for("n-fgsm*", "seeds=0,1"), lambda spec, _: 40 + spec.seed * (1 + spec.row.order[1]))
     text, _, _ = report(table)
     assert "| Clean change (a) | AA change (a) |" in text
-    assert text.count("(a)") == 3
+    assert text.partition(": details")[2].count("(a)") == 3
     assert "^" not in (table / "leaderboard.tex").read_text()
 
 

@@ -7,13 +7,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from bench.core.config import variant_title
 from bench.core.hashing import short_hash
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack, strongest, title_for_scores
 from bench.records.differences import shared_settings
 from bench.records.progress import Failure
 from bench.records.run_folder import RunFolder
-from bench.records.run_status import run_status
-from bench.records.score_warnings import worst_accuracy
+from bench.records.run_status import FAILED_TO_TRAIN, MASKED, STATUSES, run_status
+from bench.records.score_warnings import worst_accuracy, worst_case
 from bench.records.scores import Measurement, Score
 from bench.records.specs import Row, Spec, Timing, Training
 
@@ -44,6 +45,14 @@ class Summary:
         return f"{self.mean:{style}} ± {self.sd:{style}}"
 
 
+def first_images(score: Score, size: int) -> Score:
+    """Return a score on no more than its first `size` images."""
+    if score.measurement.size <= size:
+        return score
+    first = {field: getattr(score, field)[:size] for field in ("correct", "robust", "values", "after_fgsm")}
+    return score.model_copy(update=first | {"measurement": score.measurement.model_copy(update={"size": size})})
+
+
 @dataclass(frozen=True)
 class Result:
     """One run, which is one seed of a row, with its scores."""
@@ -54,9 +63,20 @@ class Result:
     failure: Failure | None
     scores: dict[str, Score]  # by column
     attacks: tuple[str, ...]  # the attacks that the worst case is taken over
+    unasked: frozenset[str] = frozenset()  # the columns that only other runs were launched with
 
     def value(self, column: str) -> float | None:
         """Return the accuracy in percent, or a diagnostic's mean, or None if the column is not scored."""
+        if column not in self._values:
+            self._values[column] = self._value(column)
+        return self._values[column]
+
+    @cached_property
+    def _values(self) -> dict[str, float | None]:
+        """The results of `value` so far. Every table asks again, and each takes a count over all images."""
+        return {}
+
+    def _value(self, column: str) -> float | None:
         if column == WORST:
             is_complete = all(attack in self.scores for attack in self.attacks)
             return worst_accuracy(self.scores[attack] for attack in self.attacks) if is_complete else None
@@ -64,9 +84,15 @@ class Result:
             return None
         return self.scores[column].mean_value if column in DIAGNOSTICS else self.scores[column].accuracy
 
+    def outcomes(self, column: str) -> str:
+        """Return a 1 for each image that is correct in a column and a 0 for the others, or "" if it is not scored."""
+        if self.value(column) is None:
+            return ""
+        return worst_case(map(self.scores.__getitem__, self.attacks)) if column == WORST else self.scores[column].robust
+
     def has_failed_in(self, columns: Collection[str]) -> bool:
         """Return whether a failure is why one of these columns has no score. One that never ran has not failed."""
-        lacking = [column for column in columns if self.value(column) is None]
+        lacking = [column for column in columns if column not in self.unasked and self.value(column) is None]
         if not (self.failure and lacking):
             return False
         return self.failure.measurement is None or WORST in lacking or self.failure.measurement.name in lacking
@@ -129,7 +155,7 @@ class BoardRow:
     def conditions(self) -> list[str]:
         return list(dict.fromkeys(result.conditions for result in self.results if result.conditions))
 
-    @property
+    @cached_property
     def train_seconds(self) -> Summary | None:
         return Summary.of(training.train_seconds for training in self.trainings)
 
@@ -137,6 +163,17 @@ class BoardRow:
     def overfitting_epochs(self) -> list[int]:
         """The epoch of catastrophic overfitting, for each seed that has one."""
         return [result.overfitting_epoch for result in self.results if result.overfitting_epoch]
+
+    @cached_property
+    def status(self) -> dict[str, int]:
+        """How many of its runs have each word of `run_status`, the gravest first."""
+        counts = Counter(word for result in self.results for word in result.status)
+        return {word: counts[word] for word in STATUSES if word in counts}
+
+    @property
+    def may_be_bold(self) -> bool:
+        """Whether its scores can count as a column's best."""
+        return not self.status.keys() & {FAILED_TO_TRAIN, MASKED}
 
     @property
     def stopped_early(self) -> list[Training]:
@@ -148,12 +185,12 @@ class BoardRow:
         """Whether other programs slowed any of its runs. Two such times do not compare, since loads differ."""
         return any(part.outside_load for training in self.trainings for part in training.slices)
 
-    @property
+    @cached_property
     def relative_length(self) -> float:
         """Its epochs, as a multiple of the protocol's."""
         return self.spec.recipe.train.epochs / self.spec.shared.train.epochs
 
-    @property
+    @cached_property
     def cost(self) -> Summary | None:
         """The forward-equivalents per image and epoch.
 
@@ -164,6 +201,25 @@ class BoardRow:
     def summary(self, column: str) -> Summary | None:
         """Return a column's summary over the row's runs, or None if no run has a value in it."""
         return Summary.of(result.value(column) for result in self.results)
+
+    def outcomes(self, column: str) -> dict[int, str]:
+        """Return `Result.outcomes` by seed, for the runs that have them."""
+        return {result.spec.seed: bits for result in self.results if (bits := result.outcomes(column))}
+
+    def was_asked(self, column: str) -> bool:
+        """Return whether a column was asked of any of its runs. The worst case needs every attack."""
+        return any(
+            result.unasked.isdisjoint(result.attacks if column == WORST else [column]) for result in self.results
+        )
+
+    def share(self, word: str, runs: int) -> str:
+        """Return a word with how many of the row's runs it holds for, as in "overfit 2/3"."""
+        return f"{word} {runs}/{len(self.results)}" if len(self.results) > 1 else word
+
+
+def settings_agree(first: Row, second: Row) -> bool:
+    """Return whether two rows have equal values for the settings that both have. A method may gain some later."""
+    return all(first.settings[key] == second.settings[key] for key in first.settings.keys() & second.settings.keys())
 
 
 def timed_alike(rows: Collection[BoardRow]) -> bool:
@@ -246,6 +302,19 @@ class Board:
         """Return a column's heading."""
         return "Worst" if column == WORST else title_for_scores(column, self.scores(column), self.columns)
 
+    @cached_property
+    def variant_marks(self) -> dict[str, str]:
+        """The daggers that stand for each variant among its rows."""
+        variants = dict.fromkeys(row.config.variant for row in self.rows if row.config.variant)
+        return {variant: "†" * number for number, variant in enumerate(variants, 1)}
+
+    def short_title(self, row: BoardRow) -> str:
+        """Return a row's title, with its variant's mark in place of the variant's name."""
+        if not (variant := row.config.variant):
+            return row.title
+        words = variant_title(variant)
+        return row.title.replace(f" ({words})", "").replace(f"{words}, ", "") + self.variant_marks[variant]
+
     def fair_time(self, row: BoardRow) -> Summary | None:
         """Return the row's seconds by `bench.speed`, if that timed the settings and code that it was trained with."""
         timing = self.timing
@@ -270,7 +339,7 @@ class Board:
             return None
         plain = self._plain_rows.get(row.config.key, [])
         for base in plain:
-            if base.config.changes == row.config.changes:
+            if base.config.changes == row.config.changes and settings_agree(base.config, row.config):
                 return base
         for name in (row.config.base, row.config.method, row.config.key):
             for base in plain:

@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
+from bench.core.config import variant_title
 from bench.core.formatting import format_eps, format_setting, pluralize
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
@@ -94,6 +95,16 @@ def row_warnings(row: BoardRow, board: Board, shown: Collection[str] | None = No
     return notes + [Note(text) for text in (row.config.caveat, row.config.note) if text]
 
 
+def status_words(row: BoardRow) -> list[str]:
+    """Return what went wrong with a row's networks, and in how many runs, as in "overfit 2/3"."""
+    return [row.share(word, runs) for word, runs in row.status.items()]
+
+
+def variant_legend(board: Board) -> list[str]:
+    """Return a sentence on each mark of `Board.short_title`."""
+    return [f"{mark} marks {variant_title(variant)}." for variant, mark in board.variant_marks.items()]
+
+
 def texts_on(notes: Iterable[Note], column: str | None) -> list[str]:
     """Return the texts of the notes on one column, or with None, of those on the whole row."""
     return [note.text for note in notes if note.column == column]
@@ -140,7 +151,7 @@ def _run_warnings(row: BoardRow, board: Board, columns: list[str]) -> list[str]:
         if result.failure and result.has_failed_in(columns):
             what = "Scoring" if is_external else f"Seed {result.spec.seed}"
             notes.append(f"{what} failed: {result.failure.cause.rstrip('.')}.")
-        elif any(column not in result.scores for column in columns):
+        elif not set(columns) - result.unasked <= result.scores.keys():
             unfinished.append(result.spec.seed)
     if unfinished:
         whose = "" if is_external else f" for seed {_listed(unfinished)}"

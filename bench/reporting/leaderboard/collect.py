@@ -15,7 +15,7 @@ from bench.records.run_folder import RunFolder, find_runs, leaderboard_name, tim
 from bench.records.scores import Measurement, Request, Score
 from bench.records.specs import Row, Spec, Timing, Training
 from bench.records.storage import Record, Unreadable
-from bench.reporting.leaderboard.board import Board, BoardRow, Result
+from bench.reporting.leaderboard.board import Board, BoardRow, Result, first_images, settings_agree
 
 R = TypeVar("R", bound=Record)
 Warn = Callable[[str], None]
@@ -37,11 +37,17 @@ class Run:
         """The time of the latest launch that named it."""
         return max((request.time for request in self.requests.values()), default=0)
 
-    def result(self, columns: dict[str, Measurement], attacks: tuple[str, ...]) -> Result:
-        """Return the run with its scores in these columns."""
+    def result(self, columns: dict[str, Measurement], attacks: tuple[str, ...], view: str | None) -> Result:
+        """Return the run with its scores in these columns. With a `view`, only what was asked of it there is due."""
         scores = {name: score for name, wanted in columns.items() if (score := _score_for(wanted, self.scores))}
-        failure = self.failure if len(scores) < len(columns) else None
-        return Result(self.folder, self.spec, self.training, failure, scores, attacks)
+        unasked = frozenset(columns.keys() - scores.keys() - self._asked(view) if view else ())
+        failure = self.failure if len(scores) + len(unasked) < len(columns) else None
+        return Result(self.folder, self.spec, self.training, failure, scores, attacks, unasked)
+
+    def _asked(self, view: str) -> set[str]:
+        """Return the names of what its latest launch asked for in a view, and of what earlier ones scored."""
+        scored = [measurement for measurement in self.scores if leaderboard_name(measurement, self.spec) == view]
+        return {measurement.name for measurement in [*self.requests[view].measurements, *scored]}
 
 
 @dataclass(frozen=True)
@@ -52,20 +58,27 @@ class ExperimentRuns:
     runs: list[Run]
     timing: Timing | None
 
-    def board(self, view: str, runs: list[Run], columns: dict[str, Measurement], worst_of: Iterable[str]) -> Board:
-        """Return the leaderboard of some of the runs. Its worst case is over the attacks among `worst_of`."""
+    def board(
+        self,
+        view: str,
+        runs: list[Run],
+        columns: dict[str, Measurement],
+        worst_of: Iterable[str],
+        *,
+        as_requested: bool = False,
+    ) -> Board:
+        """Return the leaderboard of some of the runs. Its worst case is over the attacks among `worst_of`.
+
+        With `as_requested`, a run does not lack a column that no launch has asked of it.
+        """
         attacks = tuple(filter(is_attack, worst_of))
-        by_row: dict[str, list[Run]] = defaultdict(list)
-        for run in sorted(runs, key=lambda run: run.spec.seed):
-            by_row[short_hash(run.spec.row_identity)].append(run)
-        # A row is called what its latest launch called it.
-        latest = {key: max(own, key=lambda run: run.launched) for key, own in by_row.items()}
-        name_owners = {run.spec.row.name: run.spec for run in sorted(latest.values(), key=lambda run: run.launched)}
+        name_owners: dict[str, Spec] = {}
         rows = []
-        for key, own in by_row.items():
-            spec = latest[key].spec
-            config = _disambiguated(spec, name_owners[spec.row.name])
-            rows.append(BoardRow(config, [run.result(columns, attacks) for run in own]))
+        for own in _by_row(runs):
+            spec = own[0].spec  # a row is called what its latest launch called it
+            config = _disambiguated(spec, name_owners.setdefault(spec.row.name, spec))
+            results = [run.result(columns, attacks, view if as_requested else None) for run in own]
+            rows.append(BoardRow(config, sorted(results, key=lambda result: result.spec.seed)))
         rows.sort(key=lambda row: _row_order(row.config))
         return Board(self.name, view, columns, rows, self.timing)
 
@@ -77,7 +90,7 @@ def collect(folders: Sequence[Path], warn: Warn) -> list[Board]:
         for view in sorted({view for run in experiment.runs for view in run.requests}):
             in_view = [run for run in experiment.runs if view in run.requests]
             columns = _columns(view, in_view)
-            boards.append(experiment.board(view, in_view, columns, columns))
+            boards.append(experiment.board(view, in_view, columns, columns, as_requested=True))
     return boards
 
 
@@ -121,6 +134,25 @@ def merge_experiments(experiments: Sequence[ExperimentRuns], warn: Warn) -> Expe
             _add(runs, run, warn)
     timing = next(filter(None, (experiment.timing for experiment in experiments)), None)
     return ExperimentRuns(experiments[0].name, list(runs.values()), timing)
+
+
+def _by_row(runs: list[Run]) -> list[list[Run]]:
+    """Return the runs of each row. The latest launch comes first, among the rows and within each.
+
+    A plug-in's identity leaves out its defaults, so the settings are compared too.
+    """
+    rows: list[list[Run]] = []
+    by_identity: dict[str, list[list[Run]]] = defaultdict(list)
+    for run in sorted(runs, key=lambda run: -run.launched):
+        alike = by_identity[short_hash(run.spec.row_identity)]
+        for row in alike:
+            if all(settings_agree(other.spec.row, run.spec.row) for other in row):
+                row.append(run)
+                break
+        else:
+            alike.append([run])
+            rows.append(alike[-1])
+    return rows
 
 
 def _add(runs: dict[str, Run], run: Run, warn: Warn) -> None:
@@ -210,25 +242,24 @@ def _score_for(wanted: Measurement, scores: dict[Measurement, Score]) -> Score |
     for measurement, score in scores.items():
         cut = measurement.model_copy(update={"size": wanted.size})
         if measurement.size > wanted.size and cut in accepted:
-            first = {
-                field: getattr(score, field)[: wanted.size] for field in ("correct", "robust", "values", "after_fgsm")
-            }
-            return score.model_copy(update=first | {"measurement": cut})
+            return first_images(score, wanted.size)
     return None
 
 
 def _disambiguated(spec: Spec, owner: Spec) -> Row:
     """Return the spec's row. If another row, `owner`, has its name, add how they differ to its name and title.
 
-    That happens when the protocol's per-row settings are edited between launches.
+    That happens when a default, or the protocol's settings for the row, change between launches.
     """
     row = spec.row
-    if spec.row_identity == owner.row_identity:
+    if spec is owner:
         return row
     recipe = {TRAIN_PREFIX + key: value for key, value in spec.shared.train.model_dump(mode="json").items()}
     values = recipe | row.settings | row.changes
-    keys = [key for key in sorted(row.changes | owner.row.changes) if key in values]
-    shown = [f"{key}={format_value(values[key])}" for key in keys if row.changes.get(key) != owner.row.changes.get(key)]
+    keys = {key for key in values if row.changes.get(key) != owner.row.changes.get(key)}
+    if (row.variant, row.built_in) == (owner.row.variant, owner.row.built_in):
+        keys |= {key for key, value in row.settings.items() if value != owner.row.settings.get(key, value)}
+    shown = [f"{key}={format_value(values[key])}" for key in sorted(keys)]
     if spec.external:
         shown = [spec.external[:6]]
     if row.variant != owner.row.variant:

@@ -10,11 +10,13 @@ from bench.records.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.records.differences import CONTENTS, content_hashes, differing_keys, shared_settings
 from bench.records.history import Validation
 from bench.records.run_folder import RunFolder
+from bench.records.run_status import STATUSES
 from bench.records.scores import AUDITED, Score
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result, Summary
 from bench.reporting.leaderboard.captions import heading, row_notes
 from bench.reporting.leaderboard.intervals import paired_difference
+from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.leaderboard.tables import published_figures
 
 DIGITS = 4
@@ -23,8 +25,25 @@ HISTORY_COLUMNS = ("table", "row", "title", "seed", "run", "epoch", "loss", "lr"
 
 def lines(board: Board) -> list[dict[str, Any]]:
     """Return a flat record for each row. What was not measured is None."""
+    return ranked_lines(Ranking.of(board))
+
+
+def ranked_lines(ranking: Ranking) -> list[dict[str, Any]]:
+    """Return the `lines` of a board that is ranked already."""
+    board = ranking.board
     columns = list(dict.fromkeys([*PAPER_COLUMNS, *board.columns, WORST]))
-    return [_line(row, board, columns) for row in board.rows]
+    return [_line(row, board, columns) | _standing(row, ranking) for row in board.rows]
+
+
+def _standing(row: BoardRow, ranking: Ranking) -> dict[str, Any]:
+    """Return what the first page says of a row."""
+    entry = ranking.entry_of(row)
+    return {
+        "rank": entry.rank,
+        "tied_with_best": entry is ranking.best or entry in ranking.tied,
+        **{column_key(word): row.status.get(word, 0) for word in STATUSES},
+        "tuning_trials": len(row.config.tuned.trials) if row.config.tuned else 0,
+    }
 
 
 def _line(row: BoardRow, board: Board, columns: list[str]) -> dict[str, Any]:
@@ -58,8 +77,9 @@ def _line(row: BoardRow, board: Board, columns: list[str]) -> dict[str, Any]:
     }
 
 
-def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
+def document(ranking: Ranking, flat: list[dict[str, Any]]) -> dict[str, Any]:
     """Return the content of the board's JSON file. `flat` is what `lines` returns for the board."""
+    board = ranking.board
     rows = [line | _details(row, board) for line, row in zip(flat, board.rows, strict=True)]
     return {
         "format": 1,
@@ -68,6 +88,12 @@ def document(board: Board, flat: list[dict[str, Any]]) -> dict[str, Any]:
         "settings": board.spec.shared.model_dump(mode="json"),
         "contents": content_hashes(board.spec),
         "columns": {column_key(name): measurement.model_dump() for name, measurement in board.columns.items()},
+        "ranking": {
+            "attacks": list(map(column_key, ranking.attacks)),
+            "images": ranking.images,
+            "best": ranking.best and ranking.best.row.name,
+            "best_single_step": ranking.best_single_step and ranking.best_single_step.row.name,
+        },
         "rows": rows,
     }
 
@@ -78,7 +104,7 @@ def _details(row: BoardRow, board: Board) -> dict[str, Any]:
     intervals = {column: paired_difference(base, row, column) for column in (CLEAN, *board.attacks) if base}
     return {
         "runs": [
-            {"seed": result.spec.seed, "collapse_epoch": result.overfitting_epoch}
+            {"seed": result.spec.seed, "collapse_epoch": result.overfitting_epoch, "status": sorted(result.status)}
             | {column_key(column): _rounded(result.value(column)) for column in board.columns}
             | {"passes": {column_key(column): score.passes for column, score in result.scores.items()}}
             for result in row.results
@@ -102,7 +128,8 @@ def _audit_bound(board: Board, audits: list[Score]) -> dict[str, float | None]:
 def _status(row: BoardRow, board: Board) -> str:
     if any(result.failure for result in row.results):
         return "failed"
-    return "done" if all(len(result.scores) == len(board.columns) for result in row.results) else "missing"
+    is_done = all(len(result.scores) + len(result.unasked) == len(board.columns) for result in row.results)
+    return "done" if is_done else "missing"
 
 
 def _mean(summary: Summary | None) -> float | None:

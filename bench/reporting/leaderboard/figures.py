@@ -1,12 +1,14 @@
-"""A leaderboard's figures. Colour and marker say which objective a point has; only base rows are named."""
+"""Drawing a leaderboard's figures. Colour and marker say which objective a point or a line has.
+
+Their layout is fixed, in inches, and a grid of panels is one set of axes. Both make them several times faster to draw.
+"""
 
 import math
 import statistics
 import textwrap
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -15,254 +17,198 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator
-from matplotlib.typing import LineStyleType
 
-from bench.core.config import variant_title
-from bench.records.columns import CLEAN
-from bench.reporting.leaderboard.board import Board, BoardRow, Result, Summary
-from bench.reporting.leaderboard.captions import cost_unit
+from bench.reporting.leaderboard.board import BoardRow, Result
+from bench.reporting.leaderboard.charts import Chart, Panels, Point, Scatter, pareto_front
 from bench.reporting.render.plotting import (
     BLUE,
     COLUMN_INCHES,
+    DPI,
     GREEN,
     GREY,
     ORANGE,
     PAGE_INCHES,
     VERMILLION,
     XY,
+    compress_outliers,
     drawing,
     label_points,
     log_x_axis,
-    panel_figure,
     wrapped,
 )
 
-# Each objective's label, colour, marker and line style.
-OBJECTIVES: dict[str, tuple[str, str, str, LineStyleType]] = {
-    "plain": ("without QUB", BLUE, "o", "-"),
-    "qub-static": ("QUB-static", VERMILLION, "s", "--"),
-    "qub-decreasing": ("QUB-decreasing", GREEN, "^", ":"),
-}
-# With more base rows than this, a scatter plot takes the page's width.
-COLUMN_LABELS = 14
-MAX_LABELS = 35
-MAX_PANELS = 35
-MAX_ARROWS = 60
-MAX_MARKERS = 100
-PANELS_ACROSS = 5
-MAX_ROW_PANELS = 48
-ROW_PANELS_ACROSS = 6
 FGSM: dict[str, Any] = {"color": ORANGE, "linestyle": "--", "linewidth": 0.9}
 PGD: dict[str, Any] = {"color": BLUE, "linestyle": "-", "linewidth": 0.9}
 OVERFIT_MARKER: dict[str, Any] = {"color": "black", "marker": "x", "markersize": 5, "linestyle": ""}
+# The style of each kind of curve, and of each objective's points.
+KINDS: dict[str, dict[str, Any]] = {
+    "plain": {"label": "without QUB", "color": BLUE, "marker": "o", "linestyle": "-"},
+    "qub-static": {"label": "QUB-static", "color": VERMILLION, "marker": "s", "linestyle": "--"},
+    "qub-decreasing": {"label": "QUB-decreasing", "color": GREEN, "marker": "^", "linestyle": ":"},
+    "fgsm": {"label": "under FGSM", "marker": ".", **FGSM},
+    "pgd": {"label": "under PGD10", "marker": ".", **PGD},
+}
+# With more names than this, a scatter plot takes the page's width.
+COLUMN_LABELS = 8
+MAX_LABELS = 45
+PANELS_ACROSS = 6
+# In inches: a panel, the distance from one to the next, and the room around the grid.
+PANEL = np.array([0.95, 0.72])
+PITCH = np.array([1.08, 1.05])
+LEFT, BOTTOM, TOP = 0.5, 0.45, 0.25
+MAX_PIXELS = 2400  # across a grid of panels
 
 
-@dataclass(frozen=True)
-class Point:
-    """A row's position in a scatter plot. `x` is its cost or its clean accuracy, and `y` its robust accuracy."""
-
-    row: BoardRow
-    x: float
-    y: float
-
-    @property
-    def xy(self) -> XY:
-        return self.x, self.y
+def draw(chart: Chart, stem: Path, key: str) -> None:
+    """Write a chart as `stem`.png and `stem`.pdf, with `key` in their metadata."""
+    if isinstance(chart, Scatter):
+        _scatter(chart, stem, key)
+    else:
+        _panels(chart, stem, key)
 
 
-def draw_figures(board: Board, folder: Path) -> dict[str, Path]:
-    """Write each figure that has something to show into `folder`, and return the PNG files by their captions."""
-    drawn = {}
-    prefix = board.view.removeprefix("leaderboard").lstrip("-")
-    figures: list[tuple[str, str, Callable[[Board, Path], bool]]] = [
-        ("cost", "Robust accuracy against training cost", _cost),
-        ("accuracy", "Robust against clean accuracy", _accuracy),
-        ("curves", "Learning curves", _curves),
-        ("overfitting", "FGSM against PGD10 accuracy during training", _overfitting),
+def _scatter(chart: Scatter, stem: Path, key: str) -> None:
+    """Plot every point, with an arrow from each base row to its QUB rows."""
+    points = chart.points
+    middle = statistics.geometric_mean(point.x or 1 for point in points)
+    named = [(point.label, point.xy) for point in points if point.label]
+    named += [(label, (middle, y)) for label, y in chart.levels]
+    is_small = len(named) <= COLUMN_LABELS
+    width, height = (COLUMN_INCHES, 3.4) if is_small else (PAGE_INCHES, 5.2)
+    with drawing(stem, width, height, layout=None, key=key) as figure:
+        axes = figure.add_axes((0, 0, 1, 1), xlabel=chart.xlabel, ylabel=chart.ylabel)
+        _draw_points(axes, points)
+        for _, y in chart.levels:
+            axes.axhline(y, color=GREY, linestyle=":", linewidth=0.6)
+        remarks = [*chart.remarks, *_scale(axes, chart)]
+        if len(named) > MAX_LABELS:
+            remarks.append(f"Only {MAX_LABELS} rows are named.")
+        lines = [(point.base, point.xy) for point in points if point.base]
+        left, right = axes.get_xlim()
+        lines += [((left, y), (right, y)) for _, y in chart.levels]
+        if chart.is_effort:
+            lines += _draw_front(axes, points)
+        remark = textwrap.fill(" ".join(remarks), round(21 * width))
+        figure.text(0.5, 0.04 / height, remark, size=6, color=GREY, ha="center", va="bottom")
+        _add_legend(figure, axes.get_legend_handles_labels()[0], 3 if is_small else 6)
+        bottom = 0.42 + 0.1 * len(remark.splitlines())
+        axes.set_position((0.5 / width, bottom / height, 1 - 0.58 / width, 1 - (bottom + 0.36) / height))
+        labels = [(textwrap.shorten(label, 45, placeholder="..."), xy) for label, xy in named[:MAX_LABELS]]
+        label_points(axes, labels, [point.xy for point in points], lines)
+
+
+def _draw_points(axes: Axes, points: Sequence[Point]) -> None:
+    for objective, kind in KINDS.items():
+        if not (own := [point for point in points if point.objective == objective]):
+            continue
+        style = kind | {"linestyle": "", "markersize": 3.4, "markeredgewidth": 0.6, "zorder": 3}
+        axes.plot(*_columns(point.xy for point in own if point.is_trusted), **style)
+        hollow = style | {"markerfacecolor": "white", "label": None}
+        axes.plot(*_columns(point.xy for point in own if not point.is_trusted), **hollow)
+        arrow = {"arrowstyle": "->", "color": kind["color"], "lw": 0.5, "alpha": 0.55, "shrinkA": 2, "shrinkB": 2}
+        for point in own:
+            if point.base:
+                axes.annotate("", point.xy, point.base, arrowprops=arrow | {"patchA": None})
+    if not all(point.is_trusted for point in points):
+        axes.plot([], [], "o", color=GREY, markerfacecolor="white", ms=3.4, mew=0.6, label="not to be trusted")
+
+
+def _scale(axes: Axes, chart: Scatter) -> list[str]:
+    """Set the axes' scales and limits, and return a remark if either is compressed."""
+    xs, ys = _columns(point.xy for point in chart.points)
+    axes.margins(0.07)
+    if chart.is_effort:
+        log_x_axis(axes, ticks=(1, 2, 3, 5, 7) if max(xs) > 3 * min(xs) else ())
+    compressed = [
+        compress_outliers(axes, "y", [*ys, *(y for _, y in chart.levels)]),
+        not chart.is_effort and compress_outliers(axes, "x", xs),
     ]
-    for name, caption, draw in figures:
-        stem = f"{prefix}-{name}".lstrip("-")
-        if draw(board, folder / stem):
-            drawn[caption] = folder / f"{stem}.png"
-    return drawn
+    axes.set(xlim=axes.get_xlim(), ylim=axes.get_ylim())
+    return ["The shaded part of an axis is compressed."] if any(compressed) else []
 
 
-def pareto_front(points: list[Point]) -> list[Point]:
-    """Return the points that no cheaper or equally cheap point beats, from the cheapest up."""
-    front: list[Point] = []
-    for point in sorted(points, key=lambda point: (point.x, -point.y)):
-        if not front or point.y > front[-1].y:
-            front.append(point)
-    return front
+def _draw_front(axes: Axes, points: Sequence[Point]) -> list[tuple[XY, XY]]:
+    """Draw the Pareto front of the trusted points, and return its segments."""
+    front = pareto_front(point for point in points if point.is_trusted)
+    rights = [point.x for point in front[1:]] + [max(point.x for point in points)]
+    corners = [corner for point, right in zip(front, rights, strict=False) for corner in (point.xy, (right, point.y))]
+    axes.plot(*_columns(corners), color="0.85", linewidth=2.5, zorder=0.5, label="Pareto front" if front else None)
+    return list(pairwise(corners))
 
 
-def _cost(board: Board, stem: Path) -> bool:
-    """Draw robust accuracy against cost, and return whether there was anything to draw."""
-    if not (points := _points(board, lambda row: row.cost)):
-        return False
-    with drawing(stem, *_size(board, points)) as figure:
-        label = f"Training cost (forward-equivalents {cost_unit(point.row for point in points)})"
-        axes = figure.add_subplot(xlabel=textwrap.fill(label, 56))
-        log_x_axis(axes, ticks=(1, 2, 3, 5, 7))
-        shown = _in_scale(points)
-        front = [point for point in pareto_front(points) if point in shown]
-        xs = [point.x for point in front]
-        ys = [point.y for point in front]
-        right = max(point.x for point in shown)
-        axes.step(
-            [*xs, right], [*ys, ys[-1]], where="post", color="0.85", linewidth=2.5, zorder=0, label="Pareto front"
-        )
-        _scatter(axes, board, points)
-    return True
+def _panels(chart: Panels, stem: Path, key: str) -> None:
+    """Draw every panel on one scale."""
+    count = len(chart.panels)
+    across = min(count, max(PANELS_ACROSS, math.ceil(math.sqrt(count))))
+    down = math.ceil(count / across)
+    width = max(COLUMN_INCHES, LEFT + across * PITCH[0])
+    height = BOTTOM + down * PITCH[1] + TOP
+    stretch = np.array([(width - LEFT) / across / PITCH[0], 1])  # a few panels fill a column's width
+    highest = np.max([point for _, curves in chart.panels for curve in curves for point in curve.points], axis=0)
+    limits = np.array([highest[0], max(20, 20 * math.ceil(highest[1] / 20))])
+    scale = stretch * PANEL / limits
+    dpi = min(DPI, MAX_PIXELS / width)
+    with drawing(stem, width, height, layout=None, key=key, dpi=dpi) as figure:
+        axes = figure.add_axes((0, 0, 1, 1), xlim=(0, width), ylim=(0, height))
+        axes.set_axis_off()
+        lines: dict[str, list[np.ndarray]] = defaultdict(list)
+        for index, (title, curves) in enumerate(chart.panels):
+            line, column = divmod(index, across)
+            origin = (LEFT, BOTTOM) + stretch * PITCH * (column, down - 1 - line)
+            axes.text(*(origin + scale * limits * (0.5, 1.04)), _panel_title(title), size=6, ha="center", va="bottom")
+            lines["frame"].append(origin + scale * limits * [(0, 1), (0, 0), (1, 0)])
+            lines["grid"] += [origin + scale * limits * [(0, level), (1, level)] for level in (0.5, 1)]
+            for curve in curves:
+                lines[curve.kind].append(origin + scale * curve.points)
+                fallen = [point for point in curve.points if point[0] == curve.overfit_at]
+                lines["overfit"] += [origin + scale * fallen] if fallen else []
+            _label_ticks(axes, origin, scale, limits, is_left=column == 0, is_lowest=index + across >= count)
+        _draw_lines(axes, lines)
+        axes.text((LEFT + width) / 2, 0.13, "Epoch", ha="center", va="bottom")
+        axes.text(width / 2, 0.02, " ".join(chart.remarks), size=6, color=GREY, ha="center", va="bottom")
+        axes.text(0.06, (BOTTOM + height - TOP - 0.3) / 2, chart.ylabel, rotation=90, ha="left", va="center")
+        _add_legend(figure, axes.get_legend_handles_labels()[0], 4 if width > COLUMN_INCHES else 2)
 
 
-def _accuracy(board: Board, stem: Path) -> bool:
-    """Draw robust against clean accuracy, and return whether there was anything to draw."""
-    if not (points := _points(board, lambda row: row.summary(CLEAN))):
-        return False
-    with drawing(stem, *_size(board, points)) as figure:
-        _scatter(figure.add_subplot(xlabel="Clean accuracy (%)"), board, points)
-    return True
+def _panel_title(title: str) -> str:
+    return wrapped(textwrap.shorten(title, 60, placeholder="..."), 21)
 
 
-def _size(board: Board, points: list[Point]) -> tuple[float, float]:
-    """Return the width and the height of a scatter plot, in inches."""
-    named = sum(board.base_of(point.row) is None for point in points)
-    return (COLUMN_INCHES, 3.3) if named <= COLUMN_LABELS else (PAGE_INCHES, 5.5)
+def _label_ticks(
+    axes: Axes, origin: np.ndarray, scale: np.ndarray, limits: np.ndarray, *, is_left: bool, is_lowest: bool
+) -> None:
+    left, bottom = origin
+    for level in (0, limits[1] / 2, limits[1]) if is_left else ():
+        axes.text(left - 0.04, bottom + scale[1] * level, f"{level:g}", size=6, ha="right", va="center")
+    for epoch in MaxNLocator(3, integer=True).tick_values(0, limits[0]) if is_lowest else ():
+        if 0 <= epoch <= limits[0]:
+            axes.text(left + scale[0] * epoch, bottom - 0.04, f"{epoch:g}", size=6, ha="center", va="top")
 
 
-def _points(board: Board, x_of: Callable[[BoardRow], Summary | None]) -> list[Point]:
-    """Return a point for each row that has both a robust accuracy and the value that `x_of` gives."""
-    if not board.attacks:
-        return []
-    points = []
-    for row in board.rows:
-        x = x_of(row)
-        y = row.summary(board.strongest)
-        if x and y:
-            points.append(Point(row, x.mean, y.mean))
-    return points
+def _draw_lines(axes: Axes, lines: dict[str, list[np.ndarray]]) -> None:
+    """Draw all lines of one kind as a single line with gaps."""
+
+    def plot(parts: list[np.ndarray], **style: Any) -> None:
+        if parts:
+            gap = [(math.nan, math.nan)]
+            axes.plot(*np.concatenate([each for part in parts for each in (part, gap)]).T, **style)
+
+    plot(lines["grid"], color="0.9", linewidth=0.4)
+    plot(lines["frame"], color="black", linewidth=0.6)
+    for name, kind in KINDS.items():
+        plot(lines[name], **kind | {"marker": "", "linewidth": 0.7})
+        single = [part for part in lines[name] if len(part) == 1]  # one point makes no line
+        plot(single, **kind | {"label": None, "markersize": 2.5})
+    plot(lines["overfit"], label="validation finds overfitting", **OVERFIT_MARKER | {"markersize": 4})
 
 
-def _in_scale(points: list[Point]) -> list[Point]:
-    """Return the points to plot. A row near 0, such as No AT, would squeeze all others into a strip."""
-    floor = statistics.median(point.y for point in points) / 2 if len(points) > 4 else 0
-    return [point for point in points if point.y >= floor]
+def _add_legend(figure: Figure, handles: Sequence[Any], across: int) -> None:
+    figure.legend(handles=handles, loc="upper center", ncols=across, columnspacing=1, handletextpad=0.4)
 
 
-def _scatter(axes: Axes, board: Board, points: list[Point]) -> None:
-    """Plot the points, with an arrow from each base row to its QUB variants, and name those too low to plot."""
-    shown = _in_scale(points)
-    for objective, (label, colour, marker, _) in OBJECTIVES.items():
-        if group := [point.xy for point in shown if point.row.config.objective == objective]:
-            xs, ys = zip(*group, strict=True)
-            axes.scatter(xs, ys, s=11, c=colour, marker=marker, label=label, zorder=3, linewidths=0)
-    by_name = {point.row.name: point for point in shown}
-    pairs = []
-    without_base = []
-    for point in shown:
-        base = board.base_of(point.row)
-        if base and base.name in by_name:
-            pairs.append((by_name[base.name], point))
-        else:
-            without_base.append(point)
-    pairs = pairs[:MAX_ARROWS]
-    for start, end in pairs:
-        colour = OBJECTIVES[end.row.config.objective][1]
-        arrow = {"arrowstyle": "->", "color": colour, "lw": 0.5, "alpha": 0.6, "shrinkA": 2, "shrinkB": 2}
-        axes.annotate("", end.xy, start.xy, arrowprops=arrow)
-    axes.set_ylabel(f"{board.title(board.strongest)} accuracy (%)")
-    axes.margins(0.1)
-    axes.figure.legend(loc="outside upper center", ncols=4, columnspacing=0.7, handletextpad=0.3, handlelength=1.1)
-    variants = dict.fromkeys(point.row.config.variant for point in points if point.row.config.variant)
-    marks = {variant: "†" * number for number, variant in enumerate(variants, 1)}
-    remarks = [f"{mark} {variant_title(variant)}." for variant, mark in marks.items()]
-    if below := [f"{_label(point.row, marks)} ({point.y:.1f})" for point in points if point not in shown]:
-        more = f" and {len(below) - 6} more" if len(below) > 6 else ""
-        remarks.append(f"Below the scale: {', '.join(below[:6])}{more}.")
-    if remarks:
-        axes.figure.supxlabel(textwrap.fill(" ".join(remarks), 75), size=6, color=GREY)
-    named = sorted(without_base, key=lambda point: -point.y)[:MAX_LABELS]
-    labels = [(_label(point.row, marks), point.xy) for point in named]
-    label_points(axes, labels, [point.xy for point in shown], [(start.xy, end.xy) for start, end in pairs])
-
-
-def _label(row: BoardRow, marks: dict[str, str]) -> str:
-    """Return a row's title, shortened if it is long, with a variant's mark in place of its name."""
-    title, mark = row.title, ""
-    if variant := row.config.variant:
-        words = variant_title(variant)
-        title = title.replace(f" ({words})", "").replace(f"{words}, ", "")
-        mark = marks[variant]
-    return textwrap.shorten(title, 40, placeholder="...") + mark
-
-
-def _curves(board: Board, stem: Path) -> bool:
-    """Draw a panel for each base row and a line for each run, and return whether there was anything to draw."""
-    by_base: dict[str, list[BoardRow]] = defaultdict(list)
-    for row in board.rows:
-        if row.trainings:
-            base = board.base_of(row) or row
-            by_base[base.title].append(row)
-    if not (panels := list(by_base.items())[:MAX_PANELS]):
-        return False
-    left_out = f" (the first {MAX_PANELS} of {len(by_base)} base rows)" if len(by_base) > MAX_PANELS else ""
-    with _panels(stem, len(panels), PANELS_ACROSS, f"Epoch{left_out}", "Validation PGD10 (%)") as (figure, grid):
-        for axes, (title, rows) in zip(grid, panels, strict=True):
-            axes.set_title(wrapped(title, 24))
-            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
-            for row in rows:
-                _draw_runs(axes, row)
-            axes.set_xlim(left=0)
-        drawn = [row for _, rows in panels for row in rows]
-        handles = [
-            Line2D([], [], color=colour, linestyle=line, label=name)
-            for objective, (name, colour, _, line) in OBJECTIVES.items()
-            if any(row.config.objective == objective for row in drawn)
-        ]
-        if any(row.overfitting_epochs for row in drawn):
-            handles.append(Line2D([], [], label="overfit", **OVERFIT_MARKER))
-        figure.legend(handles=handles, loc="outside upper center", ncols=4, columnspacing=0.8)
-    return True
-
-
-def _draw_runs(axes: Axes, row: BoardRow) -> None:
-    _, colour, marker, line = OBJECTIVES[row.config.objective]
-    points: list[XY] = []
-    for result in row.results:
-        history = result.training.history if result.training else []
-        robust = {epoch.epoch: epoch.robust for epoch in history if epoch.robust is not None}
-        points += [*robust.items(), (math.nan, math.nan)]  # one line with gaps draws much faster than many
-        if epoch := result.overfitting_epoch:
-            axes.plot(epoch, robust[epoch], zorder=4, **OVERFIT_MARKER)
-    point_count = len(points) - len(row.results)  # each run added one gap
-    marks = marker if point_count <= MAX_MARKERS else ""
-    axes.plot(*zip(*points, strict=True), ls=line, color=colour, marker=marks, ms=1.5, lw=0.7)
-
-
-def _overfitting(board: Board, stem: Path) -> bool:
-    """Draw a panel of FGSM against PGD accuracy for each row if any has overfit, and return whether one has."""
-    validated = [row for row in board.rows if any(map(validation_points, row.results))]
-    if not any(row.overfitting_epochs for row in validated):
-        return False
-    rows = validated[:MAX_ROW_PANELS]
-    left_out = f" (the first {len(rows)} of {len(validated)} rows)" if len(rows) < len(validated) else ""
-    with _panels(stem, len(rows), ROW_PANELS_ACROSS, f"Epoch{left_out}", "Accuracy (%)") as (figure, grid):
-        for axes, row in zip(grid, rows, strict=True):
-            axes.set_title(wrapped(row.title, 21), size=6)
-            draw_validation(axes, row)
-        grid[0].set_ylim(0, 100)
-        figure.legend(handles=validation_legend(rows), loc="outside upper center", ncols=3)
-    return True
-
-
-def _panels(
-    stem: Path, count: int, most_across: int, xlabel: str, ylabel: str
-) -> AbstractContextManager[tuple[Figure, list[Axes]]]:
-    """Return a `panel_figure` in which a full line of panels is a page wide."""
-    across = min(most_across, count)
-    size = max(COLUMN_INCHES, PAGE_INCHES * across / most_across), 0.7 + 1.15 * math.ceil(count / across)
-    return panel_figure(stem, count, across, size, xlabel, ylabel)
+def _columns(points: Iterable[XY]) -> np.ndarray:
+    """Return the points' x and y as two arrays."""
+    return np.reshape(list(points), (-1, 2)).T
 
 
 def validation_points(result: Result) -> list[tuple[int, float, float | None]]:

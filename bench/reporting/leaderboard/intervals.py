@@ -2,16 +2,18 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+import numpy as np
 from scipy.special import ndtri, stdtrit
 
 from bench.records.columns import CORRUPTION_KINDS, SEVERITIES
 from bench.reporting.leaderboard.board import BoardRow
 
 ERROR_RATE = 0.05
+SCALE_POINTS = 100
 
 
 @dataclass(frozen=True)
@@ -21,12 +23,16 @@ class Interval:
     difference: float
     low: float | None  # None where all seeds agree exactly, which says nothing about their spread
     high: float | None
-    over: Literal["seeds", "images"]
+    over: Literal["seeds", "images", "seeds and images"]
     pairs: int
 
     @property
     def excludes_zero(self) -> bool:
         return (self.low or 0) > 0 or (self.high or 0) < 0
+
+    @property
+    def is_wider_than_scale(self) -> bool:
+        return (self.high or 0) - (self.low or 0) > SCALE_POINTS
 
 
 def over_seeds(differences: Sequence[float], comparisons: int = 1) -> Interval:
@@ -56,6 +62,31 @@ def over_images(before: str, after: str, comparisons: int = 1) -> Interval:
     low = max(-1, centre - margin)
     high = min(1, centre + margin)
     return Interval(100 * (gained - lost) / images, 100 * low, 100 * high, "images", images)
+
+
+def over_seeds_and_images(before: Mapping[int, str], after: Mapping[int, str]) -> Interval:
+    """Return an interval that takes both the seeds and the images as samples. Each row has its outcomes by seed.
+
+    The variance is the sum of those of the mean over seeds and of the mean over images, which errs on the high side,
+    since both hold the noise of single outcomes. The degrees of freedom are Welch and Satterthwaite's.
+    """
+    if len(before) == len(after) == 1:
+        return over_images(*before.values(), *after.values())
+    old, new = (np.array([_percentages(row[seed]) for seed in sorted(row)]) for row in (before, after))
+    by_image = new.mean(0) - old.mean(0)
+    by_seed = [new.mean(1) - old.mean(1)] if before.keys() == after.keys() else [new.mean(1), old.mean(1)]
+    parts = [(sample.var(ddof=1) / len(sample), len(sample) - 1) for sample in [by_image, *by_seed] if len(sample) > 1]
+    variance = sum(part for part, _ in parts)
+    if math.isclose(variance, 0, abs_tol=1e-12):  # as when both rows get no image right; more images might differ
+        return replace(over_images(before[min(before)], after[min(after)]), over="seeds and images")
+    freedom = variance**2 / sum(part**2 / own for part, own in parts)
+    margin = float(stdtrit(freedom, _upper_quantile(1))) * math.sqrt(variance)
+    difference = float(by_image.mean())
+    return Interval(difference, difference - margin, difference + margin, "seeds and images", len(by_image))
+
+
+def _percentages(outcomes: str) -> np.ndarray:
+    return 100.0 * (np.frombuffer(outcomes.encode(), np.uint8) == ord("1"))
 
 
 def over_versions(before: str, after: str, comparisons: int = 1) -> Interval:

@@ -1,6 +1,6 @@
 """The builder behind the tables of leaderboards and of papers."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
 from bench.records.columns import DIAGNOSTICS
@@ -25,6 +25,13 @@ class TableBuilder:
         for line, cell in zip(self.table.rows, cells, strict=True):
             line.append(Cell(cell) if isinstance(cell, str) else cell or NOTHING)
 
+    def add_first(self, title: str, texts: Sequence[str]) -> None:
+        """Add a column before all others."""
+        self.table.header.insert(0, title)
+        self.table.alignments = "r" + self.table.alignments
+        for line, text in zip(self.table.rows, texts, strict=True):
+            line.insert(0, Cell(text))
+
     def add_notes(self, notes: Sequence[Iterable[str]], column: int = -1) -> None:
         """Add footnotes to the cells of a column, by default the latest."""
         for line, texts in zip(self.table.rows, notes, strict=True):
@@ -45,16 +52,28 @@ class TableBuilder:
         self.add_notes([cost_notes(row) for row in rows])
 
     def score_cells(
-        self, rows: Sequence[BoardRow | None], column: str, *, bold: bool = True, digits: int = 4
+        self,
+        rows: Sequence[BoardRow | None],
+        column: str,
+        *,
+        bold: bool = True,
+        digits: int = 4,
+        may_be_bold: Callable[[BoardRow], bool] = lambda _: True,
     ) -> list[Cell]:
-        """Return each row's mean ± sd, with the best accuracy in `bold`. A diagnostic has significant `digits`."""
+        """Return each row's mean ± sd, with the best accuracy in `bold` among the rows that `may_be_bold`.
+
+        A diagnostic has significant `digits`.
+        """
         is_accuracy = column not in DIAGNOSTICS
         style = self._style if is_accuracy else f".{digits}g"
         summaries = [row.summary(column) if row else None for row in rows]
-        best = max((summary.mean for summary in summaries if summary), default=0)
+        means = [
+            summary.mean for row, summary in zip(rows, summaries, strict=True) if row and summary and may_be_bold(row)
+        ]
+        best = max(means, default=0)
         cells = []
         for row, summary in zip(rows, summaries, strict=True):
-            if not row:
+            if not row or not row.was_asked(column):
                 cells.append(NOTHING)
             elif not summary:
                 has_failed = any(result.has_failed_in([column]) for result in row.results)
@@ -62,20 +81,29 @@ class TableBuilder:
             else:
                 runs = len(row.results)
                 notes = [f"From {summary.seeds} of {runs} seeds."] if summary.seeds < runs else []
-                is_best = bold and is_accuracy and f"{summary.mean:{style}}" == f"{best:{style}}"
+                is_best = bold and is_accuracy and may_be_bold(row) and f"{summary.mean:{style}}" == f"{best:{style}}"
                 cells.append(Cell(summary.shown(style), is_best, self.table.note(notes)))
         return cells
 
     def interval_cell(self, interval: Interval, notes: Iterable[str]) -> Cell:
         """Return a difference with its interval, in bold if that excludes 0. `notes` are for an interval over seeds."""
-        style = f"+z{self._style}"
-        if interval.low is None:
-            tie = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
-            return Cell(f"{interval.difference:{style}}", notes=self.table.note([tie]))
+        if interval.low is None or interval.is_wider_than_scale:
+            return self.difference_cell(interval)
         if interval.over == "images":
             notes = [f"One pair of runs: the interval is over {interval.pairs:,} images, and ignores training noise."]
-        text = f"{interval.difference:{style}} ({interval.low:{style}}, {interval.high:{style}})"
-        return Cell(text, interval.excludes_zero, self.table.note(notes))
+        return replace(self.difference_cell(interval), notes=self.table.note(notes))
+
+    def difference_cell(self, interval: Interval) -> Cell:
+        """Return a difference with its interval, or with a footnote on why it has none."""
+        style = f"+z{self._style}"
+        difference = f"{interval.difference:{style}}"
+        if interval.low is None:
+            why = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
+        elif interval.is_wider_than_scale:
+            why = "The seeds disagree so much that the interval is wider than the whole scale."
+        else:
+            return Cell(f"{difference} ({interval.low:{style}}, {interval.high:{style}})", interval.excludes_zero)
+        return Cell(difference, notes=self.table.note([why]))
 
 
 def cost_texts(rows: Sequence[BoardRow | None]) -> list[str | None]:

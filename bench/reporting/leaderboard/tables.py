@@ -1,36 +1,38 @@
-"""The tables that `bench.report` makes from leaderboards."""
+"""A leaderboard's tables with every seed and all of each column's images, for its second page and its LaTeX file."""
 
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
-from typing import Any
 
-from bench.core.errors import BadInput, unknown_name_error
-from bench.core.formatting import split_outside_quotes
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
-from bench.records.differences import differences_by_name, shared_settings, without_hash
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
+from bench.records.run_status import FAILED_TO_TRAIN
 from bench.records.specs import Training
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
-from bench.reporting.leaderboard.captions import heading, row_notes, show_settings, texts_on, time_notes, title_notes
+from bench.reporting.leaderboard.captions import (
+    heading,
+    row_notes,
+    show_settings,
+    status_words,
+    time_notes,
+)
 from bench.reporting.leaderboard.intervals import paired_difference
 from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit
 from bench.reporting.render.table import Table
 
 
-def main_table(board: Board) -> Table:
-    """Return the leaderboard itself, in the layout of the QUB paper's Table 1."""
+def main_table(board: Board, *, footnotes: bool = True) -> Table:
+    """Return all scores, in the layout of the QUB paper's Table 1. `footnotes` are the warnings and notes on rows."""
     rows = board.rows
     columns = list(board.columns)
     caption = list(heading(board))
     beyond_the_paper = len(board.attacks) > 1 and not set(board.attacks) <= set(PAPER_COLUMNS)
     if beyond_the_paper:
         columns.append(WORST)
-        caption.append(_about_worst(board))
-    builder = _start_table(board.name, caption, rows, board)
+        caption.append(about_worst(board))
+    builder = _start_table(board.name, caption, rows, board, footnotes=footnotes)
     builder.add("Step", [str(row.config.steps or "-") for row in rows])
     for column in columns:
-        builder.add(board.title(column), builder.score_cells(rows, column))
+        builder.add(board.title(column), builder.score_cells(rows, column, may_be_bold=lambda row: row.may_be_bold))
     times = [row.train_seconds for row in rows]
     unit, unit_seconds = time_unit(times)
     builder.add_means(f"Time ({unit})", times, ".2f", unit_seconds)
@@ -39,43 +41,42 @@ def main_table(board: Board) -> Table:
     if board.timing:
         builder.add_means(f"Fair time ({unit})", [board.fair_time(row) for row in rows], ".2f", unit_seconds)
     builder.add_costs(rows)
+    _add_statuses(builder, rows)
     return builder.table
 
 
-def qub_table(board: Board) -> Table:
-    """Return a table of how each QUB row differs from its base row in accuracy, time and cost."""
+def qub_table(board: Board, *, footnotes: bool = True) -> Table:
+    """Return a table of how each QUB row differs from its base row in accuracy, time and cost.
+
+    What else sets a pair apart is in `footnotes`, or else in a column.
+    """
     pairs = [(base, row) for row in board.rows if (base := board.base_of(row))]
     caption = [
         "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0.",
         "Intervals are not corrected for the number of comparisons.",
     ]
     builder = TableBuilder("What QUB changes", [row.title for _, row in pairs], caption)
-    builder.add_notes([_pair_notes(base, row) for base, row in pairs])
+    differences = [pair_differences(*pair) for pair in pairs]
+    builder.add_notes([_pair_failures(*pair) for pair in pairs])
+    if footnotes:
+        builder.add_notes(differences)
     for column in dict.fromkeys([CLEAN, board.strongest]):
-        intervals = [paired_difference(base, row, column) for base, row in pairs]
+        intervals = [None if _has_failed(*pair) else paired_difference(*pair, column) for pair in pairs]
         cells = [
             builder.interval_cell(each, [f"Student's t over {each.pairs} seeds."]) if each else None
             for each in intervals
         ]
         builder.add(f"{board.title(column)} change", cells)
+    add_extra_effort(builder, pairs, board)
+    if any(differences) and not footnotes:
+        builder.add("Note", [" ".join(texts) for texts in differences], "l")
+    return builder.table
+
+
+def add_extra_effort(builder: TableBuilder, pairs: Sequence[tuple[BoardRow, BoardRow]], board: Board) -> None:
+    """Add the columns of the time and the cost that each QUB row adds to its base's."""
     builder.add("Extra time", [_extra_time(base, row, board) for base, row in pairs])
     builder.add("Extra cost", [_relative_change(base.cost, row.cost) for base, row in pairs])
-    return builder.table
-
-
-def ranked_table(board: Board) -> Table:
-    """Return a table of the scored rows, ranked under the strongest attack. Rows that tie share a rank."""
-    scored = [(round(summary.mean, 6), row) for row in board.rows if (summary := row.summary(board.strongest))]
-    scored.sort(key=lambda pair: -pair[0])
-    means = [mean for mean, _ in scored]
-    rows = [row for _, row in scored]
-    worst = [WORST] if len(board.attacks) > 1 else []
-    caption = [_about_worst(board)] if worst else []
-    builder = _start_table(f"Ranked by {board.title(board.strongest)}", caption, rows, board)
-    builder.add("Rank", [str(means.index(mean) + 1) for mean in means])
-    for column in dict.fromkeys([board.strongest, *worst, CLEAN]):
-        builder.add(board.title(column), builder.score_cells(rows, column))
-    return builder.table
 
 
 def checkpoint_table(board: Board) -> Table:
@@ -114,7 +115,7 @@ def published_figures(row: BoardRow, board: Board) -> dict[str, float]:
     return {name: figures[column_key(name)] for name in comparable if column_key(name) in figures}
 
 
-def published_table(board: Board) -> Table:
+def published_table(board: Board, *, footnotes: bool = True) -> Table:
     """Return a table of our accuracies beside the published ones, for the rows that have any."""
     rows = [row for row in board.rows if published_figures(row, board)]
     publications = [publication for row in rows if (publication := _publication(row))]
@@ -123,7 +124,7 @@ def published_table(board: Board) -> Table:
     lines = heading(board)
     sources = dict.fromkeys(publication.about for publication in publications)
     caption = [*sources, f"Ours. {lines.seeds}", f"Ours. {lines.scoring}"]
-    builder = _start_table(f"Against the published {publications[0].title}", caption, rows, board)
+    builder = _start_table(f"Against the published {publications[0].title}", caption, rows, board, footnotes=footnotes)
     builder.end_group()
     figures = [each.figures()[row.planned_name] for each, row in zip(publications, rows, strict=True)]
     for column in dict.fromkeys(name for row in rows for name in published_figures(row, board)):
@@ -135,68 +136,34 @@ def published_table(board: Board) -> Table:
         pairs = zip(ours, theirs, strict=True)
         builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own and other else None for own, other in pairs])
         builder.end_group(board.title(column))
+    if _add_statuses(builder, rows):
+        builder.end_group()
     return builder.table
 
 
-def side_by_side_table(
-    boards: Sequence[Board], names: str, grid: str, columns: str | None
-) -> tuple[Table, list[dict[str, Any]]]:
-    """Return the table of `report --paper`, and its numbers as a flat record for each row.
-
-    Args:
-        boards: All leaderboards that there are to choose from.
-        names: The leaderboards to put side by side, separated by commas.
-        grid: Row names and globs, separated by commas, in the order wanted.
-        columns: Column names, separated by commas, or None for clean accuracy and the strongest attack.
-    """
-    known = {board.name: board for board in boards}
-    for name in _items(names):
-        if name not in known:
-            raise unknown_name_error("leaderboard", name, known)
-    chosen = [known[name] for name in _items(names)]
-    # One name is two lines if it stands for different versions of a method.
-    titles = {(row.name, row.config.variant): row.title for board in chosen for row in board.rows}
-    keys = [key for name in _matching(grid, [name for name, _ in titles]) for key in titles if key[0] == name]
-    records: list[dict[str, Any]] = [{"row": key[0], "title": titles[key]} for key in keys]
-    on_titles: list[dict[str, list[str]]] = [{} for _ in keys]
-    builder = TableBuilder("Main results", [titles[key] for key in keys])
-    builder.end_group()
-    differences = differences_by_name({board.folder: shared_settings(board.spec) for board in boards})
-    for board in chosen:
-        by_key = {(row.name, row.config.variant): row for row in board.rows}
-        rows = [by_key.get(key) for key in keys]
-        shown = _columns(board, columns)
-        notes = [row_notes(row, board, shown) if row else [] for row in rows]
-        for column in shown:
-            builder.add(board.title(column), builder.score_cells(rows, column))
-            builder.add_notes([texts_on(own, column) for own in notes])
-        title = without_hash(board.name) + (f" ({differences[board.folder]})" if differences[board.folder] else "")
-        builder.end_group(title)
-        lines = heading(board.with_columns(shown))
-        worst = [_about_worst(board)] if WORST in shown else []
-        builder.table.caption.append(" ".join([f"{title}.", *lines.training, lines.scoring, *worst]))
-        for record, on_title, row, own in zip(records, on_titles, rows, notes, strict=True):
-            for column in shown:
-                record |= _numbers(board, row, column)
-            record[f"{board.name}.notes"] = " ".join(dict.fromkeys(note.text for note in own))
-            if row:
-                on_title[title] = texts_on(own, None)
-    builder.add_notes([title_notes(on_title) for on_title in on_titles], column=0)
-    return builder.table, records
-
-
-def _start_table(title: str, caption: Iterable[str], rows: Sequence[BoardRow], board: Board) -> TableBuilder:
-    """Start a table with the rows' titles and footnotes. Every table repeats those, since each may be read alone."""
+def _start_table(
+    title: str, caption: Iterable[str], rows: Sequence[BoardRow], board: Board, *, footnotes: bool
+) -> TableBuilder:
+    """Start a table with the rows' titles."""
     builder = TableBuilder(title, [row.title for row in rows], caption)
-    builder.add_notes([[note.text for note in row_notes(row, board)] for row in rows])
+    if footnotes:
+        builder.add_notes([[note.text for note in row_notes(row, board)] for row in rows])
     return builder
+
+
+def _add_statuses(builder: TableBuilder, rows: Sequence[BoardRow]) -> bool:
+    """Add the column of statuses if any row has one, and return whether it did."""
+    statuses = [", ".join(status_words(row)) for row in rows]
+    if any(statuses):
+        builder.add("Status", statuses, "l")
+    return any(statuses)
 
 
 def _publication(row: BoardRow) -> Publication | None:
     return None if row.spec.external else PUBLICATIONS.get(row.spec.published_in or "")
 
 
-def _about_worst(board: Board) -> str:
+def about_worst(board: Board) -> str:
     return f"Worst: the images that are robust to every attack, among the first {board.worst_images:,}."
 
 
@@ -206,7 +173,7 @@ def _best_epoch(training: Training, board: Board) -> Epoch:
     return next(epoch for epoch in training.history if epoch.epoch == training.best_epoch)
 
 
-def _pair_notes(base: BoardRow, variant: BoardRow) -> list[str]:
+def pair_differences(base: BoardRow, variant: BoardRow) -> list[str]:
     """Return footnotes on what sets a pair apart besides QUB."""
     before = base.config.settings | base.config.changes
     after = variant.config.settings | variant.config.changes
@@ -221,9 +188,17 @@ def _pair_notes(base: BoardRow, variant: BoardRow) -> list[str]:
     codes = {training.code for training in base.trainings + variant.trainings}
     if len(codes) > 1:
         notes.append("Its runs and its base's were trained with different versions of the method's code.")
-    if base.overfitting_epochs or variant.overfitting_epochs:
-        notes.append("A run of this pair overfit catastrophically.")
     return notes
+
+
+def _has_failed(base: BoardRow, variant: BoardRow) -> bool:
+    return FAILED_TO_TRAIN in base.status | variant.status
+
+
+def _pair_failures(base: BoardRow, variant: BoardRow) -> list[str]:
+    if _has_failed(base, variant):
+        return ["A network of this pair failed to train, so it has no difference."]
+    return ["A run of this pair overfit or is masked."] if base.status or variant.status else []
 
 
 def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> str | None:
@@ -235,39 +210,3 @@ def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> str | None:
 
 def _relative_change(before: Summary | None, after: Summary | None) -> str | None:
     return f"{after.mean / before.mean - 1:+z.0%}" if before and after and before.mean else None
-
-
-def _numbers(board: Board, row: BoardRow | None, column: str) -> dict[str, Any]:
-    summary = row.summary(column) if row else None
-    key = f"{board.name}.{column_key(column)}"
-    return {
-        key: summary.mean if summary else None,
-        f"{key}_sd": summary.sd if summary else None,
-        f"{key}_seeds": summary.seeds if summary else 0,
-        f"{key}_images": board.worst_images if column == WORST else board.columns[column].size,
-    }
-
-
-def _items(text: str) -> list[str]:
-    if items := split_outside_quotes(text, ","):
-        return list(dict.fromkeys(items))
-    raise BadInput(f"{text!r} names nothing: give names, separated by commas")
-
-
-def _matching(grid: str, rows: list[str]) -> list[str]:
-    chosen = []
-    for pattern in _items(grid):
-        matches = [row for row in rows if pattern in ("all", row) or fnmatchcase(row, pattern)]
-        if not matches:
-            raise unknown_name_error("row", pattern, rows)
-        chosen += matches
-    return list(dict.fromkeys(chosen))
-
-
-def _columns(board: Board, asked: str | None) -> list[str]:
-    if asked is None:
-        return list(dict.fromkeys([CLEAN, board.strongest]))
-    for column in _items(asked):
-        if column not in (*board.columns, WORST):
-            raise unknown_name_error(f"column of {board.name}", column, [*board.columns, WORST])
-    return _items(asked)

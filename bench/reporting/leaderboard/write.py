@@ -17,9 +17,12 @@ from bench.records.differences import differences_by_name
 from bench.records.locks import Lock
 from bench.records.run_folder import leaderboard_name
 from bench.records.scores import Measurement
-from bench.reporting.leaderboard import export, tables
+from bench.reporting.leaderboard import export, pages
 from bench.reporting.leaderboard.board import Board
 from bench.reporting.leaderboard.collect import collect
+from bench.reporting.leaderboard.figure_files import update_figures
+from bench.reporting.leaderboard.ranking import Ranking
+from bench.reporting.leaderboard.side_by_side import side_by_side_table
 from bench.reporting.render import formats
 
 INDEX_HEADER = "| Leaderboard | Data | Model | Norm | Trained at | Scored at | Set apart by | Rows | Complete |"
@@ -29,9 +32,9 @@ def report(folders: Sequence[Path], out: Path | None, *, figures: bool) -> list[
     """Write, print and return the folders' leaderboards. They go under `out`, or else into the first results folder."""
     boards = read(folders)
     root = out or _root(folders[0])
-    for board in boards:
-        write_board(board, root / board.folder, figures=figures)
-        _show(board, root / board.folder)
+    for ranking in map(Ranking.of, boards):
+        write_board(ranking, root / ranking.board.folder, figures=figures)
+        _show(ranking, root / ranking.board.folder)
     write_index(root)
     return boards
 
@@ -51,11 +54,12 @@ def write_experiment(experiment_dir: Path, *, figures: bool, show: Sequence[Meas
     # One writer at a time, or the slower of two would leave its older table behind.
     with Lock.wait_for(experiment_dir / "claims", "tables"):
         boards = read([experiment_dir])
-        for board in boards:
-            write_board(board, experiment_dir.parent / board.folder, figures=figures)
-    for board in boards:
+        rankings = list(map(Ranking.of, boards))
+        for ranking in rankings:
+            write_board(ranking, experiment_dir.parent / ranking.board.folder, figures=figures)
+    for board, ranking in zip(boards, rankings, strict=True):
         if any(board.view == leaderboard_name(measurement, board.spec) for measurement in show):
-            _show(board, experiment_dir)
+            _show(ranking, experiment_dir)
     return boards
 
 
@@ -66,7 +70,7 @@ def board_of(experiment_dir: Path, measurement: Measurement) -> Board:
 
 def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, columns: str | None) -> None:
     """Write and print leaderboards side by side. `names`, `grid` and `columns` are as in `side_by_side_table`."""
-    table, records = tables.side_by_side_table(read(folders), names, grid, columns)
+    table, records = side_by_side_table(read(folders), names, grid, columns)
     stem = (out or _root(folders[0])) / "paper"
     document = {"format": 1, "about": table.caption, "rows": records}
     _write_formats(stem, formats.markdown(table, 1), formats.latex(table), records, document)
@@ -74,21 +78,14 @@ def paper(folders: Sequence[Path], out: Path | None, names: str, grid: str, colu
     print_stderr(f"Written to {stem}.md, .tex, .csv and .json")
 
 
-def write_board(board: Board, folder: Path, *, figures: bool) -> None:
-    """Write a leaderboard's tables into `folder` as Markdown, LaTeX, CSV and JSON, and its figures if asked."""
-    main = tables.main_table(board)
-    makers = (tables.published_table, tables.qub_table, tables.ranked_table, tables.checkpoint_table)
-    others = [table for make in makers if (table := make(board)).rows]
-    sections = [formats.markdown(main, 1), *map(formats.markdown, others)]
-    if figures:
-        from bench.reporting.leaderboard.figures import draw_figures  # matplotlib is slow to import
-
-        if drawn := draw_figures(board, folder / "figures"):
-            links = [f"![{caption}](figures/{quote(file.name)})\n" for caption, file in drawn.items()]
-            sections += ["## Figures\n", *links]
-    tex = "\n".join(map(formats.latex, [main, *others]))
-    lines = export.lines(board)
-    _write_formats(folder / board.view, "\n".join(sections), tex, lines, export.document(board, lines))
+def write_board(ranking: Ranking, folder: Path, *, figures: bool) -> None:
+    """Write a leaderboard into `folder` as two Markdown pages, LaTeX, CSV and JSON, and its figures if asked."""
+    board = ranking.board
+    on_first, on_second = update_figures(ranking, folder) if figures else ({}, {})
+    write_text(folder / pages.details_file(board), pages.second_page(board, on_second), durable=False)
+    lines = export.ranked_lines(ranking)
+    document = export.document(ranking, lines)
+    _write_formats(folder / board.view, pages.first_page(ranking, on_first), pages.latex_page(ranking), lines, document)
 
 
 def read(folders: Sequence[Path]) -> list[Board]:
@@ -106,9 +103,9 @@ def _root(folder: Path) -> Path:
     return folder.absolute().parent if any(folder.glob("runs/*/spec.json")) else folder
 
 
-def _show(board: Board, folder: Path) -> None:
-    formats.show(tables.main_table(board))
-    print_stderr(f"Written to {folder / board.view}.md, .csv, .json and .tex")
+def _show(ranking: Ranking, folder: Path) -> None:
+    pages.show(ranking)
+    print_stderr(f"Written to {folder / ranking.board.view}.md, .csv, .json and .tex")
 
 
 def _write_formats(stem: Path, markdown: str, latex: str, lines: list[dict[str, Any]], document: object) -> None:

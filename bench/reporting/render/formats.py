@@ -1,12 +1,14 @@
 """A table as Markdown, as LaTeX and on the terminal. Each format escapes users' text."""
 
+import io
+import math
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from csv import DictWriter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import rich.box
 import rich.table
 from rich.console import Console, JustifyMethod
@@ -19,6 +21,7 @@ from bench.reporting.render.table import Cell, Table, mark
 
 LATEX_PACKAGES = r"% Needs \usepackage{booktabs}."
 PAGE_ROWS = 45  # that fit in one float, with a long caption and notes
+MARKDOWN_SIDES = {"l": ":--", "c": ":-:", "r": "--:"}
 CONTINUED = ", continued"
 UNLIMITED_WIDTH = 10_000
 JUSTIFIED: dict[str, JustifyMethod] = {"l": "left", "c": "center", "r": "right"}
@@ -32,18 +35,32 @@ def markdown_text(text: str) -> str:
 
 def markdown(table: Table, level: int = 2) -> str:
     """Return the title, caption, table and footnotes as Markdown. `level` is that of the title's heading."""
+    blocks = [f"{'#' * level} {markdown_text(table.title)}", markdown_list(table.caption), markdown_table(table)]
+    return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def markdown_list(lines: Iterable[str]) -> str:
+    return "\n".join(f"- {markdown_text(line)}" for line in lines)
+
+
+def markdown_table(table: Table, *, unbroken: bool = False) -> str:
+    """Return the table and its footnotes as Markdown, without its title and caption.
+
+    With `unbroken`, the numbers in a cell are joined by no-break spaces, so that a wide table wraps its words instead.
+    """
     header, rows = table.with_shared_notes_in_header()
     titles, *body = (
         [_format_cell(cell, markdown_text, "**{}**") for cell in row] for row in [table.flat_header(header), *rows]
     )
-    alignments = [":--"] + ["--:"] * (len(header) - 1)
+    if unbroken:
+        spaces = ["\N{NO-BREAK SPACE}" if side == "r" else " " for side in table.sides]
+        body = [[text.replace(" ", space) for text, space in zip(row, spaces, strict=True)] for row in body]
+    alignments = [MARKDOWN_SIDES[side] for side in table.sides]
     blocks = [
-        f"{'#' * level} {markdown_text(table.title)}",
-        "\n".join(f"- {markdown_text(line)}" for line in table.caption),
         "\n".join(f"| {' | '.join(row)} |" for row in [titles, alignments, *body]),
-        "\n".join(f"- ({mark(number)}) {markdown_text(text)}" for text, number in table.notes.items()),
+        markdown_list(f"({mark(number)}) {text}" for text, number in table.notes.items()),
     ]
-    return "\n\n".join(filter(None, blocks)) + "\n"
+    return "\n\n".join(filter(None, blocks))
 
 
 def latex(table: Table) -> str:
@@ -128,11 +145,17 @@ def csv(records: Sequence[Mapping[str, Any]]) -> str:
     """Return the records as CSV, with an apostrophe before text that a spreadsheet would take for a formula."""
 
     def as_text(value: Any) -> Any:
+        if isinstance(value, float) and math.isnan(value):
+            return None
         is_formula = isinstance(value, str) and value.lstrip().startswith(("=", "+", "-", "@"))
         return f"'{value}" if is_formula else value
 
     lines = [{as_text(key): as_text(value) for key, value in record.items()} for record in records]
-    return pd.DataFrame(lines, dtype=object).to_csv(index=False, lineterminator="\n")
+    text = io.StringIO()
+    writer = DictWriter(text, list(dict.fromkeys(key for line in lines for key in line)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(lines)
+    return text.getvalue()
 
 
 def show(table: Table) -> None:

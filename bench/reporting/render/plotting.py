@@ -5,14 +5,15 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.ticker import LogLocator, NullFormatter, StrMethodFormatter
+from matplotlib.ticker import AutoLocator, LogLocator, MaxNLocator, NullFormatter, StrMethodFormatter
 from matplotlib.transforms import Bbox
 from matplotlib.typing import LineStyleType
 
@@ -20,6 +21,7 @@ from bench.core.files import atomic_write
 
 COLUMN_INCHES = 3.4
 PAGE_INCHES = 7.0
+DPI = 220
 # From Okabe and Ito's palette.
 BLUE = "#0072B2"
 VERMILLION = "#D55E00"
@@ -28,6 +30,7 @@ ORANGE = "#E69F00"
 SKY = "#56B4E9"
 GREY = "#777777"
 LABEL_POINTS = 6
+MIN_COMPRESSED_POINTS = 15
 XY = tuple[float, float]
 STYLE: Any = {
     "font.size": 7,
@@ -50,15 +53,26 @@ HANDLE_LETTERS = 9
 
 
 @contextmanager
-def drawing(stem: Path, width: float, height: float) -> Iterator[Figure]:
-    """Yield a figure of this size in inches, and save it as `stem`.png and `stem`.pdf at the end of the block."""
+def drawing(
+    stem: Path,
+    width: float,
+    height: float,
+    *,
+    layout: Literal["constrained"] | None = "constrained",
+    key: str | None = None,
+    dpi: float = DPI,
+) -> Iterator[Figure]:
+    """Yield a figure of this size in inches, and save it as `stem`.png and `stem`.pdf at the end of the block.
+
+    A `key` goes into the metadata of both files, as plain text.
+    """
     with matplotlib.rc_context(STYLE):
-        figure = Figure((width, height), layout="constrained")
+        figure = Figure((width, height), layout=layout)
         yield figure
         # Without dates, so that the same records give the same files.
         for suffix, metadata in (("png", {"Software": None}), ("pdf", {"CreationDate": None})):
             with atomic_write(stem.with_name(f"{stem.name}.{suffix}"), durable=False) as file:
-                figure.savefig(file, format=suffix, dpi=220, metadata=metadata)
+                figure.savefig(file, format=suffix, dpi=dpi, metadata=metadata | ({"Keywords": key} if key else {}))
             figure.set_layout_engine(None)  # laying it out takes longer than drawing it
 
 
@@ -77,11 +91,50 @@ def panel_figure(
 
 
 def log_x_axis(axes: Axes, ticks: Sequence[int]) -> None:
-    """Make the x axis logarithmic, with plain numbers at these multiples of each power of 10."""
+    """Make the x axis logarithmic, with plain numbers at these multiples of each power of 10.
+
+    Without `ticks` they are evenly spaced, which suits a short range.
+    """
     axes.set_xscale("log")
-    axes.xaxis.set_major_locator(LogLocator(subs=ticks))
+    axes.xaxis.set_major_locator(LogLocator(subs=ticks) if ticks else AutoLocator())
     axes.xaxis.set_major_formatter(StrMethodFormatter("{x:g}"))
     axes.xaxis.set_minor_formatter(NullFormatter())
+
+
+def compress_outliers(axes: Axes, side: Literal["x", "y"], percentages: Iterable[float]) -> bool:
+    """Compress and shade the low end of an axis, if a few low values would squeeze all others into a strip.
+
+    Return whether it did.
+    """
+    values = sorted(percentages)
+    lowest, highest = values[0], values[-1]
+    edges = [
+        above
+        for below, above in pairwise(values[: len(values) // 5 + 1])
+        if above - below > (highest - above) / 2 and above - lowest > max(MIN_COMPRESSED_POINTS, highest - above)
+    ]
+    if not edges:
+        return False
+    span = max(highest - edges[-1], 2)
+    margin = 0.07 * span
+    edge = edges[-1] - margin
+    share = 0.2 * span / (edge - lowest)  # of its length that the low end keeps
+
+    def forward(value: np.ndarray) -> np.ndarray:
+        return np.where(value < edge, edge + (value - edge) * share, value)
+
+    def inverse(place: np.ndarray) -> np.ndarray:
+        return np.where(place < edge, edge + (place - edge) / share, place)
+
+    getattr(axes, f"set_{side}scale")("function", functions=(forward, inverse))
+    start, end = lowest - margin / share / 2, highest + margin
+    low = [tick for tick in MaxNLocator(2, steps=[1, 2, 5]).tick_values(lowest, edge) if tick < edge - margin / share]
+    high = [tick for tick in MaxNLocator(6, steps=[1, 2, 5]).tick_values(edge, end) if tick >= edge]
+    axes.set(**{f"{side}ticks": [tick for tick in low + high if 0 <= tick <= 100]})
+    axes.set(**{f"{side}lim": (start, end)})
+    shade = axes.axvspan if side == "x" else axes.axhspan
+    shade(start, edge, color="0.94", linewidth=0, zorder=0)
+    return True
 
 
 def wrapped(title: str, width: int) -> str:
@@ -107,8 +160,9 @@ def label_points(
     """
     figure = axes.get_figure(root=True)
     assert figure
-    figure.draw_without_rendering()
-    figure.set_layout_engine(None)  # a new layout would move the points away from their labels
+    if figure.get_layout_engine():
+        figure.draw_without_rendering()
+        figure.set_layout_engine(None)  # a new layout would move the points away from their labels
     unit = figure.dpi / 72  # pixels in a typographic point
     frame = axes.get_window_extent()
     to_data = axes.transData.inverted().transform

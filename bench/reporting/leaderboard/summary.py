@@ -1,0 +1,175 @@
+"""The sentences that open a leaderboard: what was compared, what won, and what not to trust."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from bench.core.formatting import format_eps, pluralize
+from bench.records.columns import CLEAN, STRONG_ATTACKS, pgd_budget
+from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT, STATUSES
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow
+from bench.reporting.leaderboard.captions import SPLITS, status_words
+from bench.reporting.leaderboard.ranking import Entry, Ranking
+from bench.reporting.leaderboard.table_builder import time_unit
+
+MAX_TIED_NAMES = 5
+MAX_DISTRUSTED_NAMES = 25
+MEANINGS = {
+    FAILED_TO_TRAIN: "Failed to train",
+    MASKED: "Masked, so PGD overstates robustness",
+    OVERFIT: "Overfit catastrophically",
+}
+
+
+class Finding(NamedTuple):
+    """One of the answers at the top of a leaderboard."""
+
+    headline: str
+    text: str = ""
+    items: Sequence[str] = ()
+
+
+def comparison(ranking: Ranking) -> str:
+    """Return the sentences that say what was compared."""
+    board = ranking.board
+    recipe = board.spec.shared
+    clean = board.columns[CLEAN]
+    data = recipe.data.name.removeprefix("./")
+    same = "the same " if len(board.rows) > 1 else ""
+    images = f"{same}{ranking.images:,} {SPLITS[clean.split]} images"
+    if all(row.spec.external for row in board.rows):
+        checkpoints = pluralize(len(board.rows), "external checkpoint")
+        return f"{checkpoints}, scored on {images} of {data} at {clean.threat.shown}."
+    is_last = "last" in (clean.checkpoint, recipe.select.rule)
+    eps = f" at eps {format_eps(clean.eps)}" if clean.eps != recipe.threat.eps else ""
+    text = (
+        f"{pluralize(len(board.rows), 'row')} trained on {data} at {recipe.threat.shown} ({recipe.model.name}, "
+        f"{pluralize(recipe.train.epochs, 'epoch')}, {pluralize(usual_seeds(board), 'seed')}), "
+        f"with the {'last' if is_last else 'best'} checkpoint scored{eps} on {images}."
+    )
+    if not is_last and recipe.select.split == clean.split:
+        text += " It was selected on the scored data, which biases the scores upwards."
+    return text + _tuning(board)
+
+
+def usual_seeds(board: Board) -> int:
+    """Return how many seeds most rows have."""
+    counts = Counter(len(row.seeds) for row in board.rows if row.seeds)
+    return max(counts, key=lambda seeds: (counts[seeds], seeds), default=1)
+
+
+def marks_tuned_rows(board: Board) -> bool | None:
+    """Return whether the status marks the tuned rows or the untuned: the fewer. None if all rows are alike in that."""
+    counts = Counter(bool(row.config.tuned) for row in board.rows if not row.spec.external)
+    return counts[True] <= counts[False] if len(counts) == 2 else None
+
+
+def _tuning(board: Board) -> str:
+    trials = sorted({len(row.config.tuned.trials) for row in board.rows if row.config.tuned})
+    if not trials:
+        return ""
+    budget = (f"{trials[0]} to " if len(trials) > 1 else "") + pluralize(trials[-1], "trial")
+    which = {None: "Every row was", True: 'Only the rows marked "tuned" were', False: 'Rows not marked "untuned" were'}
+    return f" {which[marks_tuned_rows(board)]} tuned, with {budget} each."
+
+
+def findings(ranking: Ranking) -> list[Finding]:
+    """Return the winner, the best single-step row for its training, and the rows not to trust, where there are any."""
+    found = [_winner(ranking), _single_step(ranking)] if len(ranking.entries) > 1 else []
+    return list(filter(None, [*found, _distrusted(ranking)]))
+
+
+def _winner(ranking: Ranking) -> Finding | None:
+    title = ranking.board.short_title
+    if not (best := ranking.best):
+        is_judged = any(entry.row.status for entry in ranking.entries)
+        return Finding("No winner:", "no scored row can be trusted.") if is_judged else None
+    where = {WORST: "in the worst case", CLEAN: "clean accuracy"}.get(ranking.column)
+    text = f"with {_percent(ranking, best)} {where or f'under {ranking.board.title(ranking.column)}'}."
+    if ranking.tied:
+        text += f" Tied with it: {_listed([title(entry.row) for entry in ranking.tied], MAX_TIED_NAMES)}."
+    elif len(ranking.trusted) > 1 and not ranking.too_noisy:
+        text += " No row is tied with it."
+    if (first := ranking.entries[0]) is not best and first.rank != best.rank:
+        text += f" {title(first.row)} ranks higher, but is not to be trusted: {', '.join(status_words(first.row))}."
+    if waiting := sum(not (entry.rank or entry.row.status) for entry in ranking.entries):
+        text += f" Not yet ranked: {pluralize(waiting, 'row')}."
+    return Finding(f"Most {'robust' if ranking.attacks else 'accurate'}: {title(best.row)},", text)
+
+
+def _single_step(ranking: Ranking) -> Finding | None:
+    if not (ranking.attacks and (fast := ranking.best_single_step)):
+        return None
+    title = ranking.board.short_title
+    text = f"with {_percent(ranking, fast)} {_effort(ranking, fast)}."
+    multi_step = (entry for entry in ranking.trusted if entry.row.config.steps > 1 and ranking.effort(entry))
+    if slow := next(multi_step, None):
+        text += f" The best multi-step row, {title(slow.row)}, has {_percent(ranking, slow)} {_effort(ranking, slow)}."
+    if ranking.effort_kind == "cost":
+        text += " The rows' times do not compare."
+    kind = ranking.effort_kind.removeprefix("fair ")
+    return Finding(f"Best single-step method for its {kind}: {title(fast.row)},", text)
+
+
+def _distrusted(ranking: Ranking) -> Finding | None:
+    """Return the rows that have a status, each under its gravest word."""
+    board = ranking.board
+    by_status: dict[str, list[BoardRow]] = {status: [] for status in STATUSES}
+    for entry in ranking.entries:
+        if entry.row.status:
+            by_status[next(iter(entry.row.status))].append(entry.row)
+    if total := sum(map(len, by_status.values())):
+        items = [f"{MEANINGS[status]}: {_names(rows, board)}." for status, rows in by_status.items() if rows]
+        return Finding(f"Do not trust {pluralize(total, 'row')}.", "In one seed or more:", items)
+    if len(board.rows) < 2 or not (ranking.best and set(ranking.attacks) & set(STRONG_ATTACKS)):
+        return None
+    masked = ", masked its gradients" if any(map(pgd_budget, ranking.attacks)) else ""
+    return Finding("Rows not to trust: none.", f"No run overfit{masked} or failed to train.")
+
+
+def _names(rows: Sequence[BoardRow], board: Board) -> str:
+    """Return the rows' titles, with one name for a method's rows where all of them, or all with QUB, are there."""
+
+    def by_base(rows: Iterable[BoardRow]) -> dict[str, list[BoardRow]]:
+        grouped = defaultdict(list)
+        for row in rows:
+            grouped[board.short_title(board.base_of(row) or row)].append(row)
+        return grouped
+
+    on_board = by_base(board.rows)
+    some, whole = [], []
+    for base, own in by_base(rows).items():
+        if len(own) == len(on_board[base]) > 1:
+            whole.append(base)
+        elif 1 < len(own) == len(on_board[base]) - 1 and all(row.config.base for row in own):
+            some.append(f"{base} + QUB")
+        else:
+            some += map(board.short_title, own)
+    parts = [_listed(some, MAX_DISTRUSTED_NAMES)] if some else []
+    if whole:
+        parts.append(f"with or without QUB, {_listed(whole, MAX_DISTRUSTED_NAMES)}")
+    return "; and, ".join(parts)
+
+
+def _listed(names: Sequence[str], most: int) -> str:
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more
+
+
+def _percent(ranking: Ranking, entry: Entry) -> str:
+    assert entry.accuracy
+    return f"{entry.accuracy.mean:.{ranking.decimals}f}%"
+
+
+def _effort(ranking: Ranking, entry: Entry) -> str:
+    effort = ranking.effort(entry) or 0
+    if ranking.effort_kind == "cost":
+        return f"at a cost of {effort:.3g}"
+    unit, seconds, style = time_format(ranking.board)
+    return f"after {effort / seconds:{style}} {unit} of training"
+
+
+def time_format(board: Board) -> tuple[str, int, str]:
+    """Return the name of the unit of the board's times, its length in seconds, and their format."""
+    unit, seconds = time_unit(row.train_seconds for row in board.rows)
+    return unit, seconds, ".2f" if unit == "h" else ".1f"
