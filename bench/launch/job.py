@@ -23,6 +23,7 @@ from bench.plugins.importer import load, register_source
 from bench.plugins.registry import load_methods
 from bench.records.locks import RETRY_SECONDS, Lock, LockLost, held_locks
 from bench.records.specs import Stage
+from bench.training.metrics import log_scores
 from bench.training.stage import TrainingStage
 from methods.core.registry import Entry
 
@@ -98,6 +99,7 @@ def _perform_stage(
     else:
         loaded = load_as_launched(task.checkpoint, run) if task.checkpoint else None
         score_run(run, dataset, worker, lock, task.measurements, context.attack_files, task.part, task.parts, loaded)
+        log_scores(run, task.measurements)
 
 
 def load_inputs(task: Task, stage: Stage, context: Context) -> Dataset:
