@@ -1,4 +1,4 @@
-"""The analyses of the QUB and TRADES papers. Each writes its numbers and its figure."""
+"""What reviewers ask about a model, and the analyses of the QUB and TRADES papers. Each writes numbers and a figure."""
 
 import argparse
 import math
@@ -18,7 +18,11 @@ from bench.core.cli import (
 from bench.core.errors import BadInput
 from bench.core.limits import MAX_EPOCHS, MAX_IMAGES, MAX_STEPS
 
+MAX_EXAMPLES = 12
 ANALYSES = {
+    "masking": "the checks for masked gradients, as an appendix for a paper",
+    "examples": "test images before and after an attack",
+    "classes": "per-class and worst-class accuracy, from stored scores",
     "landscape": "the loss around one test image, for models side by side",
     "eigenvalue": "the dominant eigenvalue of the input Hessian",
     "sparsity": "adversarial sparsity",
@@ -40,20 +44,39 @@ def parser() -> argparse.ArgumentParser:
     parser = command_parser("analyze", __doc__)
     choices = parser.add_subparsers(dest="analysis", required=True)
     sub = {
-        name: choices.add_parser(name, help=about, description=about, allow_abbrev=False)
+        name: choices.add_parser(name, help=about, description=about, allow_abbrev=False, conflict_handler="resolve")
         for name, about in ANALYSES.items()
     }
-    for name in ("landscape", "eigenvalue", "sparsity", "transfer"):
+    for name in ("masking", "examples", "landscape", "eigenvalue", "sparsity", "transfer"):
         sub[name].add_argument("names", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
         add_model_flags(sub[name])
+    for name in ("masking", "examples"):
+        sub[name].add_argument(
+            "--checkpoint", dest="which", choices=["best", "last"], help="of a run; default: its leaderboard's"
+        )
+    sub["masking"].add_argument(
+        "--source", action="append", default=[], metavar="CHECKPOINT", help="a further model to transfer images from"
+    )
+    sub["examples"].add_argument("--attack", default="pgd20", help="default: %(default)s")
+    sub["examples"].add_argument(
+        "--size", type=int_up_to(MAX_EXAMPLES), default=8, metavar="N", help="images; default: %(default)s"
+    )
     sub["landscape"].add_argument("--image", type=int, default=0, metavar="N", help="of the test set; default: 0")
-    for name, size in (("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
+    for name, size in (("masking", 1000), ("eigenvalue", 100), ("sparsity", 100), ("transfer", 1000)):
         sub[name].add_argument(
             "--size", type=int_up_to(MAX_IMAGES), default=size, metavar="N", help=f"images; default: {size}"
         )
     sub["transfer"].add_argument(
         "--steps", type=int_up_to(MAX_STEPS), default=20, metavar="K", help="of PGD; default: 20"
     )
+
+    classes = sub["classes"]
+    classes.add_argument(
+        "folders", nargs="+", type=user_path, metavar="FOLDER", help="an experiment's folder, or some of its runs"
+    )
+    classes.add_argument("--attack", help="a stored column; default: the worst case over all of them")
+    classes.add_argument("--leaderboard", metavar="leaderboard-last", help="default: the one with the most runs")
+    add_data_flag(classes)
 
     tradeoff = sub["tradeoff"]
     tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
@@ -112,7 +135,8 @@ def main() -> int:
         raise BadInput(f"{out} is not a folder: choose another --out")
     from bench.data.sources import DataSource
     from bench.evaluation.external.named_model import ModelOptions, load_named_models
-    from bench.tools.analysis import comparison, landscape, tightness, transfer
+    from bench.tools.analysis import classes, comparison, examples, landscape, masking, tightness, transfer
+    from bench.tools.analysis.inputs import at_scored_checkpoint
 
     if args.analysis == "tradeoff":
         return run_tradeoff(args, out)
@@ -121,10 +145,20 @@ def main() -> int:
         source.fetch()
         tightness.tightness(source.load(), args.lambdas, args.epochs, out)
         return 0
-    models, setup = load_named_models(args.names, ModelOptions.model_validate(vars(args)))
+    if args.analysis == "classes":
+        classes.classes(args.folders, args.leaderboard, args.attack, args.data, out)
+        return 0
+    names = [*args.names, *getattr(args, "source", [])]
+    if args.analysis in ("masking", "examples"):
+        names = [at_scored_checkpoint(name) for name in names]
+    models, setup = load_named_models(names, ModelOptions.model_validate(vars(args)))
     if args.analysis in ("landscape", "sparsity") and setup.threat.norm != "linf":
         raise BadInput(f"{args.analysis} is defined for L-infinity only: add --norm linf")
-    if args.analysis == "landscape":
+    if args.analysis == "masking":
+        masking.masking(models, len(args.names), setup, args.size, out)
+    elif args.analysis == "examples":
+        examples.examples(models, setup, args.attack, args.size, out)
+    elif args.analysis == "landscape":
         landscape.landscape(models, setup, args.image, out)
     elif args.analysis == "transfer":
         transfer.transfer(models, setup, args.size, args.steps, out)

@@ -41,6 +41,7 @@ eval = { size = 8, aa_size = 1, attacks = ["pgd10", "aa"] }
 SMALLER = {
     "evaluate": "--size 4 --attacks pgd10",
     "speed": "--protocol digits --rounds 1 --images 4 --only scoring",
+    "masking": "--size 4",
     "sparsity": "--size 2",
     "tightness": "--lambdas 3 --epochs 1",
     "transfer": "--size 8",

@@ -7,7 +7,6 @@ from pathlib import Path
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
 
 from bench import api
 from bench.core.errors import BadInput, describe_death, error_summary
@@ -119,7 +118,7 @@ def test_deleted_weights_are_refused_before_any_work_and_redo_trains_again(tmp_p
 @pytest.mark.parametrize(
     ("call", "words"),
     [
-        (lambda: api.evaluate(nn.Flatten(), dataset=TensorDataset(), eps=0.1), r"TensorDataset.*\.npz"),
+        (lambda: api.evaluate(nn.Flatten(), dataset=torch.zeros(2), eps=0.1), "Tensor.*one torch Dataset"),
         (lambda: api.evaluate(nn.Flatten(), dataset="digits", eps=0.1, attacks=[print]), "FILE.py:FUNCTION"),
         (lambda: api.run(["fgsm"], protocol="digits"), "joined by commas"),
         (lambda: api.run("fgsm", protocol={}), "TOML"),

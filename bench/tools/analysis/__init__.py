@@ -1,1 +1,1 @@
-"""`bench.analyze`: the studies of the QUB and TRADES papers."""
+"""`bench.analyze`: what reviewers ask about a model, and the studies of the QUB and TRADES papers."""

@@ -12,6 +12,7 @@ from bench.core.device import default_device
 from bench.core.files import write_text
 from bench.data.dataset import Dataset
 from bench.evaluation.external.sanity_checks import properties_of
+from bench.evaluation.scorer import DRAWS
 from bench.evaluation.target import Target
 from bench.models.checkpoints.loader import LoadedModel
 from bench.models.checkpoints.reference import RunCheckpoint
@@ -19,11 +20,24 @@ from bench.reporting.render import formats
 from bench.reporting.render.table import Table
 
 
-def publish(stem: Path, table: Table, numbers: Sequence[Mapping[str, Any]]) -> None:
-    """Write `numbers` to `stem`.csv and the table to `stem`.md, and print the table. The caller draws the figure."""
+def publish(
+    stem: Path,
+    table: Table,
+    numbers: Sequence[Mapping[str, Any]],
+    further: Sequence[Table] = (),
+    paragraphs: Sequence[str] = (),
+) -> None:
+    """Write `numbers` to `stem`.csv and the rest to `stem`.md, and print the tables. The caller draws the figure."""
     write_text(stem.with_suffix(".csv"), formats.csv(numbers))
-    write_text(stem.with_suffix(".md"), f"{formats.markdown(table, 1)}\n![{stem.name}]({stem.name}.png)\n")
-    formats.show(table)
+    blocks = [
+        formats.markdown(table, 1),
+        *(f"{formats.markdown_text(paragraph)}\n" for paragraph in paragraphs),
+        *map(formats.markdown, further),
+        f"![{stem.name}]({stem.name}.png)\n",
+    ]
+    write_text(stem.with_suffix(".md"), "\n".join(blocks))
+    for each in (table, *further):
+        formats.show(each)
     print_stderr(f"Written to {stem}.md, .csv, .png and .pdf")
 
 
@@ -53,7 +67,9 @@ def add_footnotes(table: Table, models: Sequence[LoadedModel]) -> None:
 def target_of(loaded: LoadedModel, dataset: Dataset) -> Target:
     """Return the model, ready to be attacked on the default device."""
     example, _ = dataset.test[:2].floats(default_device())
-    return Target(loaded.model, example, has_gradient=not properties_of(loaded, dataset).without_gradient)
+    properties = properties_of(loaded, dataset)
+    draws = DRAWS if properties.is_random else 1
+    return Target(loaded.model, example, draws=draws, has_gradient=not properties.without_gradient)
 
 
 @torch.no_grad()

@@ -21,26 +21,28 @@ from methods.core.threat import Ball
 
 
 @tf32(False)
-def transfer_matrix(targets: Sequence[Target], images: Images, ball: Ball, steps: int) -> tuple[np.ndarray, np.ndarray]:
-    """Return the accuracy in percent and the mean cross-entropy under PGD, each indexed [source, target].
+def transfer_outcomes(
+    targets: Sequence[Target], images: Images, ball: Ball, steps: int
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return whether each image is robust to PGD, and its cross-entropy, both indexed [source, target, image].
 
     Every model is both a source and a target. As in scoring, an image that is wrong when clean counts as an error.
     """
-    shape = (len(targets), len(targets))
-    robust = np.zeros(shape)
-    total_loss = np.zeros(shape)
+    shape = (len(targets), len(targets), len(images))
+    robust = np.zeros(shape, bool)
+    loss = np.zeros(shape)
     shard = Eval().shard
     for seed, first in enumerate(range(0, len(images), shard)):
-        clean, labels = images[first : first + shard].floats(default_device())
+        part = slice(first, first + shard)
+        clean, labels = images[part].floats(default_device())
         start = next(random_starts(clean, ball, seed))
         correct = [target.judge(clean) == labels for target in targets]
         for row, source in enumerate(targets):
             found = ascend(source, clean, labels, ball, start, steps, DEFAULT_PGD_STEP)
             for column, target in enumerate(targets):
-                is_robust = correct[column] & (target.judge(found) == labels)
-                robust[row, column] += int(is_robust.sum())
-                total_loss[row, column] += float(losses(target, found, labels).sum())
-    return 100 * robust / len(images), total_loss / len(images)
+                robust[row, column, part] = (correct[column] & (target.judge(found) == labels)).cpu().numpy()
+                loss[row, column, part] = losses(target, found, labels).cpu().numpy()
+    return robust, loss
 
 
 def transfer(models: Sequence[LoadedModel], setup: EvalSetup, size: int, steps: int, out: Path) -> None:
@@ -48,9 +50,10 @@ def transfer(models: Sequence[LoadedModel], setup: EvalSetup, size: int, steps: 
     images = setup.dataset.test[:size]
     threat = setup.threat
     titles = distinct_titles(models)
-    accuracy, loss = transfer_matrix(
-        [target_of(loaded, setup.dataset) for loaded in models], images, ball_of(threat), steps
-    )
+    targets = [target_of(loaded, setup.dataset) for loaded in models]
+    robust, image_losses = transfer_outcomes(targets, images, ball_of(threat), steps)
+    accuracy = 100 * robust.sum(2) / len(images)
+    loss = image_losses.mean(2)
     caption = (
         f"The target's accuracy in percent (and its mean cross-entropy) on PGD{steps} images made on the source, at "
         f"{threat.shown}, for the first {len(images):,} test images. The diagonal is the white-box attack."
