@@ -1,5 +1,6 @@
 """Time training and scoring against common implementations. With --grid, time every row on this one device."""
 
+import argparse
 import json
 from functools import partial
 
@@ -23,7 +24,7 @@ def main() -> int:
     add_data_flag(parser)
     parser.add_argument(
         "--only",
-        choices=["training", *TRAINING_BENCHMARKS, "processes", "loading", "scoring", "pgd", "aa"],
+        choices=["training", *TRAINING_BENCHMARKS, "processes", "loading", "scoring", "pgd", "aa", "commands"],
         help="training or scoring alone, or a single benchmark",
     )
     parser.add_argument("--rounds", type=int_up_to(MAX_ROUNDS), default=3, metavar="N", help="default: 3")
@@ -44,6 +45,8 @@ def main() -> int:
         )
     if args.only == "processes" and (args.images or args.compile):
         raise BadInput("--only processes times training as the protocol sets it: leave out --images and --compile")
+    if args.only == "commands":
+        return _time_commands(args)
 
     from bench.planning.planner import make_plan, with_data
     from bench.reporting.render.formats import show
@@ -72,6 +75,21 @@ def main() -> int:
         print(json.dumps(report))
     else:
         show(loading.loading_table(report) if args.only == "loading" else suite.as_table(report))
+    return 0
+
+
+def _time_commands(args: argparse.Namespace) -> int:
+    if args.images or args.compile or args.protocol or args.set or args.plugin:
+        raise BadInput("--only commands makes its own inputs: give only --data, --rounds and --json")
+
+    from bench.reporting.render.formats import show
+    from bench.tools.speed.commands import commands_table, time_commands
+
+    report = time_commands(args.data, args.rounds)
+    if args.json:
+        print(json.dumps(report))
+    else:
+        show(commands_table(report))
     return 0
 
 
