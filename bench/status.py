@@ -4,6 +4,7 @@ from collections import Counter
 
 from bench.core.cli import command_parser, exit_with, user_path
 from bench.core.errors import BadInput
+from bench.core.progress import show_progress
 
 
 def main() -> int:
@@ -24,7 +25,9 @@ def main() -> int:
     if args.cancel:
         cancel(args.results)
     swept = swept_settings(runs)
-    for experiment_dir, lines in overview(runs).items():
+    with show_progress(f"Reading {len(runs):,} runs"):
+        experiments = overview(runs)
+    for experiment_dir, lines in experiments.items():
         states = Counter(state.name for _, state in lines)
         counts = ", ".join(f"{number} {name}" for name, number in states.items())
         print(f"{experiment_dir}{swept[experiment_dir]}: {counts}")

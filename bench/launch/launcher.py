@@ -15,6 +15,7 @@ from bench.core.cli import print_stderr
 from bench.core.device import usable_gpus
 from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
+from bench.core.progress import show_progress
 from bench.launch.estimate import estimate_text
 from bench.launch.local import run_locally
 from bench.launch.memory_check import check_memory
@@ -196,7 +197,8 @@ def _show_results(plan: Plan, options: Options) -> None:
     if paused:
         print_stderr("The same command without --stop-after trains them to the end.")
     show = options.show and len(paused) < len(plan.specs)
-    write_experiment(plan.experiment_dir, figures=options.figures, show=plan.measurements if show else ())
+    with show_progress("Writing the tables and figures" if options.figures else "Writing the tables"):
+        write_experiment(plan.experiment_dir, figures=options.figures, show=plan.measurements if show else ())
 
 
 def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
@@ -204,8 +206,9 @@ def _prepared(plans: Sequence[Plan], options: Options) -> list[Task]:
     tasks = []
     for plan in plans:
         warn_of_jobs_from_elsewhere(plan.experiment_dir, find_runs(plan.experiment_dir))
-        own = prepare(plan, redo=options.redo)
         runs = len(plan.specs)
+        with show_progress(f"Preparing {pluralize(runs, 'run')}"):
+            own = prepare(plan, redo=options.redo)
         where = f"{plan.experiment_dir}{swept[plan.experiment_dir]}"
         print_stderr(f"{pluralize(runs, 'run')} in {where}: {runs - len(own)} done, {len(own)} to do.")
         tasks += own
