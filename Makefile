@@ -3,11 +3,12 @@ VENV ?= .venv
 DATA ?= data
 BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
+RUN_GRID := no-at,fgsm-rs,fgsm-rs+qub-static,n-fgsm,n-fgsm+qub-static,fgsm-pgi,fgsm-pgi+qub-static,pgd-at,pgd-at+qub-static
 
 .PHONY: run test test-slow test-cuda lint docs gpu-check install
 
 run: install
-	$(BIN)/python -m bench.run --grid 'plain,fgsm-rs*,n-fgsm*' --protocol digits --set eval.attacks=pgd20,pgd50-10 --launcher local
+	$(BIN)/python -m bench.run --protocol digits --grid $(RUN_GRID) --launcher local
 
 test: install
 	$(BIN)/python $(PYTEST) -m 'not cuda and not slow'
