@@ -78,7 +78,7 @@ def test_the_norm_reaches_training_validation_the_tables_and_evaluate(cli, tmp_p
     (twin,) = finished(tiny_plan("results", "pgd-at", "threat.eps=0.5", *settings))
     score = run.score(run.requested()[1])
     assert run.training().history[-1].robust == score.accuracy > twin.training().history[-1].clean + 20
-    assert "Trained at L2 eps 0.5." in cli("report", "--no-figures").out
+    assert "at L2 eps 0.5 (" in cli("report", "--no-figures").out
     assert read_csv(run.experiment_dir / "leaderboard.csv")[0]["threat.norm"] == "l2"
     again = json.loads(cli("evaluate", run.path, "--attacks", "pgd10", "--size", 40, "--json").out)
     assert (again["norm"], again["eps"], again["pgd10"]) == ("l2", 0.5, score.accuracy)

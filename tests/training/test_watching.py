@@ -121,7 +121,8 @@ def test_an_overfit_run_stops_early_and_the_table_says_so(falling, cli):
     (run,) = finished(falling("select.stop_collapsed=2"))
     training = run.training()
     assert (len(training.history), training.best_epoch, training.cost) == (4, 2, 5)
-    shown = cli("report", "--no-figures").out
+    assert "a run was stopped early" in cli("report", "--no-figures").out
+    shown = (run.experiment_dir / "leaderboard-details.md").read_text("utf-8")
     assert "A run stops after 2 validations with catastrophic overfitting." in shown
     assert "make this time too short" in shown
     (line,) = read_csv(run.experiment_dir / "leaderboard.csv")

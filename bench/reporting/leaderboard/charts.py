@@ -72,7 +72,7 @@ def charts(ranking: Ranking) -> dict[str, Chart]:
         return (ranking.effort(entry) or 0) / seconds if kind != "cost" else None
 
     def cost(entry: Entry) -> float | None:
-        return entry.row.cost and entry.row.cost.mean
+        return entry.row.cost.mean if entry.row.cost else None
 
     def clean(entry: Entry) -> float | None:
         return _mean(ranking, entry, CLEAN)

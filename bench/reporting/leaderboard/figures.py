@@ -101,9 +101,9 @@ def _draw_points(axes: Axes, points: Sequence[Point]) -> None:
     for objective, kind in KINDS.items():
         if not (own := [point for point in points if point.objective == objective]):
             continue
-        style = kind | {"linestyle": "", "markersize": 3.4, "markeredgewidth": 0.6, "zorder": 3}
+        style: dict[str, Any] = kind | {"linestyle": "", "markersize": 3.4, "markeredgewidth": 0.6, "zorder": 3}
         axes.plot(*_columns(point.xy for point in own if point.is_trusted), **style)
-        hollow = style | {"markerfacecolor": "white", "label": None}
+        hollow: dict[str, Any] = style | {"markerfacecolor": "white", "label": None}
         axes.plot(*_columns(point.xy for point in own if not point.is_trusted), **hollow)
         arrow = {"arrowstyle": "->", "color": kind["color"], "lw": 0.5, "alpha": 0.55, "shrinkA": 2, "shrinkB": 2}
         for point in own:
@@ -155,7 +155,8 @@ def _panels(chart: Panels, stem: Path, key: str) -> None:
         for index, (title, curves) in enumerate(chart.panels):
             line, column = divmod(index, across)
             origin = (LEFT, BOTTOM) + stretch * PITCH * (column, down - 1 - line)
-            axes.text(*(origin + scale * limits * (0.5, 1.04)), _panel_title(title), size=6, ha="center", va="bottom")
+            x, y = origin + scale * limits * (0.5, 1.04)
+            axes.text(x, y, _panel_title(title), size=6, ha="center", va="bottom")
             lines["frame"].append(origin + scale * limits * [(0, 1), (0, 0), (1, 0)])
             lines["grid"] += [origin + scale * limits * [(0, level), (1, level)] for level in (0.5, 1)]
             for curve in curves:

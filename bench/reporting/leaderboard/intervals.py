@@ -71,7 +71,7 @@ def over_seeds_and_images(before: Mapping[int, str], after: Mapping[int, str]) -
     since both hold the noise of single outcomes. The degrees of freedom are Welch and Satterthwaite's.
     """
     if len(before) == len(after) == 1:
-        return over_images(*before.values(), *after.values())
+        return over_images(before[min(before)], after[min(after)])
     old, new = (np.array([_percentages(row[seed]) for seed in sorted(row)]) for row in (before, after))
     by_image = new.mean(0) - old.mean(0)
     by_seed = [new.mean(1) - old.mean(1)] if before.keys() == after.keys() else [new.mean(1), old.mean(1)]

@@ -92,8 +92,8 @@ def show(ranking: Ranking) -> None:
 
 
 def _finding(finding: Finding) -> str:
-    line = f"- **{markdown_text(finding.headline)}** {markdown_text(finding.text)}"
-    return "\n  - ".join([line, *map(markdown_text, finding.items)])
+    line = f"- **{markdown_text(finding.headline)}** {markdown_text(finding.text)}".rstrip()
+    return "\n    - ".join([line, *map(markdown_text, finding.items)])
 
 
 def _figures(figures: Mapping[str, str]) -> list[str]:

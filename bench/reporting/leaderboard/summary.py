@@ -37,19 +37,20 @@ def comparison(ranking: Ranking) -> str:
     data = recipe.data.name.removeprefix("./")
     same = "the same " if len(board.rows) > 1 else ""
     images = f"{same}{ranking.images:,} {SPLITS[clean.split]} images"
-    if all(row.spec.external for row in board.rows):
-        checkpoints = pluralize(len(board.rows), "external checkpoint")
+    external = sum(bool(row.spec.external) for row in board.rows)
+    checkpoints = pluralize(external, "external checkpoint")
+    if external == len(board.rows):
         return f"{checkpoints}, scored on {images} of {data} at {clean.threat.shown}."
     is_last = "last" in (clean.checkpoint, recipe.select.rule)
     eps = f" at eps {format_eps(clean.eps)}" if clean.eps != recipe.threat.eps else ""
     text = (
-        f"{pluralize(len(board.rows), 'row')} trained on {data} at {recipe.threat.shown} ({recipe.model.name}, "
-        f"{pluralize(recipe.train.epochs, 'epoch')}, {pluralize(usual_seeds(board), 'seed')}), "
+        f"{pluralize(len(board.rows) - external, 'row')} trained on {data} at {recipe.threat.shown} "
+        f"({recipe.model.name}, {pluralize(recipe.train.epochs, 'epoch')}, {pluralize(usual_seeds(board), 'seed')}), "
         f"with the {'last' if is_last else 'best'} checkpoint scored{eps} on {images}."
     )
     if not is_last and recipe.select.split == clean.split:
         text += " It was selected on the scored data, which biases the scores upwards."
-    return text + _tuning(board)
+    return text + _tuning(board) + (f" The table also has {checkpoints}." if external else "")
 
 
 def usual_seeds(board: Board) -> int:
@@ -120,7 +121,8 @@ def _distrusted(ranking: Ranking) -> Finding | None:
             by_status[next(iter(entry.row.status))].append(entry.row)
     if total := sum(map(len, by_status.values())):
         items = [f"{MEANINGS[status]}: {_names(rows, board)}." for status, rows in by_status.items() if rows]
-        return Finding(f"Do not trust {pluralize(total, 'row')}.", "In one seed or more:", items)
+        seeds = "In one seed or more:" if len(board.seeds) > 1 else ""
+        return Finding(f"Do not trust {pluralize(total, 'row')}.", seeds, items)
     if len(board.rows) < 2 or not (ranking.best and set(ranking.attacks) & set(STRONG_ATTACKS)):
         return None
     masked = ", masked its gradients" if any(map(pgd_budget, ranking.attacks)) else ""

@@ -21,7 +21,7 @@ from bench.reporting.render.table import Table
 
 
 def main_table(board: Board, *, footnotes: bool = True) -> Table:
-    """Return all scores, in the layout of the QUB paper's Table 1. `footnotes` are the warnings and notes on rows."""
+    """Return all scores, in the layout of the QUB paper's Table 1. Rows have `footnotes`, or else a status."""
     rows = board.rows
     columns = list(board.columns)
     caption = list(heading(board))
@@ -41,7 +41,8 @@ def main_table(board: Board, *, footnotes: bool = True) -> Table:
     if board.timing:
         builder.add_means(f"Fair time ({unit})", [board.fair_time(row) for row in rows], ".2f", unit_seconds)
     builder.add_costs(rows)
-    _add_statuses(builder, rows)
+    if not footnotes:
+        _add_statuses(builder, rows)
     return builder.table
 
 
@@ -136,7 +137,7 @@ def published_table(board: Board, *, footnotes: bool = True) -> Table:
         pairs = zip(ours, theirs, strict=True)
         builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own and other else None for own, other in pairs])
         builder.end_group(board.title(column))
-    if _add_statuses(builder, rows):
+    if not footnotes and _add_statuses(builder, rows):
         builder.end_group()
     return builder.table
 

@@ -79,7 +79,7 @@ def rows():
 
 
 def page():
-    return next(Path("results").glob("*/leaderboard.md")).read_text("utf-8")
+    return next(Path("results").glob("*/leaderboard-details.md")).read_text("utf-8")
 
 
 def test_a_folder_joins_the_table_of_later_runs_with_the_scores_of_one_model(cli, launch, models, tmp_path):
