@@ -22,6 +22,7 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
     )
     install = ["install", "--no-deps", "--no-index", "--no-compile", "--target", installed, *source.glob("dist/*.whl")]
     subprocess.run([sys.executable, "-m", "pip", *install], check=True, capture_output=True)
+    assert (installed / "bench/reporting/paper/fatbench.bib").is_file()
     assert {path.name for path in installed.iterdir() if path.suffix != ".dist-info"} == {"bench", "methods", "bin"}
 
     def python(*arguments):

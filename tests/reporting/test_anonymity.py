@@ -1,6 +1,6 @@
 import pytest
 
-from bench.reporting.paper.supplement import find_identifying_text
+from bench.reporting.paper.anonymity import find_identifying_text
 
 
 @pytest.mark.parametrize(

@@ -34,12 +34,12 @@ seeds = [0, 1, 2]
 
 [experiments.small]
 protocol = "digits"
-set = { eval.size = 100 }
+set = { tuned = false, eval.size = 100 }
 
 [experiments.large]
 title = "Large & 100%"
 protocol = "digits"
-set = { eval.size = 100, threat.eps = 0.3 }
+set = { tuned = false, eval.size = 100, threat.eps = 0.3 }
 
 [rows]
 ours = { title = "Ours_1", row = "mine", tuned.large = "mine@noise=1" }
@@ -53,7 +53,7 @@ SCORES = {"gat": [40, 44, 51], "mine": [43, 45, 55], "mine@noise=1": [20, 21, 25
 
 
 def records(grid, *settings, **options):
-    assignments = ["eval.size=100", "seeds=0,1,2", *settings]
+    assignments = ["tuned=false", "eval.size=100", "seeds=0,1,2", *settings]
     plan = make_plan("digits", grid, assignments=assignments, plugins=[Path("mine.py")])
     options.setdefault("percent", lambda spec, _: SCORES[spec.row.name][spec.seed % 3])
     return fabricate(plan, **options)

@@ -19,6 +19,8 @@ from bench.records.score_warnings import score_warnings
 from bench.records.scores import Measurement, Score
 from bench.reporting.leaderboard import figures
 from bench.reporting.leaderboard import write as boards
+from bench.reporting.leaderboard.charts import charts
+from bench.reporting.leaderboard.ranking import Ranking
 from tests.reporting.records import fabricate
 from tests.support import finished, read_csv, tiny_plan, write
 
@@ -33,6 +35,7 @@ class Mine(Method):
     def perturb(self, step):
         return step.images
 """
+PROTOCOL = 'extends = "digits"\ntuned = false\neval = { size = 40, aa_size = 4, attacks = ["pgd10", "aa"] }\n'
 HEAD = 'plugins = ["mine.py"]\n[experiments.a]\ntitle = "A"\nprotocol = "t.toml"\n'
 VARIANT = r"You \& Lee's version"
 
@@ -74,7 +77,7 @@ def put_under_load(folder):
 @pytest.fixture
 def paper(cli):
     write(Path("mine.py"), PLUGIN)
-    write(Path("t.toml"), 'extends = "digits"\neval = { size = 40, aa_size = 4, attacks = ["pgd10", "aa"] }\n')
+    write(Path("t.toml"), PROTOCOL)
     return lambda items, *flags, head=HEAD: cli("paper", write(Path("paper.toml"), head + items), *flags)
 
 
@@ -228,7 +231,7 @@ def test_the_curves_legend_has_only_what_is_drawn(paper, monkeypatch):
     monkeypatch.setattr(
         "matplotlib.figure.Figure.legend", lambda _, handles, **__: labels.extend(each.get_label() for each in handles)
     )
-    figures._curves(board, Path("curves"))
+    figures.draw(charts(Ranking.of(board))["curves"], Path("curves"), "key")
     assert labels == ["without QUB", "QUB-static"]
 
 

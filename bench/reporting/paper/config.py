@@ -15,6 +15,7 @@ from bench.core.parsing import Listed, Settings, read_toml, validate
 
 S = TypeVar("S", bound=Settings)
 Names = Annotated[Listed[str], Field(min_length=1)]
+CiteKey = Annotated[str, Field(pattern=r'^[^\s,{}%#\\~"]+$')]
 
 # More lines than this cannot be told apart at a column's width.
 MAX_LINES = 8
@@ -37,6 +38,7 @@ class NamedRow(Settings):
     title: str | None = None
     row: str | None = None
     tuned: dict[str, str] = {}
+    cite: Listed[CiteKey] | None = None
 
 
 class TableConfig(Settings):
@@ -70,7 +72,7 @@ class FigureConfig(Settings):
 
 class Curves(FigureConfig):
     value: str = "robust"
-    against: Literal["epoch", "time"] = "epoch"
+    against: Literal["epoch", "time", "cost"] = "epoch"
 
 
 class Sweep(FigureConfig):
@@ -80,11 +82,19 @@ class Sweep(FigureConfig):
     label: str | None = None
 
 
-class Time(FigureConfig):
+class Scatter(FigureConfig):
+    """A score against time or against cost, as its `kind` says."""
+
     column: str
 
 
-FIGURES: dict[str, type[FigureConfig]] = {"overfitting": FigureConfig, "curves": Curves, "sweep": Sweep, "time": Time}
+FIGURES: dict[str, type[FigureConfig]] = {
+    "overfitting": FigureConfig,
+    "curves": Curves,
+    "sweep": Sweep,
+    "time": Scatter,
+    "cost": Scatter,
+}
 
 
 class Common(Settings):
@@ -94,9 +104,11 @@ class Common(Settings):
     seeds: Listed[Seed] = ()
     highlight: str | None = None
     decimals: Annotated[int, Field(ge=0, le=4)] = 2
+    cite: bool = False
     private: Listed[str] = ()
     harmless: Listed[str] = ()
     headings: dict[str, str] = {}
+    appendices: dict[str, str] = {}
     experiments: dict[str, Any] = {}
     rows: dict[str, Any] = {}
     tables: dict[str, Any] = {}
@@ -156,6 +168,14 @@ class PaperConfig:
             title += f" ({', '.join(typed)})"
         return title
 
+    def cite_keys(self, name: str, seen: tuple[str, ...] = ()) -> tuple[str, ...] | None:
+        """Return the author's keys to cite for a row or for one that it stands for, or None if they gave none."""
+        key, _, _ = self._split(name, seen)
+        if key in seen or key not in self.rows:
+            return None
+        named = self.rows[key]
+        return self.cite_keys(named.row or key, (*seen, key)) if named.cite is None else named.cite
+
     def _split(self, name: str, seen: tuple[str, ...]) -> tuple[str, str, str]:
         """Return the longest start of `name` that may be the author's own, then the objective and the settings."""
         head, _, changes = name.partition("@")
@@ -209,10 +229,13 @@ def _check_names(config: PaperConfig) -> None:
         raise BadInput('it has no experiment: add a section such as [experiments.main], with protocol = "cifar10"')
     if not (config.tables or config.figures):
         raise BadInput("it has no table and no figure: add a section such as [tables.main]")
-    for names in (config.tables, config.figures):
+    for names in (config.tables, config.figures, config.common.appendices):
         for name in names:
             if not re.fullmatch(r"[A-Za-z0-9_-]{1,60}", name) or [*map(str.lower, names)].count(name.lower()) > 1:
                 raise BadInput(f"{name!r} cannot name a file and a label of its own: use letters, digits and hyphens")
+    for name, path in config.common.appendices.items():
+        if not path.endswith(".tex"):
+            raise BadInput(f"appendices.{name} is {path!r}: give the path of a .tex file")
     used = [name for table in config.tables.values() for name in table.experiments]
     used += [config.experiment_of(figure) for figure in config.figures.values()]
     used += [name for row in config.rows.values() for name in row.tuned]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from fractions import Fraction
 from itertools import combinations
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,21 +19,25 @@ from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import format_value, pluralize
 from bench.planning.grid import is_row_key
 from bench.records.columns import DIAGNOSTICS
+from bench.records.run_status import OVERFIT
 from bench.reporting.leaderboard.board import BoardRow, Summary, timed_alike
+from bench.reporting.leaderboard.captions import cost_unit
 from bench.reporting.leaderboard.figures import draw_validation, validation_legend, validation_points
 from bench.reporting.leaderboard.table_builder import time_unit
-from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, Curves, FigureConfig, Sweep, Time
+from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, Curves, FigureConfig, Scatter, Sweep
 from bench.reporting.paper.queries import (
+    COST,
     DERIVED,
-    TIME,
     Query,
     QueryResult,
     check_distinct_titles,
     data_title,
     model_title,
     row_title,
+    split_last,
 )
 from bench.reporting.paper.result_index import ResultIndex
+from bench.reporting.paper.tuning import TuningNotes
 from bench.reporting.render.plotting import (
     HIGHLIGHT,
     XY,
@@ -63,6 +68,7 @@ VALUE_LABELS = {
 # Values that span more than this factor get a logarithmic axis.
 LOGARITHMIC_SPAN = 12
 AXIS_LETTERS = 42  # that fit along it
+LABEL_LETTERS = 52  # that fit in a line of its label
 SHORT_LABEL = 8
 KEY_LABELS = {
     "threat.eps": "Training and test radius ε",
@@ -85,6 +91,11 @@ class FigureContext:
     stem: Path
     numbers: list[dict[str, Any]] = field(default_factory=list)  # the lines of its CSV
 
+    @property
+    def column(self) -> str:
+        """The column of the score that it draws, if it is of a kind that draws one."""
+        return self.query_results[0].query.columns[0]
+
     def title(self, row: str) -> str:
         return row_title(self.query_results, row)
 
@@ -104,18 +115,19 @@ def figure_queries(index: ResultIndex, figure: FigureConfig) -> list[Query]:
     """Return a figure's query, or one for each value of a sweep."""
     experiment = index.config.experiment_of(figure)
     rows = index.rows(figure.rows)
-    most = MAX_POINTS if isinstance(figure, Time) else MAX_LINES
+    most = MAX_POINTS if isinstance(figure, Scatter) else MAX_LINES
     if len(rows) > most:
         raise BadInput(f"{len(rows)} rows cannot be told apart at a column's width: choose up to {most}")
     if figure.highlight and figure.highlight not in rows:
         raise BadInput(f"it highlights an {unknown_name_error('row', figure.highlight, rows)}")
-    if not isinstance(figure, Sweep | Time):
+    if not isinstance(figure, Sweep | Scatter):
         return [Query(experiment, rows)]
-    if figure.column in DERIVED:
+    column, last = split_last(figure.column)
+    if column in DERIVED:
         raise BadInput(f"its column is a score, and {figure.column} is none: use one such as sa or aa")
-    if isinstance(figure, Time):
-        return [Query(experiment, rows, (figure.column, TIME))]
-    queries = [Query(experiment, rows, (figure.column,), (figure.key, format_value(each))) for each in figure.values]
+    if isinstance(figure, Scatter):
+        return [Query(experiment, rows, (column, figure.kind), last=last)]
+    queries = [Query(experiment, rows, (column,), (figure.key, format_value(each)), last) for each in figure.values]
     grids = {tuple(launch.row for launch in index.lookup(query).launches) for query in queries}
     if is_row_key(figure.key) and len(grids) == 1:
         raise BadInput(f"{figure.key} changes none of its rows: write methods.NAME.SETTING, with a method of theirs")
@@ -139,13 +151,13 @@ def build_figure(index: ResultIndex, figure: FigureConfig, stem: Path) -> tuple[
         caption = _draw_curves(context, figure)
     elif isinstance(figure, Sweep):
         caption = _draw_sweep(context, figure)
-    elif isinstance(figure, Time):
-        caption = _draw_time(context, figure)
+    elif isinstance(figure, Scatter):
+        caption = _draw_cost(context) if figure.kind == COST else _draw_time(context)
     else:
         caption = _draw_overfitting(context)
     for warning in _warnings(query_results):
         print_stderr(f"{stem.name}: {warning}")
-    caption = figure.caption or caption
+    caption = (figure.caption or caption) + TuningNotes(query_results[0]).for_caption
     if outdated := [row for row in context.styles if any(result.is_outdated(row) for result in query_results)]:
         caption += f" Outdated: the code of {', '.join(map(context.title, outdated))} has changed since these runs."
     return caption, context.numbers
@@ -196,26 +208,34 @@ def _draw_overfitting(context: FigureContext) -> str:
 def _draw_curves(context: FigureContext, config: Curves) -> str:
     """Draw one value of the history for each row, as the mean over seeds with a band."""
     board_rows = _trained(context, config.value)
-    by_time = config.against == "time"
-    if by_time and not timed_alike(board_rows.values()):
+    if config.against == "time" and not timed_alike(board_rows.values()):
         raise BadInput(
-            'its rows were timed under different conditions or outside load: use against = "epoch", or kind = "time"'
+            'its rows were timed under different conditions or outside load: use against = "cost", or kind = "time"'
         )
     trainings = [training for board_row in board_rows.values() for training in board_row.trainings]
     unit, unit_seconds = time_unit(Summary.of([training.train_seconds]) for training in trainings)
     label = VALUE_LABELS.get(config.value, config.value)
+    x_labels = {"epoch": "Epoch", "time": f"Training time ({unit})", "cost": "Forward-equivalent passes per image"}
     with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
-        axes = figure.add_subplot(xlabel=f"Training time ({unit})" if by_time else "Epoch", ylabel=label)
+        axes = figure.add_subplot(xlabel=x_labels[config.against], ylabel=label)
         for row, board_row in board_rows.items():
             values = _over_seeds(board_row, config.value)
-            times = _over_seeds(board_row, "train_seconds")
-            curve = {times[epoch].mean / unit_seconds if by_time else epoch: value for epoch, value in values.items()}
-            _draw_band(axes, context, row, curve)
-        if not by_time:
+            positions = _positions(board_row, config.against, unit_seconds)
+            _draw_band(axes, context, row, {positions[epoch]: value for epoch, value in values.items()})
+        if config.against == "epoch":
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.set_xlim(left=0)
         add_legend(axes)
     return context.caption(f"{label.removesuffix(' (%)')} during training", "Bands")
+
+
+def _positions(board_row: BoardRow, against: str, unit_seconds: int) -> dict[int, float]:
+    """Return where each epoch lies on the x axis. A run records only its whole cost, so all epochs count alike."""
+    times = _over_seeds(board_row, "train_seconds")
+    if against == "time":
+        return {epoch: time.mean / unit_seconds for epoch, time in times.items()}
+    per_epoch = fmean(training.cost for training in board_row.trainings) if against == COST else 1
+    return {epoch: epoch * per_epoch for epoch in times}
 
 
 def _draw_band(axes: Axes, context: FigureContext, row: str, curve: dict[float, Summary]) -> None:
@@ -256,16 +276,16 @@ def _draw_sweep(context: FigureContext, config: Sweep) -> str:
     numbers = _as_numbers(texts)
     positions = numbers or list(map(float, range(len(texts))))
     label = config.label or _label(config.key, context.query_results[0])
-    score = _score_title(context, config.column)
+    score = _score_title(context)
     with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
-        axes = figure.add_subplot(xlabel=label, ylabel=_with_unit(score, config.column))
+        axes = figure.add_subplot(xlabel=label, ylabel=_with_unit(score, context.column))
         handles: list[Line2D] = []
         for row, style in context.styles.items():
             points = []
             for position, text, result in sorted(
                 zip(positions, texts, context.query_results, strict=True), key=lambda each: each[0]
             ):
-                if summary := result.summary(row, config.column):
+                if summary := result.summary(row, context.column):
                     points.append((position, summary.mean, summary.sd or 0))
                     context.record(row, text, summary)
                     handles = _ring_if_overfit(axes, result, row, position, summary.mean) or handles
@@ -283,31 +303,44 @@ def _draw_sweep(context: FigureContext, config: Sweep) -> str:
     return context.caption(f"{score} against {label[0].lower()}{label[1:]}", "Bars")
 
 
-def _draw_time(context: FigureContext, config: Time) -> str:
-    """Draw a score against training time, with a point for each row. A few rows get a legend, and more labels."""
+def _draw_time(context: FigureContext) -> str:
     result = context.query_results[0]
     if result.lacks_times:
         raise BadInput("its rows' times do not compare: run the command that times them side by side")
-    pairs = {row: (result.seconds(row), result.summary(row, config.column)) for row in context.styles}
-    points = {row: (time, summary) for row, (time, summary) in pairs.items() if time and summary}
+    times = {row: result.seconds(row) for row in context.styles}
+    unit, unit_seconds = time_unit(times.values())
+    kind = "Extrapolated training" if result.uses_fair_times else "Training"
+    _draw_points(context, times, f"{kind} time ({unit})", unit_seconds)
+    return context.caption(f"{_score_title(context)} against training time", "Bars")
+
+
+def _draw_cost(context: FigureContext) -> str:
+    board_rows = context.query_results[0].present
+    label = wrapped(f"Forward-equivalent passes {cost_unit(board_rows.values())}", LABEL_LETTERS)
+    _draw_points(context, {row: board_row.cost for row, board_row in board_rows.items()}, label, 1)
+    return context.caption(f"{_score_title(context)} against training cost", "Bars")
+
+
+def _draw_points(context: FigureContext, spent: dict[str, Summary | None], x_label: str, unit: int) -> None:
+    """Draw a score against what each row has `spent`, in multiples of `unit`. A few get a legend, and more labels."""
+    result = context.query_results[0]
+    pairs = {row: (amount, result.summary(row, context.column)) for row, amount in spent.items()}
+    points = {row: (amount, summary) for row, (amount, summary) in pairs.items() if amount and summary}
     if not points:
-        raise BadInput("none of its rows has both a time and a score: choose others")
-    unit, unit_seconds = time_unit(time for time, _ in points.values())
-    score = _score_title(context, config.column)
+        raise BadInput("none of its rows was both trained here and scored: choose others")
     with drawing(context.stem, WIDTH_INCHES, HEIGHT_INCHES) as figure:
-        kind = "Extrapolated training" if result.uses_fair_times else "Training"
-        axes = figure.add_subplot(xlabel=f"{kind} time ({unit})", ylabel=_with_unit(score, config.column))
+        axes = figure.add_subplot(xlabel=x_label, ylabel=_with_unit(_score_title(context), context.column))
         handles: list[Line2D] = []
         labels = []
         bars = []
-        for row, (time, summary) in points.items():
-            x, y = time.mean / unit_seconds, summary.mean
-            across, up = (time.sd or 0) / unit_seconds, summary.sd or 0
+        for row, (amount, summary) in points.items():
+            x, y = amount.mean / unit, summary.mean
+            across, up = (amount.sd or 0) / unit, summary.sd or 0
             axes.errorbar(x, y, up, across, elinewidth=0.6, label=context.title(row), **context.styles[row].point)
             handles = _ring_if_overfit(axes, result, row, x, y) or handles
             labels.append((wrapped(context.title(row), AXIS_LETTERS * 3 // 4), (x, y)))
             bars += [((x, y - up), (x, y + up)), ((x - across, y), (x + across, y))]
-            context.record(row, time.mean, summary)
+            context.record(row, amount.mean, summary)
         _log_scale_if_wide(axes, [x for _, (x, _) in labels])
         axes.margins(0.15)
         if axes.get_xscale() == "linear":
@@ -318,7 +351,6 @@ def _draw_time(context: FigureContext, config: Time) -> str:
             if handles:
                 axes.figure.legend(handles=handles, loc="outside upper center")
             _name_points(axes, context, dict(zip(points, labels, strict=True)), bars)
-    return context.caption(f"{score} against training time", "Bars")
 
 
 def _name_points(
@@ -335,7 +367,7 @@ def _name_points(
 
 def _ring_if_overfit(axes: Axes, result: QueryResult, row: str, x: float, y: float) -> list[Line2D]:
     """Ring a point if one of its seeds overfit catastrophically. Return the legend's handle for that, if any."""
-    if not result.present[row].overfitting_epochs:
+    if OVERFIT not in result.present[row].status:
         return []
     axes.plot(x, y, zorder=5, **OVERFIT_RING)
     return [Line2D([], [], label="a seed overfit", **OVERFIT_RING)]
@@ -378,11 +410,11 @@ def _label(key: str, result: QueryResult) -> str:
     return KEY_LABELS.get(key, key.rpartition(".")[2])
 
 
-def _score_title(context: FigureContext, column: str) -> str:
+def _score_title(context: FigureContext) -> str:
     """Return the score's name. If its heading differs between points, take the longer, such as APGD-audited."""
-    titles = {result.heading(column) for result in context.query_results}
-    title = max(sorted(titles), key=len)
-    return title if column in DIAGNOSTICS else f"{title} accuracy"
+    titles = {result.score_title(context.column) for result in context.query_results}
+    title = max(sorted(titles), key=len) + ("" if context.column in DIAGNOSTICS else " accuracy")
+    return f"Final {title}" if context.query_results[0].query.last else title
 
 
 def _with_unit(title: str, column: str) -> str:

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -19,7 +19,7 @@ from bench.planning.protocol import LoadedProtocol
 from bench.plugins.importer import UserFunction
 from bench.records.differences import content_hashes
 from bench.records.specs import FILE_KEYS, Spec
-from bench.reporting.leaderboard.collect import ExperimentRuns, merge_experiments, read_experiments
+from bench.reporting.leaderboard.collect import ExperimentRuns, Run, merge_experiments, read_experiments
 from bench.reporting.paper.queries import Query
 
 # A supplement has no data or weights to identify its experiments by, so this file in it gives their IDs.
@@ -50,6 +50,12 @@ class ExperimentFinder:
         if name not in self._found:
             self._found[name] = self._search(name, protocol, plan)
         return self._found[name]
+
+    def runs_with(self, ids: Collection[str]) -> list[Run]:
+        """Return the runs with these IDs that any experiment has. Of several copies, the most complete is taken."""
+        found = [run for each in self._experiments for run in each.runs if run.spec.id in ids]
+        found.sort(key=lambda run: (run.training is not None, len(run.scores)))
+        return list({run.spec.id: run for run in found}.values())
 
     def _search(self, name: str, protocol: LoadedProtocol, plan: Callable[[], Plan]) -> ExperimentRuns | None:
         experiments = [each for each in self._experiments if _has_settings(each.runs[0].spec, protocol)]

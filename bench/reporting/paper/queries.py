@@ -7,32 +7,45 @@ from pathlib import Path
 
 from bench.core.config import OWN_PREFIX, variant_title
 from bench.core.errors import BadInput
-from bench.core.references import without_folder
+from bench.core.migrate import method_baseline
+from bench.core.references import is_file_reference, without_folder
 from bench.data.catalog import CATALOG
 from bench.planning.protocol import LoadedProtocol
-from bench.records.columns import column_title
+from bench.records.columns import column_title, is_attack, pgd_budget
+from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT
 from bench.records.specs import Row
+from bench.records.tuning import Tuned
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
 from bench.reporting.leaderboard.captions import Note, mixed_harnesses, row_warnings
 from bench.reporting.paper.config import PaperConfig
 
 TIME = "time"
 COST = "cost"
+MEMORY = "memory"
+# After a column's name, this asks for the last checkpoint.
+LAST = "_last"
 OUTDATED = "Outdated: the method's code has changed since these runs."
+# The columns that are about training, and so about no checkpoint.
+RESOURCES = (TIME, COST, MEMORY)
 # The columns that no attack fills.
-DERIVED = (TIME, COST, WORST)
+DERIVED = (*RESOURCES, WORST, OVERFIT)
 DATA = {name: dataset.title for name, dataset in CATALOG.items()} | {"./imagenet100": "ImageNet-100"}
 MODELS = {"resnet18": "ResNet-18", "preact-resnet18": "PreActResNet-18", "vit-tiny": "ViT-Ti/4"}
 
 
 @dataclass(frozen=True)
 class Query:
-    """Some rows of one experiment, in some columns. Both are as the author has typed them."""
+    """Some rows of one experiment, in some columns. Both are as the author has typed them, less any LAST."""
 
     experiment: str
     rows: tuple[str, ...]
     columns: tuple[str, ...] = ()
     swept: tuple[str, str] | None = None  # a key, and its value at this point of a sweep
+    last: bool = False  # whether its scores are of the last checkpoint, whatever the experiment scores
+
+    def typed(self, column: str) -> str:
+        """Return one of its columns as a paper's file names it."""
+        return column + LAST if self.last and column not in RESOURCES else column
 
 
 @dataclass(frozen=True)
@@ -79,6 +92,25 @@ class QueryResult:
         return {name: board_row for name, board_row in self.board_rows.items() if board_row}
 
     @property
+    def tuned(self) -> dict[str, Tuned]:
+        """The search behind each row that has one.
+
+        It comes from the protocol. A run's own record depends on which launch came first, since a tuned row whose
+        defaults won has the same runs as the untuned one.
+        """
+        return {name: row.tuned for name, row in self.rows.items() if row.tuned and row.tuned.ranges}
+
+    def tuned_keys(self, row: str) -> set[str]:
+        """Return the settings in which a row has the values that its search chose."""
+        tuned = self.tuned.get(row)
+        return tuned.chosen.keys() - tuned.changed_since if tuned else set()
+
+    def swept_setting(self, row: str) -> str:
+        """Return the swept key as a row's own settings name it, or nothing if this is no point of a sweep."""
+        key = self.query.swept[0] if self.query.swept else ""
+        return key.split(".", 2)[2] if key.startswith(f"methods.{self.rows[row].method}.") else key
+
+    @property
     def experiment_title(self) -> str:
         """The author's title for the experiment, or else its data and model."""
         settings = self.protocol.settings
@@ -95,7 +127,7 @@ class QueryResult:
             return value
         recipe, data = self.board.spec.shared, self.board.spec.data
         if key == "data.train_size":
-            return str(recipe.data.train_size or data.train_images - recipe.select.held_out)
+            return str(recipe.data.train_size or data.train_images - recipe.select.not_trained_on)
         if key == "select.size":
             return str(recipe.select.held_out or min(recipe.select.size or data.test_images, data.test_images))
         return value
@@ -115,12 +147,23 @@ class QueryResult:
         return row in self.rows and any(each.is_outdated for each in self.launches if each.row == self.rows[row].name)
 
     def heading(self, column: str) -> str:
-        """Return the heading of a column of scores. `column` is as the author has typed it."""
+        """Return the heading of one of the query's columns. It says if that is of the last checkpoint."""
+        if not self.query.last:
+            return self.score_title(column)
+        if column + LAST in self.config.common.headings:
+            return self._title(column, column + LAST)
+        return f"{self.score_title(column)} (last)"
+
+    def score_title(self, column: str) -> str:
+        """Return what the paper calls the score in one of the query's columns, of whichever checkpoint."""
+        return self._title(column, column)
+
+    def _title(self, column: str, key_in_headings: str) -> str:
         name = self.columns.get(column, column)
         default = self.board.title(name) if self.board else column_title(name)
-        if name == WORST:
-            default = "Worst"
-        own = self.config.common.headings.get(column, default)
+        if name in DERIVED:
+            default = name.capitalize()
+        own = self.config.common.headings.get(key_in_headings, default)
         if own.lower() in ("aa", "autoattack") and default != column_title("aa"):
             raise BadInput(f"{default} is not all of AutoAttack, so it cannot be headed {own}: change it in [headings]")
         return own
@@ -129,6 +172,21 @@ class QueryResult:
         """Return a score over a row's seeds, or None if there is none."""
         board_row = self.board_rows[row]
         return board_row.summary(self.columns.get(column, column)) if board_row else None
+
+    def is_pgd(self, name: str) -> bool:
+        """Return whether a column of the board is FGSM's or a PGD's, or the worst case over those alone."""
+        attacks = filter(is_attack, self.columns.values()) if name == WORST else [name]
+        return all(attack in ("fgsm", "mi-fgsm") or pgd_budget(attack) for attack in attacks)
+
+    def may_be_bold(self, board_row: BoardRow, name: str) -> bool:
+        """Return whether a row's score in a column of the board can count as the best."""
+        is_flattered = MASKED in board_row.status and self.is_pgd(name)
+        return not (is_flattered or FAILED_TO_TRAIN in board_row.status)
+
+    def memory_devices(self, rows: Sequence[str]) -> list[str]:
+        """Return the devices on which these rows' memory was measured."""
+        trainings = [training for name, each in self.present.items() if name in rows for training in each.trainings]
+        return sorted({part.device for training in trainings if training.peak_bytes for part in training.slices})
 
     def warnings(self, row: str) -> list[Note]:
         """Return the footnotes that bear on how far a row's scores can be trusted."""
@@ -175,6 +233,25 @@ class QueryResult:
         if not (board_row and self.board and board_row.trainings):
             return None
         return self.board.fair_time(board_row) if self.uses_fair_times else board_row.train_seconds
+
+
+# Each result, with the LaTeX label of the table or figure that shows it.
+Shown = Sequence[tuple[str, QueryResult]]
+
+
+def split_last(column: str) -> tuple[str, bool]:
+    """Return a column without LAST, and whether it had that. A function of the user's may have such a name itself."""
+    if not column.endswith(LAST) or is_file_reference(column):
+        return column, False
+    name = column.removesuffix(LAST)
+    if name in RESOURCES:
+        raise BadInput(f"{name} is the same for every checkpoint: write it without {LAST}")
+    return name, True
+
+
+def is_plugin(row: Row) -> bool:
+    """Return whether a row's method is not a packaged one, and so is the work of this paper's author."""
+    return method_baseline(row.method, row.built_in) is None
 
 
 def row_title(query_results: Sequence[QueryResult], row: str) -> str:

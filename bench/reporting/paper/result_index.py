@@ -15,7 +15,7 @@ from bench.planning.grid import LEAVE_OUT, choose_rows, is_group, is_row_key, re
 from bench.planning.measurements import plan_measurements
 from bench.planning.planner import make_plan
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, find_protocol, is_packaged, load_protocol, resolve_paths
-from bench.planning.rows import check_row_settings, resolve_row
+from bench.planning.rows import check_row_settings, refuse_tuning_seed, resolve_row
 from bench.planning.sweep import check_sweeps
 from bench.plugins.code_hash import code_hash, file_of
 from bench.plugins.importer import UserFunction
@@ -28,7 +28,7 @@ from bench.reporting.leaderboard.board import Board, BoardRow
 from bench.reporting.leaderboard.collect import ExperimentRuns, Run
 from bench.reporting.paper.config import PaperConfig
 from bench.reporting.paper.finder import ExperimentFinder
-from bench.reporting.paper.queries import DERIVED, Launch, Query, QueryResult
+from bench.reporting.paper.queries import DERIVED, LAST, Launch, Query, QueryResult
 
 EXTERNAL = "external:"
 
@@ -44,7 +44,7 @@ class ResultIndex:
         self._known = registered_rows(self._registry)
         self._results = results
         self._data = data
-        self._finder = ExperimentFinder(results)
+        self.finder = ExperimentFinder(results)
         self.lookup = cache(self._lookup)
 
     def rows(self, names: Sequence[str]) -> tuple[str, ...]:
@@ -78,7 +78,8 @@ class ResultIndex:
 
     def _lookup(self, query: Query) -> QueryResult:
         experiment = self.config.experiments[query.experiment]
-        assignments = self._assignments(flatten_dict(experiment.set))
+        checkpoint = {"eval.checkpoint": "last"} if query.last else {}
+        assignments = self._assignments(flatten_dict(experiment.set) | checkpoint)
         swept = None
         if query.swept and not is_row_key(query.swept[0]):
             key, value = query.swept
@@ -99,7 +100,7 @@ class ResultIndex:
         rows = {name: self._resolved(text, protocol) for name, text in names.items() if text}
         paths: dict[str, Any] = {"plugins": self.plugin_files, "data": self._data, "results": self._results[0]}
         plan = partial(make_plan, file, "no-at", assignments=[*assignments, *chosen, "eval.attacks=none"], **paths)
-        found = self._finder.find(query, protocol, plan)
+        found = self.finder.find(query, protocol, plan)
         board = _board(found, protocol, rows, [*attacks, *scores.values()], columns.values()) if found else None
         board_rows = {name: _board_row(board, rows[name]) if name in rows else None for name in names}
 
@@ -128,6 +129,7 @@ class ResultIndex:
                 )
             )
         own_rows = {name: row for name, row in rows.items() if isinstance(row, Row)}
+        refuse_tuning_seed(own_rows.values(), seeds)
         labels = {name: variant_title(row.variant) for name, row in own_rows.items() if row.variant}
         return QueryResult(
             config=self.config,
@@ -157,12 +159,14 @@ class ResultIndex:
         try:
             return canonical_attack(typed, MIN_AUTOATTACK_CLASSES)
         except BadInput as error:
-            raise BadInput(f"{error} (a column may also be {', '.join(DERIVED)})") from None
+            raise BadInput(f"{error} (a column may also be {', '.join(DERIVED)}, or end in {LAST})") from None
 
     def _grid_name(self, name: str, query: Query, protocol: LoadedProtocol) -> str | None:
         """Return a row as `--grid` takes it, with the value of a swept key that is its own."""
         text = self.config.grid_name(name, query.experiment)
-        if text is None or text.startswith(EXTERNAL) or not query.swept:
+        if text and text.startswith(EXTERNAL):
+            return None if query.last else text  # it is one checkpoint, which has no last one beside it
+        if text is None or not query.swept:
             return text
         key, value = query.swept
         setting = swept_setting(key, choose_rows(text, [], self._known, 1, protocol.settings.threat.norm)[0])
@@ -204,8 +208,7 @@ def _board(
         "attacks": [name for name in scores if name not in DIAGNOSTICS],
         "diagnostics": [name for name in scores if name in DIAGNOSTICS],
     }
-    held_out = settings.for_data(data.train_images).select.held_out
-    images = data.test_images if settings.eval.split == "test" else held_out
+    images = settings.for_data(data.train_images).scored_images(data.test_images)
     measurements, _ = plan_measurements(settings.eval.model_copy(update=wanted), settings.threat, images, data.classes)
     runs = {run.spec.id: run for row in rows.values() for run in _runs_of(row, found, settings.seeds)}
     if not runs:

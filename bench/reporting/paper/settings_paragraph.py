@@ -1,7 +1,7 @@
-"""The paragraph of a paper that gives its settings, written from the records of the runs that it shows."""
+"""The paragraphs of a paper that give its settings, written from the records of the runs that it shows."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from bench.core.config import PRETRAINED, Train
 from bench.core.formatting import format_eps, pluralize
@@ -10,9 +10,12 @@ from bench.records.scores import Measurement
 from bench.records.specs import Spec
 from bench.reporting.leaderboard import captions
 from bench.reporting.leaderboard.board import Board
+from bench.reporting.paper.citations import citing_sentences
 from bench.reporting.paper.config import PaperConfig
-from bench.reporting.paper.queries import COST, TIME, QueryResult, data_title, model_title
-from bench.reporting.paper.row_settings import in_words, listed, row_sentences, setting_name
+from bench.reporting.paper.queries import COST, TIME, QueryResult, Shown, data_title, model_title
+from bench.reporting.paper.row_settings import row_sentences
+from bench.reporting.paper.tuning_paragraph import RULE, tuning_sentences
+from bench.reporting.paper.wording import in_words, listed, setting_name
 from bench.reporting.render.latex_text import latex_text
 
 # The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.
@@ -29,44 +32,69 @@ NAMED_KEYS = {"model.name", "model.weights"} | {
 NORMS = {"linf": "L∞", "l2": "L₂"}
 
 
-def settings_paragraph(config: PaperConfig, by_label: Mapping[str, Sequence[QueryResult]]) -> str:
-    """Return the paragraph in LaTeX. Sentences that hold for all experiments stand once, at its end.
+def settings_paragraphs(config: PaperConfig, by_label: Mapping[str, Sequence[QueryResult]]) -> str:
+    """Return the paragraph on the settings in LaTeX, and one on the tuning if any row is tuned.
 
     `by_label` has the results of each table and figure, by its LaTeX label.
     """
-    titles = {}
-    sentences = {}
-    definitions = {}
-    for name in config.experiments:
-        shown = [(label, result) for label, results in by_label.items() for result in results if result.board]
-        shown = [(label, result) for label, result in shown if result.query.experiment == name]
-        if own := [result for _, result in shown]:
-            # A sweep's points are not the experiment itself, unless it has nothing else.
-            own.sort(key=lambda result: result.query.swept is not None)
-            titles[name] = own[0].experiment_title
-            terms = (each for result in own for each in _definitions(result))
-            definitions[name] = dict.fromkeys((term, latex_text(text)) for term, text in terms)
-            sentences[name] = dict.fromkeys(
-                [
-                    *map(latex_text, _training(own)),
-                    *row_sentences(shown),
-                    *map(latex_text, _evaluation(own)),
-                    *(text for _, text in definitions[name]),
-                ]
-            )
-    uses = Counter(sentence for own in sentences.values() for sentence in own)
-    defined = dict.fromkeys(each for own in definitions.values() for each in own)
-    meanings = Counter(term for term, _ in defined)
-    common = dict.fromkeys(sentence for sentence, number in uses.items() if number == len(titles))
-    common |= dict.fromkeys(text for term, text in defined if meanings[term] == 1)
+    everything = [(label, result) for label, results in by_label.items() for result in results if result.board]
+    by_experiment = {
+        name: shown
+        for name in config.experiments
+        if (shown := [(label, result) for label, result in everything if result.query.experiment == name])
+    }
+    lines = _settings(by_experiment)
+    if config.common.cite and everything:
+        lines += citing_sentences([result for _, result in everything])
+    if any(result.tuned for _, result in everything):
+        lines += ["", *_tuning(by_experiment)]
+    return "\n".join(lines) + "\n"
 
-    lines = [r"\paragraph{Experimental settings.}"]
-    for name, title in titles.items():
-        if particular := [sentence for sentence in sentences[name] if sentence not in common]:
-            lines += [rf"\emph{{{latex_text(title)}.}}", *particular, ""]
-    if len(titles) > 1 and common:
-        lines.append(r"\emph{Throughout.}")
-    return "\n".join([*lines, *common]) + "\n"
+
+def _settings(by_experiment: Mapping[str, Shown]) -> list[str]:
+    """Return the lines on the settings. Sentences that hold for all experiments stand once, at the end."""
+    sentences = {}
+    definitions: dict[tuple[str, str], None] = {}
+    for name, shown in by_experiment.items():
+        own = _plainest_first(shown)
+        terms = dict.fromkeys((term, latex_text(text)) for result in own for term, text in _definitions(result))
+        definitions |= terms
+        sentences[name] = [
+            *map(latex_text, _training(own)),
+            *row_sentences(shown),
+            *map(latex_text, _evaluation(own)),
+            *(text for _, text in terms),
+        ]
+    meanings = Counter(term for term, _ in definitions)
+    common = dict.fromkeys([*_in_all(sentences), *(text for term, text in definitions if meanings[term] == 1)])
+    heading = [r"\emph{Throughout.}"] if len(by_experiment) > 1 and common else []
+    return [r"\paragraph{Experimental settings.}", *_particular(by_experiment, sentences, common), *heading, *common]
+
+
+def _tuning(by_experiment: Mapping[str, Shown]) -> list[str]:
+    sentences = {name: list(tuning_sentences(shown)) for name, shown in by_experiment.items()}
+    common = _in_all(sentences)
+    return [r"\paragraph{Tuning.}", *RULE, *common, "", *_particular(by_experiment, sentences, common)]
+
+
+def _in_all(sentences: Mapping[str, list[str]]) -> list[str]:
+    """Return the sentences that every experiment has."""
+    distinct = dict.fromkeys(sentence for own in sentences.values() for sentence in own)
+    return [sentence for sentence in distinct if all(sentence in own for own in sentences.values())]
+
+
+def _particular(
+    by_experiment: Mapping[str, Shown], sentences: Mapping[str, list[str]], common: Collection[str]
+) -> Iterator[str]:
+    """Yield the lines of each experiment that has sentences besides the `common` ones, after its title."""
+    for name, shown in by_experiment.items():
+        if own := [sentence for sentence in dict.fromkeys(sentences[name]) if sentence not in common]:
+            yield from [rf"\emph{{{latex_text(_plainest_first(shown)[0].experiment_title)}.}}", *own, ""]
+
+
+def _plainest_first(shown: Shown) -> list[QueryResult]:
+    """Return the results, so that a sweep's point or the last checkpoint is first only if there is nothing else."""
+    return sorted((result for _, result in shown), key=lambda each: (each.query.swept is not None, each.query.last))
 
 
 def _training(query_results: Sequence[QueryResult]) -> Iterator[str]:
@@ -74,7 +102,9 @@ def _training(query_results: Sequence[QueryResult]) -> Iterator[str]:
     first = query_results[0]
     assert first.board
     yield _task(first.board.spec)
-    yield _recipe(first.board.spec)
+    recipe = _recipe(first.board.spec)
+    has_tuned_rate = any("train.lr" in result.tuned_keys(name) for result in query_results for name in result.tuned)
+    yield f"{recipe} A tuned method has its own learning rate in place of that one." if has_tuned_rate else recipe
     swept: dict[str, list[str]] = {}
     for result in query_results:
         if result.query.swept:
@@ -90,6 +120,8 @@ def _evaluation(query_results: Sequence[QueryResult]) -> Iterator[str]:
     spec = first.board.spec
     yield f"The checkpoint that we score is {captions.selection(first.board)}{captions.stopping_rule(spec)}"
     yield from _selection(spec)
+    if not first.query.last and any(result.query.last for result in query_results):
+        yield "Where we say so, we score the last checkpoint instead."
     yield from _scoring([result for result in query_results if result is first or not _has_other_images(result)])
     for result in query_results:
         board = _shown_board(result)
@@ -105,7 +137,7 @@ def _has_other_images(result: QueryResult) -> bool:
 
 def _task(spec: Spec) -> str:
     recipe = spec.shared
-    available = spec.data.train_images - recipe.select.held_out
+    available = spec.data.train_images - recipe.select.not_trained_on
     start = {None: "", PRETRAINED: ", starting from its published weights,"}.get(recipe.model.weights)
     if start is None:
         start = f", starting from the weights in {recipe.model.weights},"
@@ -198,7 +230,7 @@ def _scoring(query_results: Sequence[QueryResult]) -> Iterator[str]:
     titles: dict[int, dict[str, None]] = {}
     for result in query_results:
         for column, measurement in _measurements(result).items():
-            title = result.heading(column)
+            title = result.score_title(column)
             titles.setdefault(measurement.size, {})["clean" if title == "Clean" else title] = None
     clean = _measurements(query_results[0])[CLEAN]
     radius = "" if query_results[0].protocol.settings.eval.eps is None else f", at radius {format_eps(clean.eps)}"
@@ -212,7 +244,7 @@ def _definitions(result: QueryResult) -> Iterator[tuple[str, str]]:
     """Yield each term that the result's columns use, with a sentence that says what it means."""
     board = _shown_board(result)
     for column, measurement in _measurements(result).items():
-        title = result.heading(column)
+        title = result.score_title(column)
         if definition := _attack(measurement):
             yield title, f"{title} is {definition}."
     if any(score.averaged for name in board.columns for score in board.scores(name)):

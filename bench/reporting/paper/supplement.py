@@ -1,13 +1,11 @@
 """An anonymous archive from which a reviewer can rebuild a paper's tables, or retrain all of its runs."""
 
-import getpass
 import json
 import os
 import re
 import shlex
-import socket
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from importlib.metadata import entry_points, requires, version
 from pathlib import Path
@@ -21,15 +19,23 @@ from bench.records.run_folder import RunFolder, timing_file
 from bench.records.scores import Request
 from bench.records.storage import Record
 from bench.reporting.leaderboard.board import Board, Result
+from bench.reporting.leaderboard.collect import Run
+from bench.reporting.paper.anonymity import find_identifying_text
+from bench.reporting.paper.appendices import Appendix
 from bench.reporting.paper.commands import CommandWriter, run_commands, speed_commands
 from bench.reporting.paper.finder import PINS, pin_name
 from bench.reporting.paper.queries import QueryResult
 from bench.reporting.paper.result_index import ResultIndex, files_of
+from bench.reporting.paper.tuning import distinct_searches
+from bench.reporting.paper.tuning_table import range_records, trial_records
+from bench.reporting.render.formats import csv
 
 TOP = "supplement"
 RETRAINED = Path("retrained")
 # A second copy of the records of external checkpoints, which cannot be retrained.
 EXTERNAL = Path("external")
+# Trials stay out of `results`, where they could be taken for the paper's runs.
+TUNING = Path("tuning")
 MAX_LISTED = 10
 README = """\
 # Supplement
@@ -48,10 +54,22 @@ That trains and scores all runs again, into `retrained/`, and builds the paper's
 `data/`, where the standard ones are downloaded. Any files of data or of starting weights that a protocol names are not
 included: name their folder with `--data DIR`. Other flags, such as `--cluster FILE`, are passed on to each launch. If
 the new runs' times do not compare, the methods are also timed side by side, on the machine that runs the script.
+It copies any appendix as it is, and repeats no tuning; if there was any, `tuning/` has its trials.
 
 `requirements.txt` has the versions that built the tables. The runs were trained and scored with:
 
 {versions}
+"""
+TUNING_README = """\
+# Tuning
+
+`ranges.csv` has the searched ranges and the chosen values. `trials.csv` has every trial with its settings, its score in
+percent and the ID of its run. A masked trial failed the masking test, so its score includes Square. The folders here
+hold the records of {found} of those {trials} runs, as `runs/trial-ID`.
+
+`retrain.sh` uses the chosen values, which the protocols hold. The trials were made by:
+
+{commands}
 """
 # Every command needs --data, but only a launch takes the other flags.
 FIND_DATA_FLAG = """\
@@ -62,27 +80,21 @@ for word in "$@"; do
     case $word in --data=*) data=${word#--data=} ;; esac
     previous=$word
 done"""
-PATTERNS = {
-    "an absolute path": r"""(?:(?<![\w.:/)\]}*-])(?:~\w*|/[A-Za-z][\w.-]*)/[\w.-]+|\b[A-Za-z]:[\\/]+\w+[\\/])""",
-    # Anchored at a word's start, or the search would be quadratic in a record's long strings of bits.
-    "an e-mail address": r"(?<![\w.+-])[\w.+-]+@[\w-]+(?:\.[\w-]+)*\.[A-Za-z]{2,}\b(?![\w.]*\s*[=(])",
-    "an author's name": r"(?i)__author__|\bauthors?\s*[:=]|@author|\bcopyright\b|©|\b(?:written|created) by\b",
-}
-# Logins and host names that identify nobody.
-GENERIC_NAMES = {"root", "user", "admin", "localhost", "ubuntu", "runner", "test"}
-SHORTEST_NAME = 3
 
 
-def write_supplement(index: ResultIndex, query_results: Sequence[QueryResult], file: Path) -> None:
+def write_supplement(
+    index: ResultIndex, query_results: Sequence[QueryResult], appendices: Sequence[Appendix], file: Path
+) -> None:
     """Write the archive, or raise BadInput if anything in it may identify an author."""
     config = index.config
     own = [config.file.resolve(), *files_of(index.plugins), *(path for each in query_results for path in each.files)]
+    own += [path for appendix in appendices for path in appendix.files]
     root = Path(os.path.commonpath([path.parent for path in own]))
     files = {path.relative_to(root).as_posix(): path.read_bytes() for path in own}
     runs = {
         run.folder: run for each in query_results for board_row in each.present.values() for run in board_row.results
     }
-    generated = _records(query_results) | _scripts(index, query_results, root)
+    generated = _records(query_results) | _tuning(index, query_results) | _scripts(index, query_results, root)
     generated["README.md"] = README.format(runs=len(runs), versions=_versions(list(runs.values()))).encode()
     generated["requirements.txt"] = _requirements().encode()
 
@@ -92,7 +104,8 @@ def write_supplement(index: ResultIndex, query_results: Sequence[QueryResult], f
     # A method may have been put among the packaged ones.
     used = {f"methods/{path.name}" for path in index.method_files(query_results)} & harness.keys()
     checked = files | generated | {name: harness[name] for name in sorted(used)}
-    texts = {name: content.decode(errors="replace") for name, content in checked.items()}
+    # The compressed bytes of a figure would match by chance.
+    texts = {name: "" if name.endswith(".pdf") else each.decode(errors="replace") for name, each in checked.items()}
     if found := list(find_identifying_text(texts, config.common.private, config.common.harmless)):
         listed = "".join(f"\n  {line}" for line in found[:MAX_LISTED])
         raise BadInput(
@@ -131,6 +144,33 @@ def _run_records(run: Result, board: Board, results: Path) -> dict[Path, Record 
         folder.training_file: run.training,
         folder.request_file(board.view): Request(time=0, measurements=measurements),
         **{folder.own_score_file(score.measurement): score for score in run.scores.values()},
+    }
+
+
+def _tuning(index: ResultIndex, query_results: Sequence[QueryResult]) -> dict[str, bytes]:
+    """Return the CSV files of all searches, and the records of those of their trials that are in the results."""
+    if not (searches := distinct_searches(query_results)):
+        return {}
+    ids = {trial.run for search in searches for trial in search.tuned.trials}
+    runs = index.finder.runs_with(ids)
+    commands = dict.fromkeys(f"    {search.tuned.budget.command}" for search in searches)
+    texts = {
+        TUNING / "README.md": TUNING_README.format(found=len(runs), trials=len(ids), commands="\n".join(commands)),
+        TUNING / "ranges.csv": csv(range_records(searches)),
+        TUNING / "trials.csv": csv(trial_records(searches)),
+    }
+    texts |= {path: record.text() for run in runs for path, record in _trial_records(run).items() if record}
+    return {path.as_posix(): text.encode() for path, text in texts.items()}
+
+
+def _trial_records(run: Run) -> dict[Path, Record | None]:
+    folder = RunFolder(TUNING / run.folder.experiment_dir.name / "runs" / f"trial-{run.spec.id}")
+    return {
+        folder.spec_file: run.spec,
+        folder.training_file: run.training,
+        folder.failure_file: run.failure,
+        **{folder.request_file(view): each.model_copy(update={"time": 0.0}) for view, each in run.requests.items()},
+        **{folder.own_score_file(measurement): score for measurement, score in run.scores.items()},
     }
 
 
@@ -180,32 +220,3 @@ def _write_archive(file: Path, contents: dict[str, bytes]) -> None:
             member = zipfile.ZipInfo(f"{TOP}/{name}")
             member.external_attr = 0o644 << 16
             archive.writestr(member, contents[name], zipfile.ZIP_DEFLATED)
-
-
-def find_identifying_text(files: Mapping[str, str], private: Sequence[str], harmless: Sequence[str]) -> Iterator[str]:
-    """Yield the location and the kind of each thing in the files' names and texts that may name an author.
-
-    Args:
-        files: The text of each file, by its name.
-        private: Words that must not appear, besides this machine's name and the user's login.
-        harmless: Pieces of text that only look like such things.
-    """
-    own = [name for name in _own_names() if len(name) >= SHORTEST_NAME and name.lower() not in GENERIC_NAMES]
-    patterns = dict(PATTERNS)
-    if words := [*private, *own]:
-        patterns["a private word, your login or this machine's name"] = (
-            rf"(?i)(?<![^\W_])(?:{'|'.join(map(re.escape, words))})(?![^\W_])"
-        )
-    for name, text in files.items():
-        for number, line in enumerate([name, *text.splitlines()]):
-            for piece in harmless:
-                line = line.replace(piece, " ")
-            for kind, pattern in patterns.items():
-                if (found := re.search(pattern, line)) and not line.startswith("#!"):
-                    location = f"{name}, line {number}" if number else f"the name {name}"
-                    yield f"{location}: {found[0]!r} may be {kind}"
-
-
-def _own_names() -> list[str]:
-    host = socket.gethostname()
-    return [getpass.getuser(), Path.home().name, host, host.partition(".")[0]]

@@ -6,58 +6,83 @@ from itertools import product
 from typing import Any
 
 from bench.core.errors import BadInput, unknown_name_error
-from bench.core.formatting import format_value, pluralize
+from bench.core.formatting import format_value
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
+from bench.records.run_status import OVERFIT
 from bench.reporting.leaderboard.board import WORST, BoardRow, Summary
-from bench.reporting.leaderboard.captions import SPLITS, cost_notes, cost_unit, texts_on, time_notes, title_notes
+from bench.reporting.leaderboard.captions import cost_notes, texts_on, time_notes, title_notes
 from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
+from bench.reporting.paper.citations import row_keys
 from bench.reporting.paper.config import TableConfig
-from bench.reporting.paper.queries import COST, DERIVED, TIME, Query, QueryResult, check_distinct_titles, row_title
+from bench.reporting.paper.queries import (
+    COST,
+    DERIVED,
+    MEMORY,
+    TIME,
+    Query,
+    QueryResult,
+    check_distinct_titles,
+    row_title,
+    split_last,
+)
 from bench.reporting.paper.result_index import ResultIndex
+from bench.reporting.paper.table_legend import legend
+from bench.reporting.paper.tuning import TuningNotes
 from bench.reporting.render.table import TICK, Cell, Table
 from methods.core.objectives import PLAIN
 
 # In `ticks`, this stands for the QUB loss, which is no setting.
 QUB = "qub"
+MB = 10**6
+GB = 10**9
 
 
 def table_queries(index: ResultIndex, table: TableConfig) -> list[Query]:
-    """Return a table's query for each of its experiments."""
+    """Return a table's query for each of its experiments, and a second if it has columns of the last checkpoint."""
     for column in table.differences:
-        if column in (*DERIVED, *DIAGNOSTICS):
+        if split_last(column)[0] in (*DERIVED, *DIAGNOSTICS):
             raise BadInput(f"differences are taken in accuracies, and {column} is none: use one such as sa or aa")
-    if WORST in table.columns and not any(is_attack(name) for name in table.columns if name not in DERIVED):
-        raise BadInput("the worst case is over the table's attacks, and it has none: add them to its columns")
+    by_checkpoint: dict[bool, list[str]] = {False: []}
+    for name, last in map(split_last, dict.fromkeys([*table.columns, *table.differences])):
+        by_checkpoint.setdefault(last, []).append(name)
+    for last, columns in by_checkpoint.items():
+        if WORST in columns and not any(is_attack(name) for name in columns if name not in DERIVED):
+            of = " of the last checkpoint" if last else ""
+            raise BadInput(f"the worst case is over the table's attacks{of}, and it has none: add them to its columns")
     rows = index.rows([*table.rows, *filter(None, [table.baseline])])
-    columns = tuple(dict.fromkeys([*table.columns, *table.differences]))
-    return [Query(experiment, rows, columns) for experiment in index.config.experiments_of(table)]
+    return [
+        Query(experiment, rows, tuple(columns), last=last)
+        for experiment in index.config.experiments_of(table)
+        for last, columns in by_checkpoint.items()
+    ]
 
 
-def build_table(index: ResultIndex, config: TableConfig) -> tuple[Table, list[dict[str, Any]]]:
-    """Return a table and its unrounded numbers. Its title is the LaTeX caption, and its caption goes under it."""
-    table = _PaperTable(index, config)
-    return table.build(), table.numbers
-
-
-class _PaperTable:
+class PaperTable:
     """Chooses the columns, caption and legend of one table."""
 
     def __init__(self, index: ResultIndex, config: TableConfig) -> None:
         self.paper = index.config
         self.config = config
         self.rows = index.rows(config.rows)
-        self.query_results = [index.lookup(query) for query in table_queries(index, config)]
-        self.numbers: list[dict[str, Any]] = []
+        self.all_results = [index.lookup(query) for query in table_queries(index, config)]
+        self.query_results = [result for result in self.all_results if not result.query.last]  # one an experiment
+        self.numbers: list[dict[str, Any]] = []  # unrounded, for its CSV
         titles = [row_title(self.query_results, row) for row in self.rows]
         check_distinct_titles("rows", titles)
         check_distinct_titles("experiments", [result.experiment_title for result in self.query_results])
         self.builder = TableBuilder(config.caption or self._caption(), titles, decimals=self.paper.common.decimals)
-        differences = product(self.query_results, self.rows, config.differences)
-        self.comparisons = sum(self._difference(result, row, column) is not None for result, row, column in differences)
+        self.citations = {
+            title: row_keys(self.query_results, row) for title, row in zip(titles, self.rows, strict=True)
+        }
+        compared = [self._of_checkpoint(*each) for each in product(self.query_results, config.differences)]
+        self.comparisons = sum(
+            self._difference(result, row, column) is not None for result, column in compared for row in self.rows
+        )
 
     def build(self) -> Table:
+        """Return the table. Its title is the LaTeX caption, and its caption goes under it."""
         self.builder.add_notes([self._title_notes(row) + self._baseline_notes() for row in self.rows])
         for title, condition in self.config.ticks.items():
             self.builder.add(title, [TICK if self._has_component(row, condition) else "" for row in self.rows], "c")
@@ -69,7 +94,14 @@ class _PaperTable:
             self._add_costs(self.query_results[0])
             self.builder.end_group()
         table = self.builder.table
-        return replace(table, caption=self._legend(), groups=table.groups if len(self.query_results) > 1 else [])
+        caption = legend(self.config, self.rows, self.all_results, self.comparisons)
+        return replace(table, caption=caption, groups=table.groups if len(self.query_results) > 1 else [])
+
+    def _of_checkpoint(self, result: QueryResult, typed: str) -> tuple[QueryResult, str]:
+        """Return the result of the same experiment that has a column, and the column's name there."""
+        column, last = split_last(typed)
+        wanted = result.query.experiment, last
+        return next(each for each in self.all_results if (each.query.experiment, each.query.last) == wanted), column
 
     def _title_notes(self, row: str) -> list[str]:
         """Return the footnotes that are about a whole row, and so stand on its title."""
@@ -78,7 +110,8 @@ class _PaperTable:
         for result in self.query_results:
             if row in result.present:
                 variant = [] if result.variant(row) in title else [f"{result.variant(row)}."]
-                by_experiment[result.experiment_title] = variant + texts_on(result.warnings(row), None)
+                notes = [*variant, *TuningNotes(result).footnotes(row), *texts_on(result.warnings(row), None)]
+                by_experiment[result.experiment_title] = notes
         return title_notes(by_experiment)
 
     def _baseline_notes(self) -> list[str]:
@@ -87,16 +120,27 @@ class _PaperTable:
         notes = self._title_notes(baseline) if baseline and baseline not in self.rows else []
         return [f"The baseline: {note}" for note in notes]
 
-    def _add_experiment(self, result: QueryResult) -> None:
-        for column in self.config.columns:
+    def _cell_notes(self, result: QueryResult, row: str, name: str) -> list[str]:
+        """Return the footnotes to a score. One about all of the last checkpoint stands on each of its scores."""
+        warnings = result.warnings(row)
+        on_title = texts_on(self._of_checkpoint(result, CLEAN)[0].warnings(row), None)
+        return texts_on(warnings, name) + [text for text in texts_on(warnings, None) if text not in on_title]
+
+    def _add_experiment(self, selected: QueryResult) -> None:
+        for typed in self.config.columns:
+            result, column = self._of_checkpoint(selected, typed)
             if column == TIME:
                 self._add_times(result)
+            elif column == MEMORY:
+                self._add_memory(result)
+            elif column == OVERFIT:
+                self._add_overfit(result)
             elif column != COST:
                 self._add_scores(result, column)
             elif not self._shares_costs:
                 self._add_costs(result)
-        for column in self.config.differences:
-            self._add_differences(result, column)
+        for typed in self.config.differences:
+            self._add_differences(*self._of_checkpoint(selected, typed))
 
     def _add_differences(self, result: QueryResult, column: str) -> None:
         baseline = self.config.baseline
@@ -105,23 +149,55 @@ class _PaperTable:
             f"Δ {result.heading(column)}", [self._difference_cell(result, row, column) for row in self.rows]
         )
         name = result.columns[column]
-        of_baseline = texts_on(result.warnings(baseline), name)
+        of_baseline = self._cell_notes(result, baseline, name)
         notes = []
         for row in self.rows:
-            own = texts_on(result.warnings(row), name)
+            own = self._cell_notes(result, row, name)
             inherited = [f"The baseline: {text}" for text in of_baseline if text not in own]
             notes.append(own + inherited if self._difference(result, row, column) else [])
         self.builder.add_notes(notes)
 
     def _add_scores(self, result: QueryResult, column: str) -> None:
         name = result.columns.get(column, column)
-        cells = self.builder.score_cells(self._board_rows(result), name, bold=len(self.rows) > 1, digits=3)
+        cells = self.builder.score_cells(
+            self._board_rows(result),
+            name,
+            bold=len(self.rows) > 1,
+            digits=3,
+            may_be_bold=lambda board_row: result.may_be_bold(board_row, name),
+        )
         for number, row in enumerate(self.rows):
             self._record(result, row, column, result.summary(row, column))
-            if row not in result.present and self.paper.grid_name(row, result.query.experiment):
+            if row in result.rows and not result.board_rows[row]:
                 cells[number] = Cell("missing")
         self.builder.add(result.heading(column), cells)
-        self.builder.add_notes([texts_on(result.warnings(row), name) for row in self.rows])
+        self.builder.add_notes([self._cell_notes(result, row, name) for row in self.rows])
+
+    def _add_overfit(self, result: QueryResult) -> None:
+        cells = []
+        for row, board_row in zip(self.rows, self._board_rows(result), strict=True):
+            outcomes = [OVERFIT in run.status for run in board_row.results if run.training] if board_row else []
+            self._record(result, row, OVERFIT, Summary.of(outcomes))
+            cells.append(f"{sum(outcomes)}/{len(outcomes)}" if outcomes else None)
+        self.builder.add(result.heading(OVERFIT), cells)
+
+    def _add_memory(self, result: QueryResult) -> None:
+        if len(devices := result.memory_devices(self.rows)) > 1:
+            raise BadInput(
+                f"the runs of {result.query.experiment} were trained on {' and '.join(devices)}, and memory does not "
+                f"compare across devices: train them on one, or leave out the column {MEMORY}"
+            )
+        board_rows = self._board_rows(result)
+        peaks = [
+            Summary.of(training.peak_bytes for training in each.trainings) if each else None for each in board_rows
+        ]
+        for row, peak in zip(self.rows, peaks, strict=True):
+            self._record(result, row, MEMORY, peak)
+        if any(peak and peak.mean >= GB for peak in peaks):
+            self.builder.add_means("Memory (GB)", peaks, ".2f", GB)
+        else:
+            self.builder.add_means("Memory (MB)", peaks, ".0f", MB)
+        self.builder.add_notes([_memory_notes(each) if each else [] for each in board_rows])
 
     def _add_times(self, result: QueryResult) -> None:
         times = [result.seconds(row) for row in self.rows]
@@ -166,14 +242,16 @@ class _PaperTable:
         if not (interval := self._difference(result, row, column, comparisons)):
             return None
         numbers = {"mean": interval.difference, "low": interval.low, "high": interval.high}
-        self.numbers.append(_cell_key(result, row, f"difference in {column}") | numbers)
+        self.numbers.append(_cell_key(result, row, f"difference in {result.query.typed(column)}") | numbers)
         note = "One side is a single checkpoint, so the interval has only the other side's spread over seeds."
-        has_external = any(result.present[name].spec.external for name in (row, self.config.baseline or row))
-        return self.builder.interval_cell(interval, [note] if has_external else [])
+        sides = [result.present[name] for name in (row, self.config.baseline or row)]
+        cell = self.builder.interval_cell(interval, [note] if any(side.spec.external for side in sides) else [])
+        may_be_bold = all(result.may_be_bold(side, result.columns[column]) for side in sides)
+        return replace(cell, bold=cell.bold and may_be_bold)
 
     def _record(self, result: QueryResult, row: str, column: str, summary: Summary | None) -> None:
         if summary:
-            self.numbers.append(_cell_key(result, row, column) | vars(summary))
+            self.numbers.append(_cell_key(result, row, result.query.typed(column)) | vars(summary))
 
     def _has_component(self, row: str, condition: str) -> bool:
         """Return whether a row has a component. That is read from its records, so a tick cannot be misplaced."""
@@ -199,60 +277,12 @@ class _PaperTable:
             return f"Paired differences in accuracy{where}."
         return f"Accuracy{' and training time' if TIME in self.config.columns else ''}{where}."
 
-    def _legend(self) -> list[str]:
-        """Return the sentences that say how to read the cells."""
-        seeds = sorted({len(set(result.protocol.settings.seeds)) for result in self.query_results})
-        over = " or ".join([*map(str, seeds[:-1]), pluralize(seeds[-1], "seed")])
-        legend = []
-        if any(column not in (TIME, COST, *DIAGNOSTICS) for column in self.config.columns):
-            spread = f"mean ± standard deviation over {over}" if seeds[-1] > 1 else "one seed"
-            legend.append(f"Accuracy in percent, {spread}, with the highest in bold.")
-        legend += title_notes({result.experiment_title: _provenance(result) for result in self.query_results})
-        legend += self._subset_notes()
-        if WORST in self.config.columns:
-            legend.append("Worst: the images that are robust to all of the table's attacks.")
-        if COST in self.config.columns:
-            unit = cost_unit(board_row for result in self.query_results for board_row in result.present.values())
-            legend.append(f"Cost: forward-equivalent passes {unit}.")
-        if self.config.baseline:
-            interval = "95% t interval" if seeds[-1] > 1 else "95% interval"
-            correction = "not corrected for the number of comparisons"
-            if self.config.correction == "bonferroni":
-                correction = f"Bonferroni-corrected for {pluralize(self.comparisons, 'comparison')}"
-            baseline = row_title(self.query_results, self.config.baseline)
-            legend.append(
-                f"Δ: points above {baseline}, paired over {over}, with a {interval}, "
-                f"{correction}; in bold if that excludes 0."
-            )
-        return legend
 
-    def _subset_notes(self) -> list[str]:
-        """Return a sentence on each column with fewer images than the clean one, which it may therefore exceed."""
-        sentences = []
-        for result in self.query_results:
-            sizes = {typed: result.board.columns[name].size for typed, name in result.columns.items() if result.board}
-            if result.board and WORST in self.config.columns:
-                sizes[WORST] = min(size for typed, size in sizes.items() if is_attack(result.columns[typed]))
-            where = f" for {result.experiment_title}" if len(self.query_results) > 1 else ""
-            for column, size in sizes.items():
-                if size < sizes[CLEAN]:
-                    title = result.heading(column)
-                    sentences.append(f"{title} is on the first {size:,} of the {sizes[CLEAN]:,} images{where}.")
-        return sentences
-
-
-def _provenance(result: QueryResult) -> list[str]:
-    """Return sentences on scores that are not of the whole test set, or not of one version of the harness."""
-    if not result.board:
-        return []
-    clean = result.board.columns[CLEAN]
-    available = result.board.spec.data.test_images
-    sentences = []
-    if clean.split != "test":
-        sentences.append(f"Scores are on {clean.size:,} {SPLITS[clean.split]} images.")
-    elif clean.size < available:
-        sentences.append(f"Scores are on {clean.size:,} of the {available:,} test images.")
-    return [*sentences, *filter(None, [result.mixed_harnesses])]
+def _memory_notes(board_row: BoardRow) -> list[str]:
+    known = sum(training.peak_bytes is not None for training in board_row.trainings)
+    processes = board_row.spec.recipe.train.processes
+    notes = [f"From {known} of {len(board_row.trainings)} seeds."] if 0 < known < len(board_row.trainings) else []
+    return [*notes, f"Of one of its {processes} processes."] if known and processes > 1 else notes
 
 
 def _settings(result: QueryResult, row: str) -> dict[str, Any]:
