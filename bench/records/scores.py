@@ -90,6 +90,7 @@ class Outcome(Record):
 class MaskingTest(RecordPart):
     """What a short run of Square did with some of the images that were robust to the margin search."""
 
+    robust: int  # to the search
     tested: int
     square_wins: int  # images on which it reached a lower margin than the search
     broken: int

@@ -9,6 +9,12 @@ from bench.records.storage import RecordPart
 
 # Two numbers are the ends of a range. Any other values are choices.
 Range = tuple[Any, ...]
+TrialStatus = Literal["scored", "stopped", "masked", "one class", "failed"]
+
+
+def is_interval(values: Range) -> bool:
+    """Return whether the values are the two ends of a range. Otherwise they are choices."""
+    return len(values) == 2 and all(type(value) in (int, float) for value in values)
 
 
 class TuningBudget(RecordPart):
@@ -27,8 +33,12 @@ class TuningBudget(RecordPart):
 class Trial(RecordPart):
     settings: dict[str, Any]  # the searched ones
     score: float | None = None  # in percent. A trial that failed has none
-    status: Literal["scored", "masked", "stopped", "failed"] = "scored"
+    status: TrialStatus = "scored"
     run: str  # its ID
+
+    @property
+    def can_win(self) -> bool:
+        return self.status in ("scored", "stopped")
 
 
 class RowSearch(RecordPart):
@@ -37,17 +47,17 @@ class RowSearch(RecordPart):
     variant: str | None = None
     ranges: dict[str, Range]
     trials: list[Trial] = Field(min_length=1)
-    winner: int  # its number among the trials, from 1
+    winner: int | None = None  # its number among the trials, from 1. If no trial can win, the defaults stay
 
     @model_validator(mode="after")
     def _winner_is_a_trial(self) -> Self:
-        if not 1 <= self.winner <= len(self.trials):
+        if self.winner is not None and not 1 <= self.winner <= len(self.trials):
             raise ValueError(f"the winner must be the number of a trial, from 1 to {len(self.trials)}")
         return self
 
     @property
     def chosen(self) -> dict[str, Any]:
-        return self.trials[self.winner - 1].settings
+        return self.trials[(self.winner or 1) - 1].settings
 
 
 class Tuned(RowSearch):

@@ -82,7 +82,7 @@ def test_no_stage_reads_a_value_on_the_host(model):
         owners, classes = search.closest_pairs(1)
         with Listing():
             search.run(margin.UNTARGETED, owners)
-            search.run(margin.CLOSEST_PAIRS[0], owners, classes, images[owners])
+            search.run(margin.CLOSEST_PAIRS[1], owners, classes, images[owners])
     assert "convolution" in operators
     assert not operators & {"_local_scalar_dense", "item", "nonzero", "masked_select", "equal", "is_nonzero"}
 

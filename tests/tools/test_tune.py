@@ -15,6 +15,7 @@ from bench.planning.planner import make_plan
 from bench.plugins.code_hash import code_hash
 from bench.plugins.registry import load_methods, read_plugins
 from bench.records.run_folder import find_runs
+from bench.records.scores import Score
 from bench.tools.tuning.space import edge_of, quasi_random_settings
 from bench.tools.tuning.study import plan_study
 from tests.support import CPU, finished, in_this_process, read_csv, tiny_plan, write
@@ -188,6 +189,19 @@ def test_a_row_whose_trials_all_die_has_no_winner(tune):
     write(Path("mine.py"), PLUGIN.format(search=""))
     status, _, err = tune("mine", "--plugin", "mine.py", "--set", "methods.mine.breaks=true", trials=1)
     assert (status, "Every trial of mine failed" in err, Path("tuned.toml").exists()) == (1, True, False)
+
+
+@pytest.mark.parametrize(("left_by_search", "status", "winner"), [(1, "scored", 1), (1000, "masked", None)])
+def test_a_trial_that_square_mostly_breaks_cannot_win(tune, left_by_search, status, winner):
+    tune("fgsm", trials=1)
+    (file,) = Path("results").glob("*/runs/*/scores/margin-*")
+    score = Score.read(file)
+    score.model_copy(update={"masking_test": score.masking_test.model_copy(update={"robust": left_by_search})}).write(
+        file
+    )
+    assert ("No winner" in tune("fgsm", trials=1, figures=True).out) == (winner is None)
+    tuned = row_of("tuned.toml", "fgsm").row.tuned
+    assert (tuned.trials[0].status, tuned.winner, tuned.chosen["step_size"]) == (status, winner, 1)
 
 
 @pytest.mark.parametrize(("eps", "epochs"), [(0.9, 2), (0.01, 4)])

@@ -18,17 +18,21 @@ from methods.core.threat import Ball, per_image
 @dataclass(frozen=True)
 class Stage:
     steps: int
-    first_step: float  # in units of eps. Later steps follow a cosine down to 0
+    first_step: float = 2  # in units of eps. Later steps follow a cosine down to 0
     momentum: float = 0
     pairs: float = 0  # how many of the closest pairs it attacks, as a multiple of the robust examples
+    from_clean: bool = False  # otherwise from a random point of the ball
 
 
 UNTARGETED = Stage(steps=5, first_step=1)
-EACH_TARGET = Stage(steps=3, first_step=1)
-TARGETS = 9  # for each image, as in AutoAttack
+# Restarts with and without momentum end in different optima, so they alternate.
 CLOSEST_PAIRS = (
-    Stage(steps=20, first_step=2, momentum=0.5, pairs=1),
-    Stage(steps=100, first_step=2, momentum=0.5, pairs=0.1),
+    Stage(pairs=5, steps=3, first_step=1, from_clean=True),
+    Stage(pairs=1, steps=10, momentum=0.5),
+    Stage(pairs=0.5, steps=20),
+    Stage(pairs=0.3, steps=30, momentum=0.5),
+    Stage(pairs=0.1, steps=30),
+    Stage(pairs=0.05, steps=100, momentum=0.5),
 )
 
 
@@ -37,17 +41,12 @@ def margin_search(target: Target, images: Tensor, labels: Tensor, ball: Ball, se
     """Return the point of each image's ball with the lowest margin that the search met, shaped as `images`."""
     search = _Search(target, images, labels, ball)
     search.run(UNTARGETED, search.robust())
-
-    robust = search.robust()
-    count = min(TARGETS, search.margins.shape[1] - 1)
-    closest_classes = search.margins[robust].topk(count, largest=False).indices
-    search.run(EACH_TARGET, robust.repeat_interleave(count), closest_classes.flatten())
-
     for number, stage in enumerate(CLOSEST_PAIRS):
         owners, classes = search.closest_pairs(stage.pairs)
         if not len(owners):
             break
-        starts = next(random_starts(images[owners], ball, len(CLOSEST_PAIRS) * seed + number))
+        own_seed = len(CLOSEST_PAIRS) * seed + number
+        starts = None if stage.from_clean else next(random_starts(images[owners], ball, own_seed))
         search.run(stage, owners, classes, starts)
     return search.found
 
@@ -76,7 +75,8 @@ class _Search:
         """Return the images and the classes of the pairs of lowest margin, `share` pairs for each robust example."""
         robust = self.robust()
         classes = self.margins.shape[1]
-        pairs = self.margins[robust].flatten().topk(math.ceil(share * len(robust)), largest=False).indices
+        count = math.ceil(min(share, classes - 1) * len(robust))
+        pairs = self.margins[robust].flatten().topk(count, largest=False).indices
         return robust[pairs // classes], pairs % classes
 
     def run(self, stage: Stage, owners: Tensor, classes: Tensor | None = None, starts: Tensor | None = None) -> None:

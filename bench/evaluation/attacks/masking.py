@@ -11,7 +11,7 @@ from bench.evaluation.measure import merge_shards, robust_indices, with_outcome
 from bench.evaluation.scorer import Scorer
 from bench.records.scores import MaskingTest, Measurement, Score
 
-TESTED_IMAGES = 40
+TESTED_IMAGES = 25
 QUERIES = 1000  # fewer miss masked models, and more fail certified ones
 ROUNDING = 1e-4  # of a logit, between batches of different sizes
 MASKED = "Square gets closer to the boundary than the margin search, a sign of masked gradients: confirm with aa"
@@ -43,7 +43,7 @@ def tested_search(scorer: Scorer, measurement: Measurement) -> tuple[Score, dict
     square = ShortSquare(min(QUERIES, scorer.budget.queries))
     outcome = scorer.saved_attack(measurement, scorer.target_for(measurement), "short-square", square, tested, 0)
     wins = sum(theirs < margins[image] - ROUNDING for image, theirs in zip(tested, outcome.margins, strict=True))
-    test = MaskingTest(tested=len(tested), square_wins=wins, broken=outcome.robust.count("0"))
+    test = MaskingTest(robust=len(margins), tested=len(tested), square_wins=wins, broken=outcome.robust.count("0"))
     return with_outcome(score, tested, outcome).model_copy(update={"masking_test": test}), margins
 
 

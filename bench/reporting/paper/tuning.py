@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from bench.core.formatting import pluralize
 from bench.planning.grid import VARIANT
-from bench.records.tuning import Range, Tuned, TuningBudget
+from bench.records.tuning import Range, Tuned, TuningBudget, is_interval
 from bench.reporting.paper.queries import QueryResult
 from bench.reporting.paper.wording import listed, value_text
 
@@ -61,11 +61,6 @@ def budget_text(budget: TuningBudget, among: Collection[TuningBudget]) -> str:
     if len({each.stop_share for each in among}) > 1:
         details.append(f"early stop at {budget.stop_share:.0%}" if budget.stop_share else "no early stop")
     return pluralize(budget.trials, "trial") + (f" ({', '.join(details)})" if details else "")
-
-
-def is_interval(values: Range) -> bool:
-    """Return whether the values are the two ends of a range. Otherwise they are choices."""
-    return len(values) == 2 and all(type(value) in (int, float) for value in values)
 
 
 def range_text(values: Range) -> str:

@@ -23,6 +23,8 @@ RULE = [
     f"A trial's score is its accuracy under {column_entry(MARGIN).definition}.",
     "It is taken on training images that are held out from the trial's training and from the choice of its "
     "checkpoint, and the highest score wins.",
+    "A trial that predicts one class, or whose gradients are so masked that Square breaks most of what the search "
+    "left, cannot win. A method with no other trial keeps its defaults.",
     f"The ranges and the chosen values are in {TABLE}.",
 ]
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from bench.reporting.paper.tuning import Search, budget_text, is_interval, range_text
+from bench.records.tuning import is_interval
+from bench.reporting.paper.tuning import Search, budget_text, range_text
 from bench.reporting.paper.wording import setting_name, value_text
 from bench.reporting.render.formats import PAGE_ROWS
 from bench.reporting.render.table import NOTHING, Cell, Table

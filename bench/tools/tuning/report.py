@@ -4,19 +4,27 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from matplotlib.lines import Line2D
+
 from bench.core.files import write_text
 from bench.core.formatting import format_value, pluralize
 from bench.planning.tuned import TuningTable
-from bench.records.tuning import RowSearch, Trial
+from bench.records.tuning import RowSearch, Trial, is_interval
 from bench.reporting.render.formats import csv, markdown
 from bench.reporting.render.plotting import BLUE, GREEN, VERMILLION, drawing
 from bench.reporting.render.table import NOTHING, Cell, Table
-from bench.tools.tuning.space import edge_of, is_interval, is_logarithmic, value_at
+from bench.tools.tuning.space import edge_of, is_logarithmic, value_at
 
 # For a method's rows: plain, then the two with QUB.
 STYLES = ((BLUE, "o"), (VERMILLION, "s"), (GREEN, "^"))
 PANEL_INCHES = 2.1
-STATUSES = "Masked trials failed the masking test, so their score includes Square. Stopped ones ended early."
+STATUSES = (
+    "A trial is masked if Square broke most of the images that the gradient search left. It cannot win, and neither "
+    "can one that failed or that predicts one class. A stopped trial ended early, at chance."
+)
+NO_WINNER = (
+    "Every trial is masked, predicts one class or failed, so the defaults stay: try other ranges or more trials."
+)
 
 
 def winners_table(tuning: TuningTable) -> Table:
@@ -30,14 +38,18 @@ def winners_table(tuning: TuningTable) -> Table:
         caption.append(f"A trial stopped if it was no better than chance after {tuning.stop_share:.0%} of its epochs.")
     table = Table("Winners", ["Row", "Default", "Winner", "Trial", "Settings"], caption, alignments="lrrrl")
     for name, search in tuning.rows.items():
+        default = _score(search.trials[0])
+        if search.winner is None:
+            table.rows.append([Cell(name), default, NOTHING, NOTHING, Cell("No winner", notes=table.note([NO_WINNER]))])
+            continue
         edges = [
             f"{key} is at the {edge} edge of its range, so a better value may lie beyond: widen the range."
             for key, value in search.chosen.items()
             if (edge := edge_of(search.ranges[key], value))
         ]
-        scores = _score(search.trials[0]), _score(search.trials[search.winner - 1])
+        best = _score(search.trials[search.winner - 1])
         settings = Cell(_in_words(search.chosen), notes=table.note(edges))
-        table.rows.append([Cell(name), *scores, Cell(str(search.winner)), settings])
+        table.rows.append([Cell(name), default, best, Cell(str(search.winner)), settings])
     return table
 
 
@@ -85,18 +97,13 @@ def _draw(stem: Path, rows: Mapping[str, RowSearch]) -> None:
     ranges = {key: values for search in rows.values() for key, values in search.ranges.items()}
     with drawing(stem, max(2, len(ranges)) * PANEL_INCHES, PANEL_INCHES) as figure:
         panels = figure.subplots(1, len(ranges), sharey=True, squeeze=False)[0]
-        handles = {}
         for axes, (key, values) in zip(panels, ranges.items(), strict=True):
-            for (name, search), (colour, marker) in zip(rows.items(), STYLES, strict=False):
+            for search, (colour, marker) in zip(rows.values(), STYLES, strict=False):
                 for number, trial in enumerate(search.trials if key in search.ranges else (), 1):
                     value = trial.settings[key] if is_interval(values) else format_value(trial.settings[key])
                     fill = colour if number == search.winner else "none"
-                    shape = "x" if trial.score is None else marker
-                    (point,) = axes.plot(
-                        [value], [trial.score or 0], shape, color=colour, mfc=fill, ms=4, clip_on=False
-                    )
-                    if number == search.winner:
-                        handles[name] = point
+                    shape = marker if trial.can_win else "x"
+                    axes.plot([value], [trial.score or 0], shape, color=colour, mfc=fill, ms=4, clip_on=False)
             if is_logarithmic(values):
                 axes.set_xscale("log")
                 axes.minorticks_off()
@@ -105,8 +112,9 @@ def _draw(stem: Path, rows: Mapping[str, RowSearch]) -> None:
                 axes.set_xticks(ticks, [format_value(tick) for tick in ticks])
             axes.set_xlabel(key)
         panels[0].set(ylabel="Held-out accuracy under margin (%)", ylim=(0, None))
-        title = "Winners are filled, and failed trials are crosses"
-        figure.legend(handles.values(), handles, loc="outside upper center", ncols=len(handles), title=title)
+        handles = [Line2D([], [], color=colour, marker=marker, ms=4, ls="") for colour, marker in STYLES[: len(rows)]]
+        title = "Winners are filled. Crosses are trials that cannot win"
+        figure.legend(handles, rows, loc="outside upper center", ncols=len(rows), title=title)
 
 
 def _score(trial: Trial, *, bold: bool = False) -> Cell:

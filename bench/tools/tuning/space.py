@@ -14,7 +14,7 @@ from bench.planning.protocol import ROW_PREFIX, LoadedProtocol
 from bench.planning.rows import resolve_row
 from bench.planning.tuned import SEARCH_PREFIX
 from bench.records.specs import Spec
-from bench.records.tuning import Range
+from bench.records.tuning import Range, is_interval
 from methods.core.objectives import PLAIN
 
 LEARNING_RATE = "train.lr"
@@ -63,11 +63,6 @@ def quasi_random_settings(ranges: Mapping[str, Range], count: int) -> list[dict[
         {key: value_at(values, share) for (key, values), share in zip(ranges.items(), point, strict=False)}
         for point in points
     ]
-
-
-def is_interval(values: Range) -> bool:
-    """Return whether the values are the two ends of a range. Otherwise they are choices."""
-    return len(values) == 2 and all(type(value) in (int, float) for value in values)
 
 
 def is_logarithmic(values: Range) -> bool:

@@ -14,13 +14,16 @@ from bench.planning.grid import RowRequest, registered_rows
 from bench.planning.planner import Plan
 from bench.planning.rows import resolve_row, settings_for
 from bench.planning.tuned import TuningTable
+from bench.records.columns import CLEAN
+from bench.records.score_warnings import predicts_one_class
 from bench.records.scores import MARGIN
 from bench.records.specs import Spec
-from bench.records.tuning import Range, RowSearch, Trial
+from bench.records.tuning import Range, RowSearch, Trial, TrialStatus
 from bench.tools.tuning.space import check_search_keys, quasi_random_settings, search_space, setting_of
 
 FIRST_SEED = 9973  # one that nobody reports results on
-# The trials have their own. The protocol's stay for the runs that follow.
+# A trial is masked if Square leaves less than this share of what the gradient search left. AA is then lower still.
+MASKED_BELOW = 0.5
 TRIAL_SCORING = ("eval.attacks=margin", "eval.split=tune", "eval.size=none", "eval.diagnostics=none")
 
 
@@ -59,14 +62,14 @@ class Study:
         """Return a row's finished trials with their winner, or None if all failed. Of equal scores, the first wins."""
         row = self.rows[name]
         trials = [self._trial(spec, settings) for spec, settings in zip(row.specs, row.settings, strict=True)]
-        scores = {number: trial.score for number, trial in enumerate(trials, 1) if trial.score is not None}
-        if not scores:
+        if all(trial.status == "failed" for trial in trials):
             return None
-        winner = max(scores, key=scores.__getitem__)
+        scores = {number: trial.score or 0 for number, trial in enumerate(trials, 1) if trial.can_win}
+        winner = max(scores, key=scores.__getitem__, default=None)
         return RowSearch(variant=row.specs[0].row.variant, ranges=row.ranges, trials=trials, winner=winner)
 
     def result(self, command: str) -> TuningTable:
-        """Return the budget, and the search of every row that has a winner."""
+        """Return the budget, and the search of every row that has a score."""
         protocol = self.plan.protocol
         return TuningTable(
             command=command,
@@ -86,13 +89,17 @@ class Study:
     def _trial(self, spec: Spec, settings: dict[str, Any]) -> Trial:
         run = self.plan.folder(spec)
         training = run.training()
-        score = run.score(next(m for m in self.plan.measurements if m.name == MARGIN))
-        if not (training and score):
+        scores = {measurement.name: run.score(measurement) for measurement in self.plan.measurements}
+        clean = scores[CLEAN]
+        score = scores[MARGIN]
+        if not (training and clean and score):
             return Trial(settings=settings, status="failed", run=spec.id)
-        trial = Trial(settings=settings, score=round(score.accuracy, 2), run=spec.id)
-        if training.stopped_early:
-            return trial.model_copy(update={"status": "stopped"})
-        return trial.model_copy(update={"status": "masked"}) if score.is_masked else trial
+        status: TrialStatus = "stopped" if training.stopped_early else "scored"
+        if predicts_one_class(clean):
+            status = "one class"
+        elif score.masking_test and score.robust.count("1") < MASKED_BELOW * score.masking_test.robust:
+            status = "masked"
+        return Trial(settings=settings, score=round(score.accuracy, 2), status=status, run=spec.id)
 
 
 def plan_study(

@@ -23,6 +23,7 @@ from tests.support import (
     wait_until,
     write,
 )
+from tests.tools.test_tune import PLUGIN as TUNED_PLUGIN
 
 PROFILE = 'device = "cpu"\ncpus_per_task = 1\nmem = "2G"\ntime = 30\n'
 AWKWARD = 'it\'s a "$HOME" `dir` é #1'
@@ -219,3 +220,18 @@ def test_a_sweep_is_one_array_that_can_be_paused_and_cancelled_for_one_experimen
         assert_as_local(tmp_path / "results", tiny_plan(tmp_path / "local", "n-fgsm", f"threat.eps={eps}"))
     assert [len(run.training().slices) for run in find_runs(tmp_path / "results")] == [2, 2]
     assert [read_csv(file)[0]["status"] for file in tmp_path.glob("results/*/leaderboard.csv")] == ["done", "done"]
+
+
+def test_tuning_is_one_array_and_a_trial_that_dies_loses(cluster, tmp_path):
+    plugin = write(tmp_path / "mine.py", TUNED_PLUGIN.format(search=', search={"breaks": (False, True)}'))
+    arguments = *flags(tmp_path, "mine"), "--plugin", plugin, "--trials", 3, "--images", 8, "--out", "tuned.toml"
+    arguments += "--set", "search.train.lr=0.01,0.04"
+    submitted = cluster.bench("tune", *arguments).stderr
+    assert "3 tasks to train 3 runs" in submitted
+    assert "the same command writes tuned.toml" in submitted
+    assert len({job.partition("_")[0] for run in find_runs(Path("results")) for job in run.submitted().train}) == 1
+    cluster.wait_until_empty()
+    assert "2 done, 0 to do" in cluster.bench("tune", *arguments).stderr
+    trials = read_csv("tuned-trials/trials.csv")
+    assert [trial["status"] == "failed" for trial in trials] == [False, False, True]
+    assert tiny_plan("results", "mine", "tuned=true", protocol="tuned.toml", plugins=[plugin]).specs[0].row.tuned
