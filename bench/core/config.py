@@ -124,6 +124,7 @@ class Threat(Settings):
 
 class Train(Settings):
     epochs: Epochs = 100
+    budget: Annotated[int, Field(ge=1, le=MAX_EPOCHS)] | None = None  # forward-equivalents for each image
     batch_size: Images = 128
     optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
     lr: PositiveFloat = 0.1
@@ -184,6 +185,8 @@ class Train(Settings):
         for key, other, values in DEPENDENT_KEYS:
             if f"train.{key}" in typed and getattr(self, other) not in values:
                 raise BadInput(f"train.{key} has no effect with train.{other}={getattr(self, other)}: leave it out")
+        if "train.epochs" in typed and self.budget:
+            raise BadInput("train.epochs has no effect with train.budget: leave it out, or set train.budget=none")
         if "train.average_from" in typed and not self.weight_averaging:
             raise BadInput("train.average_from has no effect without train.weight_averaging: leave it out")
 

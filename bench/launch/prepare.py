@@ -18,6 +18,7 @@ from bench.records.damage import (
     needs_training_again,
 )
 from bench.records.locks import held_locks
+from bench.records.method_code import MethodCode
 from bench.records.run_folder import RunFolder, find_runs
 from bench.records.scores import Measurement
 from bench.records.specs import Row, Spec
@@ -107,6 +108,7 @@ def prepare(plan: Plan, *, redo: bool) -> list[Task]:
             spec.write(run.spec_file)
         else:
             _rename(run, spec.row)
+        _copy_method_code(plan, spec)
         run.request(plan.scoring_of(spec)[1])
         # A job that has several runs does not come back to one that failed.
         if run.failure_file.exists() or not has_live_job(run):
@@ -125,7 +127,7 @@ def supersede_replaced_rows(experiment_dir: Path, specs: Sequence[Spec]) -> None
             if run.spec.row.name in names and run.spec.id not in ids:
                 replaced.append(run)
     for run in replaced:
-        if _is_busy(run):
+        if is_busy(run):
             raise BadInput(
                 f"{run.spec.row.title} has changed, and is queued or running as it was: wait for it, or stop it first"
             )
@@ -144,6 +146,14 @@ def _rename(run: RunFolder, row: Row) -> None:
         run.spec.model_copy(update={"row": renamed}).write(run.spec_file)
 
 
+def _copy_method_code(plan: Plan, spec: Spec) -> None:
+    """Store today's code of a run's method, unless the run has been trained with other code."""
+    run = plan.folder(spec)
+    code = plan.code(spec)
+    if not (spec.external or MethodCode.stored(run.method_file, code) or _is_outdated(run, code)):
+        MethodCode.of(code, plan.method_source(spec)).write(run.method_file, durable=False)
+
+
 def _supersede_scores_without_training(run: RunFolder) -> None:
     """Scores without their train.json belong to weights that the next training will replace."""
     has_scores = any(any(run.path.glob(f"{folder}/**/*.json")) for folder in ("scores", "shards", "stages"))
@@ -152,30 +162,32 @@ def _supersede_scores_without_training(run: RunFolder) -> None:
         run.supersede()
 
 
-def _is_busy(run: RunFolder) -> bool:
+def is_busy(run: RunFolder) -> bool:
     return bool(held_locks(run.locks)) or has_live_job(run)
 
 
 def _is_unstarted(run: RunFolder) -> bool:
-    return not (run.training_file.exists() or run.resume_file.exists() or _is_busy(run))
+    return not (run.training_file.exists() or run.resume_file.exists() or is_busy(run))
 
 
 def _is_outdated(run: RunFolder, todays_code: str) -> bool:
-    """Return whether the run was trained, begun or queued with other code for its method."""
+    return code_of(run) not in (None, todays_code)
+
+
+def code_of(run: RunFolder) -> str | None:
+    """Return the hash of the method's code that the run was trained, begun or queued with, if any."""
     if training := run.training():
-        code: str | None = training.code
-    elif run.resume_file.exists():
+        return training.code
+    if run.resume_file.exists():
         progress = run.progress()
-        code = progress.code if progress and progress.code else saved_code(run)
-    else:
-        code = run.submitted().code if has_live_job(run) else None
-    return code not in (None, todays_code)
+        return progress.code if progress and progress.code else saved_code(run)
+    return run.submitted().code if has_live_job(run) else None
 
 
 def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> None:
     kept = []
     for run, spec in outdated:
-        busy = _is_busy(run)
+        busy = is_busy(run)
         if busy and redo:
             raise BadInput(f"{spec.label} is queued or running with the old code: stop it before --redo")
         if busy or (run.training_file.exists() and not redo):
@@ -188,7 +200,8 @@ def _handle_changed_code(outdated: list[tuple[RunFolder, Spec]], redo: bool) -> 
     if kept:
         print_stderr(
             f"warning: the code of {', '.join(dict.fromkeys(kept))} has changed since {pluralize(len(kept), 'run')} "
-            "began. The table shows the old results: add --redo to train again."
+            "began. The table shows the old results: add --redo to train again. If the edit changes no result, "
+            "--same-results checks that and keeps them."
         )
 
 

@@ -13,11 +13,22 @@ from bench.records.score_warnings import short_pgd_warning
 
 
 def print_plan_warnings(*plans: Plan, already_printed: Sequence[Plan] = ()) -> None:
-    """Print each warning once, skipping those of the plans in `already_printed`."""
+    """Print the lengths that a budget gave, and each warning once. Those of `already_printed` are skipped."""
+    for line in _lengths(plans):
+        if line not in _lengths(already_printed):
+            print_stderr(line)
     printed = _warnings(already_printed)
     for warning in _warnings(plans):
         if warning not in printed:
             print_stderr(f"warning: {warning}")
+
+
+def _lengths(plans: Sequence[Plan]) -> list[str]:
+    lines = []
+    for rows in ([spec.row for spec in plan.rows if spec.row.budget_epochs] for plan in plans):
+        if rows:
+            lines.append(f"Epochs within train.budget: {', '.join(f'{row.name} {row.budget_epochs}' for row in rows)}.")
+    return list(dict.fromkeys(lines))
 
 
 def _warnings(plans: Sequence[Plan]) -> list[str]:

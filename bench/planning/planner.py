@@ -18,6 +18,7 @@ from bench.models.checkpoints.pretrained import Pretrained
 from bench.models.checkpoints.reference import CheckpointRef
 from bench.models.weights import load_partial
 from bench.models.zoo import build_model, check_model
+from bench.planning.budget import specs_with_lengths
 from bench.planning.experiment_dir import find_experiment_dir
 from bench.planning.grid import choose_rows, registered_rows
 from bench.planning.inputs import (
@@ -31,8 +32,8 @@ from bench.planning.inputs import (
 from bench.planning.measurements import plan_measurements
 from bench.planning.protocol import LoadedProtocol, load_protocol
 from bench.planning.rows import check_row_settings, marked_as_published, refuse_tuning_seed, resolve_row
-from bench.plugins.code_hash import code_hash
-from bench.plugins.importer import UserFunction, opened_on_import, refuse_clashes
+from bench.plugins.code_hash import code_hash, hashed_modules
+from bench.plugins.importer import UserFunction, modules_of, opened_on_import, refuse_clashes
 from bench.plugins.opened_files import files_opened
 from bench.plugins.registry import Registry, load_methods, read_plugins
 from bench.plugins.sources import ModelSource, UserCode
@@ -102,6 +103,18 @@ class Plan:
     def code(self, spec: Spec) -> str:
         """Return the hash of the code that would train a run now."""
         return code_hash(self.registry[spec.row.key].method)
+
+    def method_source(self, spec: Spec) -> UserCode:
+        """Return the code behind `code`, with all that it takes to register the method but installed libraries."""
+        method = self.registry[spec.row.key].method
+        own = method.__module__
+        packages = "methods", own.partition(".")[0]
+        hashed = {name: module for name, module in hashed_modules(method).items() if name.partition(".")[0] in packages}
+        plugin = next((code for code in self.plugins if own in modules_of(code)), None)
+        if plugin is None:
+            return UserCode(main=own, modules=hashed)
+        packaged = {name: module for name, module in hashed.items() if name not in modules_of(plugin)}
+        return UserCode(main=plugin.main, modules=plugin.modules | packaged)
 
     @property
     def rows(self) -> list[Spec]:
@@ -206,7 +219,7 @@ def make_plan(
     if trains and dataset and any(spec.id not in launched for spec in specs):
         leak = find_leak(dataset, source, settings.recipe)
         data_warning = None if source.is_public else numbering_warning(dataset)
-    return Plan(
+    plan = Plan(
         loaded,
         source,
         folder,
@@ -221,6 +234,8 @@ def make_plan(
         leak,
         data_warning,
     )
+    has_budget = trains and any(spec.recipe.train.budget for spec in plan.rows)
+    return replace(plan, specs=specs_with_lengths(plan)) if has_budget else plan
 
 
 def download_missing(plans: Iterable[Plan]) -> bool:

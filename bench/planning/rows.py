@@ -70,7 +70,10 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
     train = Train(**{key.removeprefix(TRAIN_PREFIX): value for key, value in values.items() if key not in settings})
     train.refuse_unused_keys(own)
     _check_processes(entry, train)
-    warnings = method.caveat(threat.eps), *_schedule_warnings(method, objective, train)
+    if train.budget:  # it wins over the epochs that a protocol file gives the row
+        changes.pop("train.epochs", None)
+    of_schedule = () if train.budget else _schedule_warnings(method, objective, train)
+    warnings = method.caveat(threat.eps), *of_schedule
 
     notes = [note.text for note in files.notes if {entry.name, f"{entry.name}+{objective}"} & set(note.methods)]
     shown = {key: f"{key}={format_value(value)}" for key, value in own.items()}
@@ -98,6 +101,14 @@ def resolve_row(request: RowRequest, protocol: LoadedProtocol) -> Row:
         is_extension=objective != PLAIN and (entry.qub_is_extension or threat.norm != "linf"),
         built_in=is_later_built_in(entry),
     )
+
+
+def with_length(spec: Spec, method: Method, epochs: int) -> Row:
+    """Return a run's row with the epochs that its budget pays for, and with any warning about them."""
+    row = spec.row
+    train = spec.recipe.train.model_copy(update={"epochs": epochs})
+    warnings = row.caveat, *_schedule_warnings(method, row.objective, train)
+    return row.model_copy(update={"budget_epochs": epochs, "caveat": " ".join(filter(None, warnings)) or None})
 
 
 def _find_tuned(request: RowRequest, entry: Entry, protocol: LoadedProtocol) -> Tuned | None:

@@ -29,19 +29,31 @@ def code_hash(method: type) -> str:
     return _code_hash(method)
 
 
+def hashed_modules(method: type) -> dict[str, Module]:
+    """Return the modules behind `code_hash` by name, as they were when it was taken."""
+    return {source.name: source.module for sources in _sources(method) for source in sources}
+
+
 @cache
 def _code_hash(method: type) -> str:
+    main, helpers = ([_as_hashed(source.module.text) for source in sources] for sources in _sources(method))
+    today = extended_digest(syntax_digest(*main), sorted(map(syntax_digest, helpers)))
+    return RELEASED_HASHES.get(today, today)
+
+
+@cache
+def _sources(method: type) -> tuple[list["_Source"], list["_Source"]]:
+    """Return the files of the method and its ancestors, and the others that these import."""
     ancestors = [_source_of(cls) for cls in method.__mro__ if cls not in (Method, object)]
-    main = {source.module.file: _as_hashed(source.module.text) for source in ancestors}
-    helpers: dict[Path, str] = {}
+    main = {source.module.file: source for source in ancestors}
+    helpers: dict[Path, _Source] = {}
     pending = list(ancestors)
     while pending:
         for source in _imported_by(pending.pop()):
             if source.module.file not in main.keys() | helpers.keys():
-                helpers[source.module.file] = syntax_digest(_as_hashed(source.module.text))
+                helpers[source.module.file] = source
                 pending.append(source)
-    today = extended_digest(syntax_digest(*main.values()), sorted(helpers.values()))
-    return RELEASED_HASHES.get(today, today)
+    return list(main.values()), list(helpers.values())
 
 
 def file_of(cls: type) -> Path:

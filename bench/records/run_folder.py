@@ -36,6 +36,7 @@ class RunFolder:
     submitted_file = _Child("jobs.json")
     resume_file = _Child("resume.pt")
     model_file = _Child("model.py")  # a copy of the user's, so that the weights can always be loaded
+    method_file = _Child("method.json")  # a copy of its method's code, for --same-results
     no_graphs_file = _Child("no-graphs.txt")  # the error of a failed capture; it turns CUDA graphs off
     log_file = _Child("log.txt")
     tensorboard_folder = _Child("tensorboard")

@@ -70,6 +70,7 @@ class Row(RecordPart):
     is_extension: bool = False  # a QUB row that no paper has published
     note: str | None = None  # the protocol's footnote on it
     tuned: Tuned | None = None  # the search that chose its settings
+    budget_epochs: int | None = None  # the length that train.budget gave it
 
     @property
     def key(self) -> str:
@@ -93,8 +94,18 @@ class Row(RecordPart):
         return overfit[0].epoch if overfit else None
 
 
+class SameResults(RecordPart):
+    """An edit of a run's method, after which the run was kept since miniatures of it agreed bit for bit."""
+
+    old_code: str
+    new_code: str
+    epochs: int  # of the miniatures, as passes over the data
+    batches: int
+    versions: dict[str, str]
+
+
 class Spec(Record):
-    """The definition of a run, written at launch. Once training has begun, only its row's name can change."""
+    """The definition of a run, written at launch. Once training has begun, what bears on its weights is fixed."""
 
     protocol: str
     row: Row
@@ -108,6 +119,7 @@ class Spec(Record):
     starting_weights: StartingWeights | None = None
     extra: ExtraImages | None = None
     first_format: int = FORMAT  # that of the release which launched it
+    same_results: list[SameResults] = []  # oldest first
 
     @property
     def model(self) -> Model:
@@ -118,7 +130,8 @@ class Spec(Record):
     def recipe(self) -> Recipe:
         changes = self.row.changes
         train = {key.removeprefix(TRAIN_PREFIX): changes[key] for key in changes if key.startswith(TRAIN_PREFIX)}
-        return self.shared.with_train(train)
+        length = {"epochs": self.row.budget_epochs} if self.row.budget_epochs else {}
+        return self.shared.with_train(length | train)
 
     @property
     def table_id(self) -> str:
