@@ -187,14 +187,16 @@ class BoardRow:
 
     @cached_property
     def relative_length(self) -> float:
-        """Its epochs, as a multiple of the protocol's."""
-        return self.spec.recipe.train.epochs / self.spec.shared.train.epochs
+        """Its epochs, as a multiple of the protocol's. One with a budget has none, and counts as having one."""
+        shared = self.spec.shared.train
+        return self.spec.recipe.train.epochs / (1 if shared.budget else shared.epochs)
 
     @cached_property
     def cost(self) -> Summary | None:
         """The forward-equivalents per image and epoch.
 
-        The epochs are the protocol's, so that a row with a longer schedule of its own costs more.
+        The epochs are the protocol's, so that a row with a longer schedule of its own costs more. Under a protocol
+        with a budget, this is the whole run's cost per image.
         """
         return Summary.of(training.cost * self.relative_length for training in self.trainings)
 

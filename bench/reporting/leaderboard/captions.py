@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from typing import NamedTuple
 
-from bench.core.config import variant_title
+from bench.core.config import Train, variant_title
 from bench.core.formatting import format_eps, format_setting, pluralize
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
@@ -14,9 +14,11 @@ from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow
 
 # The heading has words for these. Any other key that is not at its default is listed as it is typed.
-NAMED_KEYS = {"model.name"} | {
+NAMED_KEYS = {"model.name", "train.budget"} | {
     f"train.{key}" for key in ("epochs", "batch_size", "optimizer", "schedule", "lr", "precision", "compile", "threads")
 }
+# A run that took more or less of its budget than this is footnoted.
+BUDGET_SHARES = (0.9, 1.01)
 OPTIMIZERS = {"sgd": "SGD", "adam": "Adam", "adamw": "AdamW"}
 SPLITS = {"test": "test", "val": "held-out training", "tune": "held-out tuning"}
 SEARCHES = {"tf32": "with TF32", "fast": "in bf16 (fast search)"}
@@ -60,7 +62,7 @@ def heading(board: Board) -> Heading:
     spread = " Cells are the mean ± the sample standard deviation over seeds." if len(board.seeds) > 1 else ""
     return Heading(
         _setting(board.spec),
-        _recipe(board.spec) + _training_harnesses(board),
+        _recipe(board.spec) + budget_epochs(board.rows) + _training_harnesses(board),
         f"Checkpoint: {selection(board)}{stopping_rule(board.spec)}",
         f"Seeds: {_listed(board.seeds) or 'none'}.{spread}",
         scoring,
@@ -77,6 +79,8 @@ def row_notes(row: BoardRow, board: Board, shown: Collection[str] | None = None)
     not_the_protocols = row.config.own | row.config.resolved
     if given := {key: value for key, value in row.config.changes.items() if key not in not_the_protocols}:
         notes.append(f"The protocol sets {show_settings(given)} for this method.")
+    if any(result.spec.same_results for result in row.results):
+        notes.append("Its code was edited after training began, and gave the same bits in a miniature run.")
     return [*map(Note, notes), *row_warnings(row, board, shown)]
 
 
@@ -179,18 +183,45 @@ def time_notes(row: BoardRow, *, conditions_differ: bool) -> list[str]:
 
 def cost_unit(rows: Iterable[BoardRow]) -> str:
     """Return what the costs of these rows are counted per."""
-    has_own_epochs = any(row.relative_length != 1 for row in rows)
-    return "per image and epoch of the shared recipe" if has_own_epochs else "per image and epoch"
+    rows = list(rows)
+    by_epochs = [row for row in rows if not row.spec.shared.train.budget]
+    if rows and not by_epochs:
+        return "per image over the whole run"
+    has_own_epochs = any(row.relative_length != 1 for row in by_epochs)
+    unit = "per image and epoch of the shared recipe" if has_own_epochs else "per image and epoch"
+    return unit if len(by_epochs) == len(rows) else f"{unit}, or under a budget over the whole run"
 
 
 def cost_notes(row: BoardRow | None) -> list[str]:
-    """Return a footnote to the cost of a row that has epochs of its own."""
-    if not (row and row.cost) or row.relative_length == 1:
+    """Return a footnote to the cost of a row that has epochs of its own, or that has missed its budget."""
+    if row and (budget := row.spec.recipe.train.budget):
+        epochs = row.spec.recipe.train.epochs
+        for spent in (training.cost * epochs for training in row.trainings if not training.stopped_early):
+            if not BUDGET_SHARES[0] <= spent / budget <= BUDGET_SHARES[1]:
+                return [f"Its {pluralize(epochs, 'epoch')} took {spent / budget:.0%} of the budget."]
+    if not (row and row.cost) or row.relative_length == 1 or row.spec.shared.train.budget:
         return []
     return [
         f"{row.cost.mean / row.relative_length:.3g} in each of its {pluralize(row.spec.recipe.train.epochs, 'epoch')}, "
         f"spread over the shared recipe's {row.spec.shared.train.epochs}."
     ]
+
+
+def run_length(train: Train) -> str:
+    """Return how long a recipe trains, in words."""
+    if train.budget:
+        return f"a budget of {train.budget:,} forward-equivalent passes per image"
+    return pluralize(train.epochs, "epoch")
+
+
+def budget_epochs(rows: Iterable[BoardRow]) -> str:
+    """Return, after a space, a sentence on the epochs that a budget gave to rows, if there are any."""
+    titles: dict[int, dict[str, None]] = defaultdict(dict)
+    for row in rows:
+        if row.config.budget_epochs:
+            titles[row.config.budget_epochs][row.title] = None
+    lengths = "; ".join(f"{epochs:,} for {_listed(titles[epochs])}" for epochs in sorted(titles, reverse=True))
+    return f" A method trains for as many whole epochs as fit its budget: {lengths}." if titles else ""
 
 
 def show_settings(settings: dict[str, object]) -> str:
@@ -242,7 +273,7 @@ def _recipe(spec: Spec) -> str:
     train = spec.shared.train
     others = other_recipe_settings(spec, NAMED_KEYS)
     return (
-        f"Recipe: {pluralize(train.epochs, 'epoch')}, batch {train.batch_size}, {OPTIMIZERS[train.optimizer]}, "
+        f"Recipe: {run_length(train)}, batch {train.batch_size}, {OPTIMIZERS[train.optimizer]}, "
         f"{train.schedule} schedule with rate {train.lr:g}{f'; {show_settings(others)}' if others else ''}."
     )
 

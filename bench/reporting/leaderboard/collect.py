@@ -216,7 +216,8 @@ def _losses(run: Run) -> tuple[str, list[float]] | None:
     """Return the code's version and each epoch's loss, which are equal for copies of the same weights."""
     if not run.training:
         return None
-    return run.training.code, [epoch.loss for epoch in run.training.history]
+    first_code = run.spec.same_results[0].old_code if run.spec.same_results else run.training.code
+    return first_code, [epoch.loss for epoch in run.training.history]
 
 
 def _columns(view: str, runs: list[Run]) -> dict[str, Measurement]:

@@ -8,7 +8,7 @@ from bench.core.formatting import format_eps, pluralize
 from bench.records.columns import CLEAN, STRONG_ATTACKS, pgd_budget
 from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT, STATUSES
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow
-from bench.reporting.leaderboard.captions import SPLITS, status_words
+from bench.reporting.leaderboard.captions import SPLITS, run_length, status_words
 from bench.reporting.leaderboard.ranking import Entry, Ranking
 from bench.reporting.leaderboard.table_builder import time_unit
 
@@ -45,7 +45,7 @@ def comparison(ranking: Ranking) -> str:
     eps = f" at eps {format_eps(clean.eps)}" if clean.eps != recipe.threat.eps else ""
     text = (
         f"{pluralize(len(board.rows) - external, 'row')} trained on {data} at {recipe.threat.shown} "
-        f"({recipe.model.name}, {pluralize(recipe.train.epochs, 'epoch')}, {pluralize(usual_seeds(board), 'seed')}), "
+        f"({recipe.model.name}, {run_length(recipe.train)}, {pluralize(usual_seeds(board), 'seed')}), "
         f"with the {'last' if is_last else 'best'} checkpoint scored{eps} on {images}."
     )
     if not is_last and recipe.select.split == clean.split:

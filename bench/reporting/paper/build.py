@@ -130,7 +130,8 @@ def _missing_commands(index: ResultIndex, query_results: Sequence[QueryResult], 
     launches = [each for result in query_results for each in result.launches if each.is_outdated or not each.is_done]
     if outdated := dict.fromkeys(launch.row for launch in launches if launch.is_outdated):
         print_stderr(
-            f"The code of {', '.join(outdated)} has changed since it was trained, so its results are outdated."
+            f"The code of {', '.join(outdated)} has changed since it was trained, so its results are outdated. "
+            "If the edit changes no result, add --same-results to the command, which checks that and keeps the runs."
         )
     failures = [
         f"{run.spec.label} failed: {run.failure.cause}"

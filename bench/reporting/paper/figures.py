@@ -75,6 +75,7 @@ KEY_LABELS = {
     "eval.eps": "Test radius ε",
     "train.lr": "Learning rate",
     "train.epochs": "Epochs",
+    "train.budget": "Budget (passes per image)",
     "data.train_size": "Training images",
     "data.name": "Data set",
     "model.name": "Model",

@@ -19,7 +19,7 @@ from bench.reporting.paper.wording import in_words, listed, setting_name
 from bench.reporting.render.latex_text import latex_text
 
 # The recipe's sentence has words for these. Any other that is not at its default is listed as it is typed.
-NAMED_KEYS = {"model.name", "model.weights"} | {
+NAMED_KEYS = {"model.name", "model.weights", "train.budget"} | {
     f"train.{key}"
     for keys in (
         ("epochs", "batch_size", "optimizer", "lr", "momentum", "weight_decay", "schedule", "milestones", "peak"),
@@ -105,6 +105,9 @@ def _training(query_results: Sequence[QueryResult]) -> Iterator[str]:
     recipe = _recipe(first.board.spec)
     has_tuned_rate = any("train.lr" in result.tuned_keys(name) for result in query_results for name in result.tuned)
     yield f"{recipe} A tuned method has its own learning rate in place of that one." if has_tuned_rate else recipe
+    unswept = [row for result in query_results if not result.query.swept for row in result.present.values()]
+    if lengths := captions.budget_epochs(unswept):
+        yield lengths.strip()
     swept: dict[str, list[str]] = {}
     for result in query_results:
         if result.query.swept:
@@ -161,7 +164,7 @@ def _recipe(spec: Spec) -> str:
     if train.cutout:
         augmentations.append(f"Cutout ({train.cutout} pixels)")
     sentence = (
-        f"Training takes {pluralize(train.epochs, 'epoch')} of {_optimizer(train)} in "
+        f"Training takes {captions.run_length(train)}{', using' if train.budget else ' of'} {_optimizer(train)} in "
         f"batches of {train.batch_size}, with {listed(augmentations) or 'no augmentation'}, and {_schedule(train)}."
     )
     sentence = " ".join([sentence, *_extra_sentences(train)])

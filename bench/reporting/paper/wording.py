@@ -23,6 +23,7 @@ SETTING_NAMES = {
     "select.rule": "the rule that selects a checkpoint",
     "select.split": "the validation images",
     "train.epochs": "the number of epochs",
+    "train.budget": "the budget of passes per image",
     "train.lr": "the learning rate",
     "train.batch_size": "the batch size",
 }
