@@ -22,7 +22,7 @@ from bench.core.limits import MAX_EPOCHS
 from bench.records.published import AUTHORS_PREFIX
 
 if TYPE_CHECKING:
-    pass
+    from bench.planning.planner import Plan
 
 
 def parser() -> argparse.ArgumentParser:
@@ -45,6 +45,11 @@ def parser() -> argparse.ArgumentParser:
     )
     what.add_argument(
         "--redo", action="store_true", help="train again where a method's code has changed or its weights were deleted"
+    )
+    what.add_argument(
+        "--same-results",
+        action="store_true",
+        help="keep the runs of an edited method, if its old and new code agree on a miniature run",
     )
     what.add_argument(
         "--new-defaults", action="store_true", help="train anew where stored runs have an earlier release's defaults"
@@ -78,6 +83,9 @@ def main() -> int:
         show(method_table(args.plugin))
         return 0
     grid = _authors_method(args.protocol) if args.grid is None else args.grid
+    here = args.debug or args.fetch or args.array_task
+    if args.same_results and here:
+        raise BadInput("--same-results does not go with --debug, --fetch or --array-task: give it once without them")
     if args.array_task:
         from bench.launch.slurm.array_job import listen_for_signals
 
@@ -88,7 +96,6 @@ def main() -> int:
     from bench.planning.planner import download_missing, make_plan
     from bench.planning.sweep import make_plans
 
-    here = args.debug or args.fetch or args.array_task
     options = replace(launcher.options_from(args, here=here), save_every=args.save_every, redo=args.redo)
     assignments = list(args.set)
     if args.seeds is not None:
@@ -108,6 +115,7 @@ def main() -> int:
         check_command(plans, parser().prog, new_defaults=args.new_defaults)
     print_plan_warnings(*plans)
     if args.dry_run:
+        _keep_unchanged_runs(plans, args)
         launcher.dry_run(plans, options)
         return 0
     if args.debug:
@@ -123,6 +131,7 @@ def main() -> int:
         if starts_runs:
             check_command(plans, parser().prog, new_defaults=args.new_defaults)
         print_plan_warnings(*plans, already_printed=before)
+    _keep_unchanged_runs(plans, args)
     if args.debug:
         debug.debug(plans[0])
     elif args.fetch:
@@ -134,6 +143,13 @@ def main() -> int:
         )
         return 1
     return 0
+
+
+def _keep_unchanged_runs(plans: "list[Plan]", args: argparse.Namespace) -> None:
+    if args.same_results:
+        from bench.tools.same_results.keep import keep_unchanged_runs
+
+        keep_unchanged_runs(plans, redo=args.redo, dry_run=args.dry_run)
 
 
 def _authors_method(protocol: str | None) -> str:
