@@ -14,6 +14,7 @@ from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
 from bench.plugins.sources import UserCode, imports_file
 from bench.records.history import History
+from bench.records.method_code import MethodCode
 from bench.records.progress import Failure, Progress, Submitted
 from bench.records.run_folder import RunFolder
 from bench.records.scores import Outcome, Request, Score
@@ -23,6 +24,7 @@ from bench.records.storage import Record, Unreadable
 RECORDS: dict[str, type[Record]] = {
     "spec.json": Spec,
     "train.json": Training,
+    "method.json": MethodCode,
     "progress.json": Progress,
     "history.json": History,
     "failure.json": Failure,

@@ -193,7 +193,7 @@ def _digest(value: Any) -> str:
     """Return a hash of the bits of tensors and plain values, in any nesting of lists, tuples and dicts."""
     if isinstance(value, Tensor):
         bits = value.detach().reshape(-1).contiguous().view(torch.uint8).numpy()
-        return hashlib.sha256(bits).hexdigest() + repr((value.dtype, value.shape))
+        return hashlib.sha256(bits.data).hexdigest() + repr((value.dtype, value.shape))
     if isinstance(value, Mapping):
         value = list(value.items())
     text = repr(list(map(_digest, value)) if isinstance(value, list | tuple) else value)
