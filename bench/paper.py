@@ -12,10 +12,13 @@ def main() -> int:
     parser.add_argument("--draft", action="store_true", help="build what can be built while runs are missing")
     args = parser.parse_args()
 
+    from bench.core.progress import show_progress
     from bench.reporting.paper.build import build
 
     results = args.results or [user_path("results")]
-    is_complete = build(args.file, results, args.data, args.out or args.file.parent / "generated", draft=args.draft)
+    out = args.out or args.file.parent / "generated"
+    with show_progress("Building the paper"):
+        is_complete = build(args.file, results, args.data, out, draft=args.draft)
     return 0 if is_complete or args.draft else 1
 
 

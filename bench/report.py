@@ -21,14 +21,16 @@ def main() -> int:
     if (args.rows or args.columns) and not args.paper:
         raise BadInput("--rows and --columns shape the table of --paper: add it, as in --paper cifar10,cifar100")
 
+    from bench.core.progress import show_progress
     from bench.reporting.leaderboard import write
 
     folders = args.results or [user_path("results")]
     try:
-        if args.paper:
-            write.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
-        else:
-            write.report(folders, args.out, figures=not args.no_figures)
+        with show_progress("Writing the tables and figures"):
+            if args.paper:
+                write.paper(folders, args.out, args.paper, args.rows or "*", args.columns)
+            else:
+                write.report(folders, args.out, figures=not args.no_figures)
     except OSError as error:
         if error.errno not in (errno.EROFS, errno.EACCES) or str(error.filename).endswith(".json"):
             raise

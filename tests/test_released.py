@@ -48,6 +48,7 @@ HALF_TRAINED = {
 HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
 # What the launch names as the way to go on with runs that were left to defaults which have changed.
 OLD_DEFAULTS = {
+    "digits": ["--set=tuned=false", "--set=eval.aa_size=100"],
     "defaults": ["--set=train.flip=true", "--set=select.split=test"],
     "averaged": [f"--set=methods.atas.{setting}" for setting in ("step_scale=2", "min_step=0.5", "max_step=1.75")],
 }

@@ -143,7 +143,7 @@ class Target(nn.Module):
     def logits_and_gradient(self, images: Tensor, labels: Tensor, loss: Loss) -> tuple[Tensor, Tensor]:
         """Return the logits and the gradient of the loss, for at most `call_size` images."""
         images = images.detach().requires_grad_()
-        gradients = []
+        gradients: list[Tensor] = []
         for _ in range(self.draws):
             logits = self._call(images)
             gradients += torch.autograd.grad(loss(logits, labels), images)

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 from torch.nn.functional import adaptive_avg_pool2d
 
@@ -87,6 +86,8 @@ def numbering_warning(dataset: Dataset) -> str | None:
     (train, train_error), (test, test_error) = (_class_means(part, labels) for part in parts)
     distances = torch.cdist(test, train).square()
     is_apart = distances.diag() > STANDARD_ERRORS**2 * (train_error + test_error)
+    from scipy.optimize import linear_sum_assignment  # slow to import, and seldom needed
+
     # Matched one to one, since a shift that all test images share then changes nothing.
     matches = torch.from_numpy(linear_sum_assignment(distances)[1])
     fits_another = distances[torch.arange(len(labels)), matches] < distances.diag() / 2

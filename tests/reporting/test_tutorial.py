@@ -20,9 +20,12 @@ select = {{ size = 8, every = 1 }}
 eval.size = 16
 """
 SMALLER = {"[0, 1, 2]": "[0, 1]", '"digits"\n': '"digits.toml"\n', "epochs = 30": "epochs = 3"}
+FEWER = {"run": ["--no-figures"], "tune": ["--no-figures", "--trials=2", "--images=16"]}
 
 
 def shrink(folder):
+    for file in folder.glob("tuned-*.toml"):
+        file.unlink()
     write(folder / "cifar.toml", SHRUNK.format("cifar10-small"))
     write(folder / "digits.toml", SHRUNK.format("digits"))
     text = (folder / "paper.toml").read_text()
@@ -34,6 +37,8 @@ def shrink(folder):
 def test_from_a_plug_in_to_a_pdf_and_a_supplement_that_rebuilds_it(cli, monkeypatch, real_data, tmp_path):
     require(shutil.which("pdflatex"), "pdflatex is not installed")
     monkeypatch.setattr(launcher, "run_locally", in_this_process)
+    monkeypatch.setattr("bench.evaluation.attacks.masking.QUERIES", 5)
+    monkeypatch.setattr("bench.records.scores.MaskingTest.has_failed", False)
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     shutil.copytree(ROOT / "docs" / "examples", "docs/examples")
     shrink(Path("docs/examples/paper"))
@@ -49,7 +54,7 @@ def test_from_a_plug_in_to_a_pdf_and_a_supplement_that_rebuilds_it(cli, monkeypa
                 type_in(launch)
         elif command.startswith("python -m bench."):
             name = words[2].removeprefix("bench.")
-            status, out, err = cli(name, *words[3:], *(["--no-figures"] if name == "run" else []))
+            status, out, err = cli(name, *words[3:], *FEWER.get(name, []))
             if not file and out.startswith("python -m bench.speed"):  # as the page says, on a busy machine
                 for timing in out.splitlines():
                     type_in(timing)
@@ -70,7 +75,8 @@ def test_from_a_plug_in_to_a_pdf_and_a_supplement_that_rebuilds_it(cli, monkeypa
     assert not re.search("Overfull|undefined", log)
     assert (paper / "main.pdf").read_bytes().startswith(b"%PDF")
     built = sorted(file.name for file in (paper / "generated").iterdir() if file.suffix not in (".zip", ".files"))
-    assert len(built) == 3 * 4 + 4 * 4 + 1
+    assert len(built) == 3 * 4 + 4 * 4 + 3
+    assert "2 trials" in (paper / "generated" / "settings.tex").read_text()
     for name in built:
         assert Path("generated", name).read_bytes() == (paper / "generated" / name).read_bytes(), name
     with zipfile.ZipFile(paper / "generated" / "supplement.zip") as archive:

@@ -227,6 +227,8 @@ def _runs_of(row: Row | str, found: ExperimentRuns, seeds: Sequence[int]) -> lis
 def _is_of(spec: Spec, row: Row | str) -> bool:
     if isinstance(row, str):
         return spec.row.name == row
+    if (spec.row.method, spec.row.objective) != (row.method, row.objective):  # which saves most of the hashing
+        return False
     return short_hash(spec.row_identity) == short_hash(row.identity(spec.shared.threat.norm))
 
 

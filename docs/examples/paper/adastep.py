@@ -10,7 +10,7 @@ from torch import Tensor
 from methods import Method, Setup, Step, register, to_pixel_range
 
 
-@register("adastep", title="AdaStep")
+@register("adastep", title="AdaStep", search={"noise": (0.5, 3), "step_size": (0.5, 1.5)})
 class AdaStep(Method):
     noise: NonNegativeFloat = 1.0
     step_size: PositiveFloat = 1.0
