@@ -37,6 +37,7 @@ from bench.tools.analysis.adversarial import Examples, adversarial_examples, att
 from bench.tools.analysis.class_scores import class_scores
 from bench.tools.analysis.inputs import LabelledImages
 from bench.tools.frames import board_frame, launched_frame
+from bench.tools.same_results.keep import keep_unchanged_runs
 
 __all__ = [
     "BadInput",
@@ -67,6 +68,7 @@ def run(
     results: str | Path = "results",
     workers: int | None = None,
     redo: bool = False,
+    same_results: bool = False,
     new_defaults: bool = False,
 ) -> pd.DataFrame:
     """Train and score on this machine, as `bench.run` does, and return the leaderboard.
@@ -86,6 +88,7 @@ def run(
         results: The folder that runs and tables are written to.
         workers: How many runs train at once. The default is one for each GPU, or for each core without one.
         redo: Whether to train a finished run again if its method's code has changed, or its weights were deleted.
+        same_results: Whether to keep the runs of an edited method, if its old and new code agree on a miniature run.
         new_defaults: Whether to train anew where stored runs have the defaults of an earlier release. Without it,
             that raises BadInput, which gives the arguments that go on with those runs.
 
@@ -125,6 +128,8 @@ def run(
             f"settings={dict(settings or {}) | change.settings}. To train new ones, give new_defaults=True."
         ) from None
     print_plan_warnings(*plans)
+    if same_results:
+        keep_unchanged_runs(plans, redo=redo)
     launch(plans, Options(workers=workers, redo=redo, show=False))
     return launched_frame(plans, list(sweep))
 

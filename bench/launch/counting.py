@@ -102,12 +102,13 @@ def _count_batch(plan: Plan, spec: Spec) -> BatchCounts | None:
             trainer.learner.counters = Counters()
             trainer.advance()
         state = size_in_bytes(trainer.state()["method"])
-        passes = trainer.forward_equivalents()
     except Exception as error:  # a plug-in may need real values
         raise_if_device_failure(error)
         log_fallback(f"the cost of {spec.row.method} is estimated, not counted", error_summary(error))
         return None
-    return BatchCounts(passes / COUNTED_IMAGES, trainer.learner.counters.exact_passes / COUNTED_IMAGES, state)
+    # A method's own networks are left out: against this tiny network, their share would be far too large.
+    counters = trainer.learner.counters
+    return BatchCounts(counters.passes / COUNTED_IMAGES, counters.exact_passes / COUNTED_IMAGES, state)
 
 
 def size_in_bytes(state: object) -> int:

@@ -83,7 +83,8 @@ def test_the_default_protocol_is_named_in_the_first_line(cli):
 
 def test_identities_never_change():
     """Users' stored runs are found by these hashes."""
-    plan = make_plan("digits", "n-fgsm,trades@beta=3@variant=table1,fgsm-pgi+qub-static@variant=table1")
+    grid = "n-fgsm,trades@beta=3@variant=table1,fgsm-pgi+qub-static@variant=table1"
+    plan = make_plan("digits", grid, assignments=["tuned=false", "eval.aa_size=100"])
     assert [plan.specs[0].table_id, *(spec.id for spec in plan.specs)] == [
         "ddc281d4",
         "275448cf94",

@@ -59,4 +59,4 @@ def test_the_readme_quotes_the_leaderboard():
         line = lines[title]
         figures = [(float(line[key]), float(line[f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
         assert cells == [f"{mean:.1f} ± {sd:.1f}" for mean, sd in figures]
-        assert (overfit, float(cost)) == (f"{line['collapsed']} of 3", float(line["cost"]))
+        assert (overfit, float(cost)) == (f"{line['overfit']} of 3", float(line["cost"]))
