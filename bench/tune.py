@@ -63,26 +63,30 @@ def main() -> int:
     stop_share = STOP_SHARE if args.stop_hopeless else None
     plan = partial(plan_study, make, args.grid, args.set, args.trials, args.images, stop_share)
     study = plan()
-    check_out_file(args.out, study.defaults.protocol, study.rows)
+    command = _command(args, protocol)
+    check_out_file(args.out, study.defaults.protocol, study.rows, study.budget(command))
     if not args.dry_run and download_missing([study.plan]):
         study = plan()
     check_new_runs([study.plan], new_defaults=True)
     print_plan_warnings(study.defaults)
-    trials = [study.to_launch(redo=args.redo)]
+    if not args.redo:
+        study.refuse_edited_methods()
+    trials = study.plan if args.redo else study.without_failures()
     if args.dry_run:
-        launcher.dry_run(trials, options)
+        launcher.dry_run([trials], options)
         return 0
     if args.protocol is None and protocol == "cifar10" and not args.emit_sbatch:
-        launcher.confirm(trials, options)
-    launcher.launch(trials, options)
+        launcher.confirm([trials], options)
+    if trials.specs:
+        launcher.launch([trials], options)
+    for name, row in study.rows.items():
+        if all(map(study.failure, row.specs)) and (first := study.failure(row.specs[0])):
+            print_stderr(f"Every trial of {name} failed, the first with {first.cause}. --redo tries again.")
+            return 1
     if waiting := study.unfinished():
-        print_stderr(f"{pluralize(waiting, 'trial')} to go. Once all have ended, the same command writes {args.out}.")
+        print_stderr(f"{pluralize(waiting, 'trial')} to go. The same command goes on, and then writes {args.out}.")
         return 0
-    if failed := [name for name in study.rows if study.search(name) is None]:
-        cause = study.state(study.rows[failed[0]].specs[0]).detail
-        print_stderr(f"Every trial of {', '.join(failed)} failed, the first {cause}. The same command tries again.")
-        return 1
-    tuning = study.result(_command(args, protocol))
+    tuning = study.result(command)
     write_protocol(args.out, study.defaults.protocol, tuning)
     folder = args.out.with_name(f"{args.out.stem}-trials")
     report.write_trials(folder, tuning, figures=not args.no_figures)

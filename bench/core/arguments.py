@@ -60,6 +60,7 @@ KINDS = {
     ),
     "protocol": Kind(PATH, "the name of a packaged protocol, or the path of a TOML file"),
     "redo": FLAG,
+    "same_results": FLAG,
     "resize": COUNT,
     "results": Kind(PATH, "the path of a folder"),
     "run": Kind(PATH, "the path of a run's folder"),

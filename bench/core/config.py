@@ -41,6 +41,8 @@ OFFICIAL = "official"  # the `variant` that is the authors' own version
 # The fewest images of a batch that each of a run's processes gets. BatchNorm needs two.
 MIN_BATCH_PER_RANK = 2
 TRAIN_PREFIX = "train."
+# How a run is computed, not what it computes.
+EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 MOMENTUM_CYCLES = ("one-cycle", "cyclic", "piecewise")
 # (key, other key, values): train.KEY has an effect only if the other key has one of these values.
 DEPENDENT_KEYS = (

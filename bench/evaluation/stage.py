@@ -98,14 +98,17 @@ def score_shards(
         scorer = scorer_of(measurement.checkpoint, measurement.split)
         fraction = sum(costs[:number]) / sum(costs)
         scorer.announce = partial(_announce, report, measurement, fraction)
-        if not run.shard_file(measurement, index).exists():
+        is_saved = run.shard_file(measurement, index).exists()
+        if not is_saved:
             detail = f"{column_title(measurement.name)} shard {index + 1}/{len(measurement.shards)}"
             report(Progress(stage="score", detail=detail, fraction=fraction, seconds_left=seconds_left))
             with _naming_on_error(measurement):
                 outcome = score_shard(scorer, measurement, index)
             seconds_left = outcome.seconds / costs[number] * sum(costs[number + 1 :])
-        with _naming_on_error(measurement):
-            merge_if_complete(scorer, measurement)
+        # An audit follows the merge, so of the workers that find all shards saved, only one is to go on.
+        if index == 0 or not is_saved:
+            with _naming_on_error(measurement):
+                merge_if_complete(scorer, measurement)
 
 
 def _announce(report: Callable[[Progress], None], measurement: Measurement, fraction: float, step: str) -> None:

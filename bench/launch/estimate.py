@@ -87,9 +87,9 @@ def step_key(plan: Plan, spec: Spec) -> str:
     row = spec.row
     train = spec.recipe.train.model_dump(include=STEP_KEYS)
     execution = plan.protocol.settings.execution.model_dump(exclude={"search_layout"})
-    return short_hash(
-        [_network_identity(plan), row.method, row.objective, row.settings, plan.code(spec), train, execution]
-    )
+    # A weight or a step size changes no work, so one time serves all trials of a tuning.
+    settings = {key: value for key, value in row.settings.items() if not isinstance(value, float)}
+    return short_hash([_network_identity(plan), row.method, row.objective, settings, plan.code(spec), train, execution])
 
 
 def pass_key(plan: Plan) -> str:

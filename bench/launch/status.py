@@ -154,7 +154,7 @@ def record_lost_jobs(folder: Path) -> None:
                 states[run] = run_state(run)
     for run, state in with_accounting(states).items():
         if state.name == "failed":
-            run.fail(next_stage(run), state.detail)
+            run.fail(next_stage(run), state.detail, is_lost_job=True)
 
 
 def live_jobs(experiment_dir: Path, submitted: Submitted, stage: Stage | None = None) -> dict[str, str]:

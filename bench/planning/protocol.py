@@ -71,7 +71,6 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
     try:
         original = validate(Protocol, unflatten_dict(combine_layers([*layers.values()])))
         from_files = _row_config(files.values())
-        tunings = _tunings(files, typed)
     except BadInput as error:
         raise BadInput(f"{path}: {error}") from None
     if (_merged(files.values()) | typed).get("model.weights") == PRETRAINED and "model.mean" not in _merged(own):
@@ -94,7 +93,7 @@ def load_protocol(name_or_file: str | Path, assignments: Sequence[str] = ()) -> 
         row_overrides=row_overrides,
         layers=layers,
         typed=typed,
-        tunings=tunings,
+        tunings=_tunings(files, typed),
         search=_search_keys(_merged(files.values()) | assigned),
         typed_search=_search_keys(assigned),
     )
@@ -142,13 +141,17 @@ def _merged(files: Collection[dict[str, Any]]) -> dict[str, Any]:
     return {key: value for values in reversed([*files]) for key, value in values.items() if key not in (NOTES, TUNING)}
 
 
-def _tunings(files: dict[Path, dict[str, Any]], typed: Collection[str]) -> list[Tuning]:
+def _tunings(files: dict[Path, dict[str, Any]], typed: dict[str, Any]) -> list[Tuning]:
+    """Return the files' tunings. `tuned = false` leaves out those that it comes after."""
     tunings = []
-    later_keys = set(typed)
+    later = typed
     for file, values in files.items():
-        if TUNING in values:
-            tunings.append(Tuning.of(values[TUNING], is_packaged(file), later_keys))
-        later_keys.update(values)
+        if TUNING in values and validate(Protocol, {"tuned": later.get("tuned", True)}).tuned:
+            try:
+                tunings.append(Tuning.of(values[TUNING], is_packaged(file), later))
+            except BadInput as error:
+                raise BadInput(f"{file}: {error}") from None
+        later = values | later
     return tunings
 
 

@@ -5,7 +5,16 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from bench.core.config import MIN_BATCH_PER_RANK, OFFICIAL, TRAIN_PREFIX, Norm, Recipe, Train, variant_title
+from bench.core.config import (
+    EXECUTION_KEYS,
+    MIN_BATCH_PER_RANK,
+    OFFICIAL,
+    TRAIN_PREFIX,
+    Norm,
+    Recipe,
+    Train,
+    variant_title,
+)
 from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import format_value
 from bench.core.limits import MAX_STEPS
@@ -21,9 +30,6 @@ from bench.training.method_settings import validated_settings
 from methods import Method
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import Entry
-
-# How a run is computed, not what it computes.
-EXECUTION_KEYS = {"train": {"precision", "compile", "threads"}}
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
@@ -113,12 +119,10 @@ def with_length(spec: Spec, method: Method, epochs: int) -> Row:
 
 def _find_tuned(request: RowRequest, entry: Entry, protocol: LoadedProtocol) -> Tuned | None:
     """Return the search that chose a row's settings. It holds only for the data and the norm that it ran on."""
-    if not protocol.settings.tuned:
-        return None
     for tuning in protocol.tunings:
         is_same_task = (tuning.table.data, tuning.table.norm) == (protocol.data_name, protocol.settings.threat.norm)
         is_same_method = not (tuning.is_packaged and shadows_built_in(request.entry))
-        if is_same_task and is_same_method and (tuned := tuning.of_row(request.name, entry.variant)):
+        if is_same_task and is_same_method and (tuned := tuning.of_row(request.name, entry.variant, protocol.settings)):
             return tuned
     return None
 

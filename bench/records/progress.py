@@ -22,6 +22,7 @@ class Failure(Record):
     stage: Stage
     cause: str
     measurement: Measurement | None = None  # if scoring failed in one
+    is_lost_job: bool = False  # SLURM ended its job or cannot start it, so the run itself may be sound
 
 
 class JobIdentity(RecordPart):

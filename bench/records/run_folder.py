@@ -135,8 +135,11 @@ class RunFolder:
         for name, wanted in by_leaderboard.items():
             Request(time=time.time(), measurements=wanted).write(self.request_file(name))
 
-    def fail(self, stage: Stage, cause: str, measurement: Measurement | None = None) -> None:
-        Failure(stage=stage, cause=without_paths(cause)[:500], measurement=measurement).write(self.failure_file)
+    def fail(
+        self, stage: Stage, cause: str, measurement: Measurement | None = None, *, is_lost_job: bool = False
+    ) -> None:
+        cause = without_paths(cause)[:500]
+        Failure(stage=stage, cause=cause, measurement=measurement, is_lost_job=is_lost_job).write(self.failure_file)
 
     def supersede(self) -> None:
         """Move the run out of its leaderboard, and keep it."""

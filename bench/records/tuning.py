@@ -47,7 +47,7 @@ class RowSearch(RecordPart):
     variant: str | None = None
     ranges: dict[str, Range]
     trials: list[Trial] = Field(min_length=1)
-    winner: int | None = None  # its number among the trials, from 1. If no trial can win, the defaults stay
+    winner: int | None = None  # its number among the trials, from 1. Without one, the defaults stay
 
     @model_validator(mode="after")
     def _winner_is_a_trial(self) -> Self:
@@ -58,6 +58,15 @@ class RowSearch(RecordPart):
     @property
     def chosen(self) -> dict[str, Any]:
         return self.trials[(self.winner or 1) - 1].settings
+
+    def csv_lines(self) -> list[dict[str, Any]]:
+        """Return a line for each trial."""
+        return [
+            {"trial": number, "winner": number == self.winner}
+            | trial.model_dump(exclude={"settings"})
+            | {f"setting.{key}": value for key, value in trial.settings.items()}
+            for number, trial in enumerate(self.trials, 1)
+        ]
 
 
 class Tuned(RowSearch):

@@ -99,7 +99,7 @@ def test_a_break_in_the_sample_goes_on_to_full_aa_at_once(model, tmp_path, monke
     scorer = scorer_for(model, tmp_path)
     breaking(monkeypatch, {audit_sets(ranked_images(scorer))[1][0]})
     found = score(scorer, AUDITED, IMAGES, EPS)
-    assert (found.is_full_aa, found.audit.escalated) == (True, "AutoAttack broke a sampled image")
+    assert (found.is_full_aa, found.audit.escalated) == (True, "a sampled image was broken")
     assert attacked == [("apgd-ce", 120), ("apgd-ce", IMAGES)]
 
 

@@ -9,6 +9,8 @@ import pytest
 
 from bench.launch import launcher
 from bench.planning.planner import make_plan
+from bench.planning.protocol import load_protocol
+from bench.planning.tuned import recipe_values
 from bench.records.run_folder import find_runs
 from tests.reporting.records import fabricate
 from tests.support import in_this_process, read_csv, write
@@ -46,6 +48,7 @@ def tuned_protocol(name, rows, extends="base.toml", trials=3, images=100, more="
     """The second trial wins, and any later one has failed."""
     text = f'extends = "{extends}"\n[tuning]\ncommand = "python -m bench.tune --out {name}"\nprotocol = "base"\n'
     text += f'data = "digits"\nnorm = "linf"\ntrials = {trials}\nseed = 99\nimages = {images}\n{more}\n'
+    text += f"recipe = {inline(recipe_values(load_protocol(extends).settings))}\n"
     for row, (ranges, chosen) in rows.items():
         first = inline({key: values[0] for key, values in ranges.items()})
         outcomes = [f"{first}, score = 10.0", f"{inline(chosen)}, score = 20.0"]

@@ -1,5 +1,6 @@
 """bench.tune: its trials, its winners, and the protocol that it writes."""
 
+import shutil
 import tomllib
 from functools import partial
 from pathlib import Path
@@ -82,7 +83,8 @@ def test_every_packaged_row_gets_the_same_rates_and_its_authors_default_first():
     assert len(found.rows) == len(untuned.specs)
     for spec in untuned.specs:
         row = found.rows[spec.row.name]
-        assert [trial.recipe.train.lr for trial in row.specs] == [0.05, 0.05, 0.025]
+        rates = [0.05, 0.025, 0.1] if spec.row.method == "no-at" else [0.05, 0.05, 0.025]
+        assert [trial.recipe.train.lr for trial in row.specs] == rates
         assert row.specs[0].row == spec.row
         assert row.settings == found.rows[spec.row.method].settings
         assert len(row.ranges) > 1 or spec.row.method == "no-at"
@@ -119,6 +121,9 @@ def test_a_protocol_and_a_flag_change_ranges_and_a_set_value_is_not_searched(tmp
         ("n-fgsm", "search.methods.n-fgsm.noise=2,1", "its lower and then its upper end"),
         ("n-fgsm", "search.methods.n-fgsm.noise=-1,1", "greater than or equal to 0"),
         ("n-fgsm", "search.methods.n-fgsm+qub-static.noise=1,2", "QUB rows share"),
+        ("trades", "search.methods.trades.variant=official,table1", "setting of trades to search"),
+        ("fgsm", "search.methods.n-fgsm.nosie=1,2", "did you mean 'noise'"),
+        ("no-at", "search.train.lr=none", "no setting left"),
         ("n-fgsm", "search.threat.eps=0.1,0.2", "search.train.lr"),
     ],
 )
@@ -171,6 +176,7 @@ def test_winners_run_under_their_plain_names_and_nothing_is_repeated(tune):
     with pytest.raises(BadInput, match="tuned on seed 9973"):
         row_of("tuned.toml", "fgsm", "seeds=9973")
     assert "also has winners for fgsm+qub-static" in tune("fgsm").err
+    assert "winners of more trials" in tune("fgsm*", trials=2).err
     assert "has other settings" in tune("fgsm*", "--set", "train.epochs=1").err
     assert "a protocol of yours" in tune("fgsm", out="small.toml").err
     assert Path("small.toml").read_text() == SMALL
@@ -178,11 +184,33 @@ def test_winners_run_under_their_plain_names_and_nothing_is_repeated(tune):
 
 def test_a_trial_that_dies_loses_and_is_not_repeated(tune):
     write(Path("mine.py"), PLUGIN.format(search=', search={"breaks": (False, True)}'))
-    assert tune("mine", "--plugin", "mine.py").status == 0
+    status, out, _ = tune("mine", "--plugin", "mine.py")
+    assert (status, "1 trial failed" in out) == (0, True)
     search = tomllib.loads(Path("tuned.toml").read_text())["tuning"]["rows"]["mine"]
-    assert [trial.get("status") for trial in search["trials"]] == [None, None, "failed"]
+    assert [trial.get("status") for trial in search["trials"]] == [None, "failed", None]
     assert " done, 0 to do" in tune("mine", "--plugin", "mine.py").err
     assert " done, 1 to do" in tune("mine", "--plugin", "mine.py", "--redo").err
+
+
+def test_a_cancelled_trial_runs_again_and_an_edited_method_is_refused(tune):
+    write(Path("mine.py"), PLUGIN.format(search=""))
+    tune("mine", "--plugin", "mine.py", trials=1)
+    (run,) = find_runs(Path("results"))
+    shutil.rmtree(run.path / "scores")
+    run.fail("score", "job 7 ended without a result (CANCELLED)", is_lost_job=True)
+    assert "0 done, 1 to do" in tune("mine", "--plugin", "mine.py", trials=1).err
+    write(Path("mine.py"), PLUGIN.format(search="").replace("1.0", "0.1"))
+    assert "add --redo" in tune("mine", "--plugin", "mine.py", trials=1).err
+
+
+def test_the_tuned_file_notices_what_its_parent_says(tune):
+    write(Path("small.toml"), f"tuned = false\n{SMALL}")
+    tune("fgsm", trials=1)
+    assert row_of("tuned.toml", "fgsm").row.tuned.changed_since == []
+    assert row_of("tuned.toml", "n-fgsm").row.tuned is None
+    write(Path("small.toml"), SMALL.replace("0.05", "0.1\ntrain.lr = 0.001"))
+    spec = row_of("tuned.toml", "fgsm")
+    assert (spec.recipe.train.lr, spec.row.tuned.changed_since) == (0.001, ["threat.eps", "train.lr"])
 
 
 def test_a_row_whose_trials_all_die_has_no_winner(tune):
@@ -221,6 +249,7 @@ norm = "linf"
 trials = 1
 seed = 9
 images = 10
+recipe = { "threat.eps" = 0.2, "train.lr" = 0.05, "train.epochs" = 24 }
 [tuning.rows.trades]
 ranges = { "train.lr" = [0.1, 1], beta = [1, 9] }
 winner = 1
@@ -232,6 +261,8 @@ trials = [{ settings = { "train.lr" = 0.7, beta = 2 }, score = 1, run = "a" }]
     ("later", "rate", "beta", "changed"),
     [
         ("seeds=1", 0.7, 2, []),
+        ("train.epochs=24\ntrain.threads=2", 0.7, 2, []),
+        ("train.lr=0.01\nmethods.trades.beta=3", 0.01, 3, None),
         ("threat.eps=0.1", 0.7, 2, ["threat.eps"]),
         ("train.lr=0.05", 0.05, 2, ["train.lr"]),
         ("methods.trades.beta=3", 0.7, 3, ["beta"]),

@@ -36,8 +36,10 @@ def audited_score(scorer: Scorer, measurement: Measurement) -> Score:
 
     # Two warnings need these scores. Measuring them here keeps the result independent of the other requested attacks.
     references = {name: _reference_score(scorer, measurement, name) for name in (CLEAN, "pgd10")}
-    score = score.model_copy(update=total_cost([score, *references.values()]))
-    if score_warnings(references | {measurement.name: score}):
+    warnings = score_warnings(references | {measurement.name: score})
+    for reference in references.values():
+        score = with_outcome(score, range(measurement.size), reference)
+    if warnings:
         return _escalated(scorer, score, audit, WARNED)
 
     audit = audit.model_copy(update={"sampled": len(sample)})
@@ -86,7 +88,7 @@ def _attacked(scorer: Scorer, score: Score, images: list[int], sample: set[int])
             score = with_outcome(score, remaining, outcome)
             remaining = robust_indices(remaining, outcome)
             if any(score.robust[image] == "0" for image in sample):
-                return score, "AutoAttack broke a sampled image"
+                return score, "a sampled image was broken"
             if outcome.alarms:
                 return score, WARNED
     return score, None

@@ -71,7 +71,9 @@ def _tuning(board: Board) -> str:
         return ""
     budget = (f"{trials[0]} to " if len(trials) > 1 else "") + pluralize(trials[-1], "trial")
     which = {None: "Every row was", True: 'Only the rows marked "tuned" were', False: 'Rows not marked "untuned" were'}
-    return f" {which[marks_tuned_rows(board)]} tuned, with {budget} each."
+    has_changed = any(row.config.tuned.changed_since for row in board.rows if row.config.tuned)
+    since = ", but some settings have changed since" if has_changed else ""
+    return f" {which[marks_tuned_rows(board)]} tuned, with {budget} each{since}."
 
 
 def findings(ranking: Ranking) -> list[Finding]:

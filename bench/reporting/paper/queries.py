@@ -98,7 +98,7 @@ class QueryResult:
         It comes from the protocol. A run's own record depends on which launch came first, since a tuned row whose
         defaults won has the same runs as the untuned one.
         """
-        return {name: row.tuned for name, row in self.rows.items() if row.tuned and row.tuned.ranges}
+        return {name: row.tuned for name, row in self.rows.items() if row.tuned}
 
     def tuned_keys(self, row: str) -> set[str]:
         """Return the settings in which a row has the values that its search chose."""

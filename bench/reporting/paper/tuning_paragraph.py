@@ -24,7 +24,7 @@ RULE = [
     "It is taken on training images that are held out from the trial's training and from the choice of its "
     "checkpoint, and the highest score wins.",
     "A trial that predicts one class, or whose gradients are so masked that Square breaks most of what the search "
-    "left, cannot win. A method with no other trial keeps its defaults.",
+    "left, cannot win. A method keeps its defaults unless another trial beats them.",
     f"The ranges and the chosen values are in {TABLE}.",
 ]
 

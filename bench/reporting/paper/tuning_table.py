@@ -78,10 +78,7 @@ def range_records(searches: Sequence[Search]) -> list[dict[str, Any]]:
 def trial_records(searches: Sequence[Search]) -> list[dict[str, Any]]:
     """Return a line for each trial."""
     return [
-        {"experiment": search.experiment, "title": search.title, "trial": number}
-        | {"winner": number == search.tuned.winner}
-        | trial.model_dump(exclude={"settings"})
-        | {f"setting.{key}": value for key, value in trial.settings.items()}
+        {"experiment": search.experiment, "title": search.title} | line
         for search in searches
-        for number, trial in enumerate(search.tuned.trials, 1)
+        for line in search.tuned.csv_lines()
     ]

@@ -12,12 +12,13 @@ from bench.core.files import write_text
 from bench.core.parsing import flatten_dict, read_toml
 from bench.planning.protocol import ROW_PREFIX, LoadedProtocol, is_packaged, resolve_paths
 from bench.planning.tuned import SEARCH_PREFIX, TUNING, TuningTable
+from bench.records.tuning import TuningBudget
 
 HEADER = "# Written by bench.tune. To change anything, extend this file: the same command writes it again."
 
 
-def check_out_file(file: Path, protocol: LoadedProtocol, rows: Collection[str]) -> None:
-    """Refuse to write `file` if that would lose anything but an earlier tuning of these rows."""
+def check_out_file(file: Path, protocol: LoadedProtocol, rows: Collection[str], budget: TuningBudget) -> None:
+    """Refuse to write `file` if that would lose anything but a part of the same tuning."""
     if file.suffix != ".toml" or file.is_dir():
         raise BadInput(f"--out {file} must be the name of a .toml file, such as tuned.toml")
     if any(folder.exists() and not folder.is_dir() for folder in file.parents):
@@ -32,6 +33,9 @@ def check_out_file(file: Path, protocol: LoadedProtocol, rows: Collection[str]) 
         raise BadInput(f"{file} has other settings than this command's, which would be lost: choose another --out")
     if dropped := [name for name in tuning.get("rows", {}) if name not in rows]:
         raise BadInput(f"{file} also has winners for {', '.join(dropped)}: add them to --grid, or choose another --out")
+    is_judged_alike = (tuning.get("images"), tuning.get("stop_share")) == (budget.images, budget.stop_share)
+    if not (is_judged_alike and tuning.get("trials", 0) <= budget.trials):
+        raise BadInput(f"{file} has the winners of more trials, or of another rule: choose another --out")
 
 
 def write_protocol(file: Path, protocol: LoadedProtocol, tuning: TuningTable) -> None:

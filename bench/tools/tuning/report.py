@@ -20,11 +20,9 @@ STYLES = ((BLUE, "o"), (VERMILLION, "s"), (GREEN, "^"))
 PANEL_INCHES = 2.1
 STATUSES = (
     "A trial is masked if Square broke most of the images that the gradient search left. It cannot win, and neither "
-    "can one that failed or that predicts one class. A stopped trial ended early, at chance."
+    "can one that failed or that predicts one class. A stopped trial ended early."
 )
-NO_WINNER = (
-    "Every trial is masked, predicts one class or failed, so the defaults stay: try other ranges or more trials."
-)
+NO_WINNER = "The default trial cannot win, and no trial that can beats it, so the defaults stay: try other ranges."
 
 
 def winners_table(tuning: TuningTable) -> Table:
@@ -38,9 +36,12 @@ def winners_table(tuning: TuningTable) -> Table:
         caption.append(f"A trial stopped if it was no better than chance after {tuning.stop_share:.0%} of its epochs.")
     table = Table("Winners", ["Row", "Default", "Winner", "Trial", "Settings"], caption, alignments="lrrrl")
     for name, search in tuning.rows.items():
+        failed = sum(trial.status == "failed" for trial in search.trials)
+        failures = [f"{pluralize(failed, 'trial')} failed: bench.status says why, and --redo repeats them."]
+        row = Cell(name, notes=table.note(failures if failed else []))
         default = _score(search.trials[0])
         if search.winner is None:
-            table.rows.append([Cell(name), default, NOTHING, NOTHING, Cell("No winner", notes=table.note([NO_WINNER]))])
+            table.rows.append([row, default, NOTHING, NOTHING, Cell("No winner", notes=table.note([NO_WINNER]))])
             continue
         edges = [
             f"{key} is at the {edge} edge of its range, so a better value may lie beyond: widen the range."
@@ -49,7 +50,7 @@ def winners_table(tuning: TuningTable) -> Table:
         ]
         best = _score(search.trials[search.winner - 1])
         settings = Cell(_in_words(search.chosen), notes=table.note(edges))
-        table.rows.append([Cell(name), default, best, Cell(str(search.winner)), settings])
+        table.rows.append([row, default, best, Cell(str(search.winner)), settings])
     return table
 
 
@@ -66,13 +67,7 @@ def write_trials(folder: Path, tuning: TuningTable, *, figures: bool) -> None:
             _draw(folder / method, rows)
             blocks.append(f"![Score against each setting]({method}.png)\n")
     write_text(folder / "trials.md", "\n".join(blocks), durable=False)
-    records = [
-        {"row": name, "trial": number, "winner": number == search.winner}
-        | trial.model_dump(exclude={"settings"})
-        | {f"setting.{key}": value for key, value in trial.settings.items()}
-        for name, search in tuning.rows.items()
-        for number, trial in enumerate(search.trials, 1)
-    ]
+    records = [{"row": name} | line for name, search in tuning.rows.items() for line in search.csv_lines()]
     write_text(folder / "trials.csv", csv(records), durable=False)
 
 

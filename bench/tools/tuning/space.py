@@ -15,6 +15,7 @@ from bench.planning.rows import resolve_row
 from bench.planning.tuned import SEARCH_PREFIX
 from bench.records.specs import Spec
 from bench.records.tuning import Range, is_interval
+from methods.core.method import setting_types
 from methods.core.objectives import PLAIN
 
 LEARNING_RATE = "train.lr"
@@ -29,7 +30,10 @@ def search_space(request: RowRequest, spec: Spec, protocol: LoadedProtocol) -> d
     The method declares them, and the protocol's `search` keys go over that.
     """
     rate = protocol.settings.train.lr
-    declared = {key: values for key, values in request.entry.search.items() if key in spec.row.settings}
+    entry = request.variants.get(spec.row.variant or "", request.entry)
+    declared = {
+        key: values for key, values in (entry.search or request.entry.search).items() if key in spec.row.settings
+    }
     ranges: dict[str, Any] = {LEARNING_RATE: (_rounded(rate / RATE_FACTOR), _rounded(rate * RATE_FACTOR)), **declared}
     ranges |= {key: values for key, values in protocol.search.items() if not key.startswith(ROW_PREFIX)}
     own = f"{ROW_PREFIX}{request.entry.name}."
@@ -39,12 +43,16 @@ def search_space(request: RowRequest, spec: Spec, protocol: LoadedProtocol) -> d
 
 
 def check_search_keys(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
-    """Refuse a `search` key that names no method, so that a misspelt one never passes for a range that was searched."""
+    """Refuse a `search` key that names no setting, so that a misspelt one never passes for a range that was searched."""
     for key in protocol.search:
         if key.startswith(ROW_PREFIX):
-            name = key.split(".")[1]
-            if find_row(name, rows).objective != PLAIN or key.count(".") < 2:
+            name, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
+            row = find_row(name, rows)
+            if row.name != name or row.objective != PLAIN:
                 raise BadInput(f"write {SEARCH_PREFIX}{key} as search.methods.METHOD.SETTING: QUB rows share its range")
+            known = {each for entry in (row.entry, *row.variants.values()) for each in setting_types(entry.method)}
+            if setting not in known and not setting.startswith("train."):
+                raise unknown_name_error(f"setting of {name} to search", setting, sorted(known))
         elif not key.startswith("train."):
             raise unknown_name_error("key", SEARCH_PREFIX + key, ["search.train.lr", "search.methods.METHOD.SETTING"])
 
@@ -58,9 +66,9 @@ def setting_of(spec: Spec, key: str) -> Any:
 def quasi_random_settings(ranges: Mapping[str, Range], count: int) -> list[dict[str, Any]]:
     """Return `count` points of a Halton sequence over the ranges. A larger count keeps the earlier points."""
     # Not scrambled, so that the points depend on no random generator. The sequence's first point is a corner.
-    points = qmc.Halton(max(1, len(ranges)), scramble=False).random(1 + count)[1:].tolist()
+    points = qmc.Halton(len(ranges), scramble=False).random(1 + count)[1:].tolist()
     return [
-        {key: value_at(values, share) for (key, values), share in zip(ranges.items(), point, strict=False)}
+        {key: value_at(values, share) for (key, values), share in zip(ranges.items(), point, strict=True)}
         for point in points
     ]
 

@@ -9,27 +9,28 @@ from bench.core.config import default_held_out
 from bench.core.errors import BadInput
 from bench.core.formatting import format_value, split_outside_quotes
 from bench.core.limits import MAX_RUNS
-from bench.launch.status import State, run_state
 from bench.planning.grid import RowRequest, registered_rows
 from bench.planning.planner import Plan
 from bench.planning.rows import resolve_row, settings_for
-from bench.planning.tuned import TuningTable
+from bench.planning.tuned import TuningTable, recipe_values
 from bench.records.columns import CLEAN
+from bench.records.progress import Failure
 from bench.records.score_warnings import predicts_one_class
 from bench.records.scores import MARGIN
 from bench.records.specs import Spec
-from bench.records.tuning import Range, RowSearch, Trial, TrialStatus
+from bench.records.tuning import Range, RowSearch, Trial, TrialStatus, TuningBudget
 from bench.tools.tuning.space import check_search_keys, quasi_random_settings, search_space, setting_of
 
+SPARE_POINTS = 10  # drawn for each trial, since a point that equals an earlier one is skipped
 FIRST_SEED = 9973  # one that nobody reports results on
 # A trial is masked if Square leaves less than this share of what the gradient search left. AA is then lower still.
 MASKED_BELOW = 0.5
-TRIAL_SCORING = ("eval.attacks=margin", "eval.split=tune", "eval.size=none", "eval.diagnostics=none")
+TRIAL_SCORING = ("eval.attacks=margin", "eval.split=tune", "eval.eps=none", "eval.size=none", "eval.diagnostics=none")
 
 
 @dataclass(frozen=True)
 class RowTrials:
-    """The trials of one row, the default first. Equal settings give the same run."""
+    """The trials of one row, the default first."""
 
     ranges: dict[str, Range]
     settings: list[dict[str, Any]]
@@ -41,50 +42,56 @@ class Study:
     defaults: Plan  # of the grid as it was typed, without any earlier tuning
     plan: Plan  # of all trials
     rows: dict[str, RowTrials]  # by the rows' plain names
+    trials: int  # for each row, unless it has fewer combinations of settings
 
-    def state(self, spec: Spec) -> State:
-        return run_state(self.plan.folder(spec), self.plan.measurements)
+    def failure(self, spec: Spec) -> Failure | None:
+        """Return why a trial has lost. A job that was cancelled or ran out of time says nothing of its settings."""
+        failure = self.plan.folder(spec).failure()
+        return None if failure and failure.is_lost_job else failure
 
-    def to_launch(self, *, redo: bool) -> Plan:
-        """Return the plan without the trials that failed, which have lost. A row with no others is tried again."""
-        lost = set()
-        for row in self.rows.values():
-            failed = [spec.id for spec in row.specs if self._has_failed(spec)]
-            if len(failed) < len(row.specs) and not redo:
-                lost.update(failed)
-        return replace(self.plan, specs=[spec for spec in self.plan.specs if spec.id not in lost])
+    def without_failures(self) -> Plan:
+        return replace(self.plan, specs=[spec for spec in self.plan.specs if not self.failure(spec)])
+
+    def refuse_edited_methods(self) -> None:
+        """Refuse to compare trials that other code has trained."""
+        for name, row in self.rows.items():
+            trainings = [self.plan.folder(spec).training() for spec in row.specs]
+            if any(training and training.code != self.plan.code(row.specs[0]) for training in trainings):
+                raise BadInput(f"the code of {name} has changed since its trials: add --redo to train them again")
 
     def unfinished(self) -> int:
-        """Return how many trials have neither a score nor a failure."""
-        return sum(self.state(spec).name not in ("done", "failed") for spec in self.plan.specs)
+        """Return how many trials have neither their scores nor a failure."""
+        return sum(
+            bool(self.plan.folder(spec).unscored(self.plan.measurements)) for spec in self.without_failures().specs
+        )
 
-    def search(self, name: str) -> RowSearch | None:
-        """Return a row's finished trials with their winner, or None if all failed. Of equal scores, the first wins."""
+    def search(self, name: str) -> RowSearch:
+        """Return a row's finished trials with their winner. Of equal scores, the first wins."""
         row = self.rows[name]
         trials = [self._trial(spec, settings) for spec, settings in zip(row.specs, row.settings, strict=True)]
-        if all(trial.status == "failed" for trial in trials):
-            return None
+        default = trials[0].score or 0
         scores = {number: trial.score or 0 for number, trial in enumerate(trials, 1) if trial.can_win}
-        winner = max(scores, key=scores.__getitem__, default=None)
+        winner = max((number for number in scores if scores[number] >= default), key=scores.__getitem__, default=None)
         return RowSearch(variant=row.specs[0].row.variant, ranges=row.ranges, trials=trials, winner=winner)
 
-    def result(self, command: str) -> TuningTable:
-        """Return the budget, and the search of every row that has a score."""
+    def budget(self, command: str) -> TuningBudget:
         protocol = self.plan.protocol
-        return TuningTable(
+        return TuningBudget(
             command=command,
             protocol=protocol.name,
             data=protocol.data_name,
             norm=protocol.settings.threat.norm,
-            trials=max(len(row.specs) for row in self.rows.values()),
+            trials=self.trials,
             seed=self.plan.specs[0].seed,
             images=protocol.settings.select.tune_size,
             stop_share=protocol.settings.select.stop_hopeless,
-            rows={name: search for name in self.rows if (search := self.search(name))},
         )
 
-    def _has_failed(self, spec: Spec) -> bool:
-        return self.plan.folder(spec).spec_file.exists() and self.state(spec).name == "failed"
+    def result(self, command: str) -> TuningTable:
+        rows = {name: self.search(name) for name in self.rows}
+        return TuningTable(
+            **dict(self.budget(command)), recipe=recipe_values(self.defaults.protocol.settings), rows=rows
+        )
 
     def _trial(self, spec: Spec, settings: dict[str, Any]) -> Trial:
         run = self.plan.folder(spec)
@@ -139,7 +146,7 @@ def plan_study(
     for name, (ranges, settings) in drawn.items():
         names = [resolve_row(replace(known[name], settings=each), plan.protocol).name for each in changes[name]]
         rows[name] = RowTrials(ranges, settings, [by_name[each] for each in names])
-    return Study(defaults, plan, rows)
+    return Study(defaults, plan, rows, trials)
 
 
 def _plain_name(spec: Spec) -> str:
@@ -153,8 +160,11 @@ def _draw(request: RowRequest, spec: Spec, plan: Plan, trials: int) -> tuple[dic
     fixed = {key for layer in layers for key in settings_for(spec.row.method, spec.row.objective, layer)}
     space = search_space(request, spec, protocol)
     ranges = {key: values for key, values in space.items() if key not in fixed}
-    points = [{key: setting_of(spec, key) for key in space}, *quasi_random_settings(space, trials - 1)]
-    return ranges, [{key: point[key] for key in ranges} for point in points]
+    if not ranges:
+        raise BadInput(f"{request.name} has no setting left to search: give it a range, or leave it out of --grid")
+    points = [{key: setting_of(spec, key) for key in space}, *quasi_random_settings(space, SPARE_POINTS * trials)]
+    distinct = dict.fromkeys(tuple(point[key] for key in ranges) for point in points)
+    return ranges, [dict(zip(ranges, values, strict=True)) for values in distinct][:trials]
 
 
 def _grid_item(name: str, settings: dict[str, Any]) -> str:

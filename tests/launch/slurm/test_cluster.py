@@ -228,7 +228,7 @@ def test_tuning_is_one_array_and_a_trial_that_dies_loses(cluster, tmp_path):
     arguments += "--set", "search.train.lr=0.01,0.04"
     submitted = cluster.bench("tune", *arguments).stderr
     assert "3 tasks to train 3 runs" in submitted
-    assert "the same command writes tuned.toml" in submitted
+    assert "and then writes tuned.toml" in submitted
     assert len({job.partition("_")[0] for run in find_runs(Path("results")) for job in run.submitted().train}) == 1
     cluster.wait_until_empty()
     assert "2 done, 0 to do" in cluster.bench("tune", *arguments).stderr
