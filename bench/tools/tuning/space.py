@@ -43,7 +43,7 @@ def search_space(request: RowRequest, spec: Spec, protocol: LoadedProtocol) -> d
 
 
 def check_search_keys(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
-    """Refuse a `search` key that names no setting, so that a misspelt one never passes for a range that was searched."""
+    """Refuse a `search` key that names no setting, so that a misspelt one never passes for a searched range."""
     for key in protocol.search:
         if key.startswith(ROW_PREFIX):
             name, _, setting = key.removeprefix(ROW_PREFIX).partition(".")
