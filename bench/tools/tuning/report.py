@@ -106,8 +106,10 @@ def _draw(stem: Path, rows: Mapping[str, RowSearch]) -> None:
                 ticks = [value_at(values, share) for share in (0, 0.5, 1)]
                 axes.set_xticks(ticks, [format_value(tick) for tick in ticks])
             axes.set_xlabel(key)
-        panels[0].set(ylabel="Held-out accuracy under margin (%)", ylim=(0, None))
-        handles = [Line2D([], [], color=colour, marker=marker, ms=4, ls="") for colour, marker in STYLES[: len(rows)]]
+        panels[0].set(ylabel="Score under margin (%)", ylim=(0, None))
+        handles = [
+            Line2D([], [], color=colour, marker=marker, mfc="none", ls="") for colour, marker in STYLES[: len(rows)]
+        ]
         title = "Winners are filled. Crosses are trials that cannot win"
         figure.legend(handles, rows, loc="outside upper center", ncols=len(rows), title=title)
 
