@@ -58,12 +58,13 @@ SETTING = {
     "    noise: float = 0.5\n": "    noise: float = 0.5\n    head_lr: float = 1e-3\n",
     "(), 1e-3": "(), self.head_lr",
 }
+NO_BRANCH = {"        if gradient.isnan().any():\n            return rescue(step.images)\n": ""}
 EPOCHS = "train.epochs=4"
 
 
 def edited(changes):
     text = OLD
-    for old, new in changes.items():
+    for old, new in changes.items() if isinstance(changes, dict) else changes:
         assert old in text
         text = text.replace(old, new)
     return text
@@ -144,7 +145,7 @@ def test_a_constant_becomes_a_setting_and_nothing_is_retrained(launch, results, 
     (retrained,) = finished(tiny_plan(tmp_path / "again", "mine", EPOCHS, plugins=[tmp_path / "mine.py"]))
     assert fingerprint(retrained) == result
 
-    assert launch(SETTING | {"adversarial": "attacked"}, "--same-results").status == 0
+    assert launch(SETTING | before_descent("step.log(loss=loss)"), "--same-results").status == 0
     first, second = only_run(results).spec.same_results
     assert first.new_code == second.old_code
 
@@ -184,7 +185,7 @@ def test_edits_that_change_nothing_are_kept(launch, results, changes):
         ({"    noise:": "    limit: float = 5\n    noise:", "(-50, 50)": "(-self.limit, 50)"}, "has -50 and the new"),
         ({"images.flip(0)": "images"}, "line 21 of mine.py in the new code, which the miniature never reached"),
         (before_descent("if loss < 0.01:", "    loss = -loss"), "never reached"),
-        ({"        if gradient.isnan().any():\n            return rescue(step.images)\n": ""}, "in the old code"),
+        (NO_BRANCH, "in the old code"),
         (before_descent("step.weights()['layer4']"), "the new code fails in a miniature: KeyError"),
         (before_descent("loss = loss * float('nan')"), "the new code fails in a miniature: Diverged"),
         (SETTING | {"qub=False": "qub=False, defaults={'data=digits': {'head_lr': 0.1}}"}, "makes it another run"),
@@ -196,6 +197,40 @@ def test_an_edit_that_may_change_results_is_refused_and_nothing_is_touched(launc
     assert result.status == 2
     assert cause in result.err
     assert contents(results) == files
+
+
+SIZE = "size = logits.abs().mean()"
+PENALTY = "loss = loss + logits.pow(2).mean()"
+LARGEST = {"abs().mean()": "abs().max()"}
+LIMIT = {
+    "    noise:": "    limit: PositiveFloat = 60\n    noise:",
+    "import torch": "import torch\nfrom pydantic import PositiveFloat",
+}
+HELPER = {"def rescue": "def size_of(logits):\n    return logits.abs().mean()\n\ndef rescue"}
+
+
+@pytest.mark.parametrize(
+    ("old", "edit", "is_kept"),
+    [
+        (before_descent(SIZE, "if size > 60:", f"    {PENALTY}"), LARGEST, False),
+        (before_descent(SIZE, "if size < 60:", f"    {PENALTY}"), LARGEST, False),
+        (before_descent(SIZE, f"if size > 60: {PENALTY}"), LARGEST, False),
+        (before_descent(SIZE, "loss = 2 * loss if size > 60 else loss"), LARGEST, False),
+        (before_descent("if size_of(logits) > 60:", f"    {PENALTY}") | HELPER, LARGEST, False),
+        (before_descent(SIZE, "if step.batch_index % 2:", f"    {PENALTY}"), LARGEST, True),
+        (before_descent(SIZE, "if size > 60:", f"    {PENALTY}"), {"> 60": "> self.limit"} | LIMIT, True),
+        (
+            before_descent(SIZE, "if size > LIMIT:", f"    {PENALTY}") | {"def rescue": "LIMIT = 60\ndef rescue"},
+            {"LIMIT = 60": "", "LIMIT": "self.limit"} | LIMIT,
+            True,
+        ),
+    ],
+    ids=["never", "always", "one-line", "expression", "helper", "both-sides", "to-setting", "named-to-setting"],
+)
+def test_what_feeds_a_branch_must_stay_unless_the_miniature_takes_both_sides(launch, old, edit, is_kept):
+    launch(NO_BRANCH | old, "--stop-after", 1)
+    result = launch([*(NO_BRANCH | old).items(), *edit.items()], "--stop-after", 1, "--same-results")
+    assert ("will be kept" if is_kept else "which the miniature never reached") in result.err
 
 
 def test_a_shortened_miniature_has_every_epoch_and_every_batch_index(launch, monkeypatch):
@@ -215,12 +250,12 @@ def test_with_redo_a_run_that_differs_is_trained_again(launch, results):
 
 
 def test_a_half_trained_run_goes_on_to_the_undisturbed_result(launch, old_results, tmp_path):
-    launch({}, "--stop-after", 2)
-    renamed = launch({"self.memory": "self.store"}, "--same-results")
+    launch(NO_BRANCH, "--stop-after", 2)
+    renamed = launch(NO_BRANCH | {"self.memory": "self.store"}, "--same-results")
     assert renamed.status == 2
     assert "differs in self.memory, self.store" in renamed.err
 
-    assert launch(SETTING, "--same-results").status == 0
+    assert launch(NO_BRANCH | SETTING | {"adversarial": "attacked"}, "--same-results").status == 0
     run = only_run(tmp_path / "results")
     assert fingerprint(run) == fingerprint(only_run(old_results))
     assert len(run.training().slices) == 2

@@ -4,67 +4,58 @@ Both versions are read with each setting replaced by its value, so a constant th
 """
 
 import ast
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator, Mapping
-from contextlib import suppress
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Iterator
 
 from bench.plugins.sources import UserCode
-from bench.tools.same_results.miniature import Miniature
+from bench.tools.same_results.inlining import (
+    Function,
+    constant_truth,
+    is_number,
+    normal_form,
+    value_of,
+    with_settings_inlined,
+)
+from bench.tools.same_results.miniature import Arc, Miniature
 
-Function = ast.FunctionDef | ast.AsyncFunctionDef
 # A miniature takes every value of these that its run does.
 EXACT = ("step.epoch", "step.epochs", "step.eps")
 MAX_LISTED = 4
 
 
 class TracedCode:
-    """One version's syntax, divided into what its miniature ran and what it did not."""
+    """One version's syntax, and the branches in it that only a real run might take."""
 
     def __init__(self, source: UserCode, miniature: Miniature) -> None:
-        trees = {name: module.tree for name, module in source.modules.items()}
-        nodes = [node for tree in trees.values() for node in ast.walk(tree)]
-        assigned = {node.attr for node in nodes if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store)}
-        inliner = _Inliner({key: value for key, value in miniature.settings.items() if key not in assigned})
+        trees = with_settings_inlined([module.tree for module in source.modules.values()], miniature.settings)
         self.numbers: Counter[float] = Counter()  # outside the functions that were never called
-        self._uncalled: dict[str, list[ast.AST]] = defaultdict(list)
-        self._skipped: list[tuple[str, list[ast.AST]]] = []
-        for name, tree in trees.items():
-            self._read(inliner.visit(tree), miniature.lines.get(name, set()), source.modules[name].file.name)
+        self.untaken: list[str] = []  # where each such branch is
+        for (name, module), tree in zip(source.modules.items(), trees, strict=True):
+            arcs = miniature.arcs.get(name, set())
+            self._read(tree, {line for _, line in arcs}, arcs, module.file.name)
+        self.syntax = normal_form(trees, miniature.classes)
 
-    def skipped(self) -> dict[str, str]:
-        """Return the location of each branch that only a real run might take, by its syntax and that of its calls."""
-        return {" ".join(map(ast.dump, self._with_calls(nodes))): where for where, nodes in self._skipped}
-
-    def _read(self, node: ast.AST, lines: set[int], file: str) -> None:
+    def _read(self, node: ast.AST, lines: set[int], arcs: set[Arc], file: str) -> None:
         if isinstance(node, Function):
             if not any(_ran(statement, lines) for statement in node.body):
-                self._uncalled[node.name].append(node)
                 return
             for conditions, rest in _not_run(node.body, [], lines):
                 if not (isinstance(rest[-1], ast.Raise) or (conditions and all(map(_is_fixed, conditions)))):
-                    self._skipped.append((f"line {rest[0].lineno} of {file}", [*conditions, *rest]))
-        if _is_number(node):
-            self.numbers[_value(node)] += 1
+                    self.untaken.append(f"line {rest[0].lineno} of {file}")
+        if isinstance(node, ast.If | ast.IfExp) and _ran(node, lines) and _hides_a_side(node, arcs):
+            self.untaken.append(f"one side of the condition in line {node.lineno} of {file}")
+        if is_number(node):
+            self.numbers[value_of(node)] += 1
         for child in ast.iter_child_nodes(node):
-            self._read(child, lines, file)
-
-    def _with_calls(self, nodes: list[ast.AST]) -> list[ast.AST]:
-        found = list(nodes)
-        for outer in found:
-            for node in ast.walk(outer):
-                name = getattr(node, "attr", None) or getattr(node, "id", "")
-                found += [function for function in self._uncalled.get(name, ()) if function not in found]
-        return found
+            self._read(child, lines, arcs, file)
 
 
 def blind_spot(old: TracedCode, new: TracedCode) -> str | None:
-    """Return why the agreement of the two miniatures does not cover the edit, if it does not."""
-    for version, own, other in (("new", new, old), ("old", old, new)):
-        unchanged = other.skipped()
-        for syntax, where in own.skipped().items():
-            if syntax not in unchanged:
-                return f"the edit concerns {where} in the {version} code, which the miniature never reached"
+    """Return why the agreement of the two miniatures does not cover the edit, if it does not.
+
+    A value that only decides an untaken branch leaves no trace in a miniature, and any of the code may feed it. So with
+    such a branch, the two versions must have the same syntax throughout.
+    """
     lost = old.numbers - new.numbers
     gained = new.numbers - old.numbers
     if lost and gained:
@@ -72,6 +63,9 @@ def blind_spot(old: TracedCode, new: TracedCode) -> str | None:
             f"the old code has {_listed(lost)} and the new code {_listed(gained)}, and a bound or a period can matter "
             "in a real run though it did not in the miniature"
         )
+    for version, code in (("new", new), ("old", old)):
+        if code.untaken and old.syntax != new.syntax:
+            return f"the edit may bear on {code.untaken[0]} in the {version} code, which the miniature never reached"
     return None
 
 
@@ -106,66 +100,31 @@ def _conditions(nodes: Iterable[ast.AST]) -> list[ast.expr]:
     return [getattr(node, fields[type(node)]) for node in nodes if type(node) in fields]
 
 
-def _ran(statement: ast.stmt, lines: set[int]) -> bool:
-    return not lines.isdisjoint(range(statement.lineno, (statement.end_lineno or statement.lineno) + 1))
+def _lines_of(node: ast.stmt | ast.expr) -> range:
+    return range(node.lineno, (node.end_lineno or node.lineno) + 1)
+
+
+def _ran(node: ast.stmt | ast.expr, lines: set[int]) -> bool:
+    return not lines.isdisjoint(_lines_of(node))
+
+
+def _hides_a_side(branch: ast.If | ast.IfExp, arcs: set[Arc]) -> bool:
+    """Return whether a side that has no line of its own may never have been taken, although a real run might."""
+    if _is_fixed(branch.test):
+        return False
+    if isinstance(branch, ast.IfExp):
+        return True
+    if not branch.body or isinstance(branch.body[-1], ast.Raise):
+        return False
+    condition = range(branch.lineno, branch.body[0].lineno)  # empty if the body is on the same line
+    was_false = any(start in condition and end not in _lines_of(branch) for start, end in arcs)
+    return not (condition and (branch.orelse or was_false))
 
 
 def _is_fixed(node: ast.AST) -> bool:
     """Return whether the settings and the epoch decide a condition, so that a run goes the way its miniature did."""
-    if isinstance(node, ast.BoolOp):
-        decisive = isinstance(node.op, ast.Or)
-        if any(bool(_value(operand)) == decisive for operand in node.values if _is_constant(operand)):
-            return True
+    if isinstance(node, ast.BoolOp) and constant_truth(node) is not None:
+        return True
     if isinstance(node, ast.Name | ast.Attribute):
         return ast.unparse(node) in (*EXACT, "range")
     return all(map(_is_fixed, ast.iter_child_nodes(node)))
-
-
-def _is_constant(node: ast.AST) -> bool:
-    return not any(isinstance(each, ast.Name | ast.Call) for each in ast.walk(node))
-
-
-def _is_number(node: ast.AST) -> bool:
-    return isinstance(node, ast.Constant) and type(node.value) in (int, float)
-
-
-def _value(constant: ast.AST) -> Any:
-    """Return the value of an expression that has no name in it, or None if it has none."""
-    with suppress(Exception):
-        return eval(ast.unparse(constant), {})
-    return None
-
-
-class _Inliner(ast.NodeTransformer):
-    """Replaces `self.SETTING` by its value, works out arithmetic on numbers, and drops what never runs in an update."""
-
-    def __init__(self, settings: Mapping[str, Any]) -> None:
-        self._settings = settings
-
-    def visit_Attribute(self, node: ast.Attribute) -> Any:
-        if ast.unparse(node.value) != "self" or node.attr not in self._settings:
-            return self.generic_visit(node)
-        value = self._settings[node.attr]
-        return self.visit(ast.parse(repr(tuple(value) if isinstance(value, list) else value), mode="eval").body)
-
-    def visit_Constant(self, node: ast.Constant) -> Any:
-        return ast.Constant(float(_value(node))) if _is_number(node) else node
-
-    def visit_BinOp(self, node: ast.BinOp | ast.UnaryOp) -> Any:
-        self.generic_visit(node)
-        return ast.Constant(_value(node)) if _is_constant(node) and isinstance(_value(node), float) else node
-
-    visit_UnaryOp = visit_BinOp
-
-    def visit_Expr(self, node: ast.Expr) -> Any:
-        return None if isinstance(node.value, ast.Constant) else self.generic_visit(node)  # a docstring
-
-    def visit_AnnAssign(self, node: ast.AnnAssign) -> Any:
-        return self.generic_visit(node) if node.value else None
-
-    def visit_ClassDef(self, node: ast.ClassDef) -> Any:
-        node.decorator_list = [each for each in node.decorator_list if "register(" not in ast.unparse(each)]
-        defaults = [each for each in node.body if isinstance(each, ast.AnnAssign)]
-        unused = [each for each in defaults if ast.unparse(each.target) in self._settings]
-        node.body = [each for each in node.body if each not in unused]
-        return self.generic_visit(node)

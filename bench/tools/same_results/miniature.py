@@ -30,6 +30,8 @@ from methods.core.method import setting_types
 from methods.core.registry import REGISTERED
 
 CPU = torch.device("cpu")
+# A line, and the next that ran in the same call. 0 stands for the start and the end of the call.
+Arc = tuple[int, int]
 # Adam's steps are bounded, so the small network does not diverge under a loss that was weighted for a large one.
 OPTIMIZER = {"optimizer": "adam", "lr": 1e-3, "clip_norm": None, "compile": False}
 # Batches have the run's own size, unless that is over this many numbers: 128 of CIFAR's images.
@@ -63,10 +65,11 @@ class EpochResult(NamedTuple):
 class Miniature:
     settings: dict[str, Any]
     traits: dict[str, Any]
+    classes: list[str]  # the names of the method's class and of its ancestors
     epochs: list[EpochResult] = field(default_factory=list)
     batches: int = 0
     state: dict[str, str] = field(default_factory=dict)  # a hash of each part of what a paused run saves of the method
-    lines: dict[str, set[int]] = field(default_factory=dict)  # those that ran, by module
+    arcs: dict[str, set[Arc]] = field(default_factory=dict)  # those that ran, by module
 
 
 def batch_size(spec: Spec) -> int:
@@ -84,15 +87,17 @@ def train_miniature(version: Version, spec: Spec, images: Images, features: int)
         method_class = _loaded_method(version, spec.row.key)
         known = {key: value for key, value in spec.row.settings.items() if key in setting_types(method_class)}
         settings = validated_settings(method_class, known)
-        with _recording_lines(version.source) as lines:
+        with _recording_arcs(version.source) as arcs:
             seed_globals(0)
             method = method_class(**dict(settings))
             traits = {name: getattr(method, name) for name in TRAITS}
-            miniature = Miniature(settings.model_dump(mode="json"), traits)
+            miniature = Miniature(
+                settings.model_dump(mode="json"), traits, [each.__name__ for each in method_class.__mro__]
+            )
             _train(_trainer(spec, method, images, features), miniature)
     except (Exception, SystemExit) as error:
         return with_location(error)
-    miniature.lines = dict(lines)
+    miniature.arcs = dict(arcs)
     return miniature
 
 
@@ -201,21 +206,29 @@ def _digest(value: Any) -> str:
 
 
 @contextmanager
-def _recording_lines(source: UserCode) -> Iterator[dict[str, set[int]]]:
-    """Yield the numbers of the lines that run, by the name of their module in `source`."""
+def _recording_arcs(source: UserCode) -> Iterator[dict[str, set[Arc]]]:
+    """Yield the steps from line to line that are taken, by the name of their module in `source`."""
     names = {str(module.file): name for name, module in source.modules.items()}
-    lines: dict[str, set[int]] = defaultdict(set)
+    arcs: dict[str, set[Arc]] = defaultdict(set)
 
-    def trace(frame: FrameType, event: str, _: object) -> Callable[..., Any] | None:
-        if (name := names.get(frame.f_code.co_filename)) is None:
+    def trace(call: FrameType, *_: object) -> Callable[..., Any] | None:
+        if (name := names.get(call.f_code.co_filename)) is None:
             return None
-        if event == "line":
-            lines[name].add(frame.f_lineno)
-        return trace
+        previous = 0
+
+        def trace_line(frame: FrameType, event: str, _: object) -> Callable[..., Any]:
+            nonlocal previous
+            if event in ("line", "return"):
+                line = frame.f_lineno if event == "line" else 0
+                arcs[name].add((previous, line))
+                previous = line
+            return trace_line
+
+        return trace_line
 
     before = sys.gettrace()
     sys.settrace(trace)
     try:
-        yield lines
+        yield arcs
     finally:
         sys.settrace(before)
