@@ -28,8 +28,12 @@ from bench.records.specs import Row, Spec
 from bench.records.tuning import Tuned
 from bench.training.method_settings import validated_settings
 from methods import Method
+from methods.core.method import setting_types
 from methods.core.objectives import OBJECTIVES, PLAIN, QUB_DECREASING
 from methods.core.registry import Entry
+
+# A whole-number setting whose name ends like this is the length of a warm-up, in passes over the data.
+WARMUP_ENDINGS = ("warmup", "warmup_epochs")
 
 
 def check_row_settings(protocol: LoadedProtocol, rows: Mapping[str, RowRequest]) -> None:
@@ -209,6 +213,9 @@ def _schedule_warnings(method: Method, objective: str, train: Train) -> Iterator
         )
     if objective == QUB_DECREASING and passes <= 1:
         yield "In a single pass over the data, QUB-decreasing keeps its first weight."
+    for name in setting_types(type(method)):
+        if name.endswith(WARMUP_ENDINGS) and isinstance(length := getattr(method, name), int) and length >= passes:
+            yield f"With {name} = {length}, this run never gets past its warm-up: lower that, or train for longer."
 
 
 def settings_for(method: str, objective: str, settings: RowSettings) -> dict[str, Any]:

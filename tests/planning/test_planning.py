@@ -235,6 +235,22 @@ def test_replays_that_miss_the_schedule_are_noted(tmp_path):
     assert [warning and "keeps its first weight" in warning for warning in warnings(8)] == [None, None, True]
 
 
+@pytest.mark.parametrize(
+    ("row", "length", "setting"),
+    [
+        ("trades-awp", "train.epochs=9", "awp_warmup = 9"),
+        ("trades-awp", "train.epochs=10", None),
+        ("atas", "train.epochs=5", "warmup_epochs = 5"),
+        ("atas", "train.budget=25", "warmup_epochs = 5"),
+        ("atas", "train.budget=30", None),
+        ("atas@warmup_epochs=0", "train.epochs=1", None),
+    ],
+)
+def test_a_run_that_never_gets_past_its_warm_up_is_noted(tmp_path, row, length, setting):
+    caveat = make_plan("digits", row, assignments=[length, "tuned=false"], results=tmp_path).specs[0].row.caveat
+    assert (caveat and caveat.partition(",")[0]) == (setting and f"With {setting}")
+
+
 def test_runs_that_another_folder_already_has_are_named(cli, tmp_path):
     fabricate(make_plan("digits", "gat,nuat"))
     file = write(tmp_path / "mine.toml", 'extends = "digits"\nmethods.nuat.weight = 1')
