@@ -192,8 +192,8 @@ def classes(*results: str | Path, data: str | Path = "data") -> pd.DataFrame:
 
     Returns:
         `table`, `row`, `title`, `seed` and `run`, as in `runs`. `score` is named as a column of `runs` is, or is
-            "worst" for the worst case over all attacks. The class's `label` and `name`, its number of scored `images`,
-            and its `accuracy` in percent. A class with no scored image has no line.
+            "worst" for the worst case that ranks its leaderboard. The class's `label` and `name`, its number of scored
+            `images`, and its `accuracy` in percent. A class with no scored image has no line.
 
     Raises:
         BadInput: The data under `data` is not what the runs were scored on.
@@ -304,6 +304,7 @@ def attack(
         A named tuple of tensors on the CPU, in the order of `api.dataset`. `clean` and `adversarial` are floats in
             [0, 1], shaped (n, channels, height, width). The others are shaped (n,): `labels`, the `predictions` on the
             adversarial images, whether the model is `correct` on the clean image, and whether it is `robust` too.
+            `indices` is as in `api.dataset`.
 
     Raises:
         BadInput: An argument cannot be used, or the model does not fit the data.
@@ -321,7 +322,7 @@ def attack(
     threat = validate(Threat, {"norm": norm or "linf", "eps": eps})
     fitted = inputs.fit_model(model, dataset, user_path(data), resize, outputs or ())
     measurement, files = inputs.plan_attack(name, settings, threat, fitted.dataset, fitted.logits)
-    return adversarial_examples(fitted.model, fitted.dataset.test, measurement, files)
+    return adversarial_examples(fitted.model, fitted.source, fitted.dataset.test, measurement, files)
 
 
 @fork_all_rngs()
@@ -345,7 +346,9 @@ def dataset(
 
     Returns:
         A named tuple. `images` is floats in [0, 1] shaped (n, channels, height, width), `labels` is shaped (n,), and
-            `class_names` has a name for each label, which is its number where no other is known.
+            `class_names` has a name for each label, which is its number where no other is known. `indices` has each
+            image's index in the user's Dataset or arrays before their shuffle. For a packaged data set it counts along
+            the split.
 
     Raises:
         BadInput: An argument cannot be used, or the data is not that of the run.

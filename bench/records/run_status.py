@@ -1,47 +1,56 @@
 """What went wrong with a run's network, in a few words. Every table takes them from here."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from bench.records.columns import CLEAN, pgd_budget
-from bench.records.history import BELOW_FGSM, Epoch
+from bench.records.history import BELOW_FGSM
+from bench.records.progress import Failure
 from bench.records.score_warnings import LARGE_GAP_POINTS, MIN_IMAGES, predicts_one_class, short_pgd_warning, worst_case
 from bench.records.scores import Score
-from bench.records.specs import Row
+from bench.records.specs import Row, Training
 
 FAILED_TO_TRAIN = "failed to train"
 MASKED = "masked"
 OVERFIT = "overfit"
-STATUSES = (FAILED_TO_TRAIN, MASKED, OVERFIT)  # the gravest first
+OVERFIT_LATER = "overfit after best epoch"
+FAULTS = (FAILED_TO_TRAIN, MASKED, OVERFIT)  # of the scored network, the gravest first
+STATUSES = (*FAULTS, OVERFIT_LATER)
+# In the cause of a failure, from the trainer's exception.
+DIVERGED = "Diverged: "
 
 
 def run_status(
-    row: Row, history: Sequence[Epoch], scores: Mapping[str, Score], *, train_eps: float | None = None
+    row: Row, training: Training | None, failure: Failure | None, scores: Mapping[str, Score], train_eps: float
 ) -> set[str]:
     """Return those of STATUSES that hold for a run.
 
-    - "failed to train": the scored checkpoint predicts one class. Such a run gets no other word.
+    - "failed to train": it diverged, or the scored checkpoint predicts one class. Such a run gets no other word.
     - "masked": its strongest PGD is far above its worst case.
     - "overfit": it was trained with an attack, and either its validation shows catastrophic overfitting, or the
       scored checkpoint's worst case is far below its accuracy under FGSM.
+    - "overfit after best epoch": only its validation shows that, and the scored checkpoint is from before it.
 
     Args:
         row: The run's row.
-        history: Its epochs. An external checkpoint has none.
+        training: Its record, once training has ended. An external checkpoint has none.
+        failure: Why it stopped, if it did.
         scores: The scores of one checkpoint at one eps, by column.
-        train_eps: The eps that it was trained at, if the scores may be at a larger one. Healthy networks also fall far
-            below FGSM there, so only the validation then says whether it overfit.
+        train_eps: The eps that it was trained at. At a larger one, healthy networks also fall far below FGSM, so only
+            the validation then says whether it overfit.
     """
-    if CLEAN in scores and predicts_one_class(scores[CLEAN]):
+    if (failure and DIVERGED in failure.cause) or (CLEAN in scores and predicts_one_class(scores[CLEAN])):
         return {FAILED_TO_TRAIN}
-    status = {OVERFIT} if row.overfitting_epoch(history) else set()
+    overfit_at = row.overfitting_epoch(training.history) if training else None
     worst = worst_case(scores.values())
     if len(worst) < MIN_IMAGES:
-        return status
-    if _pgd_overstates(worst, scores):
-        status.add(MASKED)
-    is_beyond_training = train_eps is not None and any(score.measurement.eps > train_eps for score in scores.values())
-    if row.steps and not is_beyond_training and _is_far_below_fgsm(worst, scores):
+        return {OVERFIT} if overfit_at else set()
+    status = {MASKED} if _pgd_overstates(worst, scores) else set()
+    scored = next(iter(scores.values())).measurement
+    if row.steps and scored.eps <= train_eps and _is_far_below_fgsm(worst, scores):
         status.add(OVERFIT)
+    elif training and overfit_at:
+        is_earlier = scored.checkpoint == "best" and training.best_epoch < overfit_at
+        status.add(OVERFIT_LATER if is_earlier else OVERFIT)
     return status
 
 

@@ -8,13 +8,17 @@ from pathlib import Path
 
 import pytest
 
+from bench.core.errors import error_summary
 from bench.planning.planner import make_plan
 from bench.records.run_folder import find_runs
 from bench.records.scores import Score
 from bench.records.tuning import Trial, Tuned, TuningBudget
 from bench.reporting.leaderboard.charts import charts
+from bench.reporting.leaderboard.intervals import Interval
 from bench.reporting.leaderboard.ranking import Ranking
+from bench.reporting.leaderboard.table_builder import TableBuilder
 from bench.reporting.leaderboard.write import read, refresh
+from bench.training.trainer import Diverged
 from tests.reporting.records import fabricate
 from tests.support import ROOT, environment, write
 
@@ -22,7 +26,7 @@ PAIR = "n-fgsm,n-fgsm+qub-static"
 
 
 def plan_for(grid, *settings, **options):
-    sizes = "eval.size=100", "eval.aa_size=100", "eval.attacks=pgd20,aa"
+    sizes = "eval.size=100", "eval.aa_size=100", "eval.attacks=pgd20,aa", "tuned=false"
     return make_plan("digits", grid, assignments=[*sizes, *settings], results=Path("results"), **options)
 
 
@@ -34,6 +38,18 @@ def scored(robust, *settings, **options):
         return 95 if name == "sa" else own[spec.seed] if isinstance(own, tuple) else own
 
     return fabricate(plan_for(",".join(robust), *settings), percent, **options)
+
+
+def by_attack(rows, *settings, **options):
+    """Fabricate rows from their accuracy under each attack. One that is left out is not yet scored."""
+    plan = plan_for(",".join(rows), *settings)
+    return fabricate(plan, lambda spec, name: 95 if name == "sa" else rows[spec.row.name].get(name), **options)
+
+
+def edit_trainings(folder, name, **update):
+    for run in find_runs(folder):
+        if run.spec.row.name == name:
+            run.training().model_copy(update=update).write(run.training_file, durable=False)
 
 
 def edit_scores(folder, label, column="*", **update):
@@ -103,14 +119,37 @@ def test_a_noisy_row_far_down_is_neither_tied_nor_called_worse():
     assert "ied with" not in page.text
 
 
+def test_a_tie_needs_a_small_gap_and_only_ties_compete_on_time():
+    page = Page(scored({"n-fgsm+qub-static": (75, 76, 77), "n-fgsm": (5, 25, 72)}, "seeds=0,1,2"))
+    assert page.column("Status") == ["best", "too noisy to tell from best"]
+    assert page.json["ranking"]["best_single_step"] == "n-fgsm+qub-static"
+    assert "With one seed" not in page.text
+
+
+def test_the_page_says_that_one_seed_ignores_training_noise():
+    assert "With one seed, ties ignore training noise." in Page(scored({"gat": 50, "tdat": 50})).text
+
+
 def test_times_under_different_conditions_decide_nothing():
-    folder = scored(
-        {"gat": 50, "tdat": 50, "n-fgsm": 50}, device=lambda spec: "V100" * (spec.row.name == "gat") or "A100"
-    )
-    page = Page(folder)
-    assert "Best single-step method for its cost" in page.text
-    assert [line["Time (s)"] for line in page.rows.values()] == ["10.0 (a)", "10.0", "10.0"]
+    folder = scored({"gat": 50, "tdat": 50}, device=lambda spec: "V100" * (spec.row.name == "gat") or "A100")
+    assert "Best single-step method for its cost" in Page(folder).text
     assert "time" not in charts(Ranking.of(read([folder])[0]))
+
+
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_one_odd_time_keeps_only_its_own_row_out_of_the_comparison(is_stopped):
+    def device(spec):
+        return "V100" if spec.row.name == "gat" and not is_stopped else "A100"
+
+    folder = scored({"gat": 51, "n-fgsm": 50, "n-fgsm+qub-static": 50}, device=device)
+    edit_trainings(folder, "gat", train_seconds=1, stopped_early=is_stopped)
+    page = Page(folder)
+    assert "for its time: N-FGSM,** with 50% after 10.0 s" in page.text
+    assert page.column("Time (s)") == ["1.0 (a)", "10.0", "16.0"]
+    chart = charts(Ranking.of(read([folder])[0]))["time"]
+    assert ([point.xy for point in chart.points], chart.levels) == ([(10, 50), (16, 50)], [("GAT", 51)])
+    edit_scores(folder, "gat seed 0", robust="1" * 80 + "0" * 20)
+    assert "for its time: GAT,** with 80% and a time that compares with no other." in Page(folder).text
 
 
 @pytest.mark.parametrize(("aa_size", "cell"), [(100, "100"), (1000, "50.0")])
@@ -133,24 +172,114 @@ def test_a_row_with_a_dead_network_stands_below_with_its_other_seeds():
     assert "Failed to train: N-FGSM." in page.text
     assert "| - | - | +60% |" in page.details
     assert "**60.00" not in page.details
+    assert "Higher, but only in the seeds that did train: N-FGSM with 85% (failed to train 1/3)." in page.text
+    assert [row["qub_change"] for row in page.json["rows"]] == [{}, {}]
 
 
-def test_a_masked_row_is_neither_bold_nor_the_winner():
-    folder = scored({"gat": 60, "tdat": 50})
-    edit_scores(folder, "gat seed 0", "pgd20", robust="1" * 95 + "0" * 5)
+def test_a_run_that_diverged_failed_to_train():
+    scored({"pgd-at": 45}, "seeds=0,1,2")
+    plan = plan_for("gat", "seeds=0,1,2")
+    folder = fabricate(plan, lambda spec, _: None if spec.seed else 60)
+    for run in map(plan.folder, plan.specs[1:]):
+        run.training_file.unlink()
+    assert "Rows not to trust" not in Page(folder).text
+    for run in map(plan.folder, plan.specs[1:]):
+        run.fail("train", error_summary(Diverged("the loss is nan at step 7, in epoch 1")))
     page = Page(folder)
-    assert (page.column("PGD20"), page.column("Status")) == (["95", "**50**"], ["masked", "best"])
-    assert "GAT ranks higher, but is not to be trusted: masked." in page.text
+    assert (page.column("Rank"), page.column("Status")) == (["1", "-"], ["best", "failed to train 2/3"])
+    assert "Failed to train: GAT." in page.text
+    assert "Its mean over all seeds includes" not in page.details
+
+
+def test_a_masked_row_wins_by_a_strong_attack_but_gets_no_bold():
+    page = Page(by_attack({"gat": {"pgd20": 95, "aa": 60}, "tdat": {"pgd20": 50, "aa": 50}}))
+    assert (page.column("PGD20"), page.column("Status")) == (["95", "**50**"], ["best, masked", ""])
+    assert "**Most robust: GAT,** with 60% in the worst case (masked)." in page.text
+    assert "for its time: GAT,** with 60% after 10.0 s of training (masked)." in page.text
     assert (page.footnotes, "a sign of masked gradients" in page.details) == ([], True)
+    assert "**" not in next(line for line in page.details.splitlines() if line.startswith("| GAT"))
+
+
+def test_without_a_strong_attack_a_row_with_a_fault_does_not_win():
+    def curve(spec):
+        return (50, 0) if spec.row.name == "gat" else (40, 50)
+
+    folder = scored({"gat": 60, "tdat": 50}, "eval.attacks=pgd20", probes=curve)
+    edit_trainings(folder, "gat", best_epoch=2)
+    text = Page(folder).text
+    assert "**Most robust: TDAT,** with 50% under PGD20. Higher, but not to be trusted: GAT with 60% (overfit)." in text
+
+
+def test_overfitting_after_the_scored_checkpoint_is_no_fault():
+    def curve(spec):
+        return (50, 0) if spec.label == "tdat seed 1" else (40, 50)
+
+    page = Page(scored({"tdat": 60, "gat": 40}, "seeds=0,1", probes=curve))
+    assert (page.column("Status"), page.column("AA")) == (["best, overfit after best epoch 1/2", ""], ["**60**", "40"])
+    assert "Rows not to trust: none." in page.text
+    assert {row["row"]: row["overfit"] for row in page.json["rows"]} == {"tdat": 1, "gat": 0}
+
+
+@pytest.mark.parametrize(
+    ("robust", "answer"),
+    [
+        ({"no-at": 0, "gat": 0}, "**No winner:**"),
+        ({"no-at": 9, "gat": 0}, "**No winner:**"),
+        (
+            {"no-at": 9, "gat": 2},
+            "GAT,** with 2% in the worst case. Higher, but trained without an attack: No AT with 9%",
+        ),
+    ],
+)
+def test_a_row_without_an_attack_or_without_robustness_never_wins(robust, answer):
+    text = Page(scored(robust)).text
+    assert answer in text
+    assert "**0**" not in text
+
+
+def test_an_external_checkpoint_does_not_compete_with_trained_rows():
+    folder = scored({"nuat": 70, "gat": 50, "tdat": 49})
+    (run,) = (run for run in find_runs(folder) if run.spec.row.name == "nuat")
+    run.training_file.unlink()
+    run.spec.model_copy(update={"external": "0123456789"}).write(run.spec_file)
+    page = Page(folder)
+    assert page.column("Status") == ["external", "best", "tied with best"]
+    assert page.column("Worst") == ["70", "**50**", "49"]
+    assert "Higher, but trained elsewhere: NuAT with 70%." in page.text
+    assert "**70.00" not in page.details
+
+
+def test_while_the_strongest_attack_is_pending_no_row_has_lost():
+    rows = {"gat": {"pgd20": 50}, "tdat": {"pgd20": 50}, "fgsm": {"pgd20": 0, "aa": 0}}
+    text = Page(by_attack(rows)).text
+    assert ("**Not yet ranked:** 2 rows." in text, "No winner" in text, "not to trust" in text) == (True, False, False)
 
 
 def test_a_method_is_named_once_if_all_its_rows_are_not_to_be_trusted():
-    def curve(spec):
-        return (50, 0) if spec.row.method == "n-fgsm" or spec.row.base else (40, 50)
+    def percent(spec, name):
+        return 10 if name == "aa" and (spec.row.method == "n-fgsm" or spec.row.base) else 50
 
-    page = Page(fabricate(plan_for("n-fgsm*,tdat*,gat"), probes=curve))
+    page = Page(fabricate(plan_for("n-fgsm*,tdat*,gat"), percent))
     assert "**Do not trust 5 rows.**" in page.text
-    assert "Overfit catastrophically: TDAT + QUB; and, with or without QUB, N-FGSM." in page.text
+    assert "overstates robustness: TDAT + QUB; and, with or without QUB, N-FGSM." in page.text
+
+
+@pytest.mark.parametrize(("masked", "word"), [((50, 50, 10), "overfit 3/3"), ((10, 10, 10), "masked 3/3")])
+def test_a_row_is_known_by_the_fault_of_most_seeds_or_else_by_the_gravest(masked, word):
+    def percent(spec, name):
+        return masked[spec.seed] if name == "aa" and spec.row.base else 50
+
+    folder = fabricate(plan_for(PAIR, "seeds=0,1,2"), percent, lambda spec: (50, 0) if spec.row.base else (40, 50))
+    edit_trainings(folder, "n-fgsm+qub-static", best_epoch=2)
+    page = Page(folder)
+    assert page.changes["N-FGSM + QUB-static"]["Status"] == f"QUB {word}"
+    assert re.findall(r"    - (\w+).*: N-FGSM", page.text) == [word.split()[0].capitalize()]
+
+
+@pytest.mark.parametrize(("low", "cell"), [(-0.42, ("+1 (-0.4, +3)", False)), (0.42, ("+1 (+0.4, +3)", True))])
+def test_an_interval_shows_which_side_of_0_it_ends_on(low, cell):
+    shown = TableBuilder("", [], decimals=0).difference_cell(Interval(1.3, low, 3, "seeds", 3))
+    assert (shown.text, shown.bold) == cell
 
 
 def test_an_interval_wider_than_the_scale_is_left_out():
@@ -167,13 +296,34 @@ def test_a_column_asked_of_one_row_leaves_the_others_complete():
     assert (page.column("CW20"), page.column("Rank")) == (["**45**", "-", "-"], ["1", "2", "3"])
     assert not re.search("missing|unfinished|Not yet", page.text + page.details)
     assert {row["status"] for row in page.json["rows"]} == {"done"}
+    figures = {row["row"]: (row["worst"], row["ranked_score"], row["ranked_attacks"]) for row in page.json["rows"]}
+    assert (figures["n-fgsm"], figures["gat"]) == ((45, 60, "pgd20 aa"), (None, 40, "pgd20 aa"))
+    assert "| **60.00** | **60.00** | 10.00 |" in page.details, "AA and Worst"
 
 
-def test_a_row_without_the_usual_attacks_has_no_rank():
-    scored({"gat": 40, "tdat": 50})
-    page = Page(scored({"n-fgsm": 90}, "eval.attacks=pgd20"))
-    assert (page.column("Rank"), page.rows["N-FGSM"]["Status"]) == (["1", "2", "-"], "no AA")
-    assert "Not yet ranked: 1 row." in page.text
+def test_the_strongest_attack_ranks_however_few_rows_have_it():
+    by_attack({"gat": {"pgd10": 60, "pgd20": 59, "aa": 45}}, "eval.attacks=pgd10,pgd20,aa")
+    page = Page(scored({"n-fgsm": 90, "tdat": 40}, "eval.attacks=pgd10,cw20"))
+    assert (page.column("Rank"), page.column("Worst")) == (["1", "-", "-"], ["**45**", "-", "-"])
+    assert (page.rows["N-FGSM"]["PGD10"], page.rows["N-FGSM"]["Status"]) == ("90", "no PGD20, no AA")
+    assert "with 45% in the worst case. Not yet ranked: 2 rows." in page.text
+    assert "Rows not to trust" not in page.text
+
+
+def test_aa_and_its_audited_form_rank_together():
+    by_attack({"gat": {"pgd20": 25, "aa": 40}}, "eval.size=200")
+    scored({"nuat": 90}, "eval.attacks=pgd20", "eval.size=200")
+    page = Page(scored({"tdat": 30}, "eval.attacks=pgd20,aa-audited", "eval.size=200", "eval.aa_size=200"))
+    assert (page.column("Rank"), page.column("Worst")) == (["1", "2", "-"], ["**60**", "40", "-"])
+    assert page.column("Status") == ["best", "", "no AA"]
+
+
+def test_a_run_that_was_stopped_as_hopeless_is_not_said_to_have_overfit():
+    folder = scored({"gat": 40}, "select.stop_hopeless=0.5")
+    edit_trainings(folder, "gat", stopped_early=True)
+    details = Page(folder).details
+    assert "From 50% of its epochs on, a run stops if" in details
+    assert "1 stopped early, after epoch 2." in details
 
 
 def test_unfinished_and_crashed_seeds_are_counted_and_left_out_of_every_column():
@@ -212,7 +362,7 @@ def test_tuned_rows_are_told_from_untuned_ones():
     edit_rows(folder, "n-fgsm", tuned=tuned)
     page = Page(folder)
     assert page.column("Status") == ["best", "", ""]
-    assert "Every row was tuned, with 8 trials each." in page.text
+    assert "Every row was tuned, with 8 trials each, but some settings have changed since." in page.text
     assert "| GAT | 8 | weight = 3 | train.epochs |" in page.details
 
 

@@ -98,6 +98,9 @@ def test_best_and_last_stand_side_by_side(paper, cli, monkeypatch):
     )
     last = {"gat": [4, 6], "mine": [29, 33]}
     records("gat,mine", "eval.checkpoint=last", percent=lambda spec, _: last[spec.row.name][spec.seed])
+    assert paper(items).status == 0
+    numbers = {(line["row"], line["column"]): float(line["mean"]) for line in read_csv("generated/table-t.csv")}
+    assert (numbers["mine", "pgd20_last"], numbers["mine", "difference in pgd20_last"]) == (31, 26)
     predict_one_class("gat seed 0", "last")
     assert paper(items + '[figures.f]\nkind = "cost"\nrows = "mine"\ncolumn = "pgd20_last"').status == 0
     assert [line[:4] for line in cells()] == [
@@ -106,8 +109,9 @@ def test_best_and_last_stand_side_by_side(paper, cli, monkeypatch):
         ["Mine", "40", "*31", "*31"],
     ]
     assert re.search(r"(?m)^GAT & \S+ \S+ \S+ & 5 \S+ 1\\,", generated("tabular-t.tex")), "only the last is dead"
-    numbers = {(line["row"], line["column"]): float(line["mean"]) for line in read_csv("generated/table-t.csv")}
-    assert (numbers["mine", "pgd20_last"], numbers["mine", "difference in pgd20_last"]) == (31, 26)
+    assert [line[4] for line in cells()[1:]] == ["-", "-"]
+    assert "difference" not in generated("table-t.csv")
+    assert "includes 1 seed that failed to train" in generated("notes-t.tex")
     assert read_csv("generated/figure-f.csv")[0]["mean"] == "31.0"
     assert "is the best by PGD10" in generated("settings.tex")
 
@@ -129,10 +133,10 @@ def test_dead_and_masked_networks_get_no_bold_and_overfit_seeds_are_counted(pape
     assert paper(table("gat,fgsm,mine", "sa,pgd20,aa,overfit")).status == 0
     assert cells()[1:] == [
         ["GAT", "99", "90", "90", "0/2"],
-        ["FGSM", "*95", "80", "*45", "0/2"],
-        ["Mine", "90", "*40", "35", "1/2"],
+        ["FGSM", "95", "80", "45", "0/2"],
+        ["Mine", "*90", "*40", "*35", "1/2"],
     ]
-    assert "FGSM gets no bold under PGD" in generated("notes-t.tex")
+    assert "FGSM gets no bold where a scored network masks" in generated("notes-t.tex")
 
 
 def test_memory_is_shown_where_it_was_recorded_and_never_across_devices(paper):

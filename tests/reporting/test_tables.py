@@ -24,7 +24,9 @@ ODD_TITLE = "=SUM(1|2) <b>50%_of</b> $x$ & #1 [a](b) *c* \\d {e} ^~"
 
 
 def plan_for(grid=PAIR, *settings, protocol="digits", results="results", **options):
-    return make_plan(protocol, grid, assignments=["eval.size=100", *settings], results=Path(results), **options)
+    return make_plan(
+        protocol, grid, assignments=["eval.size=100", "tuned=false", *settings], results=Path(results), **options
+    )
 
 
 @pytest.fixture

@@ -6,11 +6,13 @@ import torch
 from sklearn.datasets import load_digits
 from sklearn.metrics import recall_score
 from torch import nn
+from torch.utils.data import TensorDataset
 
 from bench import api
 from bench.core.errors import BadInput
 from bench.evaluation.attacks.autoattack import FULL, Budget
 from bench.evaluation.measure import bits
+from tests.reporting.records import fabricate
 from tests.support import finished, read_csv, tiny_plan, write
 
 SHORT = "train.epochs=6", "data.train_size=none"
@@ -28,7 +30,7 @@ def assert_genuine(found, model, eps):
 
 def test_the_images_are_in_the_order_of_the_stored_verdicts(trained):
     run = trained["n-fgsm"]
-    images, labels, names = api.dataset(run.path, size=100)
+    images, labels, names, _ = api.dataset(run.path, size=100)
     right = api.load_model(run.path)(images).argmax(1) == labels
     assert bits(right.tolist()) == run.score(run.requested()[0]).correct != "1" * 100
     assert names == tuple("0123456789")
@@ -135,7 +137,7 @@ def test_held_out_scores_are_joined_with_held_out_labels_of_the_right_data(cli, 
     arrays = {"x_train": x[:300].reshape(-1, 8, 8) / 16, "x_test": x[300:340].reshape(-1, 8, 8) / 16}
     np.savez("own.npz", y_train=names[:300], y_test=names[300:340], **arrays)
     (run,) = finished(tiny_plan("results", "no-at", "data.name=own.npz", "eval.split=val", "seeds=0"))
-    images, labels, _ = api.dataset(run.path, "val")
+    images, labels, *_ = api.dataset(run.path, "val")
     recalls = 100 * recall_score(labels, api.load_model(run.path)(images).argmax(1), average=None)
     for file in run.weights_files:
         file.unlink()
@@ -160,7 +162,49 @@ def test_the_worst_class_is_found_for_each_seed(cli, tmp_path):
     assert "choose from pgd10, worst" in cli("analyze", "classes", run.path, "--attack", "aa").err
 
 
+def test_the_classes_have_the_worst_case_that_ranks(cli, tmp_path):
+    def records(grid, attacks):
+        plan = tiny_plan("results", grid, "eval.size=100", f"eval.attacks={attacks}")
+        return fabricate(plan, lambda _, name: {"sa": 90, "pgd10": 60, "pgd20": 50, "fgsm": 10}[name])
+
+    records("gat,tdat,n-fgsm", "pgd10,pgd20")
+    folder = records("gat", "fgsm")
+    worst = api.classes().query("score == 'worst'")
+    robust = (worst.accuracy * worst.images / 100).groupby(worst.row).sum()
+    assert robust.to_dict() == pytest.approx({"gat": 50, "tdat": 50, "n-fgsm": 50})
+    assert cli("analyze", "classes", *folder.glob("runs/gat-*")).status == 0
+    assert "the worst case over PGD10, PGD20." in (tmp_path / "results" / "analysis" / "classes.md").read_text("utf-8")
+
+
+def test_indices_lead_back_to_the_user_s_own_images():
+    images, labels = torch.rand(90, 1, 8, 8), torch.arange(90) % 3
+    images[20] = images[3]
+    own = TensorDataset(images, labels)
+    shown = api.dataset(own, size=20)
+    found = api.attack(nn.Sequential(nn.Flatten(), nn.Linear(64, 3)), "fgsm", dataset=own, eps=0.1, size=20)
+    assert shown.images.equal(images[shown.indices])
+    assert found.clean.equal(images[found.indices])
+    assert api.dataset("digits", size=3).indices.tolist() == [0, 1, 2]
+
+    parts = {"train": slice(0, 70), "test": slice(70, 90)}
+    np.savez(
+        "own.npz",
+        **{
+            f"{x}_{name}": each[part]
+            for name, part in parts.items()
+            for x, each in (("x", images[:, 0]), ("y", labels))
+        },
+    )
+    plan = tiny_plan(
+        "results", "no-at", "data.name=own.npz", "data.drop_copies=true", "data.train_size=none", "eval.size=20"
+    )
+    (run,) = fabricate(plan).glob("runs/*")
+    for split, start in (("train", 0), ("val", 0), ("test", 70)):
+        shown = api.dataset(run, split)
+        assert shown.images.equal(images[start + shown.indices])
+
+
 def test_published_data_sets_have_their_class_names(real_data):
-    _, labels, names = api.dataset("cifar10", size=3, data=real_data)
+    _, labels, names, _ = api.dataset("cifar10", size=3, data=real_data)
     assert [names[label] for label in labels] == ["cat", "ship", "ship"]
     assert api.dataset("tiny-imagenet", size=1, data=real_data).class_names[0] == "goldfish"

@@ -1,7 +1,7 @@
 """A leaderboard in memory: rows, their runs, and each run's scores."""
 
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -13,12 +13,15 @@ from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack, strongest, titl
 from bench.records.differences import shared_settings
 from bench.records.progress import Failure
 from bench.records.run_folder import RunFolder
-from bench.records.run_status import FAILED_TO_TRAIN, MASKED, STATUSES, run_status
+from bench.records.run_status import FAILED_TO_TRAIN, FAULTS, OVERFIT, OVERFIT_LATER, STATUSES, run_status
 from bench.records.score_warnings import worst_accuracy, worst_case
 from bench.records.scores import Measurement, Score
 from bench.records.specs import Row, Spec, Timing, Training
 
 WORST = "worst"
+TIME = "time"
+FAIR_TIME = "fair time"
+COST = "cost"
 
 
 @dataclass(frozen=True)
@@ -114,8 +117,12 @@ class Result:
     @cached_property
     def status(self) -> set[str]:
         """What went wrong with its network, in the words of `run_status`."""
-        history = self.training.history if self.training else []
-        return run_status(self.spec.row, history, self.scores, train_eps=self.spec.shared.threat.eps)
+        return run_status(self.spec.row, self.training, self.failure, self.scores, self.spec.shared.threat.eps)
+
+    @property
+    def has_overfit(self) -> bool:
+        """Whether it overfit catastrophically, be that before or after the scored checkpoint."""
+        return bool(self.status & {OVERFIT, OVERFIT_LATER})
 
 
 @dataclass(frozen=True)
@@ -171,13 +178,23 @@ class BoardRow:
         return {word: counts[word] for word in STATUSES if word in counts}
 
     @property
-    def may_be_bold(self) -> bool:
-        """Whether its scores can count as a column's best."""
-        return not self.status.keys() & {FAILED_TO_TRAIN, MASKED}
+    def main_fault(self) -> str | None:
+        """What is wrong with most of its scored networks, if anything is with any. Of equals, it is the gravest."""
+        return max((word for word in FAULTS if word in self.status), key=self.status.__getitem__, default=None)
+
+    @property
+    def is_trusted(self) -> bool:
+        """Whether none of its scored networks has a fault. No other row's score is ever in bold."""
+        return self.main_fault is None
+
+    @property
+    def has_failed_to_train(self) -> bool:
+        """Whether any of its runs has. Such a row has no rank, and no difference from another."""
+        return FAILED_TO_TRAIN in self.status
 
     @property
     def stopped_early(self) -> list[Training]:
-        """The trainings that were stopped after overfitting. Their times say nothing of the method's speed."""
+        """The trainings that were stopped before their last epoch. Their times say nothing of the method's speed."""
         return [training for training in self.trainings if training.stopped_early]
 
     @property
@@ -233,6 +250,15 @@ def timed_alike(rows: Collection[BoardRow]) -> bool:
 def times_compare(rows: Collection[BoardRow]) -> bool:
     """Return whether the rows' own training times may be set side by side."""
     return timed_alike(rows) and not any(row.stopped_early for row in rows)
+
+
+def usually_timed(rows: Iterable[BoardRow]) -> list[BoardRow]:
+    """Return the most rows whose own training times may be set side by side."""
+    by_conditions = defaultdict(list)
+    for row in rows:
+        if row.trainings and times_compare([row]):
+            by_conditions[row.conditions[0]].append(row)
+    return max(by_conditions.values(), key=len, default=[])
 
 
 @dataclass(frozen=True)
@@ -331,6 +357,16 @@ class Board:
         if any(training.code != timing.code.get(name) for training in row.trainings):
             return None
         return Summary.of([timing.train_seconds.get(name)])
+
+    def time_kind(self, rows: Collection[BoardRow]) -> str | None:
+        """Return which of these rows' times compare: TIME for their own, else FAIR_TIME, else None."""
+        if times_compare(rows):
+            return TIME
+        return FAIR_TIME if all(self.fair_time(row) for row in rows if row.trainings) else None
+
+    def seconds(self, row: BoardRow, kind: str | None) -> Summary | None:
+        """Return a row's fair time if `kind` is FAIR_TIME, and otherwise its own."""
+        return self.fair_time(row) if kind == FAIR_TIME else row.train_seconds
 
     def base_of(self, row: BoardRow) -> BoardRow | None:
         """Return the same row without QUB, or failing that the method's usual plain row.

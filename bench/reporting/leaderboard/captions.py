@@ -8,6 +8,7 @@ from bench.core.config import Train, variant_title
 from bench.core.formatting import format_eps, format_setting, pluralize
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_title
+from bench.records.run_status import FAILED_TO_TRAIN
 from bench.records.score_warnings import column_warnings, model_warnings
 from bench.records.scores import AUDITED
 from bench.records.specs import Spec
@@ -145,11 +146,14 @@ def _run_warnings(row: BoardRow, board: Board, columns: list[str]) -> list[str]:
     is_external = results[0].spec.external is not None
     if is_external:
         notes.append(f"An external checkpoint ({row.config.source}), trained elsewhere under a recipe of its own.")
+    dead = sum(FAILED_TO_TRAIN in result.status for result in results if result.scores)
+    if dead and len(results) > 1:
+        notes.append(f"Its mean over all seeds includes {pluralize(dead, 'seed')} that failed to train.")
     if epochs := row.overfitting_epochs:
         notes.append(f"{len(epochs)} of {len(row.trainings)} overfit catastrophically, at epoch {_listed(epochs)}.")
     if stopped := row.stopped_early:
         last = _listed(training.history[-1].epoch for training in stopped)
-        notes.append(f"{len(stopped)} stopped early for that reason, after epoch {last}.")
+        notes.append(f"{len(stopped)} stopped early, after epoch {last}.")
     unfinished = []
     for result in results:
         if result.failure and result.has_failed_in(columns):
@@ -300,9 +304,14 @@ def _scoring_harnesses(board: Board) -> str:
 
 
 def stopping_rule(spec: Spec) -> str:
-    """Return, after a space, a sentence on the rule that stops an overfit run, if the protocol has one."""
-    patience = spec.shared.select.stop_collapsed
-    return f" A run stops after {pluralize(patience, 'validation')} with catastrophic overfitting." if patience else ""
+    """Return a sentence, each after a space, on any rule of the protocol that stops a run early."""
+    select = spec.shared.select
+    rules = ""
+    if patience := select.stop_collapsed:
+        rules += f" A run stops after {pluralize(patience, 'validation')} with catastrophic overfitting."
+    if share := select.stop_hopeless:
+        rules += f" From {100 * share:g}% of its epochs on, a run stops if its PGD10 accuracy is no better than chance."
+    return rules
 
 
 def selection(board: Board) -> str:

@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from bench.core.formatting import pluralize
 from bench.records.columns import CLEAN
 from bench.records.run_status import FAILED_TO_TRAIN
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result
+from bench.reporting.leaderboard.board import COST, WORST, Board, BoardRow, Result
 from bench.reporting.leaderboard.captions import cost_unit, variant_legend
-from bench.reporting.leaderboard.ranking import Entry, Ranking, cut
+from bench.reporting.leaderboard.ranking import Entry, Ranking
 from bench.reporting.leaderboard.summary import time_format
 
 NAMES = ("time", "cost", "accuracy", "curves", "overfitting")
@@ -69,13 +69,13 @@ def charts(ranking: Ranking) -> dict[str, Chart]:
     kind = ranking.effort_kind
 
     def time(entry: Entry) -> float | None:
-        return (ranking.effort(entry) or 0) / seconds if kind != "cost" else None
+        return (ranking.effort(entry) or 0) / seconds if kind != COST else None
 
     def cost(entry: Entry) -> float | None:
         return entry.row.cost.mean if entry.row.cost else None
 
     def clean(entry: Entry) -> float | None:
-        return _mean(ranking, entry, CLEAN)
+        return _mean(entry, CLEAN)
 
     found = {
         "time": _scatter(ranking, "training time", f"Training {kind} ({unit})", time, is_effort=True),
@@ -103,7 +103,7 @@ def _scatter(
     board = ranking.board
     winners = ranking.best, ranking.best_single_step
     entries = sorted(ranking.entries, key=lambda entry: entry not in winners)
-    ys = {entry: y for entry in entries if (y := _mean(ranking, entry, ranking.column)) is not None}
+    ys = {entry: y for entry in entries if (y := _mean(entry, ranking.column)) is not None}
     places = {entry: (x, y) for entry, y in ys.items() if (x := x_of(entry)) or (x == 0 and not is_effort)}
     if len(ys) < 2 or not (places and ranking.attacks):
         return None
@@ -113,11 +113,13 @@ def _scatter(
         start = places.get(base) if base and base.rank and entry.rank else None
         is_implied = base and start and base.row.config.own == entry.row.config.own and entry not in winners
         label = "" if is_implied else _label(board, entry)
-        points.append(Point(label, x, y, entry.row.config.objective, entry.is_trusted, start))
+        points.append(Point(label, x, y, entry.row.config.objective, entry.row.is_trusted, start))
     levels = [(_label(board, entry), y) for entry, y in ys.items() if entry not in places]
     remarks = variant_legend(board)
+    if levels and is_effort:
+        remarks.append(f"A dotted line is a row with no {against} that compares.")
     if unscored := len(entries) - len(ys):
-        remarks.append(f"Not yet scored: {pluralize(unscored, 'row')}.")
+        remarks.append(f"Not scored: {pluralize(unscored, 'row')}.")
     ylabel = f"{'Worst-case' if ranking.column == WORST else board.title(ranking.column)} accuracy (%)"
     return Scatter(f"Robustness against {against}", xlabel, ylabel, points, levels, remarks, is_effort)
 
@@ -126,10 +128,9 @@ def _label(board: Board, entry: Entry) -> str:
     return board.short_title(entry.row) + ("" if entry.counted.results else f" ({FAILED_TO_TRAIN})")
 
 
-def _mean(ranking: Ranking, entry: Entry, column: str) -> float | None:
+def _mean(entry: Entry, column: str) -> float | None:
     """Return a row's figure in the ranking. If all its networks failed to train, it is plotted where they are."""
-    results = entry.counted.results or [cut(result, ranking.attacks, ranking.images) for result in entry.row.results]
-    summary = replace(entry.row, results=results).summary(column)
+    summary = (entry.counted if entry.counted.results else entry.all_seeds).summary(column)
     return summary.mean if summary else None
 
 

@@ -7,18 +7,25 @@ from bench.records.run_status import STATUSES
 from bench.records.score_warnings import LARGE_GAP_POINTS
 from bench.reporting.leaderboard.board import Board
 from bench.reporting.leaderboard.captions import row_notes, show_settings
+from bench.reporting.leaderboard.ranking import MAX_TIED_POINTS
 from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit
 from bench.reporting.render.table import Table
 
 RULES = [
-    "The first page ranks by the worst case: the share of images that resist every attack that was asked of most rows. "
-    "It cuts every column to the images that all of those attacks ran on. Here each column has all its images, and "
-    "every seed counts.",
-    "Failed to train: the network predicts one class. Its row has no rank, no bold and no difference from its base.",
+    "The first page ranks by the worst case: the share of images that resist the strongest attack that was asked of "
+    "any row, and every attack that most rows with that one have. AA and its audited form count as one. It cuts every "
+    "column to the images that all of those attacks ran on. Here each column has all its images, and every seed "
+    "counts.",
+    "Failed to train: training diverged, or the network predicts one class. Its row has no rank and no difference from "
+    "its base.",
     f"Masked: the strongest PGD is over {LARGE_GAP_POINTS} points above the worst case.",
     "Overfit: PGD10 validation accuracy fell and did not recover, or the scored checkpoint's worst case is below a "
-    "tenth of its FGSM accuracy and 30 points under it.",
-    "The best row is the first that has none of these three. The next such rows are tied with it as long as the 95% "
+    "tenth of its FGSM accuracy and 30 points under it. If only validation shows it, and only after the scored "
+    "checkpoint, the run is overfit after its best epoch, which is no fault of that checkpoint.",
+    "A row with one of these three faults gets no bold, and is among the rows not to trust.",
+    "The best row is the first that was trained with an attack and is above 0%. Where only weak attacks such as PGD "
+    "set the rank, it must also have no fault. External checkpoints do not compete with trained rows.",
+    f"The next rows are tied with the best as long as they are within {MAX_TIED_POINTS} points of it, and the 95% "
     "interval of their difference from it includes 0. Further down, such an interval makes a row too noisy to tell. "
     "Neither proves that two rows are equal: few seeds and few images make more ties.",
     "The first page's intervals are paired by image and by seed. The variance is that of the mean over seeds plus that "
@@ -26,7 +33,8 @@ RULES = [
     "seeds are paired by image only. Two single runs get Bonett and Price's interval, which ignores training noise. "
     "None is corrected for the number of comparisons.",
     "The best single-step method for its time is the fastest among the most robust single-step row and those that are "
-    "tied with it. Where times do not compare, fair times or else costs take their place.",
+    "tied with it. Where not all times compare, fair times take their place. Without those, the times that most rows "
+    "took under the same conditions decide, or else costs.",
 ]
 
 

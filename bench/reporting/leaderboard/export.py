@@ -10,7 +10,7 @@ from bench.records.columns import CLEAN, PAPER_COLUMNS, column_key
 from bench.records.differences import CONTENTS, content_hashes, differing_keys, shared_settings
 from bench.records.history import Validation
 from bench.records.run_folder import RunFolder
-from bench.records.run_status import STATUSES
+from bench.records.run_status import FAILED_TO_TRAIN, MASKED
 from bench.records.scores import AUDITED, Score
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result, Summary
@@ -40,8 +40,12 @@ def _standing(row: BoardRow, ranking: Ranking) -> dict[str, Any]:
     entry = ranking.entry_of(row)
     return {
         "rank": entry.rank,
+        "ranked_score": _mean(entry.accuracy),
+        "ranked_attacks": " ".join(map(column_key, ranking.attacks)),
+        "ranked_images": ranking.images,
         "tied_with_best": entry is ranking.best or entry in ranking.tied,
-        **{column_key(word): row.status.get(word, 0) for word in STATUSES},
+        **{column_key(word): row.status.get(word, 0) for word in (FAILED_TO_TRAIN, MASKED)},
+        "overfit": sum(result.has_overfit for result in row.results),
         "tuning_trials": len(row.config.tuned.trials) if row.config.tuned else 0,
     }
 

@@ -4,31 +4,28 @@ from collections import Counter
 from collections.abc import Sequence
 
 from bench.core.formatting import pluralize
-from bench.records.columns import CLEAN, CORRUPTIONS, DIAGNOSTICS, STRONG_ATTACKS
+from bench.records.columns import CLEAN, CORRUPTIONS, DIAGNOSTICS
 from bench.records.run_status import FAILED_TO_TRAIN
 from bench.records.score_warnings import column_warnings, is_routine
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow
+from bench.reporting.leaderboard.board import COST, TIME, WORST, Board, BoardRow, usually_timed
 from bench.reporting.leaderboard.captions import (
     Note,
     audit_sentence,
     cost_notes,
     cost_unit,
     mixed_harnesses,
-    status_words,
     texts_on,
     variant_legend,
 )
 from bench.reporting.leaderboard.intervals import Interval
 from bench.reporting.leaderboard.ranking import Entry, Ranking
-from bench.reporting.leaderboard.summary import marks_tuned_rows, time_format, usual_seeds
-from bench.reporting.leaderboard.table_builder import TableBuilder
-from bench.reporting.leaderboard.tables import add_extra_effort, pair_differences
+from bench.reporting.leaderboard.summary import entry_status, marks_tuned_rows, time_format, usual_seeds
+from bench.reporting.leaderboard.table_builder import TableBuilder, are_best
+from bench.reporting.leaderboard.tables import NO_DIFFERENCE, add_extra_effort, pair_differences
 from bench.reporting.render.table import NOTHING, Cell, Table
 
 MAX_FOOTNOTES = 5
 MORE_WARNINGS = "Has warnings, which the page of details gives in full."
-TIME = "time"
-COST = "cost"
 
 
 def ranked_table(ranking: Ranking) -> Table:
@@ -69,6 +66,8 @@ def qub_changes_table(ranking: Ranking) -> Table:
         ranking.decimals,
     )
     note = "Differs from its base in more than the loss: see the details."
+    failed = [base.row.has_failed_to_train or entry.row.has_failed_to_train for base, entry in pairs]
+    builder.add_notes([[NO_DIFFERENCE] if has_failed else [] for has_failed in failed])
     builder.add_notes([[note] if pair_differences(base.row, entry.row) else [] for base, entry in pairs])
     for title, side in (("Without", 0), ("With", 1)):
         builder.add_means(title, [pair[side].accuracy for pair in pairs], f".{ranking.decimals}f")
@@ -86,16 +85,15 @@ def _score_cells(ranking: Ranking, column: str) -> list[Cell]:
     """Return each row's mean, with the best of the trusted rows in bold. Only the column that ranks has its spread."""
     is_accuracy = column not in DIAGNOSTICS
     style = f".{ranking.decimals}f" if is_accuracy else ".3g"
-    summaries = {entry: entry.counted.summary(column) for entry in ranking.entries}
-    best = max((summary.mean for entry in ranking.trusted if (summary := summaries[entry])), default=0)
+    summaries = [entry.counted.summary(column) for entry in ranking.entries]
+    rivals = [entry.row if entry in ranking.competing else None for entry in ranking.entries]
     cells = []
-    for entry, summary in summaries.items():
-        if not summary:
+    for summary, is_best in zip(summaries, are_best(rivals, summaries, style), strict=True):
+        if summary:
+            text = summary.shown(style) if column == ranking.column else f"{summary.mean:{style}}"
+            cells.append(Cell(text, is_best and is_accuracy and len(summaries) > 1))
+        else:
             cells.append(NOTHING)
-            continue
-        mean = f"{summary.mean:{style}}"
-        is_best = is_accuracy and entry.is_trusted and len(summaries) > 1 and mean == f"{best:{style}}"
-        cells.append(Cell(summary.shown(style) if column == ranking.column else mean, is_best))
     return cells
 
 
@@ -113,7 +111,7 @@ def _statuses(ranking: Ranking) -> list[str]:
             words.append("tied with best")
         if entry in ranking.too_noisy:
             words.append("too noisy to tell from best")
-        words += [*status_words(row), *_progress(row, ranking)]
+        words += entry_status(ranking, entry)
         if row.spec.external:
             words.append("external")
         else:
@@ -123,27 +121,16 @@ def _statuses(ranking: Ranking) -> list[str]:
     return statuses
 
 
-def _progress(row: BoardRow, ranking: Ranking) -> list[str]:
-    """Return words for the runs that lack a score."""
-    asked = [name for name in ranking.board.columns if row.was_asked(name)]
-    lacking = [result for result in row.results if not {*asked} - result.unasked <= result.scores.keys()]
-    crashed = sum(result.has_failed_in(asked) for result in lacking)
-    counts = {"crashed": crashed, "unfinished": len(lacking) - crashed}
-    words = [row.share(word, count) for word, count in counts.items() if count]
-    for attack in ranking.attacks:
-        if count := sum(attack in result.unasked for result in row.results):
-            word = f"no {ranking.board.title(attack)}"
-            words.append(word if count == len(row.results) else row.share(word, count))
-    return words
-
-
 def _legend(ranking: Ranking) -> list[str]:
     board = ranking.board
     has_spread = any(entry.accuracy and entry.accuracy.sd is not None for entry in ranking.entries)
     legend = [f"Accuracy is in percent{', ± its standard deviation over seeds' if has_spread else ''}."]
     if ranking.column == WORST:
         legend.append("Worst counts the images that resist every attack, and sets the rank.")
-    if ranking.attacks and not set(ranking.attacks) & set(STRONG_ATTACKS):
+    trained = [entry for entry in ranking.contenders if not entry.row.spec.external]
+    if len(trained) > 1 and any(len(entry.counted.results) == 1 for entry in trained):
+        legend.append("With one seed, ties ignore training noise.")
+    if ranking.attacks and not ranking.has_strong_attack:
         legend.append("Without aa or margin among the attacks, masked gradients can go unnoticed.")
     for name, measurement in board.columns.items():
         if name in board.attacks and name not in ranking.attacks:
@@ -173,14 +160,13 @@ def _footnotes(ranking: Ranking) -> list[list[Note]]:
 
 
 def _seeds_notes(entry: Entry) -> list[Note]:
-    is_partial = FAILED_TO_TRAIN in entry.row.status and entry.counted.results
+    is_partial = entry.row.has_failed_to_train and entry.counted.results
     return [Note("The scores are those of the seeds that did train.")] if is_partial else []
 
 
 def _time_notes(rows: Sequence[BoardRow]) -> list[list[Note]]:
     """Return one footnote for all the times that do not compare with those of the other rows."""
-    usual = Counter(row.conditions[0] for row in rows if len(row.conditions) == 1 and not row.under_outside_load)
-    shared = [conditions for conditions, _ in usual.most_common(1)]
+    shared = next((row.conditions for row in usually_timed(rows)), [])
     reasons = []
     for row in rows:
         if row.under_outside_load:
@@ -197,10 +183,10 @@ def _warnings(row: BoardRow, board: Board) -> list[Note]:
     """Return the warnings on a row that its status does not already give."""
     notes = []
     for result in row.results:
-        if result.failure and result.has_failed_in(board.columns):
-            notes.append(Note(f"Crashed: {result.failure.cause.rstrip('.')}."))
         if FAILED_TO_TRAIN in result.status and not result.spec.external:  # which may have been loaded wrongly
             continue
+        if result.failure and result.has_failed_in(board.columns):
+            notes.append(Note(f"Crashed: {result.failure.cause.rstrip('.')}."))
         found = [(text, name) for name in result.scores for text in column_warnings(name, result.scores)]
         columns = Counter(text for text, _ in found)
         for text, name in found:
@@ -227,6 +213,8 @@ def _about_changes(ranking: Ranking, changes: Sequence[Interval | None]) -> list
 
 
 def _pair_status(base: Entry, entry: Entry) -> str:
-    """Return the gravest word of each side."""
-    sides = {"base": status_words(base.row), "QUB": status_words(entry.row)}
-    return "; ".join(f"{side} {words[0]}" for side, words in sides.items() if words)
+    """Return the main fault of each side."""
+    sides = {"base": base.row, "QUB": entry.row}
+    return "; ".join(
+        f"{side} {row.share(fault, row.status[fault])}" for side, row in sides.items() if (fault := row.main_fault)
+    )

@@ -98,10 +98,11 @@ def over_versions(before: str, after: str, comparisons: int = 1) -> Interval:
 
 
 def paired_difference(base: BoardRow, variant: BoardRow, column: str, comparisons: int = 1) -> Interval | None:
-    """Return the variant's accuracy minus its base's, on the seeds that both have, or None if they share none.
+    """Return the variant's accuracy minus its base's, on the seeds that both have.
 
-    The interval is over seeds if there are several, and otherwise over images. It is widened so that this many
-    `comparisons` all hold together with 95% confidence.
+    The result is None if they share none, or if a network of either failed to train. The interval is over seeds if
+    there are several, and otherwise over images. It is widened so that this many `comparisons` all hold together with
+    95% confidence.
     """
     pairs = [
         (old.scores[column], new.scores[column])
@@ -111,7 +112,7 @@ def paired_difference(base: BoardRow, variant: BoardRow, column: str, comparison
         # An external checkpoint has no seed, so it is paired with each of the other row's.
         if old.spec.seed == new.spec.seed or old.spec.external or new.spec.external
     ]
-    if not pairs:
+    if not pairs or base.has_failed_to_train or variant.has_failed_to_train:
         return None
     if len(pairs) > 1:
         return over_seeds([new.accuracy - old.accuracy for old, new in pairs], comparisons)

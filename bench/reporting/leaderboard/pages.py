@@ -41,9 +41,10 @@ def first_page(ranking: Ranking, figures: Mapping[str, str]) -> str:
     return _page(blocks)
 
 
-def second_page(board: Board, figures: Mapping[str, str]) -> str:
+def second_page(ranking: Ranking, figures: Mapping[str, str]) -> str:
     """Return the page with all that the first leaves out."""
-    main = tables.main_table(board, footnotes=False)
+    board = ranking.board
+    main = tables.main_table(ranking, footnotes=False)
     warnings = details.warnings(board)
     sections = [
         replace(main, title="All scores", caption=[]),
@@ -72,7 +73,7 @@ def latex_page(ranking: Ranking) -> str:
     board = ranking.board
     ranked = ranked_table(ranking)
     sections = [
-        tables.main_table(board),
+        tables.main_table(ranking),
         tables.published_table(board),
         tables.qub_table(board),
         replace(ranked, caption=[comparison(ranking), *ranked.caption]),

@@ -45,12 +45,12 @@ def side_by_side_table(
         shown = _columns(board, columns)
         notes = [row_notes(row, board, shown) if row else [] for row in rows]
         for column in shown:
-            builder.add(board.title(column), builder.score_cells(rows, column, may_be_bold=lambda row: row.may_be_bold))
+            builder.add(board.title(column), builder.score_cells(rows, column))
             builder.add_notes([texts_on(own, column) for own in notes])
         title = without_hash(board.name) + (f" ({differences[board.folder]})" if differences[board.folder] else "")
         builder.end_group(title)
         lines = heading(board.with_columns(shown))
-        worst = [about_worst(board)] if WORST in shown else []
+        worst = [about_worst(board, board.attacks, board.worst_images)] if WORST in shown else []
         builder.table.caption.append(" ".join([f"{title}.", *lines.training, lines.scoring, *worst]))
         for record, on_title, row, own in zip(records, on_titles, rows, notes, strict=True):
             for column in shown:

@@ -5,14 +5,15 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from bench.core.formatting import format_eps, pluralize
-from bench.records.columns import CLEAN, STRONG_ATTACKS, pgd_budget
-from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT, STATUSES
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow
+from bench.records.columns import CLEAN, pgd_budget
+from bench.records.run_status import FAILED_TO_TRAIN, FAULTS, MASKED, OVERFIT
+from bench.reporting.leaderboard.board import COST, WORST, Board, BoardRow
 from bench.reporting.leaderboard.captions import SPLITS, run_length, status_words
 from bench.reporting.leaderboard.ranking import Entry, Ranking
 from bench.reporting.leaderboard.table_builder import time_unit
 
 MAX_TIED_NAMES = 5
+MAX_HIGHER_NAMES = 2
 MAX_DISTRUSTED_NAMES = 25
 MEANINGS = {
     FAILED_TO_TRAIN: "Failed to train",
@@ -82,53 +83,87 @@ def findings(ranking: Ranking) -> list[Finding]:
     return list(filter(None, [*found, _distrusted(ranking)]))
 
 
-def _winner(ranking: Ranking) -> Finding | None:
+def entry_status(ranking: Ranking, entry: Entry) -> list[str]:
+    """Return words for what went wrong with a row's networks, and for its runs that lack a score."""
+    row, board = entry.row, ranking.board
+    asked = [name for name in board.columns if row.was_asked(name)]
+    trained = [result for result in row.results if FAILED_TO_TRAIN not in result.status]
+    lacking = [result for result in trained if not {*asked} - result.unasked <= result.scores.keys()]
+    crashed = sum(result.has_failed_in(asked) for result in lacking)
+    counts = {"crashed": crashed, "unfinished": len(lacking) - crashed}
+    words = status_words(row) + [row.share(word, count) for word, count in counts.items() if count]
+    unasked = Counter(name for run in entry.all_seeds.results for name in run.attacks if name in run.unasked)
+    for attack, count in unasked.items():
+        word = f"no {board.title(attack)}"
+        words.append(word if count == len(row.results) else row.share(word, count))
+    return words
+
+
+def _winner(ranking: Ranking) -> Finding:
     title = ranking.board.short_title
+    waiting = sum(not (entry.rank or entry.row.has_failed_to_train) for entry in ranking.entries)
     if not (best := ranking.best):
-        is_judged = any(entry.row.status for entry in ranking.entries)
-        return Finding("No winner:", "no scored row can be trusted.") if is_judged else None
+        if waiting:
+            return Finding("Not yet ranked:", f"{pluralize(waiting, 'row')}.")
+        return Finding("No winner:", "no row is both robust and to be trusted.")
     where = {WORST: "in the worst case", CLEAN: "clean accuracy"}.get(ranking.column)
-    text = f"with {_percent(ranking, best)} {where or f'under {ranking.board.title(ranking.column)}'}."
+    sentences = [f"with {_score(ranking, best, where or f'under {ranking.board.title(ranking.column)}')}."]
     if ranking.tied:
-        text += f" Tied with it: {_listed([title(entry.row) for entry in ranking.tied], MAX_TIED_NAMES)}."
-    elif len(ranking.trusted) > 1 and not ranking.too_noisy:
-        text += " No row is tied with it."
-    if (first := ranking.entries[0]) is not best and first.rank != best.rank:
-        text += f" {title(first.row)} ranks higher, but is not to be trusted: {', '.join(status_words(first.row))}."
-    if waiting := sum(not (entry.rank or entry.row.status) for entry in ranking.entries):
-        text += f" Not yet ranked: {pluralize(waiting, 'row')}."
-    return Finding(f"Most {'robust' if ranking.attacks else 'accurate'}: {title(best.row)},", text)
+        sentences.append(f"Tied with it: {_listed([title(entry.row) for entry in ranking.tied], MAX_TIED_NAMES)}.")
+    elif len(ranking.contenders) > 1 and not ranking.too_noisy:
+        sentences.append("No row is tied with it.")
+    sentences += _higher_rows(ranking, best)
+    if waiting:
+        sentences.append(f"Not yet ranked: {pluralize(waiting, 'row')}.")
+    return Finding(f"Most {'robust' if ranking.attacks else 'accurate'}: {title(best.row)},", " ".join(sentences))
+
+
+def _higher_rows(ranking: Ranking, best: Entry) -> list[str]:
+    """Return a sentence for each reason why rows that show a higher score than the best are not the best."""
+    by_reason = defaultdict(list)
+    for entry in ranking.entries:
+        if round(entry.points, ranking.decimals) > round(best.points, ranking.decimals):
+            scored = f"{ranking.board.short_title(entry.row)} with {_score(ranking, entry)}"
+            by_reason[_why_not_best(ranking, entry)].append(scored)
+    return [f"Higher, but {reason}: {_listed(rows, MAX_HIGHER_NAMES)}." for reason, rows in by_reason.items()]
+
+
+def _why_not_best(ranking: Ranking, entry: Entry) -> str:
+    if entry.row.has_failed_to_train:
+        return "only in the seeds that did train"
+    if entry not in ranking.competing:
+        return "trained elsewhere"
+    return "trained without an attack" if entry.row.is_trusted else "not to be trusted"
 
 
 def _single_step(ranking: Ranking) -> Finding | None:
     if not (ranking.attacks and (fast := ranking.best_single_step)):
         return None
     title = ranking.board.short_title
-    text = f"with {_percent(ranking, fast)} {_effort(ranking, fast)}."
-    multi_step = (entry for entry in ranking.trusted if entry.row.config.steps > 1 and ranking.effort(entry))
-    if slow := next(multi_step, None):
-        text += f" The best multi-step row, {title(slow.row)}, has {_percent(ranking, slow)} {_effort(ranking, slow)}."
-    if ranking.effort_kind == "cost":
+    text = f"with {_score(ranking, fast, _effort(ranking, fast))}."
+    if slow := next((entry for entry in ranking.contenders if entry.row.config.steps > 1), None):
+        text += f" The best multi-step row, {title(slow.row)}, has {_score(ranking, slow, _effort(ranking, slow))}."
+    if ranking.effort_kind == COST:
         text += " The rows' times do not compare."
     kind = ranking.effort_kind.removeprefix("fair ")
     return Finding(f"Best single-step method for its {kind}: {title(fast.row)},", text)
 
 
 def _distrusted(ranking: Ranking) -> Finding | None:
-    """Return the rows that have a status, each under its gravest word."""
+    """Return the rows that have a fault, each under its main one."""
     board = ranking.board
-    by_status: dict[str, list[BoardRow]] = {status: [] for status in STATUSES}
-    for entry in ranking.entries:
-        if entry.row.status:
-            by_status[next(iter(entry.row.status))].append(entry.row)
-    if total := sum(map(len, by_status.values())):
-        items = [f"{MEANINGS[status]}: {_names(rows, board)}." for status, rows in by_status.items() if rows]
+    rows = [entry.row for entry in ranking.entries]
+    by_fault = {fault: [row for row in rows if row.main_fault == fault] for fault in FAULTS}
+    if total := sum(map(len, by_fault.values())):
+        items = [f"{MEANINGS[fault]}: {_names(own, board)}." for fault, own in by_fault.items() if own]
         seeds = "In one seed or more:" if len(board.seeds) > 1 else ""
         return Finding(f"Do not trust {pluralize(total, 'row')}.", seeds, items)
-    if len(board.rows) < 2 or not (ranking.best and set(ranking.attacks) & set(STRONG_ATTACKS)):
+    runs = [run for entry in ranking.entries for run in entry.all_seeds.results]
+    are_scored = all(name in run.scores for run in runs for name in (CLEAN, *run.attacks))
+    if len(rows) < 2 or not (are_scored and ranking.has_strong_attack):
         return None
     masked = ", masked its gradients" if any(map(pgd_budget, ranking.attacks)) else ""
-    return Finding("Rows not to trust: none.", f"No run overfit{masked} or failed to train.")
+    return Finding("Rows not to trust: none.", f"No scored network has overfit{masked} or failed to train.")
 
 
 def _names(rows: Sequence[BoardRow], board: Board) -> str:
@@ -160,14 +195,17 @@ def _listed(names: Sequence[str], most: int) -> str:
     return ", ".join(names[:most]) + more
 
 
-def _percent(ranking: Ranking, entry: Entry) -> str:
+def _score(ranking: Ranking, entry: Entry, words: str = "") -> str:
+    """Return a row's accuracy, followed by these words and by any status."""
+    status = ", ".join(entry_status(ranking, entry))
     assert entry.accuracy
-    return f"{entry.accuracy.mean:.{ranking.decimals}f}%"
+    return " ".join(filter(None, [f"{entry.accuracy.mean:.{ranking.decimals}f}%", words, status and f"({status})"]))
 
 
 def _effort(ranking: Ranking, entry: Entry) -> str:
-    effort = ranking.effort(entry) or 0
-    if ranking.effort_kind == "cost":
+    if (effort := ranking.effort(entry)) is None:
+        return "and a time that compares with no other"
+    if ranking.effort_kind == COST:
         return f"at a cost of {effort:.3g}"
     unit, seconds, style = time_format(ranking.board)
     return f"after {effort / seconds:{style}} {unit} of training"

@@ -1,6 +1,6 @@
 """The builder behind the tables of leaderboards and of papers."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from bench.records.columns import DIAGNOSTICS
@@ -16,6 +16,7 @@ class TableBuilder:
     def __init__(self, title: str, methods: Sequence[str], caption: Iterable[str] = (), decimals: int = 2) -> None:
         """Start with the column of `methods`, which are the rows' titles. `decimals` are those of accuracies."""
         self.table = Table(title, ["Method"], list(caption), [[Cell(method)] for method in methods], alignments="l")
+        self._decimals = decimals
         self._style = f".{decimals}f"
 
     def add(self, title: str, cells: Sequence[Cell | str | None], alignment: str = "r") -> None:
@@ -58,21 +59,17 @@ class TableBuilder:
         *,
         bold: bool = True,
         digits: int = 4,
-        may_be_bold: Callable[[BoardRow], bool] = lambda _: True,
+        rivals: Sequence[BoardRow | None] | None = None,
     ) -> list[Cell]:
-        """Return each row's mean ± sd, with the best accuracy in `bold` among the rows that `may_be_bold`.
+        """Return each row's mean ± sd, with the best accuracy in `bold`.
 
-        A diagnostic has significant `digits`.
+        A diagnostic has significant `digits`. `rivals` is as in `are_best`, and by default is `rows`.
         """
         is_accuracy = column not in DIAGNOSTICS
         style = self._style if is_accuracy else f".{digits}g"
         summaries = [row.summary(column) if row else None for row in rows]
-        means = [
-            summary.mean for row, summary in zip(rows, summaries, strict=True) if row and summary and may_be_bold(row)
-        ]
-        best = max(means, default=0)
         cells = []
-        for row, summary in zip(rows, summaries, strict=True):
+        for row, summary, is_best in zip(rows, summaries, are_best(rivals or rows, summaries, style), strict=True):
             if not row or not row.was_asked(column):
                 cells.append(NOTHING)
             elif not summary:
@@ -81,8 +78,7 @@ class TableBuilder:
             else:
                 runs = len(row.results)
                 notes = [f"From {summary.seeds} of {runs} seeds."] if summary.seeds < runs else []
-                is_best = bold and is_accuracy and may_be_bold(row) and f"{summary.mean:{style}}" == f"{best:{style}}"
-                cells.append(Cell(summary.shown(style), is_best, self.table.note(notes)))
+                cells.append(Cell(summary.shown(style), bold and is_accuracy and is_best, self.table.note(notes)))
         return cells
 
     def interval_cell(self, interval: Interval, notes: Iterable[str]) -> Cell:
@@ -95,15 +91,29 @@ class TableBuilder:
 
     def difference_cell(self, interval: Interval) -> Cell:
         """Return a difference with its interval, or with a footnote on why it has none."""
-        style = f"+z{self._style}"
-        difference = f"{interval.difference:{style}}"
-        if interval.low is None:
+        difference = f"{interval.difference:+z{self._style}}"
+        if interval.low is None or interval.high is None:
             why = f"All {interval.pairs} seeds gave the same difference, which leaves no interval."
         elif interval.is_wider_than_scale:
             why = "The seeds disagree so much that the interval is wider than the whole scale."
         else:
-            return Cell(f"{difference} ({interval.low:{style}}, {interval.high:{style}})", interval.excludes_zero)
+            return Cell(f"{difference} ({self._end(interval.low)}, {self._end(interval.high)})", interval.excludes_zero)
         return Cell(difference, notes=self.table.note([why]))
+
+    def _end(self, points: float) -> str:
+        """Return an interval's end. One that would read as 0 keeps its sign and gains a decimal, since those decide."""
+        return f"{points:+.{self._decimals + (not round(points, self._decimals))}f}"
+
+
+def are_best(rivals: Sequence[BoardRow | None], summaries: Sequence[Summary | None], style: str) -> list[bool]:
+    """Return which cells of a column are bold: the highest as shown among the trusted rows, unless that is 0.
+
+    `rivals` has each cell's row, or None for one that does not compete.
+    """
+    pairs = zip(rivals, summaries, strict=True)
+    means = [float(f"{summary.mean:{style}}") if row and summary and row.is_trusted else 0 for row, summary in pairs]
+    best = max(means, default=0)
+    return [mean == best > 0 for mean in means]
 
 
 def cost_texts(rows: Sequence[BoardRow | None]) -> list[str | None]:

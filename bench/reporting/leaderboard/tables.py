@@ -5,9 +5,8 @@ from collections.abc import Iterable, Sequence
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
-from bench.records.run_status import FAILED_TO_TRAIN
 from bench.records.specs import Training
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
+from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
 from bench.reporting.leaderboard.captions import (
     heading,
     row_notes,
@@ -16,23 +15,29 @@ from bench.reporting.leaderboard.captions import (
     time_notes,
 )
 from bench.reporting.leaderboard.intervals import paired_difference
+from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit
 from bench.reporting.render.table import Table
 
+NO_DIFFERENCE = "A network of this pair failed to train, so it has no difference."
 
-def main_table(board: Board, *, footnotes: bool = True) -> Table:
-    """Return all scores, in the layout of the QUB paper's Table 1. Rows have `footnotes`, or else a status."""
+
+def main_table(ranking: Ranking, *, footnotes: bool = True) -> Table:
+    """Return all scores, in the layout of the QUB paper's Table 1. Rows have `footnotes`, or else a status.
+
+    With footnotes it is for print, and has the worst case only if it has an attack that the paper lacks.
+    """
+    board = ranking.board
     rows = board.rows
-    columns = list(board.columns)
-    caption = list(heading(board))
-    beyond_the_paper = len(board.attacks) > 1 and not set(board.attacks) <= set(PAPER_COLUMNS)
-    if beyond_the_paper:
-        columns.append(WORST)
-        caption.append(about_worst(board))
-    builder = _start_table(board.name, caption, rows, board, footnotes=footnotes)
+    entries = list(map(ranking.entry_of, rows))
+    rivals = [entry.row if entry in ranking.competing else None for entry in entries]
+    builder = _start_table(board.name, heading(board), rows, board, footnotes=footnotes)
     builder.add("Step", [str(row.config.steps or "-") for row in rows])
-    for column in columns:
-        builder.add(board.title(column), builder.score_cells(rows, column, may_be_bold=lambda row: row.may_be_bold))
+    for column in board.columns:
+        builder.add(board.title(column), builder.score_cells(rows, column, rivals=rivals))
+    if ranking.column == WORST and not (footnotes and set(board.attacks) <= set(PAPER_COLUMNS)):
+        builder.add(board.title(WORST), builder.score_cells([each.all_seeds for each in entries], WORST, rivals=rivals))
+        builder.table.caption.append(about_worst(board, ranking.attacks, ranking.images))
     times = [row.train_seconds for row in rows]
     unit, unit_seconds = time_unit(times)
     builder.add_means(f"Time ({unit})", times, ".2f", unit_seconds)
@@ -54,6 +59,8 @@ def qub_table(board: Board, *, footnotes: bool = True) -> Table:
     pairs = [(base, row) for row in board.rows if (base := board.base_of(row))]
     caption = [
         "With QUB minus without, in points, paired by seed, with a 95% interval. Bold intervals exclude 0.",
+        "These intervals take the test images as given. The ranking's also allow for the choice of images, so the two "
+        "can disagree.",
         "Intervals are not corrected for the number of comparisons.",
     ]
     builder = TableBuilder("What QUB changes", [row.title for _, row in pairs], caption)
@@ -62,7 +69,7 @@ def qub_table(board: Board, *, footnotes: bool = True) -> Table:
     if footnotes:
         builder.add_notes(differences)
     for column in dict.fromkeys([CLEAN, board.strongest]):
-        intervals = [None if _has_failed(*pair) else paired_difference(*pair, column) for pair in pairs]
+        intervals = [paired_difference(*pair, column) for pair in pairs]
         cells = [
             builder.interval_cell(each, [f"Student's t over {each.pairs} seeds."]) if each else None
             for each in intervals
@@ -99,7 +106,7 @@ def checkpoint_table(board: Board) -> Table:
             summaries = [Summary.of(getattr(epoch, key) for epoch in seeds) for seeds in epochs]
             builder.add(f"{checkpoint} {title}", [each.shown(".1f") if each else None for each in summaries])
     counts = [(len(row.overfitting_epochs), len(row.trainings)) for row in rows]
-    builder.add("Overfit", [f"{overfit} of {runs}" if overfit else None for overfit, runs in counts])
+    builder.add("Overfit in validation", [f"{count} of {runs}" if count else None for count, runs in counts])
     builder.add("At epoch", [", ".join(map(str, row.overfitting_epochs)) or None for row in rows])
     return builder.table
 
@@ -134,7 +141,8 @@ def published_table(board: Board, *, footnotes: bool = True) -> Table:
         theirs = [Summary(each[key], each.get(f"{key}_sd"), seeds=0) if key in each else None for each in figures]
         builder.add_means("ours", ours, ".2f")
         builder.add("published", [summary.shown(".2f") if summary else None for summary in theirs])
-        pairs = zip(ours, theirs, strict=True)
+        trained = [None if row.has_failed_to_train else own for row, own in zip(rows, ours, strict=True)]
+        pairs = zip(trained, theirs, strict=True)
         builder.add("difference", [f"{own.mean - other.mean:+z.2f}" if own and other else None for own, other in pairs])
         builder.end_group(board.title(column))
     if not footnotes and _add_statuses(builder, rows):
@@ -164,8 +172,9 @@ def _publication(row: BoardRow) -> Publication | None:
     return None if row.spec.external else PUBLICATIONS.get(row.spec.published_in or "")
 
 
-def about_worst(board: Board) -> str:
-    return f"Worst: the images that are robust to every attack, among the first {board.worst_images:,}."
+def about_worst(board: Board, attacks: Sequence[str], images: int) -> str:
+    which = "every attack" if len(attacks) == len(board.attacks) else f"each of {', '.join(map(board.title, attacks))}"
+    return f"Worst: the images that are robust to {which}, among the first {images:,}."
 
 
 def _best_epoch(training: Training, board: Board) -> Epoch:
@@ -192,21 +201,15 @@ def pair_differences(base: BoardRow, variant: BoardRow) -> list[str]:
     return notes
 
 
-def _has_failed(base: BoardRow, variant: BoardRow) -> bool:
-    return FAILED_TO_TRAIN in base.status | variant.status
-
-
 def _pair_failures(base: BoardRow, variant: BoardRow) -> list[str]:
-    if _has_failed(base, variant):
-        return ["A network of this pair failed to train, so it has no difference."]
+    if base.has_failed_to_train or variant.has_failed_to_train:
+        return [NO_DIFFERENCE]
     return ["A run of this pair overfit or is masked."] if base.status or variant.status else []
 
 
 def _extra_time(base: BoardRow, variant: BoardRow, board: Board) -> str | None:
-    """Return the variant's extra time: from measured times if the rows' conditions agree, or else from fair times."""
-    if times_compare([base, variant]):
-        return _relative_change(base.train_seconds, variant.train_seconds)
-    return _relative_change(board.fair_time(base), board.fair_time(variant))
+    kind = board.time_kind([base, variant])
+    return _relative_change(board.seconds(base, kind), board.seconds(variant, kind)) if kind else None
 
 
 def _relative_change(before: Summary | None, after: Summary | None) -> str | None:

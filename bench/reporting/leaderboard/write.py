@@ -82,7 +82,7 @@ def write_board(ranking: Ranking, folder: Path, *, figures: bool) -> None:
     """Write a leaderboard into `folder` as two Markdown pages, LaTeX, CSV and JSON, and its figures if asked."""
     board = ranking.board
     on_first, on_second = update_figures(ranking, folder) if figures else ({}, {})
-    write_text(folder / pages.details_file(board), pages.second_page(board, on_second), durable=False)
+    write_text(folder / pages.details_file(board), pages.second_page(ranking, on_second), durable=False)
     lines = export.ranked_lines(ranking)
     document = export.document(ranking, lines)
     _write_formats(folder / board.view, pages.first_page(ranking, on_first), pages.latex_page(ranking), lines, document)

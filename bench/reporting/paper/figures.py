@@ -19,14 +19,12 @@ from bench.core.errors import BadInput, unknown_name_error
 from bench.core.formatting import format_value, pluralize
 from bench.planning.grid import is_row_key
 from bench.records.columns import DIAGNOSTICS
-from bench.records.run_status import OVERFIT
-from bench.reporting.leaderboard.board import BoardRow, Summary, timed_alike
+from bench.reporting.leaderboard.board import COST, BoardRow, Summary, timed_alike
 from bench.reporting.leaderboard.captions import cost_unit
 from bench.reporting.leaderboard.figures import draw_validation, validation_legend, validation_points
 from bench.reporting.leaderboard.table_builder import time_unit
 from bench.reporting.paper.config import MAX_LINES, MAX_POINTS, Curves, FigureConfig, Scatter, Sweep
 from bench.reporting.paper.queries import (
-    COST,
     DERIVED,
     Query,
     QueryResult,
@@ -368,7 +366,7 @@ def _name_points(
 
 def _ring_if_overfit(axes: Axes, result: QueryResult, row: str, x: float, y: float) -> list[Line2D]:
     """Ring a point if one of its seeds overfit catastrophically. Return the legend's handle for that, if any."""
-    if OVERFIT not in result.present[row].status:
+    if not any(run.has_overfit for run in result.present[row].results):
         return []
     axes.plot(x, y, zorder=5, **OVERFIT_RING)
     return [Line2D([], [], label="a seed overfit", **OVERFIT_RING)]

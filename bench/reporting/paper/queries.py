@@ -11,16 +11,14 @@ from bench.core.migrate import method_baseline
 from bench.core.references import is_file_reference, without_folder
 from bench.data.catalog import CATALOG
 from bench.planning.protocol import LoadedProtocol
-from bench.records.columns import column_title, is_attack, pgd_budget
-from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT
+from bench.records.columns import column_title
+from bench.records.run_status import OVERFIT
 from bench.records.specs import Row
 from bench.records.tuning import Tuned
-from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary, times_compare
+from bench.reporting.leaderboard.board import COST, FAIR_TIME, TIME, WORST, Board, BoardRow, Summary
 from bench.reporting.leaderboard.captions import Note, mixed_harnesses, row_warnings
 from bench.reporting.paper.config import PaperConfig
 
-TIME = "time"
-COST = "cost"
 MEMORY = "memory"
 # After a column's name, this asks for the last checkpoint.
 LAST = "_last"
@@ -173,16 +171,6 @@ class QueryResult:
         board_row = self.board_rows[row]
         return board_row.summary(self.columns.get(column, column)) if board_row else None
 
-    def is_pgd(self, name: str) -> bool:
-        """Return whether a column of the board is FGSM's or a PGD's, or the worst case over those alone."""
-        attacks = filter(is_attack, self.columns.values()) if name == WORST else [name]
-        return all(attack in ("fgsm", "mi-fgsm") or pgd_budget(attack) for attack in attacks)
-
-    def may_be_bold(self, board_row: BoardRow, name: str) -> bool:
-        """Return whether a row's score in a column of the board can count as the best."""
-        is_flattered = MASKED in board_row.status and self.is_pgd(name)
-        return not (is_flattered or FAILED_TO_TRAIN in board_row.status)
-
     def memory_devices(self, rows: Sequence[str]) -> list[str]:
         """Return the devices on which these rows' memory was measured."""
         trainings = [training for name, each in self.present.items() if name in rows for training in each.trainings]
@@ -206,18 +194,13 @@ class QueryResult:
         return list(dict.fromkeys(short))
 
     @property
-    def times_are_comparable(self) -> bool:
-        return times_compare(self.present.values())
-
-    @property
-    def has_fair_times(self) -> bool:
-        """Whether `bench.speed` has timed all the trained rows side by side."""
-        trained = [board_row for board_row in self.present.values() if board_row.trainings]
-        return self.board is not None and all(map(self.board.fair_time, trained))
+    def time_kind(self) -> str | None:
+        """Which of its rows' times compare, as `Board.time_kind` says."""
+        return self.board.time_kind(self.present.values()) if self.board else TIME
 
     @property
     def uses_fair_times(self) -> bool:
-        return not self.times_are_comparable and self.has_fair_times
+        return self.time_kind == FAIR_TIME
 
     @property
     def shows_times(self) -> bool:
@@ -225,14 +208,14 @@ class QueryResult:
 
     @property
     def lacks_times(self) -> bool:
-        return self.shows_times and not (self.times_are_comparable or self.has_fair_times)
+        return self.shows_times and not self.time_kind
 
     def seconds(self, row: str) -> Summary | None:
         """Return a row's training time: its own if those of all rows compare, and otherwise its fair one."""
         board_row = self.board_rows[row]
         if not (board_row and self.board and board_row.trainings):
             return None
-        return self.board.fair_time(board_row) if self.uses_fair_times else board_row.train_seconds
+        return self.board.seconds(board_row, self.time_kind)
 
 
 # Each result, with the LaTeX label of the table or figure that shows it.

@@ -9,10 +9,10 @@ from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, column_entry, pgd_bud
 from bench.records.scores import Measurement
 from bench.records.specs import Spec
 from bench.reporting.leaderboard import captions
-from bench.reporting.leaderboard.board import Board
+from bench.reporting.leaderboard.board import COST, TIME, Board
 from bench.reporting.paper.citations import citing_sentences
 from bench.reporting.paper.config import PaperConfig
-from bench.reporting.paper.queries import COST, TIME, QueryResult, Shown, data_title, model_title
+from bench.reporting.paper.queries import QueryResult, Shown, data_title, model_title
 from bench.reporting.paper.row_settings import row_sentences
 from bench.reporting.paper.tuning_paragraph import RULE, tuning_sentences
 from bench.reporting.paper.wording import in_words, listed, setting_name

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 
 from bench.core.formatting import pluralize
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
-from bench.records.run_status import FAILED_TO_TRAIN, MASKED, OVERFIT
-from bench.reporting.leaderboard.board import WORST
+from bench.records.run_status import MASKED, OVERFIT
+from bench.reporting.leaderboard.board import COST, WORST
 from bench.reporting.leaderboard.captions import SPLITS, cost_unit, title_notes
 from bench.reporting.paper.config import TableConfig
-from bench.reporting.paper.queries import COST, MEMORY, RESOURCES, QueryResult, row_title, split_last
+from bench.reporting.paper.queries import MEMORY, RESOURCES, QueryResult, row_title, split_last
 from bench.reporting.paper.tuning import TuningNotes
 
 
@@ -61,12 +61,12 @@ def _of_each_experiment(results: Sequence[QueryResult], sentences: Callable[[Que
 
 def _why_not_bold(results: Sequence[QueryResult]) -> Iterator[str]:
     for result in results:
-        has_pgd = any(result.is_pgd(name) for name in result.columns.values())
         for name, board_row in result.present.items() if len(result.present) > 1 else ():
-            if FAILED_TO_TRAIN in board_row.status:
-                yield f"{result.titles[name]} gets no bold where a seed failed to train."
-            elif MASKED in board_row.status and has_pgd:
-                yield f"{result.titles[name]} gets no bold under PGD where it masks its gradients."
+            if board_row.has_failed_to_train:
+                yield f"{result.titles[name]} gets no bold and no difference where a seed failed to train."
+            elif not board_row.is_trusted:
+                fault = "masks its gradients" if board_row.main_fault == MASKED else "is overfit"
+                yield f"{result.titles[name]} gets no bold where a scored network {fault}."
 
 
 def _provenance(result: QueryResult) -> list[str]:

@@ -10,17 +10,15 @@ from bench.core.formatting import format_value
 from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
 from bench.records.run_status import OVERFIT
-from bench.reporting.leaderboard.board import WORST, BoardRow, Summary
+from bench.reporting.leaderboard.board import COST, TIME, WORST, BoardRow, Summary
 from bench.reporting.leaderboard.captions import cost_notes, texts_on, time_notes, title_notes
 from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
 from bench.reporting.paper.citations import row_keys
 from bench.reporting.paper.config import TableConfig
 from bench.reporting.paper.queries import (
-    COST,
     DERIVED,
     MEMORY,
-    TIME,
     Query,
     QueryResult,
     check_distinct_titles,
@@ -159,13 +157,7 @@ class PaperTable:
 
     def _add_scores(self, result: QueryResult, column: str) -> None:
         name = result.columns.get(column, column)
-        cells = self.builder.score_cells(
-            self._board_rows(result),
-            name,
-            bold=len(self.rows) > 1,
-            digits=3,
-            may_be_bold=lambda board_row: result.may_be_bold(board_row, name),
-        )
+        cells = self.builder.score_cells(self._board_rows(result), name, bold=len(self.rows) > 1, digits=3)
         for number, row in enumerate(self.rows):
             self._record(result, row, column, result.summary(row, column))
             if row in result.rows and not result.board_rows[row]:
@@ -176,7 +168,7 @@ class PaperTable:
     def _add_overfit(self, result: QueryResult) -> None:
         cells = []
         for row, board_row in zip(self.rows, self._board_rows(result), strict=True):
-            outcomes = [OVERFIT in run.status for run in board_row.results if run.training] if board_row else []
+            outcomes = [run.has_overfit for run in board_row.results if run.training] if board_row else []
             self._record(result, row, OVERFIT, Summary.of(outcomes))
             cells.append(f"{sum(outcomes)}/{len(outcomes)}" if outcomes else None)
         self.builder.add(result.heading(OVERFIT), cells)
@@ -209,7 +201,7 @@ class PaperTable:
             elif result.uses_fair_times:
                 notes.append(["Extrapolated from a few steps of every method on one device."])
             else:
-                notes.append(time_notes(result.present[row], conditions_differ=not result.times_are_comparable))
+                notes.append(time_notes(result.present[row], conditions_differ=not result.time_kind))
         unit, unit_seconds = time_unit(times)
         self.builder.add_means(f"Time ({unit})", times, ".2f" if unit == "h" else ".1f", unit_seconds)
         self.builder.add_notes(notes)
@@ -246,8 +238,8 @@ class PaperTable:
         note = "One side is a single checkpoint, so the interval has only the other side's spread over seeds."
         sides = [result.present[name] for name in (row, self.config.baseline or row)]
         cell = self.builder.interval_cell(interval, [note] if any(side.spec.external for side in sides) else [])
-        may_be_bold = all(result.may_be_bold(side, result.columns[column]) for side in sides)
-        return replace(cell, bold=cell.bold and may_be_bold)
+        higher = sides[0] if interval.difference > 0 else sides[1]
+        return replace(cell, bold=cell.bold and higher.is_trusted)
 
     def _record(self, result: QueryResult, row: str, column: str, summary: Summary | None) -> None:
         if summary:

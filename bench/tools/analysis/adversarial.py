@@ -18,6 +18,7 @@ from bench.core.precision import tf32
 from bench.core.seeding import seed_globals
 from bench.core.worker_context import WorkerContext
 from bench.data.dataset import Images
+from bench.data.sources import DataSource
 from bench.evaluation.attacks.autoattack import Ensemble, collecting_warnings
 from bench.evaluation.attacks.dispatch import Attack, find_attack, run_attack
 from bench.evaluation.attacks.masking import margin_score
@@ -31,7 +32,7 @@ from bench.plugins.importer import UserFunction
 from bench.records.columns import column_title
 from bench.records.run_folder import RunFolder
 from bench.records.scores import MARGIN, Measurement, Outcome
-from bench.tools.analysis.inputs import load_run_data, plan_run_attack, scored_checkpoint
+from bench.tools.analysis.inputs import load_run_data, original_indices, plan_run_attack, scored_checkpoint
 
 
 class Examples(NamedTuple):
@@ -43,6 +44,7 @@ class Examples(NamedTuple):
     predictions: Tensor  # on the adversarial images
     correct: Tensor  # whether the model is right on the clean image
     robust: Tensor  # whether it is right on both
+    indices: Tensor  # where each image is in the user's own data
 
 
 @dataclass(kw_only=True)
@@ -83,13 +85,18 @@ class _KeepingScorer(Scorer):
 
 
 def adversarial_examples(
-    model: nn.Module, images: Images, measurement: Measurement, files: Mapping[str, UserFunction]
+    model: nn.Module,
+    source: DataSource | None,
+    images: Images,
+    measurement: Measurement,
+    files: Mapping[str, UserFunction],
 ) -> Examples:
-    """Return the examples that the measurement's attack finds among the first of `images`."""
+    """Return the examples that the measurement's attack finds among the first of a source's test `images`."""
+    indices = original_indices(source, len(images))[: measurement.size]
     images = images[: measurement.size]
     clean, labels = images.floats(torch.device("cpu"))
     nothing = torch.zeros(len(images), dtype=torch.bool)
-    examples = Examples(clean, clean.clone(), labels.clone(), labels.clone(), nothing, nothing.clone())
+    examples = Examples(clean, clean.clone(), labels.clone(), labels.clone(), nothing, nothing.clone(), indices)
     worker = WorkerContext(default_device(), torch.get_num_threads())
     with TemporaryDirectory() as folder:
         scorer = _KeepingScorer(model, images, RunFolder(Path(folder)), worker, files, examples=examples)
@@ -121,9 +128,9 @@ def attack_run(
     if eps is not None:
         threat = validate(Threat, {"norm": threat.norm, "eps": eps})
     checkpoint = checkpoint or scored_checkpoint(run)
-    _, dataset = load_run_data(run.spec, data)
+    source, dataset = load_run_data(run.spec, data)
     measurement, files = plan_run_attack(name, run, checkpoint, threat, dataset, size)
-    examples = adversarial_examples(trained_model(run, checkpoint), dataset.test, measurement, files)
+    examples = adversarial_examples(trained_model(run, checkpoint), source, dataset.test, measurement, files)
     _warn_of_other_verdicts(examples, run, measurement)
     return examples
 

@@ -8,8 +8,8 @@ import pandas as pd
 
 from bench.data.class_names import class_names
 from bench.records.columns import CLEAN, column_key
-from bench.records.score_warnings import worst_case
 from bench.reporting.leaderboard.board import WORST, Board, Result
+from bench.reporting.leaderboard.ranking import Ranking
 from bench.tools.analysis.inputs import load_run_data
 
 COLUMNS = ["table", "row", "title", "seed", "run", "score", "label", "name", "images", "accuracy"]
@@ -26,11 +26,12 @@ def class_scores(boards: Sequence[Board], data: Path, size: int | None = None) -
             loaded[fingerprint] = dataset, class_names(source, dataset)
         dataset, names = loaded[fingerprint]
         labels = dataset.split(board.columns[CLEAN].split, board.spec.shared).labels.numpy()
+        ranking = Ranking.of(board)
         for row in board.rows:
-            for result in row.results:
+            for result, ranked in zip(row.results, ranking.entry_of(row).all_seeds.results, strict=True):
                 seed = None if result.spec.external else result.spec.seed
                 run = board.folder, row.name, row.title, seed, str(result.folder.path)
-                for column, verdicts in _verdicts(board, result).items():
+                for column, verdicts in _verdicts(board, result, ranked).items():
                     for label, images, accuracy in _by_class(verdicts[:size], labels):
                         lines.append((*run, score_key(board, column), label, names[label], images, accuracy))
     return pd.DataFrame(lines, columns=COLUMNS)
@@ -41,12 +42,10 @@ def score_key(board: Board, column: str) -> str:
     return column_key(column) + board.view.removeprefix("leaderboard").replace("-", "_")
 
 
-def _verdicts(board: Board, result: Result) -> dict[str, str]:
-    """Return the run's 0 or 1 for each image, by column: clean, under each attack, and in the worst case."""
-    verdicts = {name: result.scores[name].robust for name in (CLEAN, *board.attacks) if name in result.scores}
-    if result.value(WORST) is not None:
-        verdicts[WORST] = worst_case(result.scores[attack] for attack in result.attacks)
-    return verdicts
+def _verdicts(board: Board, result: Result, ranked: Result) -> dict[str, str]:
+    """Return the run's 0 or 1 for each image, by column. The worst case is that of `ranked`, as the ranking has it."""
+    verdicts = {name: result.outcomes(name) for name in (CLEAN, *board.attacks)} | {WORST: ranked.outcomes(WORST)}
+    return {column: outcomes for column, outcomes in verdicts.items() if outcomes}
 
 
 def _by_class(verdicts: str, labels: np.ndarray) -> list[tuple[int, int, float]]:

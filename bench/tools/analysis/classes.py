@@ -1,7 +1,6 @@
 """The table and the figure of per-class and worst-class accuracy."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ from bench.records.columns import CLEAN
 from bench.records.run_folder import RunFolder
 from bench.reporting.leaderboard import write
 from bench.reporting.leaderboard.board import WORST, Board, Summary
+from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.render.plotting import PAGE_INCHES, drawing, wrapped
 from bench.reporting.render.table import NOTHING, Cell, Table
 from bench.tools.analysis.class_scores import class_scores, score_key
@@ -28,26 +28,28 @@ def classes(folders: Sequence[Path], leaderboard: str | None, attack: str | None
     Args:
         folders: An experiment's folder, or some of its runs.
         leaderboard: The stem of one of its leaderboards' files. The default is the one with the most runs.
-        attack: The column to show beside clean accuracy. The default is the worst case over all attacks.
+        attack: The column to show beside clean accuracy. The default is the one that ranks the leaderboard.
         data: The folder that the data set is in.
         out: The folder to write in.
     """
-    board = _find_board(folders, leaderboard)
-    shown = [CLEAN, *_robust_column(board, attack)]
-    size = min(board.worst_images if column == WORST else board.columns[column].size for column in shown)
+    board, runs = _find_runs(folders, leaderboard)
+    ranking = Ranking.of(board)
+    shown = list(dict.fromkeys([CLEAN, _stored_column(board, attack) if attack else ranking.column]))
+    size = min(ranking.images if column == WORST else board.columns[column].size for column in shown)
     frame = class_scores([board], data, size)
+    frame = frame[frame.run.isin(set(map(str, runs)))]
     scores = {_heading(board, column): frame[frame.score == score_key(board, column)] for column in shown}
     if empty := [heading for heading, lines in scores.items() if lines.empty]:
         raise BadInput(f"no run has its {empty[0]} score yet: python -m bench.status says what is missing")
 
-    titles = {row.name: row.title for row in board.rows}
-    table = _table(board, titles, scores)
+    titles = {row.name: row.title for row in board.rows if any(each.folder.path in runs for each in row.results)}
+    table = _table(ranking, titles, scores)
     _draw(titles, scores, out / "classes")
     publish(out / "classes", table, frame.drop(columns="run").round(4).to_dict("records"))  # type: ignore[arg-type]
 
 
-def _find_board(folders: Sequence[Path], leaderboard: str | None) -> Board:
-    """Return the leaderboard of the folders' one experiment, with only the runs that they name."""
+def _find_runs(folders: Sequence[Path], leaderboard: str | None) -> tuple[Board, set[Path]]:
+    """Return the leaderboard of the folders' one experiment, and those of its runs that they name."""
     runs = {folder.resolve() for folder in folders if RunFolder(folder).spec_file.is_file()}
     whole = {folder.resolve() for folder in folders} - runs
     boards = write.read(sorted(whole | {RunFolder(run).experiment_dir for run in runs}))
@@ -58,29 +60,25 @@ def _find_board(folders: Sequence[Path], leaderboard: str | None) -> Board:
     if view not in by_view:
         raise unknown_name_error("leaderboard", view, by_view)
     board = by_view[view]
-    if whole:
-        return board
-    rows = [replace(row, results=[each for each in row.results if each.folder.path in runs]) for row in board.rows]
-    if absent := runs - {each.folder.path for row in rows for each in row.results}:
+    on_board = {result.folder.path for row in board.rows for result in row.results}
+    if not whole and (absent := runs - on_board):
         raise BadInput(f"{min(absent).name} is not in {view}: leave it out, or choose another --leaderboard")
-    return replace(board, rows=[row for row in rows if row.results])
+    return board, on_board if whole else runs
 
 
-def _robust_column(board: Board, attack: str | None) -> list[str]:
-    """Return the column to show beside clean accuracy, or none if the leaderboard has no attack."""
-    if attack is None:
-        return [WORST] if len(board.attacks) > 1 else board.attacks
+def _stored_column(board: Board, attack: str) -> str:
     stored = {name.lower(): name for name in (*board.attacks, WORST)}
     if attack.lower() not in stored:
         raise BadInput(f"{board.name} has no stored score {attack!r}: choose from {', '.join(stored.values())}")
-    return [stored[attack.lower()]]
+    return stored[attack.lower()]
 
 
 def _heading(board: Board, column: str) -> str:
     return "Robust" if column == WORST else board.title(column)
 
 
-def _table(board: Board, titles: dict[str, str], scores: dict[str, pd.DataFrame]) -> Table:
+def _table(ranking: Ranking, titles: dict[str, str], scores: dict[str, pd.DataFrame]) -> Table:
+    board = ranking.board
     clean = board.columns[CLEAN]
     images = "test images" if clean.split == "test" else "held-out images"
     counts = next(iter(scores.values())).groupby("label").images.first()
@@ -90,7 +88,7 @@ def _table(board: Board, titles: dict[str, str], scores: dict[str, pd.DataFrame]
         "The worst class is found for each seed, and its accuracy is then averaged over the seeds.",
     ]
     if "Robust" in scores:
-        caption.append(f"Robust is the worst case over {', '.join(map(board.title, board.attacks))}.")
+        caption.append(f"Robust is the worst case over {', '.join(map(board.title, ranking.attacks))}.")
     table = Table("Accuracy by class", ["Method"], caption, groups=[("", 1)], alignments="l" + "rrl" * len(scores))
     for heading in scores:
         table.header += ["overall", "worst class", "which"]

@@ -35,7 +35,7 @@ def examples(models: Sequence[LoadedModel], setup: EvalSetup, attack: str, size:
         own = as_launched(loaded.origin.run, setup.threat) if isinstance(loaded.origin, RunCheckpoint) else {}
         settings = validate(Eval, own | {"size": size})
         measurement, files = plan_attack(attack, settings, setup.threat, setup.dataset, loaded.outputs)
-        found[title] = adversarial_examples(loaded.model, setup.dataset.test, measurement, files)
+        found[title] = adversarial_examples(loaded.model, setup.source, setup.dataset.test, measurement, files)
     names = dict(enumerate(class_names(setup.source, setup.dataset)))
     _draw(found, names, out / "examples")
 

@@ -2,20 +2,23 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.data import Dataset as TorchDataset
 
 from bench.core.cli import user_path
-from bench.core.config import Checkpoint, Data, Eval, Split, Threat
+from bench.core.config import Checkpoint, Data, Eval, Recipe, Split, Threat
 from bench.core.errors import BadInput
 from bench.core.formatting import format_bytes
 from bench.core.parsing import validate
+from bench.data.catalog import CATALOG
 from bench.data.class_names import class_names
-from bench.data.dataset import MAX_BYTES, Dataset
+from bench.data.dataset import MAX_BYTES, Dataset, Images
 from bench.data.sources import DataSource
 from bench.data.torch_datasets import read_test_set
 from bench.evaluation.external.scores import as_launched
@@ -34,10 +37,12 @@ class LabelledImages(NamedTuple):
     images: Tensor
     labels: Tensor
     class_names: tuple[str, ...]
+    indices: Tensor  # where each image is in the user's own data
 
 
 class FittedModel(NamedTuple):
     model: nn.Module
+    source: DataSource | None
     dataset: Dataset
     logits: int  # the data's classes come first, and the model may have more
     notes: list[str]  # on what was done to fit it
@@ -70,24 +75,51 @@ def labelled_images(
 ) -> LabelledImages:
     """Return the first `size` images of a split. `given` is a run's folder, or what `load_data` takes."""
     source: DataSource | None
+    recipe = None
     if not isinstance(given, TorchDataset) and (run := RunFolder(user_path(given))).spec_file.is_file():
         if resize is not None:
             raise BadInput("a run has its own data.resize: leave resize out")
         source, dataset = load_run_data(run.spec, root)
         recipe = run.spec.recipe
-        images = dataset.training_images(recipe) if split == "train" else dataset.split(cast(Split, split), recipe)
     elif split == "val":
         raise BadInput("which images are held out depends on the run: give a run's folder in place of the data set")
     else:
         source, dataset = load_data(given, root, resize)
-        images = dataset.train if split == "train" else dataset.test
-    images = images[:size]
+    images = _split(dataset, split, recipe)[:size]
     if not len(images):
         raise BadInput(f"there are no {split} images here: choose another split")
     if (needed := len(images) * math.prod(images.shape) * torch.float32.itemsize) > MAX_BYTES:
         raise BadInput(f"these {len(images):,} images would take {format_bytes(needed)} as floats: give a smaller size")
     pixels, labels = images.floats(torch.device("cpu"))
-    return LabelledImages(pixels, labels.clone(), class_names(source, dataset))
+    indices = _split(_numbered(source, dataset), split, recipe)[:size].labels
+    return LabelledImages(pixels, labels.clone(), class_names(source, dataset), indices)
+
+
+def original_indices(source: DataSource | None, count: int) -> Tensor:
+    """Return where each of a split's `count` images was before the shuffle that the user's own data gets."""
+    numbered = _without_pixels(torch.arange(count))
+    return (numbered if source and source.name in CATALOG else numbered.shuffled()).labels
+
+
+def _split(dataset: Dataset, split: str, recipe: Recipe | None) -> Images:
+    if not recipe:
+        return dataset.train if split == "train" else dataset.test
+    return dataset.training_images(recipe) if split == "train" else dataset.split(cast(Split, split), recipe)
+
+
+def _numbered(source: DataSource | None, dataset: Dataset) -> Dataset:
+    """Return a copy of the data that has each image's original index as its label."""
+    train = original_indices(source, len(dataset.train))
+    if source and source.drop_copies:  # which keeps the first of equal images
+        whole = replace(source, drop_copies=False).load().train
+        hashes, first = np.unique(whole.hashes(), return_index=True)
+        train = original_indices(source, len(whole))[first[np.searchsorted(hashes, dataset.train.hashes())]]
+    test = original_indices(source, len(dataset.test))
+    return replace(dataset, train=_without_pixels(train), test=_without_pixels(test), fingerprint="numbered")
+
+
+def _without_pixels(labels: Tensor) -> Images:
+    return Images(torch.empty(len(labels), 0, 0, 0), labels)
 
 
 def fit_model(
@@ -102,7 +134,7 @@ def fit_model(
     network, logits, notes = adapt(frozen_copy(model).cpu(), shape, dataset.classes, names, given=order)
     fitted = with_preprocessing(network, shape)
     check_model(fitted, "the model", shape, logits)
-    return FittedModel(fitted, dataset, logits, notes)
+    return FittedModel(fitted, source, dataset, logits, notes)
 
 
 def scored_checkpoint(run: RunFolder) -> Checkpoint:
