@@ -126,5 +126,5 @@ def test_an_overfit_run_stops_early_and_the_table_says_so(falling, cli):
     assert "A run stops after 2 validations with catastrophic overfitting." in shown
     assert "make this time too short" in shown
     (line,) = read_csv(run.experiment_dir / "leaderboard.csv")
-    assert "overfit catastrophically, at epoch 3. 1 stopped early for that reason, after epoch 4." in line["notes"]
+    assert "overfit catastrophically, at epoch 3. 1 stopped early, after epoch 4." in line["notes"]
     assert "was stopped after epoch 4" in cli("status").out
