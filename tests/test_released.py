@@ -48,7 +48,7 @@ HALF_TRAINED = {
 HALF_SCORED = {"small": ["n-fgsm+qub-static"], "defaults": [], "averaged": ["n-fgsm+qub-static"]}
 # What the launch names as the way to go on with runs that were left to defaults which have changed.
 OLD_DEFAULTS = {
-    "digits": ["--set=tuned=false", "--set=eval.aa_size=100"],
+    "digits": ["--set=eval.aa_size=100"],
     "defaults": ["--set=train.flip=true", "--set=select.split=test"],
     "averaged": [f"--set=methods.atas.{setting}" for setting in ("step_scale=2", "min_step=0.5", "max_step=1.75")],
 }
@@ -80,7 +80,7 @@ def _workers_in_this_process(monkeypatch):
 def launch(cli, table, rows, *flags):
     release, protocol, _ = TABLES[table]
     plugins = [word for file in PLUGINS[release] for word in ("--plugin", file)]
-    grid = "--grid", ",".join(rows), "--protocol", protocol, *OLD_DEFAULTS.get(table, [])
+    grid = "--grid", ",".join(rows), "--protocol", protocol, "--set=tuned=false", *OLD_DEFAULTS.get(table, [])
     outcome = cli("run", *grid, *plugins, "--launcher", "local", "--workers", 1, "--no-figures", *flags)
     assert outcome.status == 0, outcome.err
     return outcome

@@ -38,5 +38,6 @@ def test_the_main_job_runs_from_a_built_wheel(tmp_path):
 
 
 def test_the_public_api_is_what_was_released():
-    assert api.__all__ == ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
+    released = ["BadInput", "evaluate", "histories", "leaderboards", "load_model", "run", "runs"]
+    assert api.__all__ == sorted([*released, "attack", "classes", "dataset"])
     assert methods.__all__ == ["AWP", "Method", "Mode", "Noise", "Setup", "Step", "register", "to_pixel_range"]

@@ -19,7 +19,7 @@ HEADER = ["Name", "Title", "Paper", "Norms", "Cost", "With QUB", "Settings"]
 
 def method_table(plugins: Sequence[Path]) -> Table:
     """Return a line for each method, the packaged ones and those of `plugins`."""
-    plan = make_plan(PROTOCOL, "no-at", plugins=plugins)
+    plan = make_plan(PROTOCOL, "no-at", assignments=["tuned=false"], plugins=plugins)
     rows = registered_rows(plan.registry)
     caption = [
         "Cost: forward-equivalents for each image and update of a usual batch. Sizes in settings are in units of eps.",

@@ -72,5 +72,7 @@ def test_the_trade_off_s_sweep_is_checked_as_any_launch(cli):
 
 def test_the_python_api_gives_its_own_arguments():
     store("--protocol digits --grid nuat,fgsm-rs+qub-static,n-fgsm,gat@weight=3")
-    with pytest.raises(BadInput, match=r"settings=\{'methods.nuat.variant': 'table1'\}.*new_defaults=True"):
+    with pytest.raises(
+        BadInput, match=r"settings=\{'tuned': 'false', 'methods.nuat.variant': 'table1'\}.*new_defaults=True"
+    ):
         api.run("nuat", protocol="digits")

@@ -102,7 +102,7 @@ def test_identities_never_change():
 
 def test_what_changes_an_identity(tmp_path):
     def identity(*settings, grid="trades"):
-        plan = make_plan("digits", grid, assignments=settings, results=tmp_path)
+        plan = make_plan("digits", grid, assignments=["tuned=false", *settings], results=tmp_path)
         return plan.experiment_dir.name, plan.specs[0].id
 
     usual = identity()

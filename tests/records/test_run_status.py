@@ -3,7 +3,7 @@ import pytest
 from bench.records.history import Epoch
 from bench.records.run_status import run_status
 from bench.records.scores import Measurement, Score
-from bench.records.specs import Row
+from bench.records.specs import Row, Training
 
 HEALTHY = [Epoch(epoch=1, loss=1, lr=1, train_seconds=1, fgsm=60, robust=50)]
 FALLEN = [*HEALTHY, Epoch(epoch=2, loss=1, lr=1, train_seconds=2, fgsm=90, robust=0)]
@@ -16,6 +16,10 @@ def row(steps=1):
 def score(name, robust, size=100, **more):
     measurement = Measurement(name=name, eps=0.3, size=size, shard=size, pgd_step=0.25 if "pgd" in name else None)
     return Score(measurement=measurement, correct="1" * size, robust=("1" * robust).ljust(size, "0"), **more)
+
+
+def status(row, history, scores, train_eps=0.3, best_epoch=2):
+    return run_status(row, Training.model_construct(history=history, best_epoch=best_epoch), None, scores, train_eps)
 
 
 def scores(**robust):
@@ -38,30 +42,31 @@ def scores(**robust):
     ],
 )
 def test_the_scored_checkpoint_is_judged_by_its_worst_case(robust, expected):
-    assert run_status(row(), HEALTHY, scores(**robust)) == expected
+    assert status(row(), HEALTHY, scores(**robust)) == expected
 
 
 def test_fgsm_need_not_be_a_column():
-    assert run_status(row(), HEALTHY, {"pgd20": score("pgd20", 0, after_fgsm="1" * 100)}) == {"overfit"}
+    assert status(row(), HEALTHY, {"pgd20": score("pgd20", 0, after_fgsm="1" * 100)}) == {"overfit"}
 
 
 def test_a_good_earlier_checkpoint_does_not_hide_that_the_run_overfit():
-    assert run_status(row(), FALLEN, scores(fgsm=60, aa=50)) == {"overfit"}
+    assert status(row(), FALLEN, scores(fgsm=60, aa=50)) == {"overfit"}
+    assert status(row(), FALLEN, scores(fgsm=60, aa=50), best_epoch=1) == {"overfit after best epoch"}
 
 
 def test_without_an_attack_in_training_nothing_is_overfit():
-    assert run_status(row(steps=0), FALLEN, scores(fgsm=40, aa=0)) == set()
+    assert status(row(steps=0), FALLEN, scores(fgsm=40, aa=0)) == set()
 
 
 def test_falling_at_a_larger_eps_is_not_overfitting():
     fallen = scores(fgsm=80, aa=0)
-    assert [run_status(row(), HEALTHY, fallen, train_eps=eps) for eps in (0.2, 0.3)] == [set(), {"overfit"}]
+    assert [status(row(), HEALTHY, fallen, train_eps=eps) for eps in (0.2, 0.3)] == [set(), {"overfit"}]
 
 
 def test_columns_are_compared_on_the_images_that_they_share():
-    assert run_status(row(), HEALTHY, {"pgd20": score("pgd20", 400, size=500), "aa": score("aa", 95)}) == set()
+    assert status(row(), HEALTHY, {"pgd20": score("pgd20", 400, size=500), "aa": score("aa", 95)}) == set()
 
 
 def test_a_network_that_predicts_one_class_gets_that_word_alone():
     dead = {"sa": score("sa", 10, predicted=[100], labelled=[10] * 10)}
-    assert run_status(row(), FALLEN, dead) == {"failed to train"}
+    assert status(row(), FALLEN, dead) == {"failed to train"}

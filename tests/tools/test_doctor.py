@@ -80,8 +80,8 @@ def test_every_row_and_attack_agrees_with_float64_and_resumes(tmp_path):
     findings = all_checks(context_for(tmp_path, "all,mine", ATTACKS, plugins=[plugin(tmp_path)]))
     assert [finding for finding in findings if finding.outcome != "ok"] == []
     attacks = [finding.subject for finding in findings if finding.check == "attack"]
-    assert attacks[-4:] == ["apgd-ce", "apgd-t", "fab-t", "square"]
-    assert len(attacks) == 10
+    assert attacks[-5:] == ["margin", "apgd-ce", "apgd-t", "fab-t", "square"]
+    assert len(attacks) == 11
 
 
 @pytest.mark.parametrize("model", ["small-cnn", "wrn-10-1"])

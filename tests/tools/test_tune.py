@@ -168,7 +168,7 @@ def test_winners_run_under_their_plain_names_and_nothing_is_repeated(tune):
         spec = row_of("tuned.toml", name)
         assert (spec.row.name, spec.row.changes, spec.seed) == (name, best.spec.row.changes, 0)
         assert (spec.row.tuned.budget.trials, spec.row.tuned.changed_since) == (3, [])
-    assert row_of("tuned.toml", "fgsm+qub-decreasing").row.tuned is None
+    assert row_of("tuned.toml", "fgsm+qub-decreasing").row.tuned.budget.protocol == "digits"
     assert Path("tuned-trials/fgsm.png").exists()
     written = Path("tuned.toml").read_text()
     assert "6 done, 0 to do" in tune("fgsm,fgsm+qub-static").err

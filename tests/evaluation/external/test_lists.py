@@ -90,7 +90,7 @@ def test_a_folder_joins_the_table_of_later_runs_with_the_scores_of_one_model(cli
     assert "external:a seed 0: score" in launch(*sections, top=top, flags=[*settings, "--dry-run"]).out
     assert not Path("results").exists()
     launch(*sections, top=top, flags=settings)
-    assert [words for words in ("epoch", "Trained at", "digits-cnn. ") if words in page()] == []
+    assert [words for words in ("epochs", "Trained at", "digits-cnn. ") if words in page()] == []
     alone = cli(
         "evaluate", "lab/nets/b.pt", "--model=digits-cnn", "--dataset=digits", "--size=40", "--attacks=pgd10", "--json"
     )
