@@ -46,6 +46,7 @@ SMALLER = {
     "tightness": "--lambdas 3 --epochs 1",
     "transfer": "--size 8",
     "run": "--no-figures",
+    "tune": "--trials 2 --images 8 --no-figures",
 }
 REAL_DATA = ("--dataset cifar10", "robustbench:", "tightness", "mnist", "data/checkpoints")
 
@@ -99,6 +100,7 @@ def docs_workdir(tmp_path, monkeypatch):
 
 def shrunk(line):
     line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
+    line = line.replace("single-step,!*+qub-decreasing", "fgsm")
     line = line.replace("single-step,pgd-at,", "n-fgsm*,pgd-at,")
     line = re.sub(r"--seeds 0,1,2,[\d,]+", "--seeds 0,1", line)
     if "crown_resnets" in line and line.startswith("run"):

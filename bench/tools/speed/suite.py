@@ -1,5 +1,6 @@
 """Running the benchmarks, and reporting their figures."""
 
+import re
 from collections.abc import Callable, Sequence
 from importlib.resources import files
 from pathlib import Path
@@ -111,8 +112,7 @@ def _report(plan: Plan, cases: Sequence[Case], device: torch.device, rounds: int
         baseline = first[case.work]
         base = None  # the median of the same code on the row without QUB
         if " + QUB" in case.work:
-            plain_work = case.work.partition(" + QUB")[0]
-            base = medians.get((plain_work, case.name))
+            base = medians.get((re.sub(r" \+ QUB-\w+", "", case.work), case.name))
         results.append(
             {
                 "work": case.work,
