@@ -110,6 +110,8 @@ def validate(model: type[S], values: Mapping[str, Any], prefix: str = "") -> S:
         raise unknown_name_error("key", prefix + given, (prefix + known for known in dotted_keys(model)))
     if error["type"] == "value_error":
         raise BadInput(f"{prefix}{key}: {error['ctx']['error']}".removeprefix(": "))
+    if error["type"] == "missing":
+        raise BadInput(f"{prefix}{key} is missing: add it")
     if error["type"] == "model_type":
         inner = [known for known in dotted_keys(model) if known.startswith(f"{key}.")]
         raise BadInput(f"{prefix}{key} is a section, not a value: set one of {', '.join(inner)}")

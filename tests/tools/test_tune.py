@@ -284,5 +284,5 @@ def test_what_the_user_sets_later_goes_over_tuned_values(tmp_path, in_file, late
 
 @pytest.mark.parametrize(("old", "new"), [("winner = 1", "winner = 2"), ("seed = 9", ""), ("beta = 2", "bta = 2")])
 def test_a_damaged_tuning_is_refused(tmp_path, old, new):
-    with pytest.raises(BadInput, match=r"winner|seed|bta"):
+    with pytest.raises(BadInput, match=r"the winner must|tuning.seed is missing|bta"):
         row_of(write(tmp_path / "tuned.toml", TUNED.replace(old, new)), "trades")
