@@ -16,7 +16,7 @@ from bench.records.columns import strongest, title_for_scores
 from bench.records.scores import MARGIN
 from methods.core.threat import L2Ball, LinfBall
 from tests.evaluation.scoring import score, scorer_for
-from tests.support import CPU
+from tests.support import CPU, CUDA
 
 
 class Rounded(nn.Module):
@@ -107,3 +107,15 @@ def test_it_ranks_above_pgd_and_is_never_headed_aa(model, tmp_path):
     assert strongest(["pgd50-10", "apgd", MARGIN]) == MARGIN
     assert strongest([MARGIN, "aa-audited"]) == "aa-audited"
     assert title_for_scores(MARGIN, [score(scorer_for(model, tmp_path), MARGIN, 10)], ()) == "Margin"
+
+
+@pytest.mark.cuda
+def test_the_gpu_breaks_the_same_images(model):
+    verdicts = []
+    for device in (CPU, CUDA):
+        images, labels = read_digits().test[:12].floats(device)
+        verdicts.append(
+            run_attack(margin_search, Target(model, images), images, labels, LinfBall(0.15), 0).robust.cpu()
+        )
+    assert verdicts[0].equal(verdicts[1])
+    assert 0 < verdicts[0].sum() < 12

@@ -76,8 +76,9 @@ class _Search:
         robust = self.robust()
         classes = self.margins.shape[1]
         count = math.ceil(min(share, classes - 1) * len(robust))
-        pairs = self.margins[robust].flatten().topk(count, largest=False).indices
-        return robust[pairs // classes], pairs % classes
+        pairs = torch.cartesian_prod(robust, torch.arange(classes, device=robust.device))
+        closest = pairs[self.margins[robust].flatten().topk(count, largest=False).indices]
+        return closest[:, 0], closest[:, 1]
 
     def run(self, stage: Stage, owners: Tensor, classes: Tensor | None = None, starts: Tensor | None = None) -> None:
         """Attack the images with the indices `owners`, each toward one of `classes`, or else its closest class."""
