@@ -218,6 +218,10 @@ class Select(Settings):
         """How many training images validate."""
         return (self.size or 0) if self.split == "val" else 0
 
+    def validation_size(self, test_images: int) -> int:
+        """Return how many images validate, be they held out or test images."""
+        return self.held_out or min(self.size or test_images, test_images)
+
     @property
     def not_trained_on(self) -> int:
         """How many training images validate, or judge a tuning's trials."""

@@ -69,6 +69,10 @@ class Scorer:
             messages["notes"] = [FELL_BACK]
         return outcome.model_copy(update=messages)
 
+    def all_shards(self, measurement: Measurement) -> list[Outcome]:
+        """Return the outcome of each of a measurement's shards, in order."""
+        return [self.shard(measurement, index) for index in range(len(measurement.shards))]
+
     @cached_property
     def properties(self) -> ModelProperties:
         return inspect_model(self.model, self.images[:INSPECTED_IMAGES].floats(self.worker.device)[0])

@@ -19,5 +19,4 @@ def scorer_for(model, folder, stop=lambda: False, images=None, budget=CUT):
 
 def score(scorer, name, size=60, eps=0.1, shard=400, **settings):
     measurement = Measurement(name=name, eps=eps, size=size, shard=shard, pgd_step=0.25, **settings)
-    shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
-    return final_score(scorer, measurement, shards)
+    return final_score(scorer, measurement, scorer.all_shards(measurement))

@@ -96,7 +96,7 @@ def _attacked(scorer: Scorer, score: Score, images: list[int], sample: set[int])
 
 def _reference_score(scorer: Scorer, measurement: Measurement, name: str) -> Score:
     reference = measurement.model_copy(update={"name": name, "pgd_step": DEFAULT_PGD_STEP})
-    return merge_shards(reference, [scorer.shard(reference, index) for index in range(len(reference.shards))])
+    return merge_shards(reference, scorer.all_shards(reference))
 
 
 def _escalated(scorer: Scorer, so_far: Score, audit: Audit, reason: str) -> Score:

@@ -32,7 +32,7 @@ def margin_score(scorer: Scorer, measurement: Measurement) -> Score:
 
 def tested_search(scorer: Scorer, measurement: Measurement) -> tuple[Score, dict[int, float]]:
     """Return the search's score with its masking test, and the margin of each robust example by its index."""
-    searched = merge_shards(measurement, [scorer.shard(measurement, index) for index in range(len(measurement.shards))])
+    searched = merge_shards(measurement, scorer.all_shards(measurement))
     margins = {image: searched.margins[image] for image in robust_indices(range(measurement.size), searched)}
     score = searched.model_copy(update={"margins": []})
     if not margins:

@@ -321,7 +321,7 @@ def selection(board: Board) -> str:
     clean = board.columns[CLEAN]
     if "last" in (clean.checkpoint, select.rule):
         return "the last."
-    size = select.held_out or min(select.size or spec.data.test_images, spec.data.test_images)
+    size = select.validation_size(spec.data.test_images)
     period = pluralize(select.every, "epoch").removeprefix("1 ")
     rule = f"the best by PGD10 on {size:,} {SPLITS[select.split]} images, checked every {period}"
     if select.split != clean.split:

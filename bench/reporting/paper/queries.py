@@ -127,7 +127,7 @@ class QueryResult:
         if key == "data.train_size":
             return str(recipe.data.train_size or data.train_images - recipe.select.not_trained_on)
         if key == "select.size":
-            return str(recipe.select.held_out or min(recipe.select.size or data.test_images, data.test_images))
+            return str(recipe.select.validation_size(data.test_images))
         return value
 
     @property

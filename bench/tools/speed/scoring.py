@@ -110,8 +110,7 @@ def _ours(setup: AttackSetup, attack: str, search: Search, layout: Layout, image
     with TemporaryDirectory() as folder:
         options: dict[str, Any] = {"budget": setup.budgets.autoattack, "tries_search": setup.budgets == STANDARD}
         scorer = Scorer(setup.model, images, RunFolder(Path(folder)), worker, **options)
-        shards = [scorer.shard(measurement, index) for index in range(len(measurement.shards))]
-        score = final_score(scorer, measurement, shards)
+        score = final_score(scorer, measurement, scorer.all_shards(measurement))
     return score.robust.count("1")
 
 
