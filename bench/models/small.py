@@ -1,4 +1,4 @@
-"""Small networks: two from the MNIST literature, and two that train in seconds or minutes on a CPU."""
+"""Small networks: two from the MNIST literature, and three that train in seconds or minutes on a CPU."""
 
 from collections import OrderedDict
 from itertools import pairwise
@@ -63,9 +63,25 @@ def tiny_cnn(shape: Shape, classes: int) -> nn.Module:
     )
 
 
-def normalised_conv(inputs: int, outputs: int, kernel: int, stride: int) -> list[nn.Module]:
+def pooled_cnn(shape: Shape, classes: int) -> nn.Module:
+    """Return a network of three convolutions with BatchNorm, which ends in average pooling as a ResNet does.
+
+    It has no hidden linear layer, whose ReLUs can all die under a ResNet's recipe.
+    """
+    channels, _, _ = shape
+    return nn.Sequential(
+        *normalised_conv(channels, 32, kernel=4, stride=4, padding=0),
+        *normalised_conv(32, 64, kernel=3, stride=2),
+        *normalised_conv(64, 128, kernel=3, stride=2),
+        nn.AdaptiveAvgPool2d(1),
+        nn.Flatten(),
+        nn.Linear(128, classes),
+    )
+
+
+def normalised_conv(inputs: int, outputs: int, kernel: int, stride: int, padding: int = 1) -> list[nn.Module]:
     """Return a convolution, its BatchNorm and a ReLU."""
-    return [nn.Conv2d(inputs, outputs, kernel, stride, padding=1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
+    return [nn.Conv2d(inputs, outputs, kernel, stride, padding, bias=False), nn.BatchNorm2d(outputs), nn.ReLU()]
 
 
 def head(inputs: int, hidden: int, classes: int) -> list[nn.Module]:

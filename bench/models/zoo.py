@@ -40,6 +40,7 @@ SMALL_NETWORKS = {
     "fast-mnist": small.fast_mnist,
     "digits-cnn": small.digits_cnn,
     "tiny-cnn": small.tiny_cnn,
+    "pooled-cnn": small.pooled_cnn,
 }
 MAX_WRN_DEPTH = 250
 MAX_WRN_WIDTH = 32

@@ -11,7 +11,7 @@ from bench.models.weights import load_weights
 from bench.models.zoo import build_model, check_model
 from tests.support import finished, tiny_plan, write
 
-NAMES = ["resnet18", "preact-resnet18", "wrn-16-2", "small-cnn", "fast-mnist", "tiny-cnn", "digits-cnn"]
+NAMES = ["resnet18", "preact-resnet18", "wrn-16-2", "small-cnn", "fast-mnist", "tiny-cnn", "digits-cnn", "pooled-cnn"]
 OWN_MODEL = """
 from torch import nn
 
