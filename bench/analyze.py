@@ -23,6 +23,7 @@ ANALYSES = {
     "masking": "the checks for masked gradients, as an appendix for a paper",
     "examples": "test images before and after an attack",
     "classes": "per-class and worst-class accuracy, from stored scores",
+    "qub": "what QUB changes, beside the QUB paper's Table 1, from stored scores",
     "landscape": "the loss around one test image, for models side by side",
     "eigenvalue": "the dominant eigenvalue of the input Hessian",
     "sparsity": "adversarial sparsity",
@@ -75,8 +76,12 @@ def parser() -> argparse.ArgumentParser:
         "folders", nargs="+", type=user_path, metavar="FOLDER", help="an experiment's folder, or some of its runs"
     )
     classes.add_argument("--attack", help="a stored column; default: the worst case over all of them")
-    classes.add_argument("--leaderboard", metavar="leaderboard-last", help="default: the one with the most runs")
     add_data_flag(classes)
+    qub = sub["qub"]
+    qub.add_argument("folder", type=user_path, metavar="FOLDER", help="an experiment's folder")
+    qub.add_argument("--attack", help="a stored column; default: the strongest")
+    for each in (classes, qub):
+        each.add_argument("--leaderboard", metavar="leaderboard-last", help="default: the one with the most runs")
 
     tradeoff = sub["tradeoff"]
     tradeoff.add_argument("--betas", default="0.1,0.4,1,2,4,6", metavar="A,B,C", help="default: %(default)s")
@@ -135,7 +140,7 @@ def main() -> int:
         raise BadInput(f"{out} is not a folder: choose another --out")
     from bench.data.sources import DataSource
     from bench.evaluation.external.named_model import ModelOptions, load_named_models
-    from bench.tools.analysis import classes, comparison, examples, landscape, masking, tightness, transfer
+    from bench.tools.analysis import classes, comparison, examples, landscape, masking, qub, tightness, transfer
     from bench.tools.analysis.inputs import at_scored_checkpoint
 
     if args.analysis == "tradeoff":
@@ -147,6 +152,9 @@ def main() -> int:
         return 0
     if args.analysis == "classes":
         classes.classes(args.folders, args.leaderboard, args.attack, args.data, out)
+        return 0
+    if args.analysis == "qub":
+        qub.qub(args.folder, args.leaderboard, args.attack, out)
         return 0
     names = [*args.names, *getattr(args, "source", [])]
     if args.analysis in ("masking", "examples"):

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -82,6 +83,11 @@ def format_duration(seconds: float) -> str:
 def pluralize(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 run" and "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def first_few(names: Sequence[str]) -> str:
+    """Return the first few names, and a count of the rest."""
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def format_bytes(size: float) -> str:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from bench.core.cli import print_stderr
-from bench.core.formatting import pluralize
-from bench.models.checkpoints.key_matching import first_few
+from bench.core.formatting import first_few, pluralize
 from bench.models.zoo import LIBRARIES
 from bench.planning.experiment_dir import any_spec, folders_with
 from bench.planning.planner import Plan

@@ -19,13 +19,13 @@ from bench.core.cli import print_stderr
 from bench.core.config import Threat
 from bench.core.device import default_device
 from bench.core.errors import BadInput
+from bench.core.formatting import first_few
 from bench.core.progress import show_progress
 from bench.data.dataset import Dataset, Images
 from bench.evaluation.external.choices import MIN_IMAGES, Choice, choices_for, trial_images
 from bench.evaluation.external.comparison import STANDARD_ERRORS, Comparison, is_clear, percent_right
 from bench.evaluation.model_checks import ModelProperties, inspect_model
 from bench.evaluation.scorer import INSPECTED_IMAGES
-from bench.models.checkpoints.key_matching import first_few
 from bench.models.checkpoints.loader import LoadedModel
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile

@@ -12,7 +12,8 @@ from torch import nn
 
 from bench.core.config import Model
 from bench.core.errors import BadInput
-from bench.models.checkpoints.key_matching import COUNTER, find_copies, first_few, own_entries
+from bench.core.formatting import first_few
+from bench.models.checkpoints.key_matching import COUNTER, find_copies, own_entries
 from bench.models.checkpoints.metadata import Standardisation, standardisations
 from bench.models.checkpoints.reader import CheckpointItem, read_entries
 from bench.models.weights import Weights, new_model, save_weights, starting_file

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 import torch
 from torch import Tensor, nn
 
+from bench.core.formatting import first_few
 from bench.models.checkpoints.metadata import ACCURACY, standardisations
 from bench.models.checkpoints.reader import CheckpointItem
 
@@ -138,11 +139,6 @@ def bare(name: str) -> str:
     for new, old in RENAMED.items():
         name = name.replace(new, old)
     return name
-
-
-def first_few(names: Sequence[str]) -> str:
-    """Return the first few names, and a count of the rest."""
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
 def _wrappers(names: Sequence[str]) -> Iterator[str]:

@@ -14,10 +14,11 @@ from torch import Tensor, nn
 
 from bench.core.config import Model, Norm
 from bench.core.errors import BadInput, unknown_name_error
+from bench.core.formatting import first_few
 from bench.core.references import is_file_reference, split_reference
 from bench.models.adapter import Adapter, adapt
 from bench.models.checkpoints.hub import CONFIG, TRANSFORMERS
-from bench.models.checkpoints.key_matching import WeightsCopy, bare, find_copies, first_few
+from bench.models.checkpoints.key_matching import WeightsCopy, bare, find_copies
 from bench.models.checkpoints.metadata import Standardisation, accuracies, class_names, standardisations
 from bench.models.checkpoints.published import Published, read_published, reading, transformers_network
 from bench.models.checkpoints.reader import SAVE_AGAIN, CheckpointItem, classes_named, read_entries

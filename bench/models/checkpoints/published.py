@@ -15,9 +15,9 @@ from torch import Tensor, nn
 
 from bench.core.errors import BadInput, error_summary
 from bench.core.failures import raise_if_device_failure
+from bench.core.formatting import first_few
 from bench.core.preparation import Preparation
 from bench.models.checkpoints.hub import CONFIG, PROCESSOR, TRANSFORMERS, settings_beside, weights_in
-from bench.models.checkpoints.key_matching import first_few
 from bench.models.checkpoints.metadata import Standardisation
 from bench.models.checkpoints.reference import CheckpointFile
 from bench.models.zoo import check_library_name

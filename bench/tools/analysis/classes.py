@@ -6,17 +6,16 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from bench.core.errors import BadInput, unknown_name_error
-from bench.models.checkpoints.key_matching import first_few
+from bench.core.errors import BadInput
+from bench.core.formatting import first_few
 from bench.records.columns import CLEAN
-from bench.records.run_folder import RunFolder
-from bench.reporting.leaderboard import write
 from bench.reporting.leaderboard.board import WORST, Board, Summary
 from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.render.plotting import PAGE_INCHES, drawing, wrapped
 from bench.reporting.render.table import NOTHING, Cell, Table
 from bench.tools.analysis.class_scores import class_scores, score_key
 from bench.tools.analysis.output import publish
+from bench.tools.analysis.stored import find_board, stored_column
 
 MAX_NAMED_CLASSES = 12  # in the figure, where more have no room for their names and numbers
 FEW_IMAGES = 30  # of a class. Its accuracy then has a standard error of up to 9 points
@@ -32,9 +31,9 @@ def classes(folders: Sequence[Path], leaderboard: str | None, attack: str | None
         data: The folder that the data set is in.
         out: The folder to write in.
     """
-    board, runs = _find_runs(folders, leaderboard)
+    board, runs = find_board(folders, leaderboard)
     ranking = Ranking.of(board)
-    shown = list(dict.fromkeys([CLEAN, _stored_column(board, attack) if attack else ranking.column]))
+    shown = list(dict.fromkeys([CLEAN, stored_column(board, attack) if attack else ranking.column]))
     size = min(ranking.images if column == WORST else board.columns[column].size for column in shown)
     frame = class_scores([board], data, size)
     frame = frame[frame.run.isin(set(map(str, runs)))]
@@ -46,31 +45,6 @@ def classes(folders: Sequence[Path], leaderboard: str | None, attack: str | None
     table = _table(ranking, titles, scores)
     _draw(titles, scores, out / "classes")
     publish(out / "classes", table, frame.drop(columns="run").round(4).to_dict("records"))  # type: ignore[arg-type]
-
-
-def _find_runs(folders: Sequence[Path], leaderboard: str | None) -> tuple[Board, set[Path]]:
-    """Return the leaderboard of the folders' one experiment, and those of its runs that they name."""
-    runs = {folder.resolve() for folder in folders if RunFolder(folder).spec_file.is_file()}
-    whole = {folder.resolve() for folder in folders} - runs
-    boards = write.read(sorted(whole | {RunFolder(run).experiment_dir for run in runs}))
-    if len(experiments := list(dict.fromkeys(board.folder for board in boards))) > 1:
-        raise BadInput(f"these are several experiments ({first_few(experiments)}): give one's folder, or runs of one")
-    by_view = {board.view: board for board in boards}
-    view = leaderboard or max(sorted(by_view), key=lambda view: len(by_view[view].scores(CLEAN)))
-    if view not in by_view:
-        raise unknown_name_error("leaderboard", view, by_view)
-    board = by_view[view]
-    on_board = {result.folder.path for row in board.rows for result in row.results}
-    if not whole and (absent := runs - on_board):
-        raise BadInput(f"{min(absent).name} is not in {view}: leave it out, or choose another --leaderboard")
-    return board, on_board if whole else runs
-
-
-def _stored_column(board: Board, attack: str) -> str:
-    stored = {name.lower(): name for name in (*board.attacks, WORST)}
-    if attack.lower() not in stored:
-        raise BadInput(f"{board.name} has no stored score {attack!r}: choose from {', '.join(stored.values())}")
-    return stored[attack.lower()]
 
 
 def _heading(board: Board, column: str) -> str:
