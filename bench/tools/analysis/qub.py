@@ -148,12 +148,13 @@ def _draw(board: Board, column: str, pairs: Sequence[Pair], stem: Path) -> None:
 
 
 def _draw_changes(axes: Axes, changes: Sequence[Change]) -> None:
-    """Draw a change in each row. The last two lines are our points and the paper's, for the legend."""
+    """Draw each change on a line of its own. The axes' last two `lines` are our points and the paper's."""
     axes.axvline(0, color="black", linewidth=0.6)
     axes.grid(axis="y", color="0.92", linewidth=0.5)
     ours = {place: change.ours for place, change in enumerate(changes) if change.ours}
     for place, interval in ours.items():
-        axes.plot([interval.low, interval.high], [place, place], color=BLUE)
+        if interval.low is not None and interval.high is not None:
+            axes.hlines(place, interval.low, interval.high, color=BLUE)
     axes.plot([interval.difference for interval in ours.values()], list(ours), "o", color=BLUE, markersize=3.4)
     published = [change.published for change in changes]
     axes.plot(published, range(len(changes)), "D", color=VERMILLION, markerfacecolor="none", markersize=4)
