@@ -52,6 +52,8 @@ class CudaRecorder:
                     graph.capture_end()
         finally:
             gc.enable()
+        # A capture resets the generator's offset on its own stream, and that must end before a replay sets it.
+        torch.cuda.current_stream().wait_stream(self._stream)
         self._latest = graph
         return graph.replay
 
