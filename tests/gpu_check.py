@@ -41,7 +41,7 @@ def pieces(folder, data, rehearse, settings):
     local = ["--launcher=local", "--seeds=0", "--no-figures"]
     fast = ["bench.run", "--protocol", "cifar10-fast", *shared, *local, "--grid=fgsm-rs"]
     one_epoch = ["bench.run", *plan, *local, "--grid=n-fgsm", "--stop-after=1"]
-    tests = ["pytest", "-q", "-p", "no:cacheprovider", "-m", "cuda", ROOT / "tests", "-k"]
+    tests = ["pytest", "-q", "--numprocesses=4", "-p", "no:cacheprovider", "-m", "cuda", ROOT / "tests", "-k"]
     doctor = ["bench.doctor", *plan, "--set=seeds=0", "--json", "--grid"]
     speed = ["bench.speed", *plan, "--json", "--only"]
     attacked = ["--rounds", 1, "--images", 8 if rehearse else 1000]

@@ -57,12 +57,12 @@ def build_trainer(
 def warm_up(trainer: Trainer, entry: Entry, *, graphs: bool) -> str | None:
     """Compile and select kernels before the timed steps, without changing the trainer's state.
 
-    With `graphs`, also enable CUDA graphs, or return why training stays eager.
+    With `graphs`, also enable CUDA graphs on a GPU, or return why training stays eager there.
     """
     # A CPU has no kernels to select, and its steps are slow.
     if trainer.train.compile or trainer.example.is_cuda:
         run_every_batch_shape(trainer)
-    if not graphs:
+    if not (graphs and trainer.example.is_cuda):
         return None
     try:  # imported here, since the checks use names that are private to torch
         from bench.training.graphs.verification import try_graphs

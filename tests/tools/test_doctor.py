@@ -235,6 +235,17 @@ def test_only_a_clear_gain_with_the_same_loss_is_recommended(tmp_path, monkeypat
     assert findings[1].subject == "n-fgsm, execution.layout=channels-last"
 
 
+def test_a_row_that_cannot_have_the_protocol_s_graphs_still_gets_other_options(tmp_path, monkeypatch):
+    def run(process, _):
+        seconds = 0.5 if "train.compile=true" in process.plan_args.assignments else 1
+        return Timed(seconds, 0, 2, "it needs the host"), Comparison("logits", 0, 0.1)
+
+    monkeypatch.setattr(check_process.CheckProcess, "run", run)
+    settings = *TINY, "execution.graphs=true"
+    plan_args = check_process.PlanArgs("digits", "nuat", settings, (), tmp_path, tmp_path, "cuda")
+    assert autotune.fastest_training(plan_args, plan_args.plan(), lambda _: None) == ["train.compile=true"]
+
+
 @pytest.mark.cuda
 def test_graphs_are_timed_as_they_would_run(tmp_path, replays):
     context = context_for(tmp_path, "n-fgsm,nuat", "execution.graphs=true", device=CUDA)

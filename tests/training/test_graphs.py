@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from bench.core.worker_context import Stopped
 from bench.records.published import table1
 from bench.training.build import run_every_batch_shape
+from bench.training.graphs.replayer import CudaRecorder
 from bench.training.graphs.verification import try_graphs
 from bench.training.randomness import generator_states
 from methods import Method
@@ -216,17 +217,40 @@ def test_nuat_would_be_refused_even_if_it_allowed_graphs():
     assert "svd" in try_graphs(cuda_trainer("nuat", **SIZES), allowed=True)
 
 
-@pytest.mark.parametrize(
-    ("row", "device", "reason"),
-    [
-        ("no-at", "cpu", "this device has none"),
-        pytest.param("nuat", "cuda", "not registered with graphs=True", marks=pytest.mark.cuda),
-    ],
-)
-def test_without_a_gpu_or_a_method_that_allows_graphs_training_is_eager(capsys, tmp_path, row, device, reason):
-    (run,) = finished(tiny_plan(tmp_path, row, GRAPHS), device=torch.device(device))
-    assert reason in capsys.readouterr().err
+def test_a_cpu_trains_eagerly_and_says_nothing_about_graphs(capsys, tmp_path):
+    (run,) = finished(tiny_plan(tmp_path, "no-at", GRAPHS))
+    assert "graphs" not in capsys.readouterr().err
     assert run.training().slices[0].ways == []
+
+
+@pytest.mark.cuda
+def test_a_method_that_does_not_allow_graphs_trains_eagerly(capsys, tmp_path):
+    (run,) = finished(tiny_plan(tmp_path, "nuat", GRAPHS), device=CUDA)
+    assert "not registered with graphs=True" in capsys.readouterr().err
+    assert run.training().slices[0].ways == []
+
+
+@pytest.mark.cuda
+def test_the_default_protocol_replays_graphs(tmp_path):
+    settings = "data.name=digits", "model.name=digits-cnn", "train.batch_size=32", "train.precision=fp32", "seeds=0"
+    (run,) = finished(tiny_plan(tmp_path, "n-fgsm", *settings, protocol="cifar10"), device=CUDA)
+    assert run.training().slices[0].ways == ["CUDA graphs"]
+
+
+@pytest.mark.cuda
+def test_a_replay_waits_for_the_stream_of_its_capture(monkeypatch):
+    """Without that, a busy card can draw the first replay's noise from the wrong offset."""
+    waits = []
+    monkeypatch.setattr(torch.cuda.Stream, "wait_stream", lambda stream, other: waits.append((stream, other)))
+    captured_on = []
+    total = torch.ones(2, device=CUDA)
+
+    def work():
+        captured_on.append(torch.cuda.current_stream())
+        total.add_(1)
+
+    CudaRecorder(torch.Generator(CUDA))(work)
+    assert waits == [(torch.cuda.current_stream(), *captured_on)]
 
 
 @pytest.mark.cuda

@@ -118,7 +118,7 @@ def _benchmark(
         return found(outcome="warning", detail=detail), None
     detail = f"{1000 * timed.seconds:,.4g} ms {'a pass of an image' if timed.loss is None else 'a batch'}"
     if baseline:
-        if timed.refusal:
+        if timed.refusal and not baseline.refusal:
             return found(outcome="warning", detail=f"it would train without graphs, since {timed.refusal}"), None
         if baseline.loss and timed.loss and not math.isclose(timed.loss, baseline.loss, rel_tol=LOSS_TOLERANCE):
             return broken(f"its first loss is {timed.loss:.4g}, not {baseline.loss:.4g}"), None

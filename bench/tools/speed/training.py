@@ -36,7 +36,7 @@ ROWS_AT_ONCE = 16
 def training_cases(plan: Plan, dataset: Dataset, device: torch.device, *, compiled: bool) -> list[Case]:
     """Return each row's baselines, and then fatbench's trainer under each performance option."""
     cases = []
-    execution = plan.protocol.settings.execution
+    execution = plan.protocol.settings.execution.model_copy(update={"graphs": False})
     for spec in plan.specs:
         cases += _baselines(plan, spec, dataset, device)
         precision = resolve_precision(spec.recipe.train.precision, device)
@@ -48,7 +48,7 @@ def training_cases(plan: Plan, dataset: Dataset, device: torch.device, *, compil
                 for layout in LAYOUTS
             ]
         executions = [execution]
-        if device.type == "cuda" and not execution.graphs:
+        if device.type == "cuda":
             executions.append(execution.model_copy(update={"graphs": True}))
         specs = [spec]
         if compiled:

@@ -18,11 +18,10 @@ STEPS = 5
 def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
     """Make the trainer replay graphs, or return why it stays eager. Its state does not change.
 
-    The trainer must be warmed up. `allowed` says whether its method is registered with `graphs=True`.
+    The trainer must be on a GPU, and warmed up.
+    `allowed` says whether its method is registered with `graphs=True`.
     """
     assert isinstance(trainer.noise, NoiseSource)
-    if not trainer.example.is_cuda:
-        return "this device has none"
     if trainer.process_group:
         return "it is split among processes"
     if not allowed:
