@@ -3,7 +3,7 @@
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -83,6 +83,15 @@ def format_duration(seconds: float) -> str:
 def pluralize(number: int, noun: str) -> str:
     """Return a number with its noun, as in "1 run" and "1,200 runs"."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def show_settings(settings: dict[str, object]) -> str:
+    """Return the settings as "key = value", separated by commas."""
+    return ", ".join(format_setting(key, value) for key, value in settings.items())
+
+
+def comma_separated(items: Iterable[object]) -> str:
+    return ", ".join(map(str, items))
 
 
 def first_few(names: Sequence[str]) -> str:

@@ -2,11 +2,12 @@
 
 from collections import defaultdict
 
+from bench.core.formatting import show_settings
 from bench.records.columns import DIAGNOSTICS
 from bench.records.run_status import STATUSES
 from bench.records.score_warnings import LARGE_GAP_POINTS
 from bench.reporting.leaderboard.board import Board
-from bench.reporting.leaderboard.captions import row_notes, show_settings
+from bench.reporting.leaderboard.footnotes import row_notes
 from bench.reporting.leaderboard.ranking import MAX_TIED_POINTS
 from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit
 from bench.reporting.render.table import Table

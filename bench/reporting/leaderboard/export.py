@@ -14,7 +14,8 @@ from bench.records.run_status import FAILED_TO_TRAIN, MASKED
 from bench.records.scores import AUDITED, Score
 from bench.records.specs import Spec
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Result, Summary
-from bench.reporting.leaderboard.captions import heading, row_notes
+from bench.reporting.leaderboard.captions import heading
+from bench.reporting.leaderboard.footnotes import row_notes
 from bench.reporting.leaderboard.intervals import paired_difference
 from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.leaderboard.tables import published_figures

@@ -8,15 +8,8 @@ from bench.records.columns import CLEAN, CORRUPTIONS, DIAGNOSTICS
 from bench.records.run_status import FAILED_TO_TRAIN
 from bench.records.score_warnings import column_warnings, is_routine
 from bench.reporting.leaderboard.board import COST, TIME, WORST, Board, BoardRow, usually_timed
-from bench.reporting.leaderboard.captions import (
-    Note,
-    audit_sentence,
-    cost_notes,
-    cost_unit,
-    mixed_harnesses,
-    texts_on,
-    variant_legend,
-)
+from bench.reporting.leaderboard.captions import audit_sentence, cost_unit, mixed_harnesses, variant_legend
+from bench.reporting.leaderboard.footnotes import Note, cost_notes, texts_on
 from bench.reporting.leaderboard.intervals import Interval
 from bench.reporting.leaderboard.ranking import Entry, Ranking
 from bench.reporting.leaderboard.summary import entry_status, marks_tuned_rows, time_format, usual_seeds

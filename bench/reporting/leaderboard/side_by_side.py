@@ -9,7 +9,8 @@ from bench.core.formatting import split_outside_quotes
 from bench.records.columns import CLEAN, column_key
 from bench.records.differences import differences_by_name, shared_settings, without_hash
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow
-from bench.reporting.leaderboard.captions import heading, row_notes, texts_on, title_notes
+from bench.reporting.leaderboard.captions import heading
+from bench.reporting.leaderboard.footnotes import row_notes, texts_on, title_notes
 from bench.reporting.leaderboard.table_builder import TableBuilder
 from bench.reporting.leaderboard.tables import about_worst
 from bench.reporting.render.table import Table

@@ -8,7 +8,8 @@ from bench.core.formatting import format_eps, pluralize
 from bench.records.columns import CLEAN, pgd_budget
 from bench.records.run_status import FAILED_TO_TRAIN, FAULTS, MASKED, OVERFIT
 from bench.reporting.leaderboard.board import COST, WORST, Board, BoardRow
-from bench.reporting.leaderboard.captions import SPLITS, run_length, status_words
+from bench.reporting.leaderboard.captions import SPLITS, run_length
+from bench.reporting.leaderboard.footnotes import status_words
 from bench.reporting.leaderboard.ranking import Entry, Ranking
 from bench.reporting.leaderboard.table_builder import time_unit
 

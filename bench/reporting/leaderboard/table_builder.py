@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from bench.records.columns import DIAGNOSTICS
 from bench.reporting.leaderboard.board import BoardRow, Summary
-from bench.reporting.leaderboard.captions import cost_notes
+from bench.reporting.leaderboard.footnotes import cost_notes
 from bench.reporting.leaderboard.intervals import Interval
 from bench.reporting.render.table import NOTHING, Cell, Table
 

@@ -2,18 +2,14 @@
 
 from collections.abc import Iterable, Sequence
 
+from bench.core.formatting import show_settings
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
 from bench.records.specs import Training
 from bench.reporting.leaderboard.board import WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import (
-    heading,
-    row_notes,
-    show_settings,
-    status_words,
-    time_notes,
-)
+from bench.reporting.leaderboard.captions import heading
+from bench.reporting.leaderboard.footnotes import row_notes, status_words, time_notes
 from bench.reporting.leaderboard.intervals import paired_difference
 from bench.reporting.leaderboard.ranking import Ranking
 from bench.reporting.leaderboard.table_builder import TableBuilder, time_unit

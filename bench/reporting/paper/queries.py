@@ -16,7 +16,8 @@ from bench.records.run_status import OVERFIT
 from bench.records.specs import Row
 from bench.records.tuning import Tuned
 from bench.reporting.leaderboard.board import COST, FAIR_TIME, TIME, WORST, Board, BoardRow, Summary
-from bench.reporting.leaderboard.captions import Note, mixed_harnesses, row_warnings
+from bench.reporting.leaderboard.captions import mixed_harnesses
+from bench.reporting.leaderboard.footnotes import Note, row_warnings
 from bench.reporting.paper.config import PaperConfig
 
 MEMORY = "memory"

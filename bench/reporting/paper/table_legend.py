@@ -6,7 +6,8 @@ from bench.core.formatting import pluralize
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
 from bench.records.run_status import MASKED, OVERFIT
 from bench.reporting.leaderboard.board import COST, WORST
-from bench.reporting.leaderboard.captions import SPLITS, cost_unit, title_notes
+from bench.reporting.leaderboard.captions import SPLITS, cost_unit
+from bench.reporting.leaderboard.footnotes import title_notes
 from bench.reporting.paper.config import TableConfig
 from bench.reporting.paper.queries import MEMORY, RESOURCES, QueryResult, row_title, split_last
 from bench.reporting.paper.tuning import TuningNotes

@@ -11,7 +11,7 @@ from bench.core.parsing import flatten_dict
 from bench.records.columns import CLEAN, DIAGNOSTICS, is_attack
 from bench.records.run_status import OVERFIT
 from bench.reporting.leaderboard.board import COST, TIME, WORST, BoardRow, Summary
-from bench.reporting.leaderboard.captions import cost_notes, texts_on, time_notes, title_notes
+from bench.reporting.leaderboard.footnotes import cost_notes, texts_on, time_notes, title_notes
 from bench.reporting.leaderboard.intervals import Interval, paired_difference
 from bench.reporting.leaderboard.table_builder import TableBuilder, cost_texts, time_unit
 from bench.reporting.paper.citations import row_keys
