@@ -29,6 +29,7 @@ from tests.support import ROOT, in_this_process, require, write
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 TUTORIAL = ROOT / "docs" / "tutorial.md"  # it has a test of its own
 LISTS = ROOT / "docs" / "checkpoints.md"  # its TOML is a list of checkpoints, which its commands run
+WITH_A_METHOD = ROOT / "README.md", ROOT / "docs" / "plugins.md"  # their first Python block is half_step.py
 SHRUNK = """
 data = { name = "digits", train_size = 64 }
 model.name = "digits-cnn"
@@ -101,13 +102,13 @@ def docs_workdir(tmp_path, monkeypatch):
 def shrunk(line):
     line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
     line = line.replace("single-step,!*+qub-decreasing", "fgsm")
-    line = line.replace("single-step,pgd-at,", "n-fgsm*,pgd-at,")
     line = re.sub(r"--seeds 0,1,2,[\d,]+", "--seeds 0,1", line)
     if "crown_resnets" in line and line.startswith("run"):
         line += " --set data.name=my-images.npz"
     if "--protocol mnist" in line:
         line += " --set data.train_size=64 --set eval.size=8 --set eval.aa_size=1"
-    line = line.replace(",n-fgsm@train.compile=true", "")  # tests/training compiles
+    line = re.sub(r",n-fgsm@train.compile=true|--set train.compile=true", "", line)  # tests/training compiles
+    line = re.sub(r"--set eval.(aa_)?size=10+\b", "", line)
     if line.startswith("doctor"):
         line = line.replace("--cluster cluster.toml", "")
     if "--cluster" in line and "--emit-sbatch" not in line:
@@ -133,7 +134,7 @@ def test_commands(cli, request, tmp_path, page):
         (tmp_path / "data").symlink_to(request.getfixturevalue("real_data"))
     if any("robustbench:" in line for line in commands(page)):
         require(find_spec("robustbench"), "the robustbench extra is not installed")
-    if page.name == "plugins.md":
+    if page in WITH_A_METHOD:
         write(tmp_path / "half_step.py", blocks(page, "python")[0])
     for line in commands(page):
         status, _, err = cli(*shrunk(line))
@@ -144,7 +145,7 @@ def test_commands(cli, request, tmp_path, page):
 @pytest.mark.usefixtures("docs_workdir")
 def test_python_and_toml_blocks(tmp_path):
     for page in PAGES:
-        for source in blocks(page, "python") if page.name != "plugins.md" else []:
+        for source in blocks(page, "python") if page not in WITH_A_METHOD else []:
             exec(source, {})
         for source in blocks(page, "toml") if page != LISTS else []:
             assert protocol.load_protocol(write(tmp_path / "mine.toml", source)).from_files.settings

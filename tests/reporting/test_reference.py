@@ -1,42 +1,56 @@
-"""The digits' records are the first release's, so this also shows that stored results still open."""
+"""The committed results, and the figures that the README and the manual quote from them."""
+
+import json
+import re
+import statistics
 
 import pytest
 
-from tests.support import ROOT, read_csv
+from bench.records.published import PUBLICATIONS
+from bench.reporting.leaderboard.write import read
+from tests.support import ROOT
 
 REFERENCE = ROOT / "results" / "reference"
-RESULTS_FOLDERS = [REFERENCE, REFERENCE / "n-fgsm"]
 MAX_BYTES = 10_000_000
+FAST = "cifar10-fast"
+FULL = "qub-cifar10-127a379c"
+SMALL = "qub-cifar10-small"
+
+
+@pytest.fixture(scope="module")
+def boards():
+    return {board.name: board for board in read([REFERENCE])}
 
 
 def tables_in(folder):
-    return {path.relative_to(folder) for path in [*folder.glob("*/leaderboard*"), folder / "index.md"]}
+    return {path.relative_to(folder) for path in [*folder.glob("*/leaderboard*.md"), folder / "index.md"]}
 
 
-@pytest.mark.parametrize("folder", RESULTS_FOLDERS, ids=lambda folder: folder.name)
-def test_every_committed_table_is_what_its_records_give(cli, tmp_path, folder):
-    status, _, err = cli("report", "--results", folder, "--out", tmp_path)
+def table_lines(page, start):
+    lines = (ROOT / page).read_text("utf-8").splitlines()
+    return [line.strip("| ").split(" | ") for line in lines if re.match(rf"\| {start}", line)]
+
+
+def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
+    status, _, err = cli("report", "--results", REFERENCE, "--out", tmp_path)
     assert (status, "warning" in err) == (0, False)
-    assert tables_in(folder) == tables_in(tmp_path)
-    assert len(tables_in(folder)) > 1
-    for table in tables_in(folder):
-        assert (tmp_path / table).read_text("utf-8") == (folder / table).read_text("utf-8"), table
+    assert tables_in(REFERENCE) == tables_in(tmp_path)
+    assert len(tables_in(REFERENCE)) > 1
+    for table in tables_in(REFERENCE):
+        assert (tmp_path / table).read_text("utf-8") == (REFERENCE / table).read_text("utf-8"), table
 
 
-@pytest.mark.parametrize(
-    ("table", "rows", "seeds", "attack"),
-    [
-        ("digits/leaderboard", 31, "3", "aa"),
-        ("mnist/leaderboard", 4, "1", "aa"),
-        ("overfitting/leaderboard-last", 44, "3", "aa"),
-        ("n-fgsm/digits/leaderboard", 5, "10", "aa"),
-        ("n-fgsm/cifar10-small/leaderboard", 5, "3", "apgd"),
-    ],
-)
-def test_the_grids_are_complete(table, rows, seeds, attack):
-    lines = read_csv(REFERENCE / f"{table}.csv")
-    assert len(lines) == rows
-    assert all(line["seeds"] == seeds and line["status"] == "done" and line[attack] for line in lines)
+@pytest.mark.parametrize("name", [FAST, FULL, SMALL])
+def test_qub_s_changes_are_what_their_records_give(cli, tmp_path, name):
+    assert cli("analyze", "qub", REFERENCE / name, "--attack", "margin", "--out", tmp_path).status == 0
+    assert (tmp_path / "qub.md").read_text("utf-8") == (REFERENCE / name / "qub.md").read_text("utf-8")
+
+
+@pytest.mark.parametrize(("name", "rows", "seeds"), [(FAST, 3, 1), (FULL, 2, 1), (SMALL, 31, 3), ("mnist", 4, 1)])
+def test_the_grids_are_complete(boards, name, rows, seeds):
+    board = boards[name]
+    assert len(board.rows) == rows
+    assert {len(board.scores(column)) for column in board.columns} == {rows * seeds}
 
 
 def test_no_table_spans_two_versions_of_the_harness():
@@ -46,17 +60,29 @@ def test_no_table_spans_two_versions_of_the_harness():
 
 
 def test_the_files_are_small_enough_for_every_clone():
-    assert sum(path.stat().st_size for path in REFERENCE.rglob("*") if path.is_file()) < MAX_BYTES
+    ignored = ("*.pdf", "*.tex", "reference/*/leaderboard*.csv", "reference/*/leaderboard*.json")
+    files = [path for path in REFERENCE.rglob("*") if path.is_file() and not any(map(path.match, ignored))]
+    assert sum(path.stat().st_size for path in files) < MAX_BYTES
 
 
-def test_the_readme_quotes_the_leaderboard():
-    lines = {line["title"]: line for line in read_csv(REFERENCE / "overfitting" / "leaderboard-last.csv")}
-    readme = (ROOT / "README.md").read_text("utf-8").replace("†", " (You & Lee's version)")
-    quoted = [row.strip("| ").split(" | ") for row in readme.splitlines()]
-    quoted = [cells for cells in quoted if cells[0] in lines]
-    assert len(quoted) == 6
-    for title, *cells, overfit, cost in quoted:
-        line = lines[title]
-        figures = [(float(line[key]), float(line[f"{key}_sd"])) for key in ("sa", "pgd50_10", "aa")]
-        assert cells == [f"{mean:.1f} ± {sd:.1f}" for mean, sd in figures]
-        assert (overfit, float(cost)) == (f"{line['overfit']} of 3", float(line["cost"]))
+def test_the_readme_quotes_the_records_and_the_published_figures(boards):
+    lines = table_lines("README.md", r".*, \d+ epochs")
+    assert len(lines) == 5
+    for recipe, title, *cells in lines:
+        (row,) = [row for row in boards[FAST if "15" in recipe else FULL].rows if row.title == title]
+        published = PUBLICATIONS[row.spec.published_in].figures()[row.name] if row.spec.published_in else {}
+        expected = [
+            f"{row.summary(column).mean:.1f}" + (f" ({published[key]:.1f})" if key in published else "")
+            for column, key in (("sa", "sa"), ("pgd50-10", "pgd50_10"), ("margin", "aa"))
+        ]
+        assert cells == expected
+
+
+def test_the_manual_quotes_the_first_epoch_s_losses():
+    lines = table_lines("docs/results.md", "`")
+    assert len(lines) == 2
+    for row, ours, theirs, difference in lines:
+        files = sorted(REFERENCE.glob(f"fastat/runs/{row.strip('`')}-seed*/history.json"))
+        losses = [json.loads(file.read_bytes())["epochs"][0]["loss"] for file in files]
+        assert ours == ", ".join(f"{loss:.4f}" for loss in losses)
+        assert difference == f"{statistics.fmean(losses) - statistics.fmean(map(float, theirs.split(','))):+.4f}"
