@@ -419,7 +419,7 @@ def test_the_figures_leave_no_row_out():
     assert [point.base for point in shown["time"].points if point.y == 1] == [(10, 53)]
 
 
-@pytest.mark.parametrize("folder", ["overfitting", "digits", "mnist"])
+@pytest.mark.parametrize("folder", ["qub-cifar10-small", "qub-cifar10-127a379c", "mnist"])
 def test_no_reference_table_has_more_than_five_footnotes(cli, tmp_path, folder):
     records = ROOT / "results" / "reference" / folder
     assert cli("report", "--results", records, "--out", "results", "--no-figures").status == 0

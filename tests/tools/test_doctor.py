@@ -243,7 +243,9 @@ def test_a_row_that_cannot_have_the_protocol_s_graphs_still_gets_other_options(t
     monkeypatch.setattr(check_process.CheckProcess, "run", run)
     settings = *TINY, "execution.graphs=true"
     plan_args = check_process.PlanArgs("digits", "nuat", settings, (), tmp_path, tmp_path, "cuda")
-    assert autotune.fastest_training(plan_args, plan_args.plan(), lambda _: None) == ["train.compile=true"]
+    findings = []
+    assert autotune.fastest_training(plan_args, plan_args.plan(), findings.append) == ["train.compile=true"]
+    assert (findings[0].outcome, "since it needs the host" in findings[0].detail) == ("warning", True)
 
 
 @pytest.mark.cuda

@@ -68,6 +68,19 @@ def test_a_variant_is_compared_and_a_row_with_other_settings_is_not(cli, tmp_pat
     assert list(lines) == ["pgd-at+qub-static@variant=table1"]
 
 
+def test_the_leaderboard_s_warnings_are_kept(cli, tmp_path):
+    plan = tiny_plan(tmp_path, "n-fgsm,n-fgsm+qub-static")
+    _, out = changes(cli, fabricate(plan, probes=lambda spec: (50, 5) if spec.row.base else (40, 50)))
+    assert "1 of 1 overfit catastrophically, at epoch 2." in out
+    assert "Without QUB" not in out
+
+
+def test_one_run_is_refused(cli, tmp_path):
+    run = next(experiment(tmp_path, lambda *_: 40, "n-fgsm,n-fgsm+qub-static").glob("runs/*"))
+    status, _, err = cli("analyze", "qub", run)
+    assert (status, "is one run" in err) == (2, True)
+
+
 def test_an_experiment_without_such_a_pair_is_refused(cli, tmp_path):
     status, _, err = cli("analyze", "qub", experiment(tmp_path, lambda *_: 40, "zerograd,zerograd+qub-static,n-fgsm"))
     assert (status, "has no pair of Table 1" in err) == (2, True)

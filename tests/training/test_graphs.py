@@ -1,4 +1,5 @@
 import random
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -228,6 +229,21 @@ def test_a_method_that_does_not_allow_graphs_trains_eagerly(capsys, tmp_path):
     (run,) = finished(tiny_plan(tmp_path, "nuat", GRAPHS), device=CUDA)
     assert "not registered with graphs=True" in capsys.readouterr().err
     assert run.training().slices[0].ways == []
+
+
+@pytest.mark.cuda
+def test_a_run_that_nearly_fills_its_card_trains_eagerly(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _=None: (1024, 2**34))
+    (run,) = finished(tiny_plan(tmp_path, "n-fgsm", GRAPHS), device=CUDA)
+    assert "too little free memory" in capsys.readouterr().err
+    assert run.training().slices[0].ways == []
+
+
+@pytest.mark.cuda
+def test_a_torch_that_lacks_their_private_names_trains_eagerly(monkeypatch, capsys, tmp_path):
+    monkeypatch.setitem(sys.modules, "bench.training.graphs.verification", None)  # which makes its import fail
+    finished(tiny_plan(tmp_path, "n-fgsm", GRAPHS), device=CUDA)
+    assert "this torch lacks a name that they need" in capsys.readouterr().err
 
 
 @pytest.mark.cuda

@@ -22,7 +22,7 @@ builtins.__import__ = hiding_import
 
 from tests.support import finished, tiny_plan, work_here
 
-plan = tiny_plan("results", "fgsm-ga", "execution.graphs=true")
+plan = tiny_plan("results", "fgsm-ga")
 (run,) = finished(plan)
 print(*(run.score(measurement).robust for measurement in plan.measurements))
 print(*work_here(tiny_plan("compiled", "no-at", "train.compile=true")))
@@ -40,6 +40,5 @@ def test_training_and_pgd_work_without_them_and_each_speed_up_says_why_it_is_off
     (run,) = finished(plan)
     assert scores.split() == [run.score(measurement).robust for measurement in plan.measurements]
     assert "set train.compile=false" in compiling
-    graphs, folding = [line for line in result.stderr.splitlines() if "is hidden" in line][:2]
-    assert "trains without CUDA graphs" in graphs
+    folding = next(line for line in result.stderr.splitlines() if "is hidden" in line)
     assert "without folding BatchNorm" in folding

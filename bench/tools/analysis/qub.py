@@ -12,8 +12,10 @@ from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
 from bench.records.columns import CLEAN
 from bench.records.published import table1
+from bench.records.run_folder import RunFolder
 from bench.reporting.leaderboard.board import Board, BoardRow
 from bench.reporting.leaderboard.captions import heading, variant_legend
+from bench.reporting.leaderboard.footnotes import row_warnings
 from bench.reporting.leaderboard.intervals import Interval, over_seeds_and_images
 from bench.reporting.leaderboard.table_builder import TableBuilder
 from bench.reporting.leaderboard.tables import NO_DIFFERENCE, pair_differences
@@ -55,6 +57,8 @@ class Pair:
 
 def qub(folder: Path, leaderboard: str | None, attack: str | None, out: Path) -> None:
     """Write the changes into `out`, from stored scores. `attack` is a column, by default the strongest."""
+    if RunFolder(folder).spec_file.is_file():
+        raise BadInput(f"{folder} is one run, and a change needs two: give its experiment's folder")
     board, _ = find_board([folder], leaderboard)
     column = stored_column(board, attack or board.strongest)
     pairs = _pairs(board, column)
@@ -105,18 +109,26 @@ def _table(board: Board, column: str, pairs: Sequence[Pair]) -> Table:
         "images, and its sign counts only if that excludes 0. With one seed, the interval ignores training noise.",
         "The paper's changes are from Table 1 of You & Lee, ICML 2025: ResNet-18 on CIFAR-10 after 100 epochs, under "
         "AutoAttack, as the mean of three seeds. They have no interval, so the sign of a small one means little.",
-        f"Ours. {lines.setting} {lines.recipe}",
+        f"Ours. {lines.setting} {lines.recipe} {lines.checkpoint}",
         f"Ours. {_scored(board, column)}, and {_scored(board, CLEAN)}.",
         *variant_legend(board),
     ]
     builder = TableBuilder("What QUB changes, here and in the paper", _titles(board, pairs), caption)
     builder.add_notes([pair_differences(pair.base, pair.row) for pair in pairs])
     builder.add_notes([[] if pair.robust.ours else [NO_DIFFERENCE] for pair in pairs])
+    builder.add_notes([_warnings(board, column, pair) for pair in pairs])
     builder.add("Seeds", [str(len(_common_seeds(pair.base, pair.row, column))) for pair in pairs])
     _add_changes(builder, board.title(column), "Paper's AA", [pair.robust for pair in pairs])
     builder.add("Sign", [pair.robust.sign for pair in pairs], "l")
     _add_changes(builder, "Clean", "Paper's clean", [pair.clean for pair in pairs])
     return builder.table
+
+
+def _warnings(board: Board, column: str, pair: Pair) -> list[str]:
+    """Return the leaderboard's warnings on both sides of a pair."""
+    shown = [CLEAN, column]
+    of_base = [f"Without QUB: {note.text}" for note in row_warnings(pair.base, board, shown)]
+    return [*(note.text for note in row_warnings(pair.row, board, shown)), *of_base]
 
 
 def _add_changes(builder: TableBuilder, our_title: str, their_title: str, changes: Sequence[Change]) -> None:

@@ -123,4 +123,6 @@ def _benchmark(
         if baseline.loss and timed.loss and not math.isclose(timed.loss, baseline.loss, rel_tol=LOSS_TOLERANCE):
             return broken(f"its first loss is {timed.loss:.4g}, not {baseline.loss:.4g}"), None
         detail += f", {baseline.seconds / timed.seconds:.2f}x as fast"
+    elif timed.refusal:
+        return found(outcome="warning", detail=f"{detail}, without CUDA graphs, since {timed.refusal}"), timed
     return found(outcome="ok", detail=f"{detail}; its {comparison}"), timed

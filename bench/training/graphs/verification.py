@@ -13,6 +13,8 @@ from bench.training.trainer_copy import TrainerCopy, is_repeat, outcome_after
 
 # An eager batch, a capture of each parity, and a replay of each on other images.
 STEPS = 5
+# Graphs keep their own copy of a step's activations, beside that of the eager steps. This allows for fragmentation.
+MEMORY_FACTOR = 1.5
 
 
 def try_graphs(trainer: Trainer, *, allowed: bool) -> str | None:
@@ -56,7 +58,13 @@ def _host_synchronization(trainer: Trainer, saved: TrainerCopy) -> str | None:
 
 
 def _verify(trainer: Trainer, saved: TrainerCopy, replayer: Replayer) -> str | None:
+    device = trainer.example.device
+    torch.cuda.reset_peak_memory_stats(device)
     eager = _outcome(trainer, saved)
+    activations = torch.cuda.max_memory_allocated(device) - torch.cuda.memory_allocated(device)
+    free, _ = torch.cuda.mem_get_info(device)
+    if free < MEMORY_FACTOR * activations:
+        return "the GPU has too little free memory for them"
     eager_again = _outcome(trainer, saved)
     trainer.replayer = replayer
     graphed = _outcome(trainer, saved)
