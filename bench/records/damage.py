@@ -12,6 +12,7 @@ import safetensors
 
 from bench.core.cli import print_stderr
 from bench.core.errors import BadInput
+from bench.core.formatting import comma_separated
 from bench.plugins.sources import UserCode, imports_file
 from bench.records.history import History
 from bench.records.method_code import MethodCode
@@ -61,7 +62,7 @@ def move_damaged_files(run: RunFolder) -> None:
     damaged = damaged_files(run)
     if needs_training_again(run, damaged):
         # Its scores belong to weights that are about to be replaced.
-        names = ", ".join(map(str, damaged))
+        names = comma_separated(damaged)
         print_stderr(f"warning: {names} is damaged: the run is moved to superseded/ and trained again")
         run.supersede()
         return

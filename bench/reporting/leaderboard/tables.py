@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from bench.core.formatting import show_settings
+from bench.core.formatting import comma_separated, show_settings
 from bench.records.columns import CLEAN, DEFAULT_PGD_STEP, PAPER_COLUMNS, column_key
 from bench.records.history import Epoch
 from bench.records.published import PUBLICATIONS, Publication
@@ -103,7 +103,7 @@ def checkpoint_table(board: Board) -> Table:
             builder.add(f"{checkpoint} {title}", [each.shown(".1f") if each else None for each in summaries])
     counts = [(len(row.overfitting_epochs), len(row.trainings)) for row in rows]
     builder.add("Overfit in validation", [f"{count} of {runs}" if count else None for count, runs in counts])
-    builder.add("At epoch", [", ".join(map(str, row.overfitting_epochs)) or None for row in rows])
+    builder.add("At epoch", [comma_separated(row.overfitting_epochs) or None for row in rows])
     return builder.table
 
 

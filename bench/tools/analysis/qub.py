@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
 
 from bench.core.errors import BadInput
 from bench.core.formatting import pluralize
@@ -149,27 +150,30 @@ def _numbers(pair: Pair) -> dict[str, Any]:
 def _draw(board: Board, column: str, pairs: Sequence[Pair], stem: Path) -> None:
     with drawing(stem, PAGE_INCHES, 0.9 + ROW_INCHES * len(pairs)) as figure:
         left, right = figure.subplots(1, 2, sharey=True)
-        _draw_changes(left, [pair.robust for pair in pairs])
+        handles = _draw_changes(left, [pair.robust for pair in pairs])
         _draw_changes(right, [pair.clean for pair in pairs])
         left.set_xlabel("Change in robust accuracy with QUB (points)")
         right.set_xlabel("Change in clean accuracy with QUB (points)")
         left.set_yticks(range(len(pairs)), _titles(board, pairs))
         left.set_ylim(len(pairs) - 0.5, -0.5)
         ours = f"Ours, with a 95% interval: {board.spec.shared.model.name}, {board.title(column)}"
-        figure.legend(left.lines[-2:], [ours, "Published: ResNet-18, AutoAttack"], loc="outside upper center", ncols=2)
+        figure.legend(handles, [ours, "Published: ResNet-18, AutoAttack"], loc="outside upper center", ncols=2)
 
 
-def _draw_changes(axes: Axes, changes: Sequence[Change]) -> None:
-    """Draw each change on a line of its own. The axes' last two `lines` are our points and the paper's."""
+def _draw_changes(axes: Axes, changes: Sequence[Change]) -> list[Line2D]:
+    """Draw each change on a line of its own, and return the legend's handles: our points, then the paper's."""
     axes.axvline(0, color="black", linewidth=0.6)
     axes.grid(axis="y", color="0.92", linewidth=0.5)
     ours = {place: change.ours for place, change in enumerate(changes) if change.ours}
     for place, interval in ours.items():
         if interval.low is not None and interval.high is not None:
             axes.hlines(place, interval.low, interval.high, color=BLUE)
-    axes.plot([interval.difference for interval in ours.values()], list(ours), "o", color=BLUE, markersize=3.4)
+    differences = [interval.difference for interval in ours.values()]
     published = [change.published for change in changes]
-    axes.plot(published, range(len(changes)), "D", color=VERMILLION, markerfacecolor="none", markersize=4)
+    return [
+        *axes.plot(differences, list(ours), "o", color=BLUE, markersize=3.4),
+        *axes.plot(published, range(len(changes)), "D", color=VERMILLION, markerfacecolor="none", markersize=4),
+    ]
 
 
 def _titles(board: Board, pairs: Sequence[Pair]) -> list[str]:
