@@ -132,30 +132,12 @@ def run_tradeoff(args: argparse.Namespace, out: Path) -> int:
     return 1 if failures else 0
 
 
-def main() -> int:
-    args = parser().parse_args()
-    results = getattr(args, "results", user_path("results"))  # only tradeoff has --results
-    out = args.out or results / "analysis"
-    if any(path.is_file() for path in (out, *out.parents)):
-        raise BadInput(f"{out} is not a folder: choose another --out")
-    from bench.data.sources import DataSource
+def run_on_models(args: argparse.Namespace, out: Path) -> None:
+    """Load the named checkpoints, and write one of the analyses that run them."""
     from bench.evaluation.external.named_model import ModelOptions, load_named_models
-    from bench.tools.analysis import classes, comparison, examples, landscape, masking, qub, tightness, transfer
+    from bench.tools.analysis import comparison, examples, landscape, masking, transfer
     from bench.tools.analysis.inputs import at_scored_checkpoint
 
-    if args.analysis == "tradeoff":
-        return run_tradeoff(args, out)
-    if args.analysis == "tightness":
-        source = DataSource.find("mnist", args.data)
-        source.fetch()
-        tightness.tightness(source.load(), args.lambdas, args.epochs, out)
-        return 0
-    if args.analysis == "classes":
-        classes.classes(args.folders, args.leaderboard, args.attack, args.data, out)
-        return 0
-    if args.analysis == "qub":
-        qub.qub(args.folder, args.leaderboard, args.attack, out)
-        return 0
     names = [*args.names, *getattr(args, "source", [])]
     if args.analysis in ("masking", "examples"):
         names = [at_scored_checkpoint(name) for name in names]
@@ -172,6 +154,33 @@ def main() -> int:
         transfer.transfer(models, setup, args.size, args.steps, out)
     else:
         comparison.compare(args.analysis, models, setup, args.size, out)
+
+
+def main() -> int:
+    args = parser().parse_args()
+    results = getattr(args, "results", user_path("results"))  # only tradeoff has --results
+    out = args.out or results / "analysis"
+    if any(path.is_file() for path in (out, *out.parents)):
+        raise BadInput(f"{out} is not a folder: choose another --out")
+    if args.analysis == "tradeoff":
+        return run_tradeoff(args, out)
+    if args.analysis == "tightness":
+        from bench.data.sources import DataSource
+        from bench.tools.analysis.tightness import tightness
+
+        source = DataSource.find("mnist", args.data)
+        source.fetch()
+        tightness(source.load(), args.lambdas, args.epochs, out)
+    elif args.analysis == "classes":
+        from bench.tools.analysis.classes import classes
+
+        classes(args.folders, args.leaderboard, args.attack, args.data, out)
+    elif args.analysis == "qub":
+        from bench.tools.analysis.qub import qub
+
+        qub(args.folder, args.leaderboard, args.attack, out)
+    else:
+        run_on_models(args, out)
     return 0
 
 

@@ -1,12 +1,14 @@
 """QUB's changes beside the paper's, from made-up records."""
 
 import math
+import subprocess
+import sys
 
 import pytest
 from scipy import stats
 
 from tests.reporting.records import fabricate
-from tests.support import read_csv, tiny_plan
+from tests.support import environment, read_csv, tiny_plan
 
 # Table 1 has gains under AA for N-FGSM and PGD-AT, and a loss for FGSM-RS.
 ROBUST = {
@@ -84,3 +86,11 @@ def test_one_run_is_refused(cli, tmp_path):
 def test_an_experiment_without_such_a_pair_is_refused(cli, tmp_path):
     status, _, err = cli("analyze", "qub", experiment(tmp_path, lambda *_: 40, "zerograd,zerograd+qub-static,n-fgsm"))
     assert (status, "has no pair of Table 1" in err) == (2, True)
+
+
+def test_it_needs_no_torch(tmp_path):
+    folder = experiment(tmp_path, lambda spec, _: ROBUST[spec.row.name], "n-fgsm,n-fgsm+qub-static")
+    code = "import sys; from bench.analyze import main; sys.exit(main() or 'torch' in sys.modules)"
+    command = [sys.executable, "-c", code, "qub", folder, "--out", tmp_path]
+    assert subprocess.run(command, env=environment()).returncode == 0
+    assert (tmp_path / "qub.md").is_file()

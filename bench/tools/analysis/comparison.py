@@ -15,7 +15,8 @@ from bench.records.scores import Measurement, Score
 from bench.reporting.leaderboard.board import Summary
 from bench.reporting.render.plotting import BLUE, COLUMN_INCHES, VERMILLION, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import add_footnotes, distinct_titles, publish
+from bench.tools.analysis.models import add_footnotes, distinct_titles
+from bench.tools.analysis.output import publish
 
 # Each diagnostic's title, and how to read it.
 ABOUT = {

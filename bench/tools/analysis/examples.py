@@ -20,7 +20,8 @@ from bench.reporting.render.plotting import VERMILLION, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
 from bench.tools.analysis.adversarial import Examples, adversarial_examples
 from bench.tools.analysis.inputs import plan_attack
-from bench.tools.analysis.output import add_footnotes, distinct_titles, publish
+from bench.tools.analysis.models import add_footnotes, distinct_titles
+from bench.tools.analysis.output import publish
 
 MAX_MODELS = 5
 IMAGE_INCHES = 0.62

@@ -22,7 +22,8 @@ from bench.evaluation.target import Target
 from bench.models.checkpoints.loader import LoadedModel
 from bench.reporting.render.plotting import ORANGE, SKY, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import add_footnotes, distinct_titles, losses, publish, target_of
+from bench.tools.analysis.models import add_footnotes, distinct_titles, losses, target_of
+from bench.tools.analysis.output import publish
 
 POINTS = 51
 MAX_MODELS = 8

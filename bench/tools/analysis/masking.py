@@ -23,7 +23,8 @@ from bench.reporting.render.plotting import GREY, drawing, line_styles, wrapped
 from bench.reporting.render.table import NOTHING, Cell, Table
 from bench.tools.analysis import masking_checks
 from bench.tools.analysis.masking_checks import MIN_IMAGES, Outcomes, Verdict, checks, run_attacks, unbounded_radius
-from bench.tools.analysis.output import add_footnotes, distinct_titles, publish, target_of
+from bench.tools.analysis.models import add_footnotes, distinct_titles, target_of
+from bench.tools.analysis.output import publish
 from bench.tools.analysis.transfer import transfer_outcomes
 
 MAX_MODELS = 12

@@ -16,7 +16,8 @@ from bench.models.checkpoints.loader import LoadedModel
 from bench.records.columns import DEFAULT_PGD_STEP
 from bench.reporting.render.plotting import COLUMN_INCHES, drawing, wrapped
 from bench.reporting.render.table import Cell, Table
-from bench.tools.analysis.output import add_footnotes, distinct_titles, losses, publish, target_of
+from bench.tools.analysis.models import add_footnotes, distinct_titles, losses, target_of
+from bench.tools.analysis.output import publish
 from methods.core.threat import Ball
 
 
