@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PYTEST := -m pytest --numprocesses 2 --dist worksteal
 RUN_GRID := no-at,fgsm-rs,fgsm-rs+qub-static,n-fgsm,n-fgsm+qub-static,fgsm-pgi,fgsm-pgi+qub-static,pgd-at,pgd-at+qub-static
 
-.PHONY: run test test-slow test-cuda lint docs gpu-check install
+.PHONY: run test test-slow test-cuda lint docs reference gpu-check install
 
 run: install
 	$(BIN)/python -m bench.run --protocol digits --grid $(RUN_GRID) --launcher local
@@ -34,6 +34,10 @@ lint: install
 docs: install
 	$(BIN)/python -m pip install --quiet --editable '.[docs]'
 	$(BIN)/mkdocs build --strict
+
+reference: install
+	for archive in results/reference/*/runs.tar.gz; do tar -xzf $$archive -C $$(dirname $$archive) || exit; done
+	$(BIN)/python -m bench.report --results results/reference
 
 # It installs nothing, since a GPU machine often has its own torch and no network.
 gpu-check:

@@ -1,5 +1,7 @@
 import importlib
 import os
+import shutil
+import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +15,7 @@ from bench.core.cli import exit_with
 from bench.core.config import Execution
 from bench.training import outside_load
 from bench.training.build import training_kernels
-from tests.support import finished, require, tiny_plan
+from tests.support import ROOT, finished, require, tiny_plan
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=50, database=None)
 settings.load_profile("seeded")
@@ -84,6 +86,17 @@ def real_data():
     folder = os.environ.get("FATBENCH_TEST_DATA")
     require(folder, "FATBENCH_TEST_DATA does not name a folder of real data (see docs/development.md)")
     return Path(folder)
+
+
+@pytest.fixture(scope="session")
+def reference(tmp_path_factory):
+    """A copy of results/reference, in which the archives of runs are unpacked."""
+    folder = shutil.copytree(ROOT / "results" / "reference", tmp_path_factory.mktemp("results") / "reference")
+    for archive in folder.glob("*/runs.tar.gz"):
+        # What `make reference` left there may be older than the archive.
+        shutil.rmtree(archive.parent / "runs", ignore_errors=True)
+        subprocess.run(["tar", "-xzf", archive], cwd=archive.parent, check=True)
+    return folder
 
 
 @pytest.fixture(scope="session")

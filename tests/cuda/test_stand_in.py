@@ -100,8 +100,8 @@ def test_it_names_itself_and_rounds_to_tf32_on_request():
     assert "no GPU" in result.stderr
 
 
-def test_no_stored_result_was_made_on_it():
-    files = [file for folder in ("results/reference", "tests/released") for file in (ROOT / folder).rglob("*")]
+def test_no_stored_result_was_made_on_it(reference):
+    files = [file for folder in (reference, ROOT / "tests" / "released") for file in folder.rglob("*")]
     contents = {file: file.read_bytes() for file in files if file.is_file()}
     assert any(b'"device": "CPU' in content or b'"device":"CPU' in content for content in contents.values())
     assert [file for file, content in contents.items() if cuda_stand_in.NAME.encode() in content] == []

@@ -20,7 +20,7 @@ from bench.reporting.leaderboard.table_builder import TableBuilder
 from bench.reporting.leaderboard.write import read, refresh
 from bench.training.trainer import Diverged
 from tests.reporting.records import fabricate
-from tests.support import ROOT, environment, write
+from tests.support import environment, write
 
 PAIR = "n-fgsm,n-fgsm+qub-static"
 
@@ -420,9 +420,8 @@ def test_the_figures_leave_no_row_out():
 
 
 @pytest.mark.parametrize("folder", ["qub-cifar10-small", "qub-cifar10-127a379c", "mnist"])
-def test_no_reference_table_has_more_than_five_footnotes(cli, tmp_path, folder):
-    records = ROOT / "results" / "reference" / folder
-    assert cli("report", "--results", records, "--out", "results", "--no-figures").status == 0
+def test_no_reference_table_has_more_than_five_footnotes(cli, tmp_path, reference, folder):
+    assert cli("report", "--results", reference / folder, "--out", "results", "--no-figures").status == 0
     pages = [file.read_text("utf-8") for file in tmp_path.glob("results/*/leaderboard*.md")]
     assert len(pages) >= 2
     assert not any("\n- (f) " in page for page in pages)

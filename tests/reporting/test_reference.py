@@ -3,6 +3,7 @@
 import json
 import re
 import statistics
+import tarfile
 
 import pytest
 
@@ -12,14 +13,15 @@ from tests.support import ROOT
 
 REFERENCE = ROOT / "results" / "reference"
 MAX_BYTES = 10_000_000
+RECORD = re.compile(r"runs/[^/]+/(spec|train|(requests|scores)/[^/]+)\.json")
 FAST = "cifar10-fast"
 FULL = "qub-cifar10-127a379c"
 SMALL = "qub-cifar10-small"
 
 
 @pytest.fixture(scope="module")
-def boards():
-    return {board.name: board for board in read([REFERENCE])}
+def boards(reference):
+    return {board.name: board for board in read([reference])}
 
 
 def tables_in(folder):
@@ -31,8 +33,8 @@ def table_lines(page, start):
     return [line.strip("| ").split(" | ") for line in lines if re.match(rf"\| {start}", line)]
 
 
-def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
-    status, _, err = cli("report", "--results", REFERENCE, "--out", tmp_path)
+def test_every_committed_table_is_what_its_records_give(cli, tmp_path, reference):
+    status, _, err = cli("report", "--results", reference, "--out", tmp_path)
     assert (status, "warning" in err) == (0, False)
     assert tables_in(REFERENCE) == tables_in(tmp_path)
     assert len(tables_in(REFERENCE)) > 1
@@ -41,8 +43,8 @@ def test_every_committed_table_is_what_its_records_give(cli, tmp_path):
 
 
 @pytest.mark.parametrize("name", [FAST, FULL, SMALL])
-def test_qub_s_changes_are_what_their_records_give(cli, tmp_path, name):
-    assert cli("analyze", "qub", REFERENCE / name, "--attack", "margin", "--out", tmp_path).status == 0
+def test_qub_s_changes_are_what_their_records_give(cli, tmp_path, reference, name):
+    assert cli("analyze", "qub", reference / name, "--attack", "margin", "--out", tmp_path).status == 0
     assert (tmp_path / "qub.md").read_text("utf-8") == (REFERENCE / name / "qub.md").read_text("utf-8")
 
 
@@ -62,7 +64,17 @@ def test_no_table_spans_two_versions_of_the_harness():
 def test_the_files_are_small_enough_for_every_clone():
     ignored = ("*.pdf", "*.tex", "reference/*/leaderboard*.csv", "reference/*/leaderboard*.json")
     files = [path for path in REFERENCE.rglob("*") if path.is_file() and not any(map(path.match, ignored))]
-    assert sum(path.stat().st_size for path in files) < MAX_BYTES
+    unpacked = {path for archive in REFERENCE.glob("*/runs.tar.gz") for path in archive.parent.glob("runs/**/*")}
+    assert sum(path.stat().st_size for path in files if path not in unpacked) < MAX_BYTES
+
+
+def test_the_archives_hold_only_records():
+    archives = list(REFERENCE.glob("*/runs.tar.gz"))
+    assert archives
+    for path in archives:
+        with tarfile.open(path) as archive:
+            names = [member.name for member in archive if not member.isdir()]
+        assert [name for name in names if not RECORD.fullmatch(name)] == []
 
 
 def test_the_readme_quotes_the_records_and_the_published_figures(boards):
