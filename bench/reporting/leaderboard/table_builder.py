@@ -101,8 +101,10 @@ class TableBuilder:
         return Cell(difference, notes=self.table.note([why]))
 
     def _end(self, points: float) -> str:
-        """Return an interval's end. One that would read as 0 keeps its sign and gains a decimal, since those decide."""
-        return f"{points:+.{self._decimals + (not round(points, self._decimals))}f}"
+        """Return an interval's end. One that would read as 0 shows its first digit, since its sign decides."""
+        if round(points, self._decimals) == 0:
+            return f"{points:+.1g}"
+        return f"{points:+.{self._decimals}f}"
 
 
 def are_best(rivals: Sequence[BoardRow | None], summaries: Sequence[Summary | None], style: str) -> list[bool]:
