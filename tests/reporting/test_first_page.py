@@ -276,7 +276,10 @@ def test_a_row_is_known_by_the_fault_of_most_seeds_or_else_by_the_gravest(masked
     assert re.findall(r"    - (\w+).*: N-FGSM", page.text) == [word.split()[0].capitalize()]
 
 
-@pytest.mark.parametrize(("low", "cell"), [(-0.42, ("+1 (-0.4, +3)", False)), (0.42, ("+1 (+0.4, +3)", True))])
+@pytest.mark.parametrize(
+    ("low", "cell"),
+    [(-0.42, ("+1 (-0.4, +3)", False)), (0.42, ("+1 (+0.4, +3)", True)), (0.021, ("+1 (+0.02, +3)", True))],
+)
 def test_an_interval_shows_which_side_of_0_it_ends_on(low, cell):
     shown = TableBuilder("", [], decimals=0).difference_cell(Interval(1.3, low, 3, "seeds", 3))
     assert (shown.text, shown.bold) == cell
@@ -419,7 +422,7 @@ def test_the_figures_leave_no_row_out():
     assert [point.base for point in shown["time"].points if point.y == 1] == [(10, 53)]
 
 
-@pytest.mark.parametrize("folder", ["qub-cifar10-small", "qub-cifar10-127a379c", "mnist"])
+@pytest.mark.parametrize("folder", ["qub-cifar10-small", "qub-cifar10-127a379c", "mnist", "overfitting"])
 def test_no_reference_table_has_more_than_five_footnotes(cli, tmp_path, reference, folder):
     assert cli("report", "--results", reference / folder, "--out", "results", "--no-figures").status == 0
     pages = [file.read_text("utf-8") for file in tmp_path.glob("results/*/leaderboard*.md")]

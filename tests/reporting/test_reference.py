@@ -13,7 +13,7 @@ from tests.support import ROOT
 
 REFERENCE = ROOT / "results" / "reference"
 MAX_BYTES = 10_000_000
-RECORD = re.compile(r"runs/[^/]+/(spec|train|(requests|scores)/[^/]+)\.json")
+RECORD = re.compile(r"runs/[^/]+/(spec|train|failure|history|(requests|scores)/[^/]+)\.json")
 FAST = "cifar10-fast"
 FULL = "qub-cifar10-127a379c"
 SMALL = "qub-cifar10-small"
@@ -53,6 +53,19 @@ def test_the_grids_are_complete(boards, name, rows, seeds):
     board = boards[name]
     assert len(board.rows) == rows
     assert {len(board.scores(column)) for column in board.columns} == {rows * seeds}
+
+
+def test_the_overfitting_table_is_what_the_manual_says(boards):
+    rows = boards["overfitting-last"].rows
+    runs = [result for row in rows for result in row.results]
+    overfit = [run for run in runs if run.has_overfit]
+    seen_by_validation = [run for run in overfit if run.overfitting_epoch]
+    assert {(row.config.variant, row.config.tuned.budget.trials, *row.seeds) for row in rows} == {(None, 4, 0, 1, 2)}
+    assert [run.status for run in runs if run.value("aa") is None] == [{"failed to train"}]
+    manual = " ".join((ROOT / "docs" / "results.md").read_text("utf-8").split())
+    assert (
+        f"{len(overfit)} of the {len(runs)} runs overfit, and validation shows only {len(seen_by_validation)}" in manual
+    )
 
 
 def test_no_table_spans_two_versions_of_the_harness():
