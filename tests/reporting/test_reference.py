@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import statistics
 import tarfile
 
@@ -63,9 +64,8 @@ def test_the_overfitting_table_is_what_the_manual_says(boards):
     assert {(row.config.variant, row.config.tuned.budget.trials, *row.seeds) for row in rows} == {(None, 4, 0, 1, 2)}
     assert [run.status for run in runs if run.value("aa") is None] == [{"failed to train"}]
     manual = " ".join((ROOT / "docs" / "results.md").read_text("utf-8").split())
-    assert (
-        f"{len(overfit)} of the {len(runs)} runs overfit, and validation shows only {len(seen_by_validation)}" in manual
-    )
+    assert f"{len(overfit)} of the {len(runs)} runs overfit" in manual
+    assert f"Validation flags {len(seen_by_validation)} of them" in manual
 
 
 def test_no_table_spans_two_versions_of_the_harness():
@@ -88,6 +88,15 @@ def test_the_archives_hold_only_records():
         with tarfile.open(path) as archive:
             names = [member.name for member in archive if not member.isdir()]
         assert [name for name in names if not RECORD.fullmatch(name)] == []
+
+
+def test_runs_that_are_still_packed_are_named(cli, tmp_path):
+    shutil.copytree(REFERENCE / "overfitting", tmp_path / "packed", ignore=shutil.ignore_patterns("runs", "figures"))
+    shutil.copytree(REFERENCE / "mnist", tmp_path / "plain")
+    for folder, expected in ((tmp_path, 0), (tmp_path / "packed", 2)):
+        status, _, err = cli("report", "--results", folder, "--no-figures")
+        assert status == expected
+        assert f"the runs in {tmp_path / 'packed' / 'runs.tar.gz'} are left out: unpack them" in err
 
 
 def test_the_readme_quotes_the_records_and_the_published_figures(boards):

@@ -93,9 +93,17 @@ def read(folders: Sequence[Path]) -> list[Board]:
     for folder in folders:
         if not folder.is_dir():
             raise BadInput(f"there is no folder {folder}: check --results")
+        _warn_of_packed_runs(folder)
     if boards := collect(folders, lambda message: print_stderr(f"warning: {message}")):
         return boards
     raise BadInput(f"there are no runs in {folders[0]}: check --results, or start some with python -m bench.run")
+
+
+def _warn_of_packed_runs(folder: Path) -> None:
+    """Name the experiments whose runs are only in an archive, as the large ones in results/reference are."""
+    for archive in sorted([*folder.glob("runs.tar.gz"), *folder.glob("*/runs.tar.gz")]):
+        if not (archive.parent / "runs").is_dir():
+            print_stderr(f"warning: the runs in {archive} are left out: unpack them there, with tar -xzf runs.tar.gz")
 
 
 def _root(folder: Path) -> Path:
