@@ -101,7 +101,6 @@ def docs_workdir(tmp_path, monkeypatch):
 
 def shrunk(line):
     line = re.sub(r"--grid (all|table1)", "--grid 'n-fgsm*'", line)
-    line = line.replace("single-step,!*+qub-decreasing", "fgsm")
     line = re.sub(r"--seeds 0,1,2,[\d,]+", "--seeds 0,1", line)
     if "crown_resnets" in line and line.startswith("run"):
         line += " --set data.name=my-images.npz"
